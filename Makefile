@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Arguments for the benchmark, as in: make bench ARGS="sort --runs 1"
+ARGS ?=
+
+.PHONY: demo test lint bench lock
+
+demo: .venv/base.installed
+	$(BIN)/mr run examples/wordcount.py examples/data/books -o out --overwrite
+	$(BIN)/mr results out
+
+test: .venv/dev.installed
+	$(BIN)/pytest -n auto
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/bench.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Needs uv. Pins every package that the targets above install.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras pyproject.toml -o requirements.lock
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/base.installed: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.lock -e .
+	touch $@
+
+.venv/%.installed: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.lock -e '.[$*]'
+	touch $@

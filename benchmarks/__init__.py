@@ -1,0 +1,1 @@
+"""Time Mapmill beside its peers on generated data. Run `python -m benchmarks --help`."""

@@ -1,0 +1,5 @@
+"""The benchmark's groups. To add one, write a module that defines `GROUP` and list it here."""
+
+from benchmarks.cases import headline, memory, pipelines
+
+GROUPS = (headline.GROUP, memory.GROUP, pipelines.GROUP)

@@ -1,0 +1,39 @@
+"""The command line that runs a job on each engine."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    command: Callable[[str, Path, Path], list[str]]
+    """From a job's name, the input folder and the output folder, to arguments."""
+    package: str | None = None
+    """What must be installed."""
+    writes_output: bool = True
+
+
+def _mapmill(job: str, source: Path, output: Path) -> list[str]:
+    job_file = ROOT / "benchmarks" / "jobs" / f"{job}.py"
+    return [sys.executable, "-m", "mapmill", "run", str(job_file), str(source), "-o", str(output)]
+
+
+def _peer(module: str) -> Callable[[str, Path, Path], list[str]]:
+    def command(job: str, source: Path, output: Path) -> list[str]:
+        return [sys.executable, "-m", f"benchmarks.peers.{module}", job, str(source), str(output)]
+
+    return command
+
+
+MAPMILL = Engine("mapmill", _mapmill, package="mapmill")
+PYSPARK = Engine("pyspark", _peer("spark"), package="pyspark")
+PLAIN = Engine("plain", _peer("plain"))
+DUCKDB = Engine("duckdb", _peer("duck"), package="duckdb")
+FLOOR = Engine("floor", _peer("floor"), writes_output=False)
+
+ENGINES = {engine.name: engine for engine in (MAPMILL, PYSPARK, PLAIN, DUCKDB, FLOOR)}

@@ -1,0 +1,1 @@
+"""Seeded, vectorised data generators: `python -m benchmarks.generators NAME SEED SCALE DIR`."""

@@ -1,0 +1,28 @@
+"""Fill a folder with one data set."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.generators import records, texts
+
+GENERATORS = {
+    "books": texts.books,
+    "corpus": texts.corpus,
+    "documents": texts.documents,
+    "archive": texts.archive,
+    "archive-gzip": texts.archive_gzip,
+    "notes": texts.notes,
+    "notes-joined": texts.notes_joined,
+    "random-lines": records.random_lines,
+    "numbered-lines": records.numbered_lines,
+    "distinct-keys": records.distinct_keys,
+    "clicks": records.clicks,
+    "shop": records.shop,
+    "edges": records.edges,
+}
+
+if __name__ == "__main__":
+    name, seed, scale, folder = sys.argv[1:]
+    GENERATORS[name](Path(folder), np.random.default_rng(int(seed)), float(scale))

@@ -1,0 +1,1 @@
+"""Job files for `mr run`. The peers import their mappers and reducers from here too."""

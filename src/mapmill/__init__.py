@@ -1,0 +1,47 @@
+"""MapReduce for people who write Python. Importing this loads no heavy library."""
+
+from typing import TYPE_CHECKING, Any
+
+from mapmill.job.builtins import count, distinct, max, mean, min, sum, top
+from mapmill.job.context import file, increment, param, side
+from mapmill.job.model import Job, Loop, Step, batch
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from mapmill.client.api import run, test
+    from mapmill.client.result import Result
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Every worker imports this module and none of them needs the runner.
+        if name in ("Result", "run", "test"):
+            from mapmill.client import api
+
+            return getattr(api, name)
+        raise AttributeError(f"module 'mapmill' has no attribute {name!r}")
+
+
+__all__ = [
+    "Job",
+    "JobFailed",
+    "Loop",
+    "Result",
+    "Step",
+    "UsageError",
+    "__version__",
+    "batch",
+    "count",
+    "distinct",
+    "file",
+    "increment",
+    "max",
+    "mean",
+    "min",
+    "param",
+    "run",
+    "side",
+    "sum",
+    "test",
+    "top",
+]

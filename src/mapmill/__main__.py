@@ -1,0 +1,3 @@
+from mapmill.cli.main import main
+
+main()

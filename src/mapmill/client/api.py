@@ -1,0 +1,171 @@
+"""`mr.run` and `mr.test`."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from mapmill.client.progress import ProgressDisplay, can_show_progress
+from mapmill.client.result import Result, TemporaryFolder
+from mapmill.client.shipping import ship
+from mapmill.client.stored import Stored
+from mapmill.executors.local import LocalExecutor
+from mapmill.job.model import Job, Step
+from mapmill.job.namespace import as_job
+from mapmill.runner import run as runner
+from mapmill.runner.options import Options, name_files
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import BadValue, JobFailed, UsageError
+from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.manifest import Manifest
+from mapmill.spec.units import parse_size
+
+PathLike: TypeAlias = str | os.PathLike[str]
+JobLike: TypeAlias = Job | Step | ModuleType | PathLike
+Files: TypeAlias = Mapping[str, PathLike] | Iterable[PathLike] | PathLike
+
+
+def _params(params: Mapping[str, object] | None) -> dict[str, str]:
+    return {name: str(value) for name, value in (params or {}).items()}
+
+
+def _files(files: Files) -> dict[str, str]:
+    if isinstance(files, Mapping):
+        return name_files({name: os.fspath(path) for name, path in files.items()})
+    paths = [files] if isinstance(files, str | os.PathLike) else files
+    return name_files(os.fspath(path) for path in paths)
+
+
+def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]:
+    for each in inputs:
+        if isinstance(each, Result):
+            yield from each._stored.as_inputs()
+        elif isinstance(each, str | os.PathLike):
+            yield os.fspath(each)
+        else:
+            raise UsageError(
+                f"an input is a path or a Result, not {type(each).__name__}: see mr.test"
+            )
+
+
+def _stored(options: Options, manifest: Manifest) -> tuple[str, Stored]:
+    path = os.path.abspath(options.output or "")
+    if not options.single:
+        return path, Stored.of_folder(path, manifest)
+    return path, Stored(options.format, options.compression, [Blob(path, os.path.getsize(path))])
+
+
+def run(
+    job: JobLike,
+    inputs: Iterable[PathLike | Result] | PathLike | Result,
+    output: PathLike | None = None,
+    *,
+    reducers: int | None = None,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    on: str = "local",
+    input_format: str | None = None,
+    encoding: str = "utf-8",
+    encoding_errors: str = "strict",
+    output_format: str | None = None,
+    compress: str | None = None,
+    params: Mapping[str, object] | None = None,
+    files: Files = (),
+    skip_bad_records: int = 0,
+    split_size: int | str | None = None,
+    max_attempts: int | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> Result:
+    """Run a job on every core. The keywords are the options of `mr run`.
+
+    Raises JobFailed if the job cannot finish, and UsageError for a wrong call.
+    """
+    given = [inputs] if isinstance(inputs, str | os.PathLike | Result) else list(inputs)
+    if not given:
+        raise UsageError("there are no inputs")
+    temporary = TemporaryFolder() if output is None else None
+    options = Options(
+        output=os.path.join(temporary.path, "out") if temporary else os.fspath(output or ""),
+        reducers=reducers,
+        workers=workers,
+        memory_bytes=None if memory is None else parse_size(memory, "memory"),
+        on=on,
+        input_format=input_format,
+        encoding=encoding,
+        encoding_errors=encoding_errors,
+        output_format=output_format or ("pairs" if temporary else None),
+        compression=compress,
+        params=_params(params),
+        files=_files(files),
+        skip_bad_records=skip_bad_records,
+        split_bytes=None if split_size is None else parse_size(split_size, "split_size"),
+        max_attempts=max_attempts,
+        overwrite=overwrite,
+    )
+    classes = [kind for each in given if isinstance(each, Result) for kind in each._classes]
+    if isinstance(job, str | os.PathLike):
+        code = runner.job_at(os.fspath(job))
+    else:
+        code, classes = ship(as_job(job), classes)
+    arguments = list(_arguments(given))
+    display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
+    executor = LocalExecutor(options.workers, options.memory_bytes)
+    summary, manifest = runner.run(code, arguments, options, executor, display)
+    return Result(*_stored(options, manifest), summary, code, classes, temporary)
+
+
+def _store_records(source: str, records: Iterable[Any], folder: str) -> InputFile:
+    from mapmill.columns import values
+    from mapmill.columns.blocks import BlockWriter
+    from mapmill.storage.local import LocalStore
+    from mapmill.storage.outbox import Outbox
+
+    if isinstance(records, str | bytes):
+        raise UsageError("records must be a list, such as text.splitlines()")
+    try:
+        frozen = list(map(values.snapshot, records))
+    except BadValue as error:
+        raise UsageError(f"a record of {source}: {error}") from None
+    file = BlockWriter(Outbox(LocalStore(), folder).create("records"))
+    file.write([values.constant(None, len(frozen)), values.encode(frozen)])
+    written = file.commit()
+    return InputFile(source, Blob(f"{folder}/{written.name}", written.size), "given")
+
+
+def test(
+    job: JobLike,
+    records: Iterable[Any] | Mapping[str, Iterable[Any]],
+    *,
+    params: Mapping[str, object] | None = None,
+    files: Files = (),
+) -> Result:
+    """Run a job on records in this process, so that breakpoints and coverage work.
+
+    The mapper's source is "records", or each key if `records` is a dict of lists.
+    """
+    from mapmill.client.inline import InlineExecutor
+
+    temporary = TemporaryFolder()
+    by_source = records if isinstance(records, Mapping) else {"records": records}
+    inputs = [
+        _store_records(source, some, f"{temporary.path}/records-{at}")
+        for at, (source, some) in enumerate(by_source.items())
+    ]
+    output = os.path.join(temporary.path, "out")
+    options = Options(
+        output, output_format="pairs", params=_params(params), files=_files(files), max_attempts=1
+    )
+    if isinstance(job, str | os.PathLike):
+        code, executor = runner.job_at(os.fspath(job)), InlineExecutor(None)
+    else:
+        code, executor = JobCode(), InlineExecutor(as_job(job))
+    try:
+        summary, manifest = runner.run(code, inputs, options, executor)
+    except JobFailed as error:
+        raise error from (executor.session.last_error if executor.session else None)
+    return Result(*_stored(options, manifest), summary, code, [], temporary)
+
+
+# pytest must not take this for a test where a test module imports it by name.
+test.__test__ = False  # type: ignore[attr-defined]

@@ -1,0 +1,95 @@
+"""Read an output back as pairs."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged, StorageError, TaskError, UsageError
+from mapmill.spec.failure import Failure
+from mapmill.spec.formats import output_kind
+from mapmill.spec.job import InputFile
+from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
+from mapmill.spec.tasks import Split
+from mapmill.spec.units import MB
+from mapmill.storage.local import LocalStore
+
+Pair = tuple[Any, Any]
+_READ_AS = {"text": "lines", "mr-out": "lines"}
+
+
+def _raise(failure: Failure) -> NoReturn:
+    raise TaskError(failure)
+
+
+def _parsed(text: str) -> Any:
+    """A cell of text or CSV: JSON if it reads as that, and else the string that it is."""
+    try:
+        return json.loads(text, parse_constant=str) if text == text.strip() else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def _pair_of(record: Any, format: str) -> Pair:
+    if format in _READ_AS:
+        key, separator, value = record.partition("\t" if format == "text" else " ")
+        return (key, _parsed(value)) if separator else (None, record)
+    if not isinstance(record, dict) or record.keys() != {"key", "value"}:
+        return None, record
+    return record["key"], _parsed(record["value"]) if format == "csv" else record["value"]
+
+
+@dataclass(frozen=True)
+class Stored:
+    format: str
+    compression: str | None
+    blobs: list[Blob]
+
+    @staticmethod
+    def of_folder(path: str, manifest: Manifest) -> "Stored":
+        blobs = [Blob(os.path.join(path, part.name), part.size) for part in manifest.parts]
+        return Stored(manifest.output_format, manifest.compression, blobs)
+
+    @staticmethod
+    def at(path: str) -> "Stored":
+        format, compression = output_kind(path)
+        if os.path.isfile(path) and format:
+            return Stored(format, compression, [Blob(path, os.path.getsize(path))])
+        stamp = Path(path, MANIFEST_NAME)
+        if stamp.is_file() and (manifest := decode_manifest(stamp.read_bytes())):
+            return Stored.of_folder(path, manifest)
+        raise UsageError(
+            f"{path} {'is not an output of Mapmill' if os.path.exists(path) else 'does not exist'}"
+        )
+
+    def as_inputs(self) -> list[InputFile]:
+        format = _READ_AS.get(self.format, self.format)
+        return [InputFile(blob.location, blob, format) for blob in self.blobs]
+
+    def pairs(self) -> Iterator[Pair]:
+        from mapmill.columns import values
+        from mapmill.columns.pairs import Pairs
+        from mapmill.formats.readers import read
+        from mapmill.formats.records import Reading
+
+        reading = Reading(LocalStore(), "utf-8", "strict", MB, _raise, lambda _: None)
+        compression = None if self.format == "parquet" else self.compression
+        for file in self.as_inputs():
+            split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)
+            try:
+                for batch in read(reading, split):
+                    if isinstance(batch, Pairs):
+                        yield from zip(
+                            values.decode(batch.keys), values.decode(batch.values), strict=True
+                        )
+                    else:
+                        yield from (_pair_of(record, self.format) for record in batch.items)
+            except Damaged:
+                raise StorageError(
+                    f"{file.name} is missing, or is not as its run wrote it"
+                ) from None
+            except TaskError as error:
+                raise StorageError(error.failure.render()) from None

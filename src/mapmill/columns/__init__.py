@@ -1,0 +1,1 @@
+"""Python values as Arrow columns, and checksummed files of them."""

@@ -1,0 +1,135 @@
+"""Move between Arrow arrays and plain buffers without copying.
+
+`pa.array`, `pa.scalar` and `to_numpy` import pandas wherever it is installed, which costs a worker
+more time and memory than a small job does. The engine therefore builds arrays from buffers.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Column: TypeAlias = pa.Array
+Numbers: TypeAlias = NDArray[Any]
+
+BOOL, INT, FLOAT, NONE = pa.bool_(), pa.int64(), pa.float64(), pa.null()
+STR, BYTES = pa.large_string(), pa.large_binary()
+_DTYPES = {INT: "i8", FLOAT: "f8", pa.int32(): "i4", pa.uint64(): "u8", pa.uint8(): "u1"}
+
+
+def from_numpy(numbers: Numbers, valid: Numbers | None = None) -> Column:
+    if numbers.dtype == bool:
+        return pa.Array.from_buffers(BOOL, len(numbers), [None, _bitmap(numbers)])
+    buffers = [
+        None if valid is None else _bitmap(valid),
+        pa.py_buffer(np.ascontiguousarray(numbers)),
+    ]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), buffers)
+
+
+def _bitmap(flags: Numbers) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))
+
+
+def to_numpy(column: Column) -> Numbers:
+    if column.type == BOOL:
+        return to_numpy(column.cast(pa.uint8())).view(bool)
+    dtype = np.dtype(_DTYPES[column.type])
+    if not len(column):
+        return np.empty(0, dtype)
+    return np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+
+
+def from_offsets(data: Any, offsets: Numbers, type: pa.DataType = BYTES) -> Column:
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(type, len(offsets) - 1, buffers)
+
+
+def offsets_of(column: Column) -> Numbers:
+    """Where each string of a column starts in its buffer, and where the last one ends."""
+    if not len(column):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, column.offset * 8)
+
+
+def data_of(column: Column) -> Numbers:
+    """The bytes of a column's strings, end to end."""
+    offsets = offsets_of(column)
+    data: Numbers = np.frombuffer(column.buffers()[2] or b"", np.uint8)
+    return data[offsets[0] : offsets[-1]]
+
+
+def starts_from(lengths: Numbers) -> Numbers:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def spans(sizes: Numbers, limit: int) -> list[tuple[int, int]]:
+    """Consecutive ranges of rows whose sizes add up to about the limit."""
+    pieces = np.cumsum(sizes)
+    pieces //= limit
+    cuts = np.flatnonzero(pieces[1:] != pieces[:-1]) + 1
+    return list(pairwise([0, *cuts.tolist(), len(sizes)]))
+
+
+def from_bytes(items: Sequence[bytes], type: pa.DataType = BYTES) -> Column:
+    lengths = np.fromiter(map(len, items), np.int64, len(items))
+    return from_offsets(b"".join(items), starts_from(lengths), type)
+
+
+def from_terminated(data: bytes, terminator: bytes) -> Column:
+    """The strings in `data`, each of which ends with the one-byte terminator."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == terminator[0])
+    offsets = np.zeros(len(ends) + 1, np.int64)
+    np.subtract(ends, np.arange(len(ends)), out=offsets[1:])
+    return from_offsets(data.translate(None, terminator), offsets, STR)
+
+
+def from_strings(items: Sequence[str]) -> Column:
+    """Raises UnicodeEncodeError on a lone surrogate."""
+    column = from_terminated("\0".join(items).encode() + b"\0", b"\0")
+    if len(column) == len(items):
+        return column
+    return from_bytes([item.encode() for item in items], STR)
+
+
+@cache
+def _scalar(value: bytes) -> pa.Scalar:
+    return from_bytes([value])[0]
+
+
+def join(*parts: Column | bytes) -> Column:
+    """Concatenate strings row by row; a `bytes` part stands in every row."""
+    columns = (_scalar(part) if isinstance(part, bytes) else part.view(BYTES) for part in parts)
+    return pc.binary_join_element_wise(*columns, _scalar(b""))
+
+
+def repeat(value: bytes, count: int) -> Column:
+    return pa.repeat(_scalar(value), count)
+
+
+def take(column: Column, rows: Numbers) -> Column:
+    return pc.take(column, from_numpy(rows), boundscheck=False)
+
+
+def inverse(order: Numbers) -> Numbers:
+    """The place that each row has in a permutation."""
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order))
+    return places
+
+
+def stable_order(ranks: Numbers) -> Numbers:
+    """A stable argsort of ranks below 2**31, several times as fast as numpy's own."""
+    packed = ranks.astype(np.int64)
+    packed <<= 32
+    packed |= np.arange(len(ranks))
+    packed.sort()
+    packed &= 0xFFFF_FFFF
+    return packed

@@ -1,0 +1,151 @@
+"""Files of checksummed blocks: map outputs, data between steps and the `pairs` format.
+
+    block ... block | index | trailer
+
+A block is an Arrow IPC stream of one row with a list for each column, so its columns may differ in
+length. The index has four little-endian uint64 per block: tag, offset, length and XXH3-64. The
+trailer is the index's length, its XXH3-64 and MAGIC, whose last byte is the format's version.
+
+Invariant: no byte is used before its checksum has been compared.
+"""
+
+import struct
+import tempfile
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest as checksum
+
+from mapmill.columns import arrays
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged
+from mapmill.spec.tasks import Written
+from mapmill.spec.units import KB
+from mapmill.storage.base import Bytes, Store
+from mapmill.storage.local import naming
+from mapmill.storage.outbox import OutFile
+
+MAGIC = b"mapmill\x01"
+_TRAILER = struct.Struct("<QQ8s")
+_ENTRY = np.dtype([("tag", "<u8"), ("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
+# One read of this much from the end usually brings the whole index with the trailer.
+_TAIL_BYTES = 16 * KB
+_READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+_WRITE_OPTIONS = pa.ipc.IpcWriteOptions(use_threads=False)
+
+
+def _serialize(columns: Sequence[Column]) -> memoryview:
+    lists = [
+        pa.LargeListArray.from_arrays(arrays.from_numpy(np.array([0, len(column)])), column)
+        for column in columns
+    ]
+    batch = pa.RecordBatch.from_arrays(lists, names=[""] * len(lists))
+    # Sized beforehand: a growing buffer would copy the block several times over.
+    buffer = pa.allocate_buffer(pa.ipc.get_record_batch_size(batch) + _schema_bytes(batch.schema))
+    sink = pa.FixedSizeBufferWriter(buffer)
+    with pa.ipc.new_stream(sink, batch.schema, options=_WRITE_OPTIONS) as writer:
+        writer.write_batch(batch)
+    return memoryview(buffer)[: sink.tell()]
+
+
+def _schema_bytes(schema: pa.Schema) -> int:
+    end_marker_bytes = 8
+    return int(schema.serialize().size) + end_marker_bytes
+
+
+def _deserialize(data: Bytes) -> list[Column]:
+    batch = pa.ipc.open_stream(pa.py_buffer(data), options=_READ_OPTIONS).read_next_batch()
+    return [column.values for column in batch.columns]
+
+
+class BlockWriter:
+    def __init__(self, file: OutFile) -> None:
+        self._file = file
+        self._index = bytearray()
+
+    def write(self, columns: Sequence[Column], tag: int = 0) -> None:
+        data = _serialize(columns)
+        self._index += struct.pack("<4Q", tag, self._file.size, len(data), checksum(data))
+        self._file.write(data)
+
+    def finish(self) -> None:
+        self._file.write(
+            self._index + _TRAILER.pack(len(self._index), checksum(self._index), MAGIC)
+        )
+
+    def commit(self, pairs: int = 0) -> Written:
+        self.finish()
+        return self._file.commit(pairs)
+
+
+class BlockReader:
+    def __init__(self, store: Store, blob: Blob) -> None:
+        self._store, self._blob = store, blob
+        tail = store.read(blob, max(blob.size - _TAIL_BYTES, 0), blob.size)
+        if len(tail) < _TRAILER.size or not tail.endswith(MAGIC):
+            raise Damaged(blob.location, "is cut short, or is not in Mapmill's pairs format")
+        length, expected, _ = _TRAILER.unpack(tail[-_TRAILER.size :])
+        if length + _TRAILER.size > len(tail):
+            tail = store.read(blob, max(blob.size - _TRAILER.size - length, 0), blob.size)
+        index = tail[-_TRAILER.size - length : -_TRAILER.size]
+        self._verify(index, expected if len(index) == length else None)
+        self.index: Numbers = np.frombuffer(index, _ENTRY)
+
+    def _verify(self, data: Bytes, expected: int | None) -> None:
+        if checksum(data) != expected:
+            raise Damaged(self._blob.location, "is corrupt: a checksum does not match")
+
+    def read(self, entries: Numbers) -> Iterator[list[Column]]:
+        """The blocks of these index entries. Neighbours share a request where that pays."""
+        request_bytes = self._store.request_bytes(self._blob)
+        wanted = entries.tolist()
+        start = end = 0
+        data = memoryview(b"")
+        for at, (_, offset, length, expected) in enumerate(wanted):
+            if offset + length > end:
+                start, end, following = offset, offset + length, at + 1
+                while (
+                    following < len(wanted) and wanted[following][1] == end < start + request_bytes
+                ):
+                    end += wanted[following][2]
+                    following += 1
+                data = memoryview(self._store.read(self._blob, start, end))
+            block = data[offset - start : offset - start + length]
+            self._verify(block, expected)
+            yield _deserialize(block)
+
+    def tagged(self, tag: int) -> Iterator[list[Column]]:
+        return self.read(self.index[self.index["tag"] == tag])
+
+
+Spilled = tuple[int, int]
+
+
+class SpillFile:
+    """Blocks set aside by one attempt, in a file that vanishes with it however it ends."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._size = folder, 0
+        with naming("write in", folder):
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def write(self, columns: Sequence[Column]) -> Spilled:
+        data = _serialize(columns)
+        with naming("write in", self._folder):
+            self._file.seek(self._size)
+            self._file.write(data)
+            self._file.flush()
+        self._size += len(data)
+        return self._size - len(data), len(data)
+
+    def read(self, block: Spilled) -> list[Column]:
+        offset, length = block
+        with naming("read in", self._folder):
+            self._file.seek(offset)
+            return _deserialize(self._file.read(length))
+
+    def close(self) -> None:
+        with naming("write in", self._folder):
+            self._file.close()

@@ -1,0 +1,233 @@
+"""Any Python values as one Arrow column that gives back exactly those values.
+
+A column is one of:
+
+- a plain array of None, bool, int64, float64, str or bytes, with no nulls among the last five;
+- tuples of one length: a struct of columns named "0", "1", ...;
+- pickles: a struct whose one field is "pickle";
+- a mixture: a struct whose field "tag" says which of the other fields holds each row.
+
+Arrow slices, takes, concatenates and serialises all four, so no other code tells them apart.
+"""
+
+import pickle
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from mapmill.columns import arrays
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.spec.errors import BadValue
+
+SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
+PICKLES = pa.struct([("pickle", arrays.BYTES)])
+# Longer or deeper tuples, and richer mixtures, are cheaper as pickles than as many thin columns.
+MAX_TUPLE_ITEMS = 16
+MAX_TUPLE_DEPTH = 3
+MAX_MIXED_TYPES = 8
+_PICKLED_NONE = pickle.dumps(None, 5)
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return pickle.dumps(value, 5)
+    except Exception:
+        # Classes made in a function, and lambdas, have no name that pickle could look up.
+        import cloudpickle
+
+        try:
+            return bytes(cloudpickle.dumps(value, 5))
+        except Exception as error:
+            message = f"a value of type {type(value).__name__} cannot be pickled: {error}"
+            raise BadValue(message) from None
+
+
+class Pickled(bytes):
+    """A value frozen as its pickle. Inside another pickle it stands for that value."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return pickle.loads, (bytes(self),)
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """The value as it is now, in a form that nothing can change."""
+    kind = type(value)
+    if kind in SCALARS or kind is Pickled:
+        return value
+    if kind is tuple and len(value) <= MAX_TUPLE_ITEMS and depth < MAX_TUPLE_DEPTH:
+        return tuple([snapshot(item, depth + 1) for item in value])
+    return Pickled(dumps(value))
+
+
+def from_pickles(pickles: Sequence[bytes]) -> Column:
+    return pa.StructArray.from_arrays([arrays.from_bytes(pickles)], names=["pickle"])
+
+
+def from_items(items: Sequence[Column]) -> Column:
+    return pa.StructArray.from_arrays(items, names=[str(at) for at in range(len(items))])
+
+
+def _pickle_each(values: Sequence[Any]) -> Column:
+    return from_pickles([dumps(value) for value in values])
+
+
+def encode_uniform(values: Sequence[Any], kind: type) -> Column:
+    """Encode values that all have exactly this type, and one length if they are tuples."""
+    count = len(values)
+    try:
+        if kind is str:
+            return arrays.from_strings(values)
+        if kind is int:
+            return arrays.from_numpy(np.frombuffer(struct.pack(f"{count}q", *values), np.int64))
+    except (UnicodeEncodeError, struct.error):  # A lone surrogate, or more than 64 bits.
+        return _pickle_each(values)
+    if kind is float or kind is bool:
+        return arrays.from_numpy(np.fromiter(values, kind, count))
+    if kind is bytes:
+        return arrays.from_bytes(values)
+    if kind is NoneType:
+        return pa.nulls(count)
+    if kind is Pickled:
+        return from_pickles(values)
+    if kind is tuple and 0 < len(values[0]) <= MAX_TUPLE_ITEMS:
+        return from_items([encode(items) for items in zip(*values, strict=True)])
+    return _pickle_each(values)
+
+
+def rows_by_kind(values: Sequence[Any]) -> list[Sequence[int]]:
+    """The positions of the values of each type; each length of tuple counts as a type."""
+    kinds = set(map(type, values))
+    if len(kinds) == 1 and (tuple not in kinds or len(set(map(len, values))) == 1):
+        return [range(len(values))]
+    rows: defaultdict[object, list[int]] = defaultdict(list)
+    for row, value in enumerate(values):
+        rows[len(value) if type(value) is tuple else type(value)].append(row)
+    return list(rows.values())
+
+
+def encode(values: Sequence[Any]) -> Column:
+    if not values:
+        return pa.nulls(0)
+    kinds = rows_by_kind(values)
+    if len(kinds) == 1:
+        return encode_uniform(values, type(values[0]))
+    if len(kinds) > MAX_MIXED_TYPES:
+        return _pickle_each(values)
+    parts = [encode_uniform([values[row] for row in rows], type(values[rows[0]])) for rows in kinds]
+    return interleave(parts, kinds)
+
+
+def constant(value: Any, count: int) -> Column:
+    return pa.repeat(encode([value])[0], count)
+
+
+def _first_field(column: Column) -> str:
+    return str(column.type.field(0).name) if pa.types.is_struct(column.type) else ""
+
+
+def is_tuples(column: Column) -> bool:
+    return _first_field(column) == "0"
+
+
+def is_mixed(column: Column) -> bool:
+    return _first_field(column) == "tag"
+
+
+def fields(column: Column) -> list[Column]:
+    return [column.field(at) for at in range(column.type.num_fields)]
+
+
+def unmix(column: Column) -> Iterator[tuple[Numbers, Column]]:
+    """The unmixed columns that a column consists of, each with the rows that it fills."""
+    if not is_mixed(column):
+        yield np.arange(len(column)), column
+        return
+    tags, *members = fields(column)
+    for tag, member in enumerate(members):
+        if len(rows := np.flatnonzero(arrays.to_numpy(tags) == tag)):
+            yield rows, arrays.take(member, rows)
+
+
+def decode(column: Column) -> list[Any]:
+    values: list[Any]
+    if column.type in (arrays.INT, arrays.FLOAT):
+        values = arrays.to_numpy(column).tolist()
+    elif column.type == PICKLES:
+        values = list(map(pickle.loads, column.field(0).to_pylist()))
+    elif is_tuples(column):
+        values = list(zip(*map(decode, fields(column)), strict=True))
+    elif is_mixed(column):
+        merged = np.empty(len(column), object)
+        for rows, member in unmix(column):
+            merged[rows] = np.fromiter(decode(member), object, len(rows))
+        values = merged.tolist()
+    else:
+        values = column.to_pylist()
+    return values
+
+
+def concat(columns: Sequence[Column]) -> Column:
+    columns = [column for column in columns if len(column)] or columns[:1]
+    if len(columns) == 1:
+        return columns[0]
+    if len({column.type for column in columns}) == 1:
+        return pa.concat_arrays(columns)
+    if all(map(is_tuples, columns)) and len({column.type.num_fields for column in columns}) == 1:
+        return from_items([concat(items) for items in zip(*map(fields, columns), strict=True)])
+    return _mix(columns)
+
+
+def _mix(columns: Sequence[Column]) -> Column:
+    members: defaultdict[pa.DataType, list[tuple[Numbers, Column]]] = defaultdict(list)
+    count = 0
+    for column in columns:
+        for rows, member in unmix(column):
+            members[member.type].append((rows + count, member))
+        count += len(column)
+    if len(members) > MAX_MIXED_TYPES:
+        return pa.concat_arrays(
+            [part if part.type == PICKLES else _pickle_each(decode(part)) for part in columns]
+        )
+    tags, spread = np.full(count, len(members), np.uint8), []
+    for tag, pieces in enumerate(members.values()):
+        rows = np.concatenate([rows for rows, _ in pieces])
+        tags[rows] = tag
+        places = np.zeros(count, np.int64)
+        places[rows] = np.arange(len(rows))
+        dense = pa.concat_arrays([member for _, member in pieces])
+        spread.append(dense.take(arrays.from_numpy(places, valid=tags == tag)))
+    names = ["tag", *map(str, range(len(spread)))]
+    return pa.StructArray.from_arrays([arrays.from_numpy(tags), *spread], names=names)
+
+
+def interleave(columns: Sequence[Column], rows: Sequence[Sequence[int] | Numbers]) -> Column:
+    """One column in which each of `columns` fills its own rows, which are in ascending order."""
+    if len(columns) == 1:
+        return columns[0]
+    order = np.concatenate([np.asarray(part, np.int64) for part in rows])
+    return arrays.take(concat(columns), arrays.inverse(order))
+
+
+def row_bytes(column: Column) -> Numbers:
+    """About how much memory each row takes."""
+    sizes: Numbers = np.full(len(column), 8)
+    if pa.types.is_struct(column.type):
+        for field in fields(column):
+            sizes += row_bytes(field)
+    elif column.type in (arrays.STR, arrays.BYTES):
+        sizes += np.diff(arrays.offsets_of(column))
+    return sizes
+
+
+def pickled_nones(column: Column) -> Numbers:
+    """Which rows of a column of pickles hold None."""
+    flags = np.zeros(len(column), bool)
+    pickles = column.field(0)
+    short = np.flatnonzero(np.diff(arrays.offsets_of(pickles)) == len(_PICKLED_NONE))
+    flags[short] = [data == _PICKLED_NONE for data in arrays.take(pickles, short).to_pylist()]
+    return flags

@@ -1,0 +1,110 @@
+"""Readers of lines, JSON Lines and whole files."""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from mapmill.columns import arrays
+from mapmill.formats.records import BLANK, BadRecord, Reading, Records
+from mapmill.formats.text import Text, decode, require_decoded, stored_bytes, with_line_feeds
+from mapmill.spec.errors import TaskError
+from mapmill.spec.failure import SHOWN_CHARACTERS, Failure, Place
+from mapmill.spec.formats import MAX_WHOLE_FILE_BYTES
+from mapmill.spec.tasks import Split
+from mapmill.spec.units import format_size
+
+_decode_json = msgspec.json.Decoder().decode
+
+
+def _line_place(text: Text, first: int, lines: Any, row: int) -> Place:
+    return text.place(first + row, str(lines[row]))
+
+
+def _lines(reading: Reading, split: Split, as_table: bool) -> Iterator[Records]:
+    text = Text(reading, split)
+    for chunk in text.chunks():
+        data = with_line_feeds(chunk)
+        data = data if data.endswith(b"\n") else data + b"\n"
+        if as_table and (data.isascii() or _is_utf8(data)):
+            lines, sound = arrays.from_terminated(data, b"\n").cast(pa.string()), True
+            items = pa.RecordBatch.from_arrays([lines], ["line"])
+        else:
+            decoded, sound = decode(data, reading)
+            items = lines = decoded.split("\n")
+            lines.pop()
+        records = Records(split.source, items, partial(_line_place, text, text.seen, lines))
+        text.seen += len(lines)
+        yield records if sound else records.sift(partial(require_decoded, reading=reading), reading)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        arrays.from_bytes([data], arrays.STR).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def read_lines(reading: Reading, split: Split) -> Iterator[Records]:
+    return _lines(reading, split, reading.wants_table)
+
+
+def _parse_json(line: str) -> Any:
+    """Python's own parser has the better messages, and reads the NaN that Python writes."""
+    try:
+        return json.loads(line) if line.strip() else BLANK
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg}, column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    raise BadRecord(
+        f"not valid JSON ({problem}): put one JSON value on each line, or pass --input-format lines"
+    )
+
+
+def read_jsonl(reading: Reading, split: Split) -> Iterator[Records]:
+    for records in _lines(reading, split, as_table=False):
+        try:
+            records.items = list(map(_decode_json, records.items))
+        except (msgspec.DecodeError, RecursionError):
+            records = records.sift(_parse_json, reading)
+        yield records
+
+
+def _whole(split: Split, chunks: Iterable[bytes]) -> bytes:
+    parts: list[bytes] = []
+    size = 0 if split.compression else split.blob.size
+    for chunk in chunks:
+        size += len(chunk) if split.compression else 0
+        if size > MAX_WHOLE_FILE_BYTES:
+            limit = format_size(MAX_WHOLE_FILE_BYTES)
+            message = f"{split.source} is over the limit of {limit} for a file read as one record"
+            raise TaskError(Failure(message, final=True))
+        parts.append(chunk)
+    return b"".join(parts)
+
+
+def read_bytes(reading: Reading, split: Split) -> Iterator[Records]:
+    data = _whole(split, stored_bytes(reading, split, 0, split.end))
+    yield Records(
+        split.source, [data], lambda _: Place(repr(data[:SHOWN_CHARACTERS]), split.source)
+    )
+
+
+def read_file(reading: Reading, split: Split) -> Iterator[Records]:
+    text = Text(reading, split)
+    content, sound = decode(with_line_feeds(_whole(split, text.utf8())), reading)
+    content = content.removeprefix("\ufeff")
+    try:
+        for index, line in enumerate([] if sound else content.split("\n")):  # noqa: B007
+            require_decoded(line, reading)
+    except BadRecord as error:
+        reading.reject(Failure(str(error), text.place(index, line), final=True))
+        return
+    yield Records(
+        split.source, [content], lambda _: Place(content[:SHOWN_CHARACTERS], split.source)
+    )

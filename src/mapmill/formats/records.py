@@ -1,0 +1,50 @@
+"""What every reader is given, and the batches that it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mapmill.spec.failure import Failure, Place
+from mapmill.storage.base import Store
+
+# What a conversion returns for a blank row.
+BLANK: Any = object()
+
+
+class BadRecord(Exception):
+    """One record cannot be read. Those after it can."""
+
+
+@dataclass
+class Reading:
+    store: Store
+    encoding: str
+    encoding_errors: str
+    batch_bytes: int
+    # Ends the attempt, unless bad records may be skipped.
+    reject: Callable[[Failure], None]
+    # Told how many of the split's stored bytes have been read.
+    advance: Callable[[int], None]
+    # A batch mapper is waiting, so give Arrow batches where that is cheaper than objects.
+    wants_table: bool = False
+
+
+@dataclass(slots=True)
+class Records:
+    source: str
+    # A list, or a pyarrow.RecordBatch.
+    items: Any
+    # Where a row came from. Called only when something has gone wrong, so it may be slow.
+    place: Callable[[int], Place]
+
+    def sift(self, convert: Callable[[Any], Any], reading: Reading) -> "Records":
+        """Convert one record at a time, leaving out the blank and the bad."""
+        rows, items = [], []
+        for row, item in enumerate(self.items):
+            try:
+                if (converted := convert(item)) is not BLANK:
+                    rows.append(row)
+                    items.append(converted)
+            except BadRecord as error:
+                reading.reject(Failure(str(error), self.place(row), final=True))
+        return Records(self.source, items, lambda row: self.place(rows[row]))

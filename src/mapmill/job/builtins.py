@@ -1,0 +1,88 @@
+"""The built-in reducers, in plain Python. The worker has faster forms for columns of numbers."""
+
+import builtins
+import heapq
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from mapmill.spec.errors import UsageError
+
+Fold = Callable[[Iterable[Any]], Iterable[Any]]
+
+
+class Builtin:
+    """A reducer that gives the values of `reduce` under the key, and can combine by itself.
+
+    On the map side, values are first made into partial results: `count` makes each a 1, `mean` a
+    (value, 1), and the others take them as they are. `combine` shortens a list of partial results
+    and `finish` gives the answer from one.
+    """
+
+    def __init__(
+        self, name: str, reduce: Fold, combine: Fold | None = None, finish: Fold | None = None
+    ) -> None:
+        self.name, self.reduce = name, reduce
+        self.combine, self.finish = combine or reduce, finish or reduce
+
+    def __call__(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        for value in self.reduce(values):
+            yield key, value
+
+    def __repr__(self) -> str:
+        return f"mr.{self.name}"
+
+
+def _sum(values: Iterable[Any]) -> list[Any]:
+    return [builtins.sum(values)]
+
+
+def _count(values: Iterable[Any]) -> list[int]:
+    return [builtins.sum(1 for _ in values)]
+
+
+def _extreme(pick: Callable[..., Any], values: Iterable[Any]) -> list[Any]:
+    return [pick(values)]
+
+
+def _combine_extreme(pick: Callable[..., Any], values: Iterable[Any]) -> list[Any]:
+    """A NaN wins only if it is the very first value, so keep the best of what follows it too."""
+    values = list(values)
+    best = pick(values)
+    rest = [value for value in values if value == value] if best != best else []
+    return [best, pick(rest)] if rest else [best]
+
+
+def _combine_mean(partials: Iterable[Any]) -> list[Any]:
+    total = count = 0
+    for value, weight in partials:
+        total, count = total + value, count + weight
+    return [(total, count)]
+
+
+def _finish_mean(partials: Iterable[Any]) -> list[Any]:
+    return [total / count for total, count in _combine_mean(partials)]
+
+
+def _mean(values: Iterable[Any]) -> list[Any]:
+    return _finish_mean((value, 1) for value in values)
+
+
+sum = Builtin("sum", _sum)
+count = Builtin("count", _count, _sum, _sum)
+min = Builtin("min", partial(_extreme, builtins.min), partial(_combine_extreme, builtins.min))
+max = Builtin("max", partial(_extreme, builtins.max), partial(_combine_extreme, builtins.max))
+mean = Builtin("mean", _mean, _combine_mean, _finish_mean)
+distinct = Builtin("distinct", dict.fromkeys)
+
+
+def _largest(n: int, values: Iterable[Any]) -> list[Any]:
+    """NaN has no rank. Left in, it would make the answer depend on where tasks begin."""
+    return heapq.nlargest(n, (v for v in values if not isinstance(v, float) or v == v))
+
+
+def top(n: int) -> Builtin:
+    """A reducer that yields a key's n largest values, largest first, one pair each."""
+    if type(n) is not int or n < 1:
+        raise UsageError(f"mr.top takes how many values to keep, as in mr.top(10), not {n!r}")
+    return Builtin(f"top({n})", partial(_largest, n))

@@ -1,0 +1,82 @@
+"""What user code can reach from inside a task: counters, parameters, files and side steps."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar, overload
+
+from mapmill.spec.errors import BadValue
+
+T = TypeVar("T")
+_REQUIRED: Any = object()
+
+
+class SideTable(dict[Any, Any]):
+    """Read-only, because the tasks of one worker share it."""
+
+    def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise TypeError("a side step is read-only: copy it with dict(...) to change it")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class Context:
+    def __init__(self, params: Mapping[str, str], files: Mapping[str, str]) -> None:
+        self.params, self.files = params, files
+        self.sides: dict[str, SideTable] = {}
+        self.counters: dict[str, int | float] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        global _current
+        previous, _current = _current, self
+        try:
+            yield
+        finally:
+            _current = previous
+
+
+# Outside a task, so that a unit test can call a mapper directly.
+_current = Context({}, {})
+
+
+def increment(name: str, by: float = 1) -> None:
+    """Add to a counter. Only the one attempt of a task that is accepted counts."""
+    if type(name) is not str or type(by) is not int:
+        if not isinstance(name, str) or not isinstance(by, numbers.Real) or by - by != 0:
+            raise BadValue(f"mr.increment takes a name and a finite number, not {name!r}, {by!r}")
+        name, by = str.__str__(name), int(by) if isinstance(by, numbers.Integral) else float(by)
+    counters = _current.counters
+    counters[name] = counters.get(name, 0) + by
+
+
+@overload
+def param(name: str) -> str: ...
+@overload
+def param(name: str, default: T) -> str | T: ...
+def param(name: str, default: Any = _REQUIRED) -> Any:
+    """The text given as `--param NAME=VALUE`, or else the default."""
+    value = _current.params.get(name, default)
+    if value is _REQUIRED:
+        raise BadValue(f"the job needs the parameter {name!r}: pass --param {name}=VALUE")
+    return value
+
+
+def file(name: str) -> str:
+    """The local path of the file given as `--file`, by its base name."""
+    if name not in _current.files:
+        given = ", ".join(_current.files) or "none"
+        raise BadValue(f"the job needs the file {name!r}: pass it with --file (given: {given})")
+    return _current.files[name]
+
+
+def side(name: str) -> Mapping[Any, Any]:
+    """The output of a step that this step lists in `side`, as a read-only dict."""
+    try:
+        return _current.sides[name]
+    except KeyError:
+        raise BadValue(f"to read {name!r} with mr.side, give this step side={name!r}") from None

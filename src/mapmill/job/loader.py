@@ -1,0 +1,92 @@
+"""Turn a file, folder, zip, wheel or pickle into a Job, in the process that will run it."""
+
+import importlib
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+from types import ModuleType
+
+from mapmill.job.model import Job
+from mapmill.job.namespace import as_job
+from mapmill.spec.errors import UsageError
+from mapmill.spec.job import JobCode
+
+ENTRY_POINT_GROUP = "mapmill.jobs"
+# Not the file's own name, which may be that of a module in use: `random.py`, `csv.py`.
+MODULE_NAME = "mapmill_job"
+
+
+def load(code: JobCode, scratch: str) -> Job:
+    sys.path[:0] = code.import_paths
+    if code.pickled:
+        job, classes = pickle.loads(code.pickled)
+        # With these in place, plain pickle can carry their instances by name.
+        for kind in classes:
+            setattr(sys.modules["__main__"], kind.__name__, kind)
+        return as_job(job)
+    path = Path(code.path)
+    if path.is_dir():
+        return _from_folder(path, path)
+    if path.suffix.lower() in (".zip", ".whl"):
+        return _from_folder(_unpack(path, scratch), path)
+    return _from_file(path)
+
+
+def _from_file(path: Path) -> Job:
+    sys.path.insert(0, str(path.resolve().parent))
+    module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
+    module.__file__ = str(path)
+    # Compiled afresh: cached bytecode would miss an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return as_job(module)
+
+
+def _unpack(archive: Path, scratch: str) -> Path:
+    """Unpacked rather than imported in place, so that data files and extensions work."""
+    import zipfile
+
+    folder = Path(tempfile.mkdtemp(prefix="job-", dir=scratch))
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            opened.extractall(folder)
+    except zipfile.BadZipFile as error:
+        raise UsageError(f"{archive} is not a readable zip file: {error}") from None
+    return folder
+
+
+def _from_folder(folder: Path, given: Path) -> Job:
+    if targets := _entry_points(folder):
+        if len(targets) > 1:
+            raise UsageError(f"{given} names {len(targets)} jobs in {ENTRY_POINT_GROUP}: keep one")
+        sys.path[:0] = [str(root.resolve()) for root in (folder, folder / "src") if root.is_dir()]
+        module, _, attributes = targets[0].replace(" ", "").partition(":")
+        found: object = importlib.import_module(module)
+        for attribute in filter(None, attributes.split(".")):
+            found = getattr(found, attribute)
+        return as_job(found)
+    if (folder / "job.py").is_file():
+        return _from_file(folder / "job.py")
+    # Zipping a folder puts its contents one level down.
+    inner = [name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX"))]
+    if folder != given and len(inner) == 1 and (folder / inner[0]).is_dir():
+        return _from_folder(folder / inner[0], given)
+    raise UsageError(f"{given} has no job.py and no entry point in the group {ENTRY_POINT_GROUP}")
+
+
+def _entry_points(folder: Path) -> list[str]:
+    import tomllib
+    from importlib.metadata import distributions
+
+    if (project := folder / "pyproject.toml").is_file():
+        groups = (
+            tomllib.loads(project.read_text("utf-8")).get("project", {}).get("entry-points", {})
+        )
+        if ENTRY_POINT_GROUP in groups:
+            return list(groups[ENTRY_POINT_GROUP].values())
+    return [
+        entry.value
+        for distribution in distributions(path=[str(folder)])
+        for entry in distribution.entry_points.select(group=ENTRY_POINT_GROUP)
+    ]

@@ -1,0 +1,160 @@
+"""Jobs, steps and loops as users define them. Each checks itself when it is made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from mapmill.job.builtins import Builtin, top
+from mapmill.spec.errors import UsageError
+from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
+
+Function = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+_BATCH_MARK = "mapmill_batch"
+
+
+def batch(mapper: F) -> F:
+    """Mark a mapper that takes `(source, pyarrow.RecordBatch)` and yields `(keys, values)`."""
+    setattr(mapper, _BATCH_MARK, True)
+    return mapper
+
+
+def is_batch(function: Any) -> bool:
+    marked = (function, getattr(function, "__call__", None))  # noqa: B004
+    if any(hasattr(each, _BATCH_MARK) for each in marked):
+        return True
+    return hasattr(function, "func") and is_batch(function.func)
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def _names(option: str, names: str | Sequence[str] | None) -> tuple[str, ...]:
+    listed = [] if names is None else names if isinstance(names, list | tuple) else [names]
+    found = tuple(name for name in listed if isinstance(name, str))
+    _require(len(found) == len(listed), f"{option} takes a step's name or a list of names")
+    return found
+
+
+class Step:
+    """A map, and a shuffle and reduce if it has a reducer, a partitioner or an ordering."""
+
+    def __init__(
+        self,
+        mapper: Function | None = None,
+        combiner: Function | None = None,
+        reducer: Function | None = None,
+        *,
+        reducers: int | None = None,
+        partitioner: Callable[[Any, int], int] | None = None,
+        sort_values: bool | Callable[[Any], Any] = False,
+        total_order: bool = False,
+        descending: bool = False,
+        name: str | None = None,
+        input: str | Sequence[str] | None = None,
+        side: str | Sequence[str] | None = None,
+    ) -> None:
+        self.mapper, self.combiner, self.reducer = mapper, combiner, reducer
+        self.reducers, self.partitioner, self.sort_values = reducers, partitioner, sort_values
+        self.total_order, self.descending, self.name = bool(total_order), bool(descending), name
+        self.inputs, self.sides = _names("input", input), _names("side", side)
+        self._check_functions()
+        _require(
+            reducers is None or (type(reducers) is int and 1 <= reducers <= MAX_REDUCERS),
+            f"reducers must be a whole number from 1 to {MAX_REDUCERS:,}, not {reducers!r}",
+        )
+        _require(not (partitioner and total_order), "total_order leaves no room for a partitioner")
+        _require(
+            name is None or (isinstance(name, str) and name not in ("", JOB_INPUT)),
+            f"a step cannot be named {name!r}",
+        )
+
+    def _check_functions(self) -> None:
+        for role in ("mapper", "combiner", "reducer", "partitioner", "sort_values"):
+            function = getattr(self, role)
+            if function is None or (role == "sort_values" and isinstance(function, bool)):
+                continue
+            _require(callable(function), f"{role} must be a function, not {function!r}")
+            _require(function is not top, "mr.top needs a number, as in mr.top(10)")
+            _require(role == "mapper" or not is_batch(function), "only a mapper can be @mr.batch")
+            if any(function is plain for plain in (sum, min, max)) and role != "sort_values":
+                name = function.__name__
+                raise UsageError(f"{role} is Python's own {name}: did you mean mr.{name}?")
+        _require(
+            not hasattr(self.combiner, "finish") or isinstance(self.combiner, Builtin),
+            "a combiner cannot have finish(): it may run any number of times",
+        )
+        if isinstance(self.combiner, Builtin) and self.combiner.name in ("count", "mean"):
+            _require(
+                self.builtin,
+                f"{self.combiner} as a combiner would change the answer: give it as the reducer",
+            )
+
+    @property
+    def shuffles(self) -> bool:
+        reasons = (self.reducer, self.partitioner, self.sort_values or None)
+        return self.total_order or self.descending or any(each is not None for each in reasons)
+
+    @property
+    def builtin(self) -> Builtin | None:
+        """The reducer, if it is a built-in that may combine by itself."""
+        if not isinstance(self.reducer, Builtin) or self.sort_values:
+            return None
+        alike = isinstance(self.combiner, Builtin) and self.combiner.name == self.reducer.name
+        return self.reducer if self.combiner is None or alike else None
+
+
+class Loop:
+    """Repeat steps until a counter stays at zero for a round, or for `max_rounds` rounds."""
+
+    def __init__(self, *steps: Step, until_zero: str | None = None, max_rounds: int) -> None:
+        _require(
+            steps and all(isinstance(step, Step) for step in steps),
+            "mr.Loop takes one or more mr.Step, and no other loop",
+        )
+        _require(
+            type(max_rounds) is int and max_rounds >= 1,
+            f"max_rounds must be a whole number above 0, not {max_rounds!r}",
+        )
+        _require(until_zero is None or isinstance(until_zero, str), "until_zero names a counter")
+        self.steps, self.until_zero, self.max_rounds = steps, until_zero, max_rounds
+
+
+class Job:
+    """Steps and loops, run in order. The job's output is the last step's."""
+
+    def __init__(
+        self,
+        *items: Step | Loop,
+        input_format: str | None = None,
+        output_folder: Callable[[Any, Any], str] | None = None,
+    ) -> None:
+        _require(
+            items and all(isinstance(item, Step | Loop) for item in items),
+            "mr.Job takes one or more mr.Step or mr.Loop, each as an argument of its own",
+        )
+        _require(
+            input_format in (None, *INPUT_FORMATS),
+            f"input_format must be one of {', '.join(INPUT_FORMATS)}, not {input_format!r}",
+        )
+        _require(output_folder is None or callable(output_folder), "output_folder takes a function")
+        self.items, self.input_format, self.output_folder = items, input_format, output_folder
+        self.steps: list[Step] = []
+        for item in items:
+            for step in item.steps if isinstance(item, Loop) else [item]:
+                self._check_names(step, in_loop=isinstance(item, Loop))
+                self.steps.append(step)
+
+    def _check_names(self, step: Step, in_loop: bool) -> None:
+        known = list(dict.fromkeys(earlier.name for earlier in self.steps if earlier.name))
+        _require(JOB_INPUT not in step.sides, "side names a step; for a file, use --file")
+        for name in (*step.inputs, *step.sides):
+            _require(
+                name in (JOB_INPUT, *known),
+                f"no earlier step is named {name!r} (known: {', '.join([JOB_INPUT, *known])})",
+            )
+        _require(in_loop or step.name not in known, f"two steps are named {step.name!r}")
+
+    def step_name(self, number: int) -> str:
+        return self.steps[number].name or f"step {number + 1}"

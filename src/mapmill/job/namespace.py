@@ -1,0 +1,79 @@
+"""Find the job among the names that a job file defines."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from types import CodeType, ModuleType
+from typing import Any
+
+from mapmill.job.builtins import Builtin
+from mapmill.job.model import Job, Step
+from mapmill.spec.errors import UsageError
+
+_ROLES = ("mapper", "combiner", "reducer")
+_OPTIONS = ("partitioner", "sort_values", "total_order", "descending", "reducers")
+_MISNOMERS = {
+    f"{verb}{suffix}": role
+    for verb, role in (("map", "mapper"), ("combine", "combiner"), ("reduce", "reducer"))
+    for suffix in ("", "f", "fn", "_fn", "_func")
+}
+
+
+def as_job(found: object) -> Job:
+    if isinstance(found, ModuleType):
+        return _from_names(vars(found), getattr(found, "__file__", None) or found.__name__)
+    if isinstance(found, Step):
+        return Job(found)
+    if isinstance(found, Job):
+        return found
+    raise UsageError(f"a job must be an mr.Job, not {type(found).__name__}")
+
+
+def _from_names(names: Mapping[str, Any], where: str) -> Job:
+    if isinstance(names.get("job"), Job | Step):
+        return as_job(names["job"])
+    for name, value in names.items():
+        if isinstance(value, Job):
+            raise UsageError(f"{where} calls its mr.Job {name!r}: name it 'job'")
+    _refuse_misnamed(names, where)
+    if not any(role in names for role in _ROLES):
+        raise UsageError(f"{where} defines no mapper, reducer or job = mr.Job(...)")
+    step = Step(**{name: names[name] for name in (*_ROLES, *_OPTIONS) if _is_set(names, name)})
+    extras = {name: names[name] for name in ("input_format", "output_folder") if name in names}
+    return Job(step, **extras)
+
+
+def _is_set(names: Mapping[str, Any], name: str) -> bool:
+    return name in names and not isinstance(names[name], ModuleType)
+
+
+def _used_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _used_names(constant)
+
+
+def _refuse_misnamed(names: Mapping[str, Any], where: str) -> None:
+    """A missing function passes pairs through, so a misspelt one would fail silently."""
+    own = {
+        name: value
+        for name, value in names.items()
+        if isinstance(value, Builtin)
+        or (callable(value) and getattr(value, "__module__", None) == names["__name__"])
+    }
+    members = [
+        member
+        for value in own.values()
+        for member in (vars(value).values() if isinstance(value, type) else [value])
+    ]
+    used = {
+        name for each in members if hasattr(each, "__code__") for name in _used_names(each.__code__)
+    }
+    in_roles = [names[role] for role in _ROLES if role in names]
+    for name, value in own.items():
+        if name in used or any(value is function for function in in_roles):
+            continue
+        close = difflib.get_close_matches(name.lower(), _ROLES, 1, 0.8)
+        role = _MISNOMERS.get(name.lower()) or next(iter(close), None)
+        if role and role not in names:
+            raise UsageError(f"{where} defines {name!r} but no {role!r}: did you mean {role!r}?")

@@ -1,0 +1,1 @@
+"""What a key is, and how keys compare, sort and hash."""

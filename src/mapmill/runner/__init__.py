@@ -1,0 +1,1 @@
+"""The one loop: list inputs, drive an executor, publish, clean up."""

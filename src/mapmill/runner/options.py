@@ -1,0 +1,110 @@
+"""A run's options, checked once for the command line and the Python API alike."""
+
+import codecs
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from mapmill.spec.errors import UsageError
+from mapmill.spec.formats import (
+    INPUT_FORMATS,
+    MAX_REDUCERS,
+    OUTPUT_COMPRESSIONS,
+    OUTPUT_EXTENSIONS,
+    output_kind,
+)
+
+_MAX_WORKERS = 4096
+
+
+def _choice(option: str, value: object, choices: Iterable[str]) -> None:
+    if value not in (None, *choices):
+        raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _count(option: str, value: object, least: int, most: int | None = None) -> None:
+    if value is not None and not (type(value) is int and least <= value <= (most or value)):
+        limits = f"from {least} to {most:,}" if most else f"of at least {least}"
+        raise UsageError(f"{option} must be a whole number {limits}, not {value!r}")
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        b"\0\0\0\0".decode(name, "replace")
+        canonical = codecs.lookup(name).name
+    except (LookupError, ValueError):
+        raise UsageError(f"--encoding {name} is not a text encoding that Python knows") from None
+    return canonical.removesuffix("-sig")
+
+
+def name_files(files: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
+    """Side files by the names that `mr.file` knows them by."""
+    named: dict[str, str] = {}
+    if not isinstance(files, Mapping):
+        for path in map(os.path.abspath, files):
+            if named.setdefault(os.path.basename(path), path) != path:
+                raise UsageError(f"two files given with --file are named {os.path.basename(path)}")
+        files = named
+    for path in files.values():
+        if not (os.path.isfile(path) or os.path.isdir(path)):
+            raise UsageError(f"--file {path}: no such file")
+    return {name: os.path.abspath(path) for name, path in files.items()}
+
+
+@dataclass
+class Options:
+    # None is standard output.
+    output: str | None = None
+    reducers: int | None = None
+    workers: int | None = None
+    memory_bytes: int | None = None
+    on: str = "local"
+    input_format: str | None = None
+    encoding: str = "utf-8"
+    encoding_errors: str = "strict"
+    output_format: str | None = None
+    compression: str | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    skip_bad_records: int = 0
+    split_bytes: int | None = None
+    max_attempts: int | None = None
+    overwrite: bool = False
+    # The output is one file or stream, not a folder.
+    single: bool = field(init=False)
+    format: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        _count("--reducers", self.reducers, 1, MAX_REDUCERS)
+        _count("--workers", self.workers, 1, _MAX_WORKERS)
+        _count("--skip-bad-records", self.skip_bad_records, 0)
+        _count("--max-attempts", self.max_attempts, 1)
+        _choice("--on", self.on, ["local"])
+        _choice("--input-format", self.input_format, INPUT_FORMATS)
+        _choice("--output-format", self.output_format, OUTPUT_EXTENSIONS)
+        _choice("--encoding-errors", self.encoding_errors, ("strict", "replace"))
+        _choice("--compress", self.compression, OUTPUT_COMPRESSIONS)
+        self.encoding = _text_encoding(self.encoding)
+        if self.output == "":
+            raise UsageError("-o needs a path")
+        self._settle_format()
+
+    def _settle_format(self) -> None:
+        named, packed = output_kind(self.output or "")
+        self.single = self.output is None or named is not None
+        self.format = self.output_format or named or "text"
+        if packed and not named:
+            raise UsageError(f"-o {self.output}: name the format too, as in out.txt.gz")
+        if named:
+            if self.format != named and (named, self.format) != ("text", "mr-out"):
+                raise UsageError(f"-o {self.output} does not fit --output-format {self.format}")
+            _choice("an output's compression", packed, OUTPUT_COMPRESSIONS)
+            if packed and named == "parquet":
+                raise UsageError(
+                    "Parquet is compressed inside: end -o in .parquet, with --compress"
+                )
+            if self.compression not in (None, packed) and named not in ("parquet", "pairs"):
+                raise UsageError(f"-o {self.output} does not fit --compress {self.compression}")
+            self.compression = self.compression or packed
+        if self.compression and self.format == "pairs":
+            raise UsageError("the pairs format cannot be compressed")

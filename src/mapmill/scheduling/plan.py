@@ -1,0 +1,312 @@
+"""From a job's steps to stages of tasks.
+
+The plan is a generator: it yields a stage, and is sent that stage's results. So a loop can look at
+its counter, and each stage is sized by what the one before really wrote. The same results always
+give the same stages.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from mapmill.scheduling.splits import Piece, Source, Splitting, default_reducers
+from mapmill.spec.blob import Blob, encode_listing
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.failure import Failure
+from mapmill.spec.formats import JOB_INPUT, TABLE_FORMATS, input_kind, untrusted_pairs
+from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
+from mapmill.spec.tasks import (
+    Describe,
+    FindBounds,
+    Read,
+    Reduce,
+    Route,
+    Sink,
+    TaskResult,
+    ToOutput,
+    ToPairs,
+    ToShuffle,
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    work_folder: str
+    splitting: Splitting
+    reducers: int | None
+    input_format: str | None
+    output_format: str
+    # The output is one file or stream, not a folder.
+    single: bool
+
+
+@dataclass(frozen=True)
+class Done:
+    """The accepted attempt of a task."""
+
+    folder: str
+    result: TaskResult
+
+    def blobs(self) -> Iterator[Blob]:
+        return (Blob(f"{self.folder}/{file.name}", file.size) for file in self.result.files)
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    label: str
+    pieces: Sequence[Piece]
+    route: Route
+    # To be written before any task starts, by location.
+    manifests: dict[str, bytes]
+    # The earlier stages whose files this or a later one reads.
+    keeps: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Product:
+    """What a finished stage wrote."""
+
+    stage: int
+    tasks: Sequence[Done]
+    step_name: str
+
+    def blobs(self) -> list[Blob]:
+        return [blob for done in self.tasks for blob in done.blobs()]
+
+    def sources(self) -> list[Source]:
+        return [Source(self.step_name, blob, "pairs") for blob in self.blobs()]
+
+
+@dataclass
+class Outcome:
+    parts: Sequence[Done] = ()
+    records: int = 0
+    counters: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+
+Planning = Generator[Stage, Sequence[Done], T]
+
+
+def _steps_of(item: StepSpec | LoopSpec) -> Sequence[StepSpec]:
+    return item.steps if isinstance(item, LoopSpec) else [item]
+
+
+def _names_read(steps: Sequence[StepSpec]) -> set[str]:
+    return {name for step in steps for name in (*step.inputs, *step.sides)}
+
+
+class Planner:
+    def __init__(self, inputs: Sequence[InputFile], settings: Settings) -> None:
+        self._inputs, self._settings = inputs, settings
+        self._outcome = Outcome()
+        self._sources: list[Source] = []
+        self._named: dict[str, Product] = {}
+        self._last: Product | None = None
+        self._manifests: dict[str, bytes] = {}
+        self._stages = 0
+        self._round = ""
+        self._input_read = self._one_step = False
+        self._reducers = 1
+        # What has been counted in the current round of a loop.
+        self._counted = Counter[str]()
+
+    def plan(self) -> Planning[Outcome]:
+        described = yield from self._stage("", [Piece(Describe(), 0)], Route(), "")
+        job = described.tasks[0].result.job
+        assert job
+        if job.has_output_folder and self._settings.single:
+            raise UsageError("this job has an output_folder, so -o must name a folder")
+        self._outcome.notes += job.notes
+        self._one_step = sum(len(_steps_of(item)) for item in job.items) == 1
+        self._sources = [self._source(file, job) for file in self._inputs]
+        self._reducers = self._settings.reducers or default_reducers(self._sources)
+        table = self._settings.output_format in TABLE_FORMATS
+        last_sink: Sink = ToPairs(survey=True) if table else ToOutput()
+        if self._settings.single and self._settings.output_format == "pairs":
+            last_sink = ToPairs()
+        yield from self._items(job.items, last_sink)
+        assert self._last
+        if isinstance(job.items[-1], LoopSpec):
+            yield from self._rewrite("survey" if table else "write", last_sink)
+        if isinstance(last_sink, ToPairs):
+            layouts = dict.fromkeys(done.result.layout for done in self._last.tasks)
+            yield from self._rewrite(
+                "write", ToOutput(tuple(filter(None, layouts))), self._settings.single
+            )
+        self._outcome.parts = self._last.tasks
+        return self._outcome
+
+    def _source(self, file: InputFile, job: JobSpec) -> Source:
+        by_name, compression = input_kind(file.name)
+        chosen = file.format or self._settings.input_format or job.input_format
+        if by_name == "pairs" and not chosen:
+            raise untrusted_pairs(file.name)
+        return Source(file.name, file.blob, chosen or by_name, compression)
+
+    def _items(self, items: Sequence[StepSpec | LoopSpec], last_sink: Sink) -> Planning[None]:
+        straight: list[StepSpec] = []
+        for at, item in enumerate(items):
+            later = [step for each in items[at:] for step in _steps_of(each)]
+            if isinstance(item, StepSpec):
+                straight.append(item)
+                continue
+            yield from self._steps(straight, _names_read(later), ToPairs())
+            yield from self._loop(item, _names_read(later))
+            straight = []
+        yield from self._steps(straight, set(), last_sink)
+
+    def _loop(self, loop: LoopSpec, read_later: set[str]) -> Planning[None]:
+        counter, in_round = loop.until_zero, Counter[str]()
+        for number in range(1, loop.max_rounds + 1):
+            self._round = f"round {number}: "
+            self._counted = in_round = Counter()
+            yield from self._steps(loop.steps, read_later, ToPairs())
+            if counter is not None and not in_round[counter]:
+                if number == 1 and counter not in in_round:
+                    self._note(
+                        f"the loop ended after one round, in which nothing counted {counter!r}"
+                    )
+                break
+        else:
+            if counter is not None:
+                message = (
+                    f"the loop reached max_rounds={loop.max_rounds} "
+                    f"with the counter {counter!r} still at {in_round[counter]}"
+                )
+                raise JobFailed(Failure(message))
+        self._round = ""
+
+    def _steps(
+        self, steps: Sequence[StepSpec], read_later: set[str], last_sink: Sink
+    ) -> Planning[None]:
+        """Run steps in order. One whose output only the next step's mapper reads is not stored."""
+        start = 0
+        for at, step in enumerate(steps):
+            following = steps[at + 1] if steps[at + 1 :] else None
+            if following and following.inputs in ((), (step.name,)):
+                rebound = following.name == step.name
+                others = set() if rebound else read_later | _names_read(steps[at + 2 :])
+                if step.name not in others | set(following.sides):
+                    continue
+            needed = read_later | _names_read(steps[start:])
+            self._named = {name: each for name, each in self._named.items() if name in needed}
+            yield from self._chain(steps[start : at + 1], ToPairs() if following else last_sink)
+            start = at + 1
+
+    def _chain(self, chain: Sequence[StepSpec], last_sink: Sink) -> Planning[None]:
+        sources, reads_input = self._sources_of(chain[0])
+        pieces: Sequence[Piece] | None = None
+        reducing: list[StepSpec] = []
+        mapping: list[StepSpec] = []
+        reading = frozenset([self._last.stage] if self._last and not chain[0].inputs else [])
+        self._last = None
+        for step in (*chain, None):
+            if step:
+                mapping.append(step)
+                if not step.shuffles:
+                    continue
+            partitions = (step.reducers or self._reducers) if step else 1
+            sink = ToShuffle(step.number, partitions) if step else last_sink
+            route = self._route(
+                [*reducing, *mapping], mapping, sink, reads_input and pieces is None
+            )
+            label = (
+                self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
+            )
+            first = pieces is None
+            pieces = (
+                self._settings.splitting.pieces(sources, partitions) if pieces is None else pieces
+            )
+            product = yield from self._stage(label, pieces, route, chain[-1].name, reading)
+            if first and reads_input and not self._input_read:
+                self._input_read = True
+                self._outcome.records = sum(done.result.records for done in product.tasks)
+            if step:
+                pieces, reading = yield from self._reduces(step, product, partitions)
+                reducing, mapping = [step], []
+        self._last = self._named[chain[-1].name] = product
+
+    def _sources_of(self, step: StepSpec) -> tuple[list[Source], bool]:
+        if not step.inputs and self._last:
+            return self._last.sources(), False
+        names = step.inputs or (JOB_INPUT,)
+        sources = [
+            source
+            for name in names
+            for source in (self._sources if name == JOB_INPUT else self._named[name].sources())
+        ]
+        return sources, JOB_INPUT in names
+
+    def _route(
+        self, steps: Sequence[StepSpec], mapping: Sequence[StepSpec], sink: Sink, reads_input: bool
+    ) -> Route:
+        sides = {name: self._manifest(self._named[name]) for step in steps for name in step.sides}
+        return Route(
+            tuple(step.number for step in mapping), sink, sides, reads_input and self._input_read
+        )
+
+    def _label(self, verb: str, step: StepSpec) -> str:
+        return self._round + (verb if self._one_step else f"{verb} {step.name}")
+
+    def _reduces(
+        self, step: StepSpec, shuffle: Product, partitions: int
+    ) -> Planning[tuple[list[Piece], frozenset[int]]]:
+        kinds = sorted({kind for done in shuffle.tasks for kind in done.result.key_kinds})
+        if len(kinds) > 1:
+            self._note(
+                f"the keys of {step.name} mix {' and '.join(kinds)}: "
+                "'42', b'42' and 42 are different keys, and do not meet in a reducer"
+            )
+        manifest, bounds, reading = self._manifest(shuffle), None, frozenset([shuffle.stage])
+        if step.total_order and partitions > 1:
+            work = [Piece(FindBounds(manifest, partitions), 0)]
+            found = yield from self._stage("", work, Route(), step.name, reading)
+            bounds, reading = found.blobs()[0], reading | {found.stage}
+        weight = sum(blob.size for blob in shuffle.blobs()) // partitions
+        works = (Reduce(step.number, manifest, number, bounds) for number in range(partitions))
+        return [Piece(work, weight) for work in works], reading
+
+    def _rewrite(self, label: str, sink: Sink, as_one: bool = False) -> Planning[None]:
+        """Read the last step's pairs once more, part for part, into another sink."""
+        last = self._last
+        assert last
+        splits = [source.split(0, source.blob.size) for source in last.sources()]
+        reads = [tuple(splits)] if as_one else [(split,) for split in splits]
+        pieces = [Piece(Read(some), sum(split.end for split in some)) for some in reads]
+        self._named = {}
+        reading = frozenset([last.stage])
+        self._last = yield from self._stage(
+            label, pieces, Route(sink=sink), last.step_name, reading
+        )
+
+    def _manifest(self, product: Product) -> Blob:
+        folder = f"{self._settings.work_folder}/{product.stage}"
+        location = f"{folder}/manifest"
+        self._manifests[location] = data = encode_listing(product.blobs(), folder)
+        return Blob(location, len(data))
+
+    def _stage(
+        self,
+        label: str,
+        pieces: Sequence[Piece],
+        route: Route,
+        step_name: str,
+        reading: frozenset[int] = frozenset(),
+    ) -> Planning[Product]:
+        number, manifests, self._manifests = self._stages, self._manifests, {}
+        self._stages += 1
+        keeps = reading | {product.stage for product in self._named.values()}
+        tasks = yield Stage(number, label, pieces, route, manifests, keeps)
+        for done in tasks:
+            self._outcome.counters.update(done.result.counters)
+            self._counted.update(done.result.counters)
+        return Product(number, tasks, step_name)
+
+    def _note(self, note: str) -> None:
+        if note not in self._outcome.notes:
+            self._outcome.notes.append(note)

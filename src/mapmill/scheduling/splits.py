@@ -1,0 +1,107 @@
+"""Divide inputs into tasks: big files are split or cut, and small ones packed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from mapmill.spec.blob import Blob
+from mapmill.spec.tasks import Cut, Read, Split, Work
+from mapmill.spec.units import KB, MB
+
+# A few tasks for each worker even out their ends; more would only shrink what combiners see.
+_TASKS_PER_WORKER = 4
+_SMALLEST_SPLIT, _LARGEST_SPLIT = 64 * KB, 64 * MB
+# Small enough that other workers have their first block within a moment.
+_LARGEST_BLOCK = 32 * MB
+_PACK_BEYOND_TASKS = 64
+# Opening a file costs about as much as mapping this many bytes.
+_FILE_COST_BYTES = KB
+_ASSUMED_COMPRESSION = 4
+# Every reducer opens every map output, so splits grow to keep the product below this.
+_MAX_FETCHES = 4_000_000
+_MAX_TASKS = 100_000
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A whole file, to be read in a known format."""
+
+    name: str
+    blob: Blob
+    format: str
+    compression: str | None = None
+
+    @property
+    def weight(self) -> int:
+        packed = self.compression or self.format == "parquet"
+        return self.blob.size * (_ASSUMED_COMPRESSION if packed else 1)
+
+    def split(self, start: int, end: int) -> Split:
+        return Split(self.name, self.blob, self.format, self.compression, start, end)
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The work of one task, and about how many bytes that is."""
+
+    work: Work
+    weight: int
+
+
+@dataclass(frozen=True)
+class Splitting:
+    workers: int
+    split_bytes: int | None
+    encoding: str
+
+    def _seekable(self, source: Source) -> bool:
+        if source.format in ("lines", "jsonl"):
+            return not source.compression and self.encoding == "utf-8"
+        return source.format in ("parquet", "pairs")
+
+    def pieces(self, sources: Sequence[Source], partitions: int) -> list[Piece]:
+        total = sum(source.weight + _FILE_COST_BYTES for source in sources)
+        even = ceil(total / (_TASKS_PER_WORKER * self.workers))
+        target = self.split_bytes or min(max(even, _SMALLEST_SPLIT), _LARGEST_SPLIT)
+        target = max(target, total // min(_MAX_TASKS, max(_MAX_FETCHES // partitions, 64)))
+        pieces = [piece for source in sources for piece in self._divide(source, target, total)]
+        if len(pieces) > _PACK_BEYOND_TASKS:
+            pieces = list(_pack(pieces, target))
+        return pieces or [Piece(Read(()), 0)]
+
+    def _divide(self, source: Source, target: int, total: int) -> Iterator[Piece]:
+        size, weight = source.blob.size, source.weight
+        if weight > target and self._seekable(source):
+            step = ceil(size / ceil(weight / target))
+            for start in range(0, size, step):
+                end = min(start + step, size)
+                yield Piece(Read((source.split(start, end),)), weight * (end - start) // size)
+            return
+        # Cutting writes the file out once more, which pays only if workers would otherwise idle.
+        pays = self.split_bytes or (self.workers > 1 and weight > total / (2 * self.workers))
+        if weight > target and pays and source.format in ("lines", "jsonl", "csv", "tsv"):
+            yield Piece(Cut(source.split(0, size), min(target, _LARGEST_BLOCK)), weight)
+        else:
+            yield Piece(Read((source.split(0, size),)), weight + _FILE_COST_BYTES)
+
+
+def _pack(pieces: Sequence[Piece], target: int) -> Iterator[Piece]:
+    splits: list[Split] = []
+    weight = 0
+    for piece in pieces:
+        if splits and (weight + piece.weight > target or not isinstance(piece.work, Read)):
+            yield Piece(Read(tuple(splits)), weight)
+            splits, weight = [], 0
+        if isinstance(piece.work, Read):
+            splits += piece.work.splits
+            weight += piece.weight
+        else:
+            yield piece
+    if splits:
+        yield Piece(Read(tuple(splits)), weight)
+
+
+def default_reducers(sources: Sequence[Source]) -> int:
+    """From the size of the job's input alone, so that parts are the same on every machine."""
+    total = sum(source.weight for source in sources)
+    return min(max(min(ceil(total / (4 * MB)), 32), ceil(total / (64 * MB)), 1), 1024)

@@ -1,0 +1,124 @@
+"""Pairs gathered by key, in the two forms that the shuffle works on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mapmill.columns import arrays, values
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.pairs import Pairs
+from mapmill.keys.ordinals import ordinals
+from mapmill.keys.sort import sort_ordinals
+
+# What sorting or decoding a row needs beside the row's own bytes: a few 8-byte indexes.
+ROW_OVERHEAD_BYTES = 16
+
+
+@dataclass(slots=True)
+class Groups:
+    """Keys, each with one or more values: those in `offsets[i]:offsets[i + 1]` belong to key i."""
+
+    keys: Column
+    offsets: Numbers
+    values: Column
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def weight_bytes(self) -> int:
+        rows = len(self.keys) + len(self.values)
+        return int(self.keys.nbytes + self.values.nbytes + ROW_OVERHEAD_BYTES * rows)
+
+    @property
+    def one_value_each(self) -> bool:
+        return len(self.keys) == len(self.values)
+
+    def to_block(self) -> list[Column]:
+        extra = [] if self.one_value_each else [arrays.from_numpy(self.offsets)]
+        return [self.keys, self.values, *extra]
+
+    @staticmethod
+    def from_block(block: Sequence[Column]) -> "Groups":
+        offsets = arrays.to_numpy(block[2]) if block[2:] else np.arange(len(block[0]) + 1)
+        return Groups(block[0], offsets, block[1])
+
+    @staticmethod
+    def concat(parts: Sequence["Groups"]) -> "Groups":
+        return Groups(
+            values.concat([part.keys for part in parts]),
+            arrays.starts_from(np.concatenate([np.diff(part.offsets) for part in parts])),
+            values.concat([part.values for part in parts]),
+        )
+
+    def slice(self, start: int, end: int) -> "Groups":
+        offsets = self.offsets[start : end + 1]
+        return Groups(
+            self.keys[start:end], offsets - offsets[0], self.values[offsets[0] : offsets[-1]]
+        )
+
+    def key_numbers(self) -> Numbers:
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def to_pairs(self) -> Pairs:
+        keys = self.keys if self.one_value_each else arrays.take(self.keys, self.key_numbers())
+        return Pairs(keys, self.values)
+
+    def sorted(self, descending: bool) -> "Groups":
+        """In key order, each key once and spelt as it came first, its values in their old order."""
+        order, firsts = sort_ordinals(ordinals(self.keys, descending))
+        if self.one_value_each:
+            rows, offsets = order, self.offsets
+        else:
+            counts = np.diff(self.offsets)[order]
+            offsets = arrays.starts_from(counts)
+            rows = np.repeat(self.offsets[order] - offsets[:-1], counts)
+            rows += np.arange(len(rows))
+        return Groups(
+            arrays.take(self.keys, order[firsts]),
+            np.append(offsets[firsts], offsets[-1]),
+            arrays.take(self.values, rows),
+        )
+
+    def cut(self, limit_bytes: int) -> Iterator["Groups"]:
+        """Pieces of about this size. A key whose values span pieces stands in each of them."""
+        if self.weight_bytes <= limit_bytes:
+            yield self
+            return
+        sizes = values.row_bytes(self.values) + ROW_OVERHEAD_BYTES
+        sizes[self.offsets[:-1]] += values.row_bytes(self.keys) + ROW_OVERHEAD_BYTES
+        spans = arrays.spans(sizes, limit_bytes)
+        del sizes
+        for start, end in spans:
+            first = int(np.searchsorted(self.offsets, start, "right")) - 1
+            last = int(np.searchsorted(self.offsets, end, "left"))
+            offsets = np.clip(self.offsets[first : last + 1], start, end) - start
+            yield Groups(self.keys[first:last], offsets, self.values[start:end])
+
+
+@dataclass(slots=True)
+class Coded:
+    """Values in their original order, each with the number of its key among the distinct keys."""
+
+    keys: Column
+    codes: Numbers
+    values: Column
+
+    @staticmethod
+    def of(pairs: Pairs) -> "Coded":
+        if pairs.keys.type in (arrays.STR, arrays.BYTES, arrays.INT):
+            coded = pairs.keys.dictionary_encode()
+            return Coded(coded.dictionary, arrays.to_numpy(coded.indices), pairs.values)
+        coded = ordinals(pairs.keys).dictionary_encode()
+        codes = arrays.to_numpy(coded.indices)
+        firsts = np.full(len(coded.dictionary), len(codes))
+        np.minimum.at(firsts, codes, np.arange(len(codes)))
+        return Coded(arrays.take(pairs.keys, firsts), codes, pairs.values)
+
+    def reorder_keys(self, order: Numbers) -> "Coded":
+        return Coded(arrays.take(self.keys, order), arrays.inverse(order)[self.codes], self.values)
+
+    def to_groups(self) -> Groups:
+        offsets = arrays.starts_from(np.bincount(self.codes, minlength=len(self.keys)))
+        return Groups(self.keys, offsets, arrays.take(self.values, arrays.stable_order(self.codes)))

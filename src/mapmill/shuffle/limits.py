@@ -1,0 +1,26 @@
+"""How one worker divides its memory."""
+
+from dataclasses import dataclass
+
+from mapmill.spec.units import KB, MB
+
+# Runs merged at once. Each holds one block in memory.
+MERGE_FAN_IN = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    # What a task gathers before it sorts and writes. Working on it takes a few times as much.
+    buffer_bytes: int
+    # Where an attempt may set data aside.
+    scratch: str
+
+    @property
+    def block_bytes(self) -> int:
+        """The unit of reading and merging."""
+        return max(min(self.buffer_bytes // MERGE_FAN_IN, 4 * MB), 1)
+
+    @property
+    def batch_bytes(self) -> int:
+        """The most that is held as Python objects at once. More falls out of the CPU's cache."""
+        return min(self.block_bytes, 512 * KB)

@@ -1,0 +1,102 @@
+"""The map side: buffer pairs, combine them, and write them by partition into one file.
+
+A full buffer becomes a run of blocks at the end of the file; runs are never merged here. A
+partition's blocks, read in file order, therefore give each key's values in input order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mapmill.columns import arrays
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.blocks import BlockWriter
+from mapmill.columns.pairs import Pairs
+from mapmill.keys.ordinals import kinds_of
+from mapmill.shuffle.groups import ROW_OVERHEAD_BYTES, Coded, Groups
+from mapmill.shuffle.limits import Limits
+from mapmill.shuffle.ranges import RangeIndex
+from mapmill.spec.tasks import Written
+
+
+@dataclass
+class Partitioning:
+    count: int
+    # The partition of each key, or None for key ranges that are chosen after the map stage.
+    assign: Callable[[Column], Numbers] | None
+    descending: bool = False
+
+
+class ShuffleWriter:
+    def __init__(
+        self,
+        file: BlockWriter,
+        partitioning: Partitioning,
+        combine: Callable[[Coded], Coded] | None,
+        limits: Limits,
+    ) -> None:
+        self._file, self._partitioning = file, partitioning
+        self._combine, self._limits = combine, limits
+        self._buffer: list[Pairs] = []
+        self._buffered_bytes = self._written_pairs = 0
+        self._ranges = RangeIndex(partitioning.descending)
+        self.key_kinds: set[str] = set()
+
+    def add(self, pairs: Pairs) -> None:
+        self._buffer.append(pairs)
+        self._buffered_bytes += pairs.nbytes + ROW_OVERHEAD_BYTES * len(pairs)
+        if self._buffered_bytes >= self._limits.buffer_bytes:
+            self._write_run()
+
+    def commit(self) -> Written:
+        self._write_run()
+        if not self._partitioning.assign:
+            self._ranges.write(self._file)
+        return self._file.commit(self._written_pairs)
+
+    def _drain(self) -> Pairs:
+        buffer, self._buffer, self._buffered_bytes = self._buffer, [], 0
+        return Pairs.concat(buffer)
+
+    def _write_run(self) -> None:
+        if not self._buffer:
+            return
+        assign = self._partitioning.assign
+        if not assign and not self._combine:
+            pairs = self._drain()
+            self._write_ranges(Groups(pairs.keys, np.arange(len(pairs) + 1), pairs.values))
+            return
+        coded = Coded.of(self._drain())
+        if self._combine:
+            coded = self._combine(coded)
+        if not len(coded.keys):
+            return
+        if assign:
+            self._write_partitions(coded, assign(coded.keys))
+        else:
+            self._write_ranges(coded.to_groups())
+
+    def _write_partitions(self, coded: Coded, partitions: Numbers) -> None:
+        groups = coded.reorder_keys(arrays.stable_order(partitions)).to_groups()
+        self._account(groups)
+        counts = np.bincount(partitions)
+        starts = arrays.starts_from(counts).tolist()
+        for partition in np.flatnonzero(counts).tolist():
+            share = groups.slice(starts[partition], starts[partition + 1])
+            for piece in share.cut(self._limits.block_bytes):
+                self._file.write(piece.to_block(), partition)
+
+    def _write_ranges(self, groups: Groups) -> None:
+        groups = groups.sorted(self._partitioning.descending)
+        self._account(groups)
+        # A reducer also reads the blocks that straddle its bounds, so give it several of its own.
+        count = self._partitioning.count
+        blocks = min(4 * count, max(count, 256))
+        for piece in groups.cut(min(groups.weight_bytes // blocks + 1, self._limits.block_bytes)):
+            self._file.write(piece.to_block())
+            self._ranges.add(piece)
+
+    def _account(self, groups: Groups) -> None:
+        self.key_kinds |= kinds_of(groups.keys)
+        self._written_pairs += len(groups.values)

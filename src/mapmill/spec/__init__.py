@@ -1,0 +1,1 @@
+"""The plain data that crosses a process: jobs, tasks, results and events."""

@@ -1,0 +1,46 @@
+"""The exceptions that cross package borders."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mapmill.spec.failure import Failure
+
+
+class UsageError(ValueError):
+    """A wrong call or a wrongly defined job. The message is one line."""
+
+
+class JobFailed(Exception):
+    """The job started and could not finish. Nothing was published."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return self.failure.render()
+
+
+class TaskError(Exception):
+    """Ends an attempt with a failure that is already fit to show."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+class StorageError(Exception):
+    """Something could not be read or written. The message names the place."""
+
+
+class Damaged(StorageError):
+    """A stored object is missing, changed or corrupt. Reading it again cannot help."""
+
+    def __init__(self, location: str, problem: str) -> None:
+        super().__init__(f"{location} {problem}")
+
+
+class BadValue(Exception):
+    """User code gave something that Mapmill cannot take. The message says what to give."""

@@ -1,0 +1,43 @@
+"""Facts that executors report. They may come late, twice or never, so each names its attempt."""
+
+from msgspec import Struct
+
+from mapmill.spec.failure import Failure, Place
+from mapmill.spec.tasks import Block, Call, TaskResult
+
+
+class Progressed(Struct, frozen=True, tag=True):
+    attempt: str
+    fraction: float
+
+
+class BlockCut(Struct, frozen=True, tag=True):
+    attempt: str
+    block: Block
+
+
+class Finished(Struct, frozen=True, tag=True):
+    attempt: str
+    result: TaskResult
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The attempt raised."""
+
+    attempt: str
+    failure: Failure
+
+
+class Lost(Struct, frozen=True, tag=True):
+    """The attempt's process died."""
+
+    attempt: str
+    how: str
+    out_of_memory: bool = False
+    # Set if it died inside user code.
+    call: Call | None = None
+    skippable: bool = False
+    place: Place | None = None
+
+
+Event = Progressed | BlockCut | Finished | Failed | Lost

@@ -1,0 +1,83 @@
+"""What went wrong and where, in a form that can be sent and shown."""
+
+import re
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+SHOWN_CHARACTERS = 300
+SURROGATE = re.compile(r"[\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def escape(character: str) -> str:
+    """As Python writes it. A byte that could not be decoded is shown as that byte."""
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:x}"
+    return ascii(character)[1:-1]
+
+
+def printable(text: str, *, one_line: bool = True) -> str:
+    """Escape what would drive a terminal, or could not be encoded, instead of being shown."""
+    text = _CONTROL.sub(lambda found: escape(found[0]), text)
+    return text.replace("\n", "\\n") if one_line else text
+
+
+def shorten(text: str, limit: int = SHOWN_CHARACTERS) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def show(value: object) -> str:
+    """A record or key as text. Never raises: it is called when something else has gone wrong."""
+    try:
+        return repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+class Place(Struct, frozen=True):
+    """A record (with its file, and its line or row) or a key (with no source)."""
+
+    text: str
+    source: str = ""
+    line: int | None = None
+
+    def shown(self) -> "Place":
+        return Place(printable(shorten(self.text)), printable(self.source), self.line)
+
+
+class Failure(Struct, frozen=True):
+    message: str
+    place: Place | None = None
+    traceback: str = ""
+    # Trying again cannot help.
+    final: bool = False
+    # The job is wrongly defined, which counts as a wrong call.
+    usage: bool = False
+
+    def shown(self) -> "Failure":
+        """A copy of bounded size whose texts are safe to encode and to print."""
+        return Failure(
+            printable(shorten(self.message, 2_000)),
+            self.place and self.place.shown(),
+            printable(shorten(self.traceback, 20_000), one_line=False),
+            self.final,
+            self.usage,
+        )
+
+    def render(self) -> str:
+        failure = self.shown()
+        lines = [failure.message]
+        if place := failure.place:
+            if place.source:
+                lines.append(f"  at:     {place.source}" + (f":{place.line}" if place.line else ""))
+            if place.text:
+                lines.append(f"  {'record:' if place.source else 'key:   '} {place.text}")
+        if failure.traceback:
+            lines += ["", failure.traceback.rstrip()]
+        return "\n".join(lines)
+
+
+def too_many_rejected(last: Failure, allowed: int) -> Failure:
+    message = f"more bad records than --skip-bad-records {allowed} allows; the last: {last.message}"
+    return replace(last, message=message, final=True)

@@ -1,0 +1,65 @@
+"""The names of formats and compressions, and the extensions that choose them."""
+
+import posixpath
+
+from mapmill.spec.errors import UsageError
+from mapmill.spec.units import MB
+
+# What a step lists in `input` to read the job's files.
+JOB_INPUT = "input"
+
+INPUT_FORMATS = ("lines", "jsonl", "csv", "tsv", "parquet", "files", "bytes", "pairs")
+OUTPUT_EXTENSIONS = {
+    "text": ".txt",
+    "jsonl": ".jsonl",
+    "csv": ".csv",
+    "parquet": ".parquet",
+    "pairs": ".pairs",
+    "mr-out": "",
+}
+COMPRESSION_EXTENSIONS = {"gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".zst"}
+OUTPUT_COMPRESSIONS = ("gzip", "zstd")
+
+# Outputs whose columns must be known before the first row is written.
+TABLE_FORMATS = ("csv", "parquet")
+
+MAX_REDUCERS = 100_000
+MAX_LINE_BYTES = 256 * MB
+MAX_WHOLE_FILE_BYTES = 1024 * MB
+
+_FORMAT_BY_EXTENSION = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".parquet": "parquet",
+    ".pairs": "pairs",
+}
+_COMPRESSION_BY_EXTENSION = {ending: name for name, ending in COMPRESSION_EXTENSIONS.items()}
+
+
+def _split_name(name: str) -> tuple[str, str | None]:
+    stem, extension = posixpath.splitext(name.lower())
+    if compression := _COMPRESSION_BY_EXTENSION.get(extension):
+        extension = posixpath.splitext(stem)[1]
+    return extension, compression
+
+
+def input_kind(name: str) -> tuple[str, str | None]:
+    """The format and the compression that an input's name suggests."""
+    extension, compression = _split_name(name)
+    format = "tsv" if extension == ".tsv" else _FORMAT_BY_EXTENSION.get(extension, "lines")
+    return format, compression
+
+
+def output_kind(name: str) -> tuple[str | None, str | None]:
+    """The format and the compression of a single-file output; no format means a folder."""
+    extension, compression = _split_name(name)
+    format = "text" if extension in (".txt", ".tsv") else _FORMAT_BY_EXTENSION.get(extension)
+    return format, compression
+
+
+def untrusted_pairs(name: str) -> UsageError:
+    return UsageError(
+        f"{name} holds pickles, which run code when read: "
+        "if you trust it, pass --input-format pairs"
+    )

@@ -1,0 +1,67 @@
+"""A job without its code, and what every worker must know about a run."""
+
+from msgspec import Struct
+
+from mapmill.spec.blob import Blob
+
+
+class StepSpec(Struct, frozen=True, tag=True):
+    # The step's position in the job, counting through loops.
+    number: int
+    name: str
+    # Names of steps, or "input". Empty means whatever ran last.
+    inputs: tuple[str, ...] = ()
+    sides: tuple[str, ...] = ()
+    shuffles: bool = False
+    reducers: int | None = None
+    total_order: bool = False
+
+
+class LoopSpec(Struct, frozen=True, tag=True):
+    steps: tuple[StepSpec, ...]
+    max_rounds: int
+    until_zero: str | None = None
+
+
+class JobSpec(Struct, frozen=True):
+    items: tuple[StepSpec | LoopSpec, ...]
+    input_format: str | None = None
+    has_output_folder: bool = False
+    notes: tuple[str, ...] = ()
+
+
+class InputFile(Struct, frozen=True, array_like=True):
+    # The path as the user gave it, or as it was listed.
+    name: str
+    blob: Blob
+    # Set where it is known, as for an earlier run's result.
+    format: str | None = None
+
+
+class JobCode(Struct, frozen=True):
+    """A job as a path (file, folder, zip or wheel) or as a pickle, with where it imports from."""
+
+    path: str = ""
+    pickled: bytes = b""
+    import_paths: tuple[str, ...] = ()
+
+
+class RunSpec(Struct, frozen=True):
+    code: JobCode
+    params: dict[str, str]
+    # Local paths of side files, by name.
+    files: dict[str, str]
+    encoding: str
+    encoding_errors: str
+    output_format: str
+    compression: str | None
+    skip_bad_records: int
+
+
+class WorkerSetup(Struct, frozen=True):
+    """What a supervisor tells its worker before the first task."""
+
+    run: RunSpec
+    buffer_bytes: int
+    # A local folder for spills, which is removed after the run.
+    scratch: str

@@ -1,0 +1,63 @@
+"""The `_SUCCESS` file of an output folder. Every later release must read what this one writes."""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from mapmill.spec.errors import UsageError
+
+MANIFEST_NAME = "_SUCCESS"
+REJECTED_NAME = "_rejected.jsonl"
+FORMAT_VERSION = 1
+_UNFIT = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_PART = re.compile(r"part-\d{5}|mr-out-\d")
+
+
+class Part(Struct, frozen=True):
+    name: str
+    size: int
+    pairs: int
+
+
+class _Stamp(Struct, frozen=True):
+    mapmill: str
+    format_version: int
+
+
+class Manifest(_Stamp, frozen=True):
+    output_format: str
+    compression: str | None
+    parts: tuple[Part, ...]
+    counters: dict[str, int | float]
+    rejected: int
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+def decode_manifest(data: bytes) -> Manifest | None:
+    """None if Mapmill did not write this: Hadoop and Spark leave a `_SUCCESS` too."""
+    try:
+        stamp = msgspec.json.decode(data, type=_Stamp)
+        if stamp.format_version > FORMAT_VERSION:
+            raise UsageError(
+                f"this output was written by Mapmill {stamp.mapmill}: upgrade to use it"
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def subfolder_problem(folder: str) -> str | None:
+    """Why parts cannot be filed under this relative folder. The empty name is the output itself."""
+    for name in folder.split("/") if folder else ():
+        if not name:
+            return "it must be a relative path with no empty names"
+        if name.startswith(("_", ".")):
+            return "a name that begins with '_' or '.' would be skipped by whoever reads the output"
+        if _UNFIT.search(name) or len(name.encode()) > 255:
+            return "a name may have 255 bytes and no control characters"
+        if _PART.match(name):
+            return "parts are named like that"
+    return None

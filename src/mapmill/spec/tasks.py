@@ -1,0 +1,147 @@
+"""What an attempt is asked to do, and what it answers."""
+
+from msgspec import Struct
+
+from mapmill.spec.blob import Blob
+from mapmill.spec.failure import Failure
+from mapmill.spec.job import JobSpec
+
+
+class CsvHeader(Struct, frozen=True):
+    names: tuple[str, ...]
+    separator: str
+    # A space follows each separator.
+    padded: bool
+    line: int
+
+
+class Split(Struct, frozen=True, array_like=True):
+    """The records of a file that begin at a byte in `start:end`."""
+
+    # The file's path as the user gave it, or the name of the step that wrote it.
+    source: str
+    blob: Blob
+    format: str
+    compression: str | None
+    start: int
+    end: int
+    # Set on a block cut from a larger file. Such a block is plain UTF-8.
+    first_line: int | None = None
+    header: CsvHeader | None = None
+
+
+class Describe(Struct, frozen=True, tag=True):
+    """Load the job and report its shape."""
+
+
+class Cut(Struct, frozen=True, tag=True):
+    """Read once a file that cannot be split, and hand it out in blocks."""
+
+    file: Split
+    block_bytes: int
+
+
+class Read(Struct, frozen=True, tag=True):
+    splits: tuple[Split, ...]
+
+
+class FindBounds(Struct, frozen=True, tag=True):
+    """Choose the key ranges of a total order from the map outputs that a manifest lists."""
+
+    manifest: Blob
+    partitions: int
+
+
+class Reduce(Struct, frozen=True, tag=True):
+    step: int
+    manifest: Blob
+    partition: int
+    bounds: Blob | None = None
+
+
+Work = Describe | Cut | Read | FindBounds | Reduce
+
+
+class ToShuffle(Struct, frozen=True, tag=True):
+    step: int
+    partitions: int
+
+
+class ToPairs(Struct, frozen=True, tag=True):
+    # Also report the columns that these pairs need as a table.
+    survey: bool = False
+
+
+class ToOutput(Struct, frozen=True, tag=True):
+    layouts: tuple[bytes, ...] = ()
+
+
+Sink = ToShuffle | ToPairs | ToOutput
+
+
+class Route(Struct, frozen=True):
+    """Where the pairs of a stage's tasks go: through these steps' mappers, into a sink."""
+
+    mappers: tuple[int, ...] = ()
+    sink: Sink = ToPairs()
+    # Manifests of the steps readable through `mr.side`, by name.
+    sides: dict[str, Blob] = {}
+    # An earlier stage read the same files and has listed their unreadable records.
+    rereads_input: bool = False
+
+
+class Call(Struct, frozen=True, array_like=True):
+    """One call of user code in a task: which function, on its how-manyth records or keys."""
+
+    site: int
+    first: int
+    count: int = 1
+
+
+class Task(Struct, frozen=True):
+    attempt: str
+    # Everything that the attempt writes lies under this location.
+    folder: str
+    work: Work
+    route: Route
+    # An earlier attempt died: leave each call's record where the supervisor finds it.
+    watch: bool = False
+    # Calls that kill the process: reject a single record unseen, and halve a batch.
+    skip: tuple[Call, ...] = ()
+
+
+class Written(Struct, frozen=True, array_like=True):
+    """A file in an attempt's folder."""
+
+    name: str
+    size: int
+    pairs: int = 0
+    # Where in the output it belongs, for jobs with `output_folder`.
+    subfolder: str = ""
+
+
+class Block(Struct, frozen=True):
+    """One piece of a cut file, ready to be mapped."""
+
+    number: int
+    file: Written
+    first_line: int
+    # Its share of the file, from 0 to 1.
+    share: float
+    header: CsvHeader | None = None
+
+
+class Rejected(Struct, frozen=True):
+    count: int
+    file: Written
+    last: Failure
+
+
+class TaskResult(Struct, frozen=True, omit_defaults=True):
+    files: tuple[Written, ...] = ()
+    records: int = 0
+    counters: dict[str, int | float] = {}
+    key_kinds: tuple[str, ...] = ()
+    rejected: Rejected | None = None
+    layout: bytes = b""
+    job: JobSpec | None = None

@@ -1,0 +1,1 @@
+"""Byte ranges in, whole objects out."""

@@ -1,0 +1,66 @@
+"""What the task body asks of storage, and the ways of reading that are built on it."""
+
+import io
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from mapmill.spec.blob import Blob, decode_listing
+
+Bytes = bytes | memoryview
+
+
+class Upload(Protocol):
+    """An object being written. It may be read only after `commit`."""
+
+    def write(self, data: Bytes) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def discard(self) -> None: ...
+
+
+class Store(Protocol):
+    def request_bytes(self, blob: Blob) -> int:
+        """The least that is worth asking for at once when reading this object in sequence."""
+
+    def read(self, blob: Blob, start: int, end: int) -> bytes: ...
+
+    def create(self, location: str, *, durable: bool = False) -> Upload: ...
+
+
+def read_chunks(store: Store, blob: Blob, start: int, end: int, size: int) -> Iterator[bytes]:
+    step = max(size, store.request_bytes(blob))
+    for offset in range(start, end, step):
+        data = store.read(blob, offset, min(offset + step, end))
+        for at in range(0, len(data), size):
+            yield data[at : at + size]
+
+
+def read_listing(store: Store, manifest: Blob) -> list[Blob]:
+    return decode_listing(store.read(manifest, 0, manifest.size), manifest)
+
+
+class BlobFile(io.RawIOBase):
+    """A blob as a seekable file, for libraries that want one."""
+
+    def __init__(self, store: Store, blob: Blob) -> None:
+        self._store, self._blob, self._position = store, blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._blob.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._blob.size)
+        if end <= self._position:
+            return 0
+        data = self._store.read(self._blob, self._position, end)
+        buffer[: len(data)] = data
+        self._position = end
+        return len(data)

@@ -1,0 +1,83 @@
+"""Objects on a local disk."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged, StorageError
+from mapmill.spec.units import KB
+from mapmill.storage.base import Bytes
+
+
+@contextmanager
+def naming(action: str, path: str) -> Iterator[None]:
+    """Turn the system's error into one that says what was being done, and where."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"cannot {action} {path}: {error.strerror or error}") from error
+
+
+def version_of(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{status.st_mtime_ns}"
+
+
+def _unchanged(blob: Blob, status: os.stat_result) -> bool:
+    if not blob.version:
+        return status.st_size == blob.size
+    if status.st_size > blob.size:
+        # A log that is being appended to is read as far as it reached when it was listed.
+        return blob.version.startswith(f"{status.st_ino}:")
+    return status.st_size == blob.size and version_of(status) == blob.version
+
+
+class LocalUpload:
+    def __init__(self, path: str, durable: bool) -> None:
+        self._path, self._durable = path, durable
+        with naming("write", path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._file = open(path, "wb", buffering=256 * KB)  # noqa: SIM115
+
+    def write(self, data: Bytes) -> None:
+        with naming("write", self._path):
+            self._file.write(data)
+
+    def commit(self) -> None:
+        with naming("write", self._path), self._file:
+            self._file.flush()
+            if self._durable:
+                os.fsync(self._file.fileno())
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+
+
+class LocalStore:
+    def request_bytes(self, blob: Blob) -> int:
+        return 1
+
+    def read(self, blob: Blob, start: int, end: int) -> bytes:
+        try:
+            descriptor = os.open(blob.location, os.O_RDONLY)
+            try:
+                data = os.pread(descriptor, end - start, start)
+                # Linux gives at most 2 GB in one call.
+                while len(data) < end - start and (
+                    more := os.pread(descriptor, end - start - len(data), start + len(data))
+                ):
+                    data += more
+                status = os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+        except FileNotFoundError:
+            raise Damaged(blob.location, "has disappeared") from None
+        except OSError as error:
+            raise StorageError(f"cannot read {blob.location}: {error.strerror}") from error
+        if not _unchanged(blob, status):
+            raise Damaged(blob.location, "changed while the job was running")
+        return data
+
+    def create(self, location: str, *, durable: bool = False) -> LocalUpload:
+        return LocalUpload(location, durable)

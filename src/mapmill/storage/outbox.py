@@ -1,0 +1,58 @@
+"""The files that one attempt writes."""
+
+import io
+from typing import Any
+
+from mapmill.spec.tasks import Written
+from mapmill.storage.base import Store, Upload
+
+
+class OutFile(io.RawIOBase):
+    """An upload as a file that libraries can write to. Their `close` does not commit it."""
+
+    def __init__(self, name: str, upload: Upload) -> None:
+        self.name, self.size = name, 0
+        self._upload: Upload | None = upload
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.size
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        # A library's writer may still flush from its destructor after a failure.
+        if self._upload:
+            self._upload.write(view)
+        self.size += view.nbytes
+        return view.nbytes
+
+    def commit(self, pairs: int = 0, subfolder: str = "") -> Written:
+        assert self._upload
+        self._upload.commit()
+        self._upload = None
+        return Written(self.name, self.size, pairs, subfolder)
+
+    def discard(self) -> None:
+        if self._upload:
+            self._upload.discard()
+            self._upload = None
+
+
+class Outbox:
+    """Names files by number within the attempt's folder, so no two attempts can collide."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self._folder = store, folder
+        self._files: list[OutFile] = []
+
+    def create(self, kind: str, *, durable: bool = False) -> OutFile:
+        name = f"{kind}-{len(self._files)}"
+        upload = self._store.create(f"{self._folder}/{name}", durable=durable)
+        self._files.append(OutFile(name, upload))
+        return self._files[-1]
+
+    def discard_unfinished(self) -> None:
+        for file in self._files:
+            file.discard()

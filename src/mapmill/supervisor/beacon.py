@@ -1,0 +1,71 @@
+"""A page of memory that a worker shares with its supervisor, which outlives the worker.
+
+It holds how far the attempt has come and, when asked for, which call of user code is under way.
+That is how a crash of the interpreter is traced to a record.
+"""
+
+import struct
+from typing import Any
+
+from mapmill.spec.failure import Place, shorten
+from mapmill.spec.tasks import Call
+
+SIZE = 8192
+_FRACTION = struct.Struct("d")
+# Site, first and count of the call (a count of 0 means none), whether it can be skipped.
+_CALL = struct.Struct("qqq?")
+_PLACE = struct.Struct("qHH")
+_CALL_AT = _FRACTION.size
+_PLACE_AT = _CALL_AT + _CALL.size
+_TEXT_AT = _PLACE_AT + _PLACE.size
+_MAX_SOURCE_BYTES = 4096
+
+
+class Beacon:
+    def __init__(self, memory: Any) -> None:
+        self._memory = memory
+
+    def reset(self) -> None:
+        self._memory[:_TEXT_AT] = bytes(_TEXT_AT)
+
+    def set_fraction(self, fraction: float) -> None:
+        _FRACTION.pack_into(self._memory, 0, fraction)
+
+    def fraction(self) -> float:
+        return float(_FRACTION.unpack_from(self._memory)[0])
+
+    def enter(self, site: int, first: int, count: int, skippable: bool) -> None:
+        _CALL.pack_into(self._memory, _CALL_AT, site, first, count, skippable)
+
+    def leave(self) -> None:
+        self.enter(0, 0, 0, False)
+
+    def set_place(self, place: Place) -> None:
+        text = shorten(place.text).encode("utf-8", "surrogatepass")
+        source = place.source.encode("utf-8", "surrogatepass")[:_MAX_SOURCE_BYTES]
+        self._memory[_TEXT_AT : _TEXT_AT + len(text) + len(source)] = text + source
+        _PLACE.pack_into(self._memory, _PLACE_AT, place.line or 0, len(text), len(source))
+
+    def suspend(self) -> bytes:
+        """Leave the call for a while, and return what `resume` needs."""
+        saved = bytes(self._memory[_CALL_AT:])
+        self.leave()
+        return saved
+
+    def resume(self, saved: bytes) -> None:
+        self._memory[_CALL_AT:] = saved
+
+    def last_call(self) -> tuple[Call | None, bool, Place | None]:
+        site, first, count, skippable = _CALL.unpack_from(self._memory, _CALL_AT)
+        if not count:
+            return None, False, None
+        line, text_bytes, source_bytes = _PLACE.unpack_from(self._memory, _PLACE_AT)
+        data = bytes(self._memory[_TEXT_AT : _TEXT_AT + text_bytes + source_bytes])
+        text, source = (
+            part.decode(errors="replace") for part in (data[:text_bytes], data[text_bytes:])
+        )
+        return (
+            Call(site, first, count),
+            skippable,
+            Place(text, source, line or None) if data else None,
+        )

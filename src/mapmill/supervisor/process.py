@@ -1,0 +1,123 @@
+"""One long-lived process that runs attempts, and what its supervisor can learn from its death."""
+
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+from mapmill.spec.events import BlockCut, Event, Lost, Progressed
+from mapmill.spec.job import WorkerSetup
+from mapmill.spec.tasks import Task
+from mapmill.supervisor import beacon, resources
+
+# The path is a fallback for a Mapmill that only the calling program has on its own sys.path.
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from mapmill.worker.main import main; main()"
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+# Workers are the parallelism; a thread pool in each would only compete with them.
+_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
+
+
+def _environment() -> dict[str, str]:
+    return {
+        **dict.fromkeys(_ONE_THREAD, "1"),
+        # Arrow's own allocator holds on to freed memory, which --memory could not then bound.
+        "ARROW_DEFAULT_MEMORY_POOL": "system",
+        **os.environ,
+        "PYTHONHASHSEED": "0",
+    }
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name} ({signal.strsignal(-status)})"
+    return f"was killed by signal {-status}"
+
+
+class WorkerProcess:
+    """Leads a process group of its own: Ctrl-C reaches only the supervisor, which ends it all."""
+
+    def __init__(self) -> None:
+        self.connection, theirs = Pipe()
+        # Never written to. The worker ends itself when this closes, however the supervisor dies.
+        lifeline_end, self._lifeline = os.pipe()
+        with theirs, tempfile.TemporaryFile() as page, open(lifeline_end, "rb"):
+            page.truncate(beacon.SIZE)
+            self._beacon = beacon.Beacon(mmap.mmap(page.fileno(), beacon.SIZE))
+            descriptors = (theirs.fileno(), lifeline_end, page.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                env=_environment(),
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        self.ready = self.dead = False
+        self.attempt: str | None = None
+        self.how_it_died = ""
+        self._oom_kills = resources.oom_kills()
+        self._set_up = False
+        self._fraction = 0.0
+
+    def start(self, setup: WorkerSetup, task: Task) -> None:
+        self.attempt, self._fraction = task.attempt, 0.0
+        self._beacon.reset()
+        with suppress(OSError):  # If it has just died, `events` reports that.
+            if not self._set_up:
+                self.connection.send(setup)
+            self.connection.send(task)
+        self._set_up = True
+
+    def events(self, readable: bool) -> list[Event]:
+        """What has happened since the last call. Does not wait."""
+        events: list[Event] = []
+        ended = self._process.poll() is not None
+        try:
+            while (readable or ended) and self.connection.poll():
+                self._receive(self.connection, events)
+        except (EOFError, OSError):
+            ended = True
+        if ended:
+            events += self._died()
+        elif self.attempt and (fraction := self._beacon.fraction()) != self._fraction:
+            self._fraction = fraction
+            events.append(Progressed(self.attempt, fraction))
+        return events
+
+    def _receive(self, connection: Connection, events: list[Event]) -> None:
+        self.ready = True
+        if event := connection.recv():
+            events.append(event)
+            if not isinstance(event, BlockCut):
+                self.attempt = None
+
+    def _died(self) -> list[Event]:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self.kill()
+        status = self.wait()
+        self.how_it_died = _describe_exit(status)
+        if not self.attempt:
+            return []
+        out_of_memory = status == -signal.SIGKILL and resources.oom_kills() > self._oom_kills
+        return [Lost(self.attempt, self.how_it_died, out_of_memory, *self._beacon.last_call())]
+
+    def kill(self) -> None:
+        if not self.dead:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def wait(self) -> int:
+        status = self._process.wait()
+        if not self.dead:
+            self.dead = True
+            self.connection.close()
+            os.close(self._lifeline)
+        return status

@@ -1,0 +1,127 @@
+"""The task body: read or fetch, pass through the route's mappers, write to its sink."""
+
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from mapmill.columns.blocks import BlockWriter
+from mapmill.columns.pairs import Emit, Pairs
+from mapmill.formats.cutting import cut
+from mapmill.formats.readers import read
+from mapmill.formats.records import Reading
+from mapmill.job.describe import describe
+from mapmill.job.model import Job, is_batch
+from mapmill.shuffle.ranges import choose_bounds
+from mapmill.spec.events import BlockCut, Event
+from mapmill.spec.failure import Failure
+from mapmill.spec.tasks import (
+    Cut,
+    Describe,
+    FindBounds,
+    Read,
+    Reduce,
+    TaskResult,
+    ToPairs,
+    ToShuffle,
+)
+from mapmill.storage.base import read_listing
+from mapmill.worker.folders import FolderSink
+from mapmill.worker.mapping import Mapper, make_mapper
+from mapmill.worker.reducing import Reduction
+from mapmill.worker.scope import Scope
+from mapmill.worker.sinks import FileSink, ShuffleSink, Sink
+
+
+def run_attempt(scope: Scope, job: Job, report: Callable[[Event], None]) -> TaskResult:
+    match work := scope.task.work:
+        case Describe():
+            return TaskResult(job=describe(job))
+        case Cut():
+            for block in cut(_reading(scope), work.file, work.block_bytes, scope.outbox):
+                report(BlockCut(scope.task.attempt, block))
+            return TaskResult()
+        case FindBounds():
+            outputs = read_listing(scope.store, work.manifest)
+            file = BlockWriter(scope.outbox.create("bounds"))
+            file.write([choose_bounds(scope.store, outputs, work.partitions)])
+            return TaskResult((file.commit(),))
+        case Read() | Reduce():
+            return _run_route(scope, job, work)
+
+
+def _who(job: Job, role: str, number: int) -> str:
+    return f"the {role} of {job.step_name(number)}" if job.steps[1:] else f"the {role}"
+
+
+def _reading(scope: Scope) -> Reading:
+    run = scope.run
+    reject = scope.rejects.add
+    if scope.task.route.rereads_input and run.skip_bad_records:
+        reject = _already_listed
+    return Reading(
+        scope.store,
+        run.encoding,
+        run.encoding_errors,
+        scope.limits.batch_bytes,
+        reject,
+        lambda _: None,
+    )
+
+
+def _already_listed(failure: Failure) -> None:
+    pass
+
+
+def _make_sink(scope: Scope, job: Job) -> Sink:
+    sink = scope.task.route.sink
+    if isinstance(sink, ToShuffle):
+        return ShuffleSink(
+            scope, job.steps[sink.step], sink.partitions, _who(job, "combiner", sink.step)
+        )
+    if isinstance(sink, ToPairs):
+        return FileSink(scope, None, sink.survey)
+    return (
+        FolderSink(scope, sink, job.output_folder) if job.output_folder else FileSink(scope, sink)
+    )
+
+
+def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
+    sink, numbers = _make_sink(scope, job), scope.task.route.mappers
+    emit: Emit = sink.add
+    mappers: list[Mapper] = []
+    for number in reversed(numbers):
+        mappers.insert(
+            0, make_mapper(scope, job.steps[number].mapper, _who(job, "mapper", number), emit)
+        )
+        # Steps share a task only with the step right before them.
+        emit = partial(mappers[0].map_pairs, job.step_name(number - 1))
+    if isinstance(work, Reduce):
+        who = _who(job, "reducer", work.step)
+        records = Reduction(scope, job.steps[work.step], who, emit).run(work)
+    else:
+        first = mappers[0] if mappers else make_mapper(scope, None, "", emit)
+        records = _read(
+            scope, work, first, bool(numbers) and is_batch(job.steps[numbers[0]].mapper)
+        )
+    for mapper in mappers:
+        mapper.close()
+    return replace(sink.commit(), records=records)
+
+
+def _read(scope: Scope, work: Read, mapper: Mapper, wants_table: bool) -> int:
+    total_bytes = sum(split.end - split.start for split in work.splits) or 1
+    earlier_bytes = records = 0
+    reading = _reading(scope)
+    reading.wants_table = wants_table
+    reading.advance = lambda done: scope.beacon.set_fraction((earlier_bytes + done) / total_bytes)
+    for split in work.splits:
+        for batch in read(reading, split):
+            if isinstance(batch, Pairs):
+                records += len(batch)
+                mapper.map_pairs(split.source, batch)
+            else:
+                records += len(batch.items)
+                mapper.map_records(batch)
+        earlier_bytes += split.end - split.start
+    return records

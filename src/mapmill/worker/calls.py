@@ -1,0 +1,153 @@
+"""Call one user function for each record or key, and pass on what it yields."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from operator import length_hint
+from typing import Any
+
+from mapmill.columns.pairs import Emit
+from mapmill.job.builtins import Builtin
+from mapmill.job.model import Function
+from mapmill.spec.failure import Failure, Place
+from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
+from mapmill.worker.collector import Collector, freeze, require_iterable
+from mapmill.worker.scope import Scope
+
+Here = Callable[[], Place]
+
+
+def instantiate(function: Function, who: str) -> Function:
+    """A fresh object for this attempt, if the function is one that keeps state."""
+    with Blame(who):
+        if isinstance(function.func if isinstance(function, partial) else function, type):
+            return function()  # type: ignore[no-any-return]
+        return copy.deepcopy(function) if finish_of(function) else function
+
+
+def finish_of(function: Function) -> Function | None:
+    return None if isinstance(function, Builtin) else getattr(function, "finish", None)
+
+
+class Site:
+    """One user function in an attempt: notes its calls, and guards those that may be skipped."""
+
+    def __init__(self, scope: Scope, who: str, skippable: bool) -> None:
+        self.who, self._scope = who, scope
+        self.skips = skippable and scope.run.skip_bad_records > 0
+        self._number = next(scope.sites)
+        self._fatal = {
+            (call.first, call.count) for call in scope.task.skip if call.site == self._number
+        }
+
+    def enter(self, first: int, count: int, here: Here) -> None:
+        if self._scope.task.watch:
+            self._scope.beacon.set_place(here())
+        self._scope.beacon.enter(self._number, first, count, self.skips)
+
+    def is_fatal(self, first: int, count: int) -> bool:
+        return (first, count) in self._fatal
+
+    def reject_fatal(self, here: Here) -> None:
+        self._scope.rejects.add(Failure(f"{self.who} crashed the interpreter", here()))
+
+    def all_or_nothing(self, results: Callable[[], list[Any]]) -> list[Any] | BaseException:
+        """What a call gives, or what it raised, in which case its counts are taken back."""
+        counters = self._scope.context.counters
+        before = counters.copy()
+        try:
+            return results()
+        except (*NOT_THE_USERS, MemoryError):
+            raise
+        except BaseException as error:
+            counters.clear()
+            counters.update(before)
+            return error
+        finally:
+            self._scope.beacon.leave()
+
+    def reject(self, error: BaseException, here: Here) -> None:
+        self._scope.rejects.add(failure_of(error, self.who, here()))
+
+
+class Caller:
+    def __init__(self, scope: Scope, site: Site, function: Function, emit: Emit) -> None:
+        self._scope, self._site, self._function, self._emit = scope, site, function, emit
+        self._collector = Collector(scope.limits.batch_bytes)
+        self._generates = inspect.isgeneratorfunction(function) or inspect.isgeneratorfunction(
+            type(function).__call__
+        )
+        self._calls = 0
+
+    def call_each(
+        self, keys: Iterator[Any], values: Iterable[Any], place: Callable[[int], Place]
+    ) -> None:
+        """`keys` must know how many are left: that tells, at no cost, which call has failed."""
+        count = length_hint(keys)
+
+        def here() -> Place:
+            return place(count - length_hint(keys) - 1)
+
+        results: Iterable[Iterable[Any]]
+        if self._scope.traced:
+            results = self._traced(keys, values, here)
+        elif self._generates:
+            results = map(self._function, keys, values)
+        else:
+            results = self._checked(keys, values)
+        self._collect(chain.from_iterable(results), Blame(self._site.who, here))
+
+    def _checked(self, keys: Iterator[Any], values: Iterable[Any]) -> Iterator[Iterable[Any]]:
+        """Not `map`, which would take a StopIteration from the function for the end of input."""
+        function = self._function
+        for key, value in zip(keys, values):  # noqa: B905
+            result = function(key, value)
+            if result is not None:
+                yield result if type(result) is list else require_iterable(result)
+
+    def _traced(
+        self, keys: Iterator[Any], values: Iterable[Any], here: Here
+    ) -> Iterator[Iterable[Any]]:
+        site, function = self._site, self._function
+
+        def frozen() -> list[Any]:
+            return [freeze(pair) for pair in require_iterable(function(key, value))]
+
+        for key, value in zip(keys, values):  # noqa: B905
+            self._calls += 1
+            if site.is_fatal(self._calls, 1):
+                site.reject_fatal(here)
+                continue
+            site.enter(self._calls, 1, here)
+            if not site.skips:
+                yield require_iterable(function(key, value))
+            elif isinstance(outcome := site.all_or_nothing(frozen), list):
+                yield outcome
+            else:
+                site.reject(outcome, here)
+        self._scope.beacon.leave()
+
+    def _collect(self, pairs: Iterator[Any], blame: Blame) -> None:
+        while True:
+            with blame:
+                if not self._collector.take(pairs):
+                    return
+            # Outside the blame: what happens further on is not this function's doing.
+            saved = self._scope.beacon.suspend() if self._scope.traced else None
+            self.flush()
+            if saved:
+                self._scope.beacon.resume(saved)
+
+    def flush(self) -> None:
+        if len(self._collector):
+            self._emit(self._collector.drain())
+
+    def close(self) -> None:
+        if finish := finish_of(self._function):
+            blame = Blame(f"finish() of {self._site.who}")
+            with blame:
+                pairs = iter(require_iterable(finish()))
+            self._collect(pairs, blame)
+        self.flush()

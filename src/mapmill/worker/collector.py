@@ -1,0 +1,100 @@
+"""Take pairs from user code into columns, as they are at the moment they are yielded."""
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from mapmill.columns import values
+from mapmill.columns.pairs import Pairs
+from mapmill.keys.check import plain_key
+from mapmill.spec.errors import BadValue
+from mapmill.spec.failure import shorten, show
+from mapmill.worker import shapes
+from mapmill.worker.shapes import Constant, Exact, Shape
+
+# Measured: fewer rows cost more in calls to Arrow, and more fall out of the CPU's cache.
+_BATCH_ROWS = 8192
+# A batch ends at this many pairs of another shape; if they came thickly, the shape is widened.
+_MISFITS = 64
+_TOLERATED_SHARE = 1 / 16
+_ASK_FOR_PAIRS = "write `yield key, value`"
+
+
+def require_pair(pair: Any) -> tuple[Any, Any]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise BadValue(
+            f"expected (key, value) pairs, got {shorten(show(pair), 80)}: {_ASK_FOR_PAIRS}"
+        )
+    return pair
+
+
+def require_iterable(result: Any) -> Iterable[Any]:
+    """What a function returned, as something that may hold pairs."""
+    if result is None:
+        return ()
+    if isinstance(result, str | bytes | dict) or not hasattr(result, "__iter__"):
+        advice = "return its .items()" if isinstance(result, dict) else _ASK_FOR_PAIRS
+        raise BadValue(f"expected (key, value) pairs, got {shorten(show(result), 80)}: {advice}")
+    return result  # type: ignore[no-any-return]
+
+
+def freeze(pair: Any) -> tuple[Any, Any]:
+    key, value = require_pair(pair)
+    return plain_key(key), values.snapshot(value)
+
+
+class Collector:
+    def __init__(self, batch_bytes: int) -> None:
+        self._batch_bytes = batch_bytes
+        self._batch_rows = min(max(batch_bytes // 32, 1), _BATCH_ROWS)
+        self._shape: tuple[Shape, Shape] | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        # Until the first pairs have been seen, a shape that almost none will have.
+        self._looped = self._shape or (Exact(type(None)), Constant(type(None), None))
+        self._loop, lists = shapes.loop_for(*self._looped)
+        self._lists: list[list[Any]] = [[] for _ in range(lists)]
+        self._misfits: list[tuple[int, Any, Any]] = []
+        self._room = self._batch_bytes
+
+    def __len__(self) -> int:
+        return len(self._lists[0]) + len(self._misfits)
+
+    def _misfit(self, pair: Any) -> int:
+        frozen = freeze(pair)
+        self._misfits.append((len(self), *frozen))
+        return max(shapes.weigh(frozen), self._batch_bytes // _MISFITS + 1)
+
+    def take(self, pairs: Iterator[Any]) -> bool:
+        """Take pairs until they end or the batch is full, and say whether it is full."""
+        wanted = islice(pairs, self._batch_rows - len(self))
+        self._room = self._loop(wanted, self._misfit, self._room, *self._lists)
+        return self._room < 0 or len(self) == self._batch_rows
+
+    def drain(self) -> Pairs:
+        count, lists = len(self._lists[0]), iter(self._lists)
+        columns = [shapes.column_of(shape, lists, count) for shape in self._looped] if count else []
+        if self._misfits:
+            rows, *misfits = zip(*self._misfits, strict=True)
+            encoded = [values.encode(items) for items in misfits]
+            if count:
+                places = [np.delete(np.arange(len(self)), rows), np.array(rows)]
+                encoded = [
+                    values.interleave(both, places) for both in zip(columns, encoded, strict=True)
+                ]
+            columns = encoded
+            if len(rows) > _TOLERATED_SHARE * len(self):
+                self._widen(*misfits)
+        self._clear()
+        return Pairs(*columns)
+
+    def _widen(self, keys: Iterable[Any], items: Iterable[Any]) -> None:
+        key = reduce(shapes.widen, {shapes.shape_of(key, is_key=True) for key in keys})
+        value = reduce(shapes.widen, {shapes.shape_of(item, is_key=False) for item in items})
+        if self._shape:
+            key, value = shapes.widen(key, self._shape[0]), shapes.widen(value, self._shape[1])
+        self._shape = key, value

@@ -1,0 +1,75 @@
+"""Hand keys and their values to a reducer or combiner."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, pairwise, starmap
+from operator import length_hint
+from typing import Any, NoReturn
+
+from mapmill.columns import values
+from mapmill.columns.arrays import Column
+from mapmill.shuffle.groups import Groups
+from mapmill.shuffle.stream import LongGroup
+from mapmill.spec.errors import BadValue
+from mapmill.spec.failure import Place, show
+
+Deliver = Callable[[Iterator[Any], Iterable[Any], Callable[[int], Place]], None]
+
+
+class Values:
+    """A key's values, for one pass. A second pass would find nothing, so asking for it raises."""
+
+    __slots__ = ("_begun", "_end", "_iterator")
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        # The chain swallows this None when the items run out. Loops thus stay in C.
+        self._end = iter((None,))
+        self._iterator = chain(items, filter(None, self._end))
+        self._begun = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._begun and not length_hint(self._end):
+            raise RuntimeError("a key's values can be read only once: keep them with list(values)")
+        self._begun = True
+        return self._iterator
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("it is a one-pass iterator; yield list(values)")
+
+
+def decoded(pieces: Iterable[Column]) -> Iterator[Any]:
+    return chain.from_iterable(map(values.decode, pieces))
+
+
+def _deliver_long(
+    group: LongGroup, deliver: Deliver, arrange: Callable[[Iterable[Column]], Iterable[Any]]
+) -> None:
+    passed = False
+
+    def pieces() -> Iterator[Column]:
+        yield from group.pieces
+        if passed:
+            raise BadValue("a key's values were read after its call: keep them with list(values)")
+
+    (key,) = values.decode(group.key)
+    deliver(iter([key]), [Values(arrange(pieces()))], lambda _: Place(show(key)))
+    passed = True
+
+
+def deliver_item(
+    item: Groups | LongGroup,
+    deliver: Deliver,
+    arrange: Callable[[list[Any]], Iterable[Any]] | None = None,
+    arrange_long: Callable[[Iterable[Column]], Iterable[Any]] = decoded,
+) -> None:
+    """The two ways to arrange a key's values are for a list and for a stream of columns."""
+    if isinstance(item, LongGroup):
+        _deliver_long(item, deliver, arrange_long)
+        return
+    keys, flat = values.decode(item.keys), values.decode(item.values)
+    lists: Iterable[Any] = map(flat.__getitem__, starmap(slice, pairwise(item.offsets.tolist())))
+    if arrange:
+        lists = map(arrange, lists)
+    deliver(iter(keys), map(Values, lists), lambda row: Place(show(keys[row])))

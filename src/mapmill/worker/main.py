@@ -1,0 +1,49 @@
+"""A worker process: take tasks from the supervisor until it goes away."""
+
+import gc
+import mmap
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from mapmill.spec.events import Event
+from mapmill.storage.local import LocalStore
+from mapmill.supervisor import beacon
+from mapmill.worker.session import Session
+
+# Above the objects that a batch holds, so the collector runs for garbage and not for data.
+_GC_THRESHOLD = 50_000
+
+
+def _die_with_supervisor(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    pipe, lifeline, page = map(int, sys.argv[2:])
+    del sys.argv[1:]
+    for descriptor in (pipe, lifeline, page):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with_supervisor, args=(lifeline,), daemon=True).start()
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
+    connection = Connection(pipe)
+
+    def report(event: Event) -> None:
+        # The supervisor may end this process as soon as it has the event.
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        connection.send(event)
+
+    with suppress(EOFError, ConnectionError):
+        connection.send(None)
+        memory = mmap.mmap(page, beacon.SIZE)
+        session = Session(connection.recv(), LocalStore(), beacon.Beacon(memory))
+        while True:
+            session.run(connection.recv(), report)

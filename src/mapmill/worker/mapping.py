@@ -1,0 +1,63 @@
+"""Feed records, or an earlier step's pairs, to a step's mapper."""
+
+from functools import partial
+from itertools import repeat
+from typing import Protocol
+
+from mapmill.columns import values
+from mapmill.columns.pairs import Emit, Pairs
+from mapmill.formats.records import Records
+from mapmill.job.model import Function, is_batch
+from mapmill.worker.batches import BatchMapper
+from mapmill.worker.calls import Caller, Site, instantiate
+from mapmill.worker.scope import Scope
+
+
+class Mapper(Protocol):
+    def map_records(self, records: Records) -> None: ...
+
+    def map_pairs(self, source: str, pairs: Pairs) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _RecordMapper:
+    def __init__(self, scope: Scope, site: Site, function: Function, emit: Emit) -> None:
+        self._caller = Caller(scope, site, function, emit)
+        self._batch_bytes = scope.limits.batch_bytes
+
+    def map_records(self, records: Records) -> None:
+        keys = repeat(records.source, len(records.items))
+        self._caller.call_each(keys, records.items, records.place)
+
+    def map_pairs(self, source: str, pairs: Pairs) -> None:
+        for piece in pairs.cut(self._batch_bytes):
+            keys, items = iter(values.decode(piece.keys)), values.decode(piece.values)
+            self._caller.call_each(keys, items, partial(piece.place, source))
+
+    def close(self) -> None:
+        self._caller.close()
+
+
+class _PassThrough:
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+
+    def map_records(self, records: Records) -> None:
+        if count := len(records.items):
+            self._emit(Pairs(values.constant(records.source, count), values.encode(records.items)))
+
+    def map_pairs(self, source: str, pairs: Pairs) -> None:
+        self._emit(pairs)
+
+    def close(self) -> None:
+        pass
+
+
+def make_mapper(scope: Scope, function: Function | None, who: str, emit: Emit) -> Mapper:
+    if function is None:
+        return _PassThrough(emit)
+    instance, site = instantiate(function, who), Site(scope, who, skippable=True)
+    if is_batch(function):
+        return BatchMapper(scope, site, instance, emit)
+    return _RecordMapper(scope, site, instance, emit)

@@ -1,0 +1,104 @@
+"""Fetch one partition, put it in key order, and run the step's reducer over it."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from mapmill.columns.blocks import BlockReader
+from mapmill.columns.pairs import Emit, Pairs
+from mapmill.job import builtins
+from mapmill.job.builtins import Builtin
+from mapmill.job.model import Step
+from mapmill.shuffle.groups import Groups
+from mapmill.shuffle.merge import Sorter
+from mapmill.shuffle.objects import distinct_values, sorted_values
+from mapmill.shuffle.ranges import read_range
+from mapmill.shuffle.stream import LongGroup, whole_keys
+from mapmill.spec.tasks import Reduce
+from mapmill.storage.base import read_listing
+from mapmill.worker import folds
+from mapmill.worker.calls import Caller, Site, instantiate
+from mapmill.worker.grouped import deliver_item
+from mapmill.worker.scope import Scope
+
+
+def _fetch(scope: Scope, work: Reduce, descending: bool) -> Iterator[Groups]:
+    bounds = work.bounds and next(BlockReader(scope.store, work.bounds).tagged(0))[0]
+    for blob in read_listing(scope.store, work.manifest):
+        file = BlockReader(scope.store, blob)
+        if bounds is None:
+            yield from map(Groups.from_block, file.tagged(work.partition))
+        else:
+            yield from read_range(file, bounds, work.partition, descending)
+
+
+def _each(key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    for value in values:
+        yield key, value
+
+
+class Reduction:
+    def __init__(self, scope: Scope, step: Step, who: str, emit: Emit) -> None:
+        self._scope, self._step, self._who, self._emit = scope, step, who, emit
+        self._sorter = Sorter(scope.limits, step.descending)
+        self._done_values = 0
+
+    def run(self, work: Reduce) -> int:
+        """Return how many values were reduced."""
+        step = self._step
+        pieces = self._sorter.sort(_fetch(self._scope, work, step.descending))
+        if step.builtin:
+            self._run_builtin(step.builtin, pieces)
+        elif step.reducer is None and not step.sort_values:
+            for groups in self._counted(pieces):
+                self._emit(groups.to_pairs())
+        else:
+            self._run_function(pieces)
+        return self._sorter.total_values
+
+    def _counted(self, pieces: Iterable[Groups]) -> Iterator[Groups]:
+        """Only a batch of values is Python objects at a time; a longer key's are streamed."""
+        for piece in pieces:
+            for part in piece.cut(self._scope.limits.batch_bytes):
+                yield part
+                self._done_values += len(part.values)
+                self._scope.beacon.set_fraction(self._done_values / self._sorter.total_values)
+
+    def _caller(self, function: Any, who: str) -> Caller:
+        return Caller(self._scope, Site(self._scope, who, skippable=False), function, self._emit)
+
+    def _run_function(self, pieces: Iterable[Groups]) -> None:
+        step, limits = self._step, self._scope.limits
+        function = _each if step.reducer is None else instantiate(step.reducer, self._who)
+        caller = self._caller(
+            function, f"sort_values or {self._who}" if step.sort_values else self._who
+        )
+        if not step.sort_values:
+            self._deliver(pieces, caller)
+            return
+        key = None if step.sort_values is True else step.sort_values
+        self._deliver(
+            pieces, caller, partial(sorted, key=key), partial(sorted_values, key=key, limits=limits)
+        )
+
+    def _deliver(self, pieces: Iterable[Groups], caller: Caller, *arrangements: Any) -> None:
+        for item in whole_keys(self._counted(pieces)):
+            deliver_item(item, caller.call_each, *arrangements)
+        caller.close()
+
+    def _run_builtin(self, builtin: Builtin, pieces: Iterable[Groups]) -> None:
+        limits = self._scope.limits
+        if builtin is builtins.distinct:
+            caller = self._caller(_each, repr(builtin))
+            self._deliver(pieces, caller, dict.fromkeys, partial(distinct_values, limits=limits))
+            return
+        caller = self._caller(Builtin(builtin.name, builtin.finish), repr(builtin))
+        for item in whole_keys(self._counted(pieces)):
+            if not isinstance(item, LongGroup):
+                folded = folds.finish(builtin, item.values, item.key_numbers(), len(item))
+                if folded is not None:
+                    caller.flush()
+                    self._emit(Pairs(item.keys, folded))
+                    continue
+            deliver_item(item, caller.call_each)
+        caller.close()

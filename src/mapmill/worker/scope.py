@@ -1,0 +1,70 @@
+"""What the parts of one attempt share."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import count
+
+from mapmill.job.context import Context
+from mapmill.shuffle.limits import Limits
+from mapmill.spec.errors import TaskError
+from mapmill.spec.failure import SURROGATE, Failure, Place, escape, too_many_rejected
+from mapmill.spec.job import RunSpec
+from mapmill.spec.tasks import Rejected, Task
+from mapmill.storage.base import Store
+from mapmill.storage.outbox import Outbox, OutFile
+from mapmill.supervisor.beacon import Beacon
+
+
+class Rejects:
+    """Lists the bad records that the run may skip, and ends the attempt at the first it may not."""
+
+    def __init__(self, allowed: int, outbox: Outbox) -> None:
+        self._allowed, self._outbox = allowed, outbox
+        self._count = 0
+        self._file: OutFile | None = None
+        self._last: Failure | None = None
+
+    def add(self, failure: Failure) -> None:
+        self._count += 1
+        if self._count > self._allowed:
+            raise TaskError(too_many_rejected(failure, self._allowed) if self._allowed else failure)
+        place = failure.place or Place("")
+        entry = {
+            "source": place.source,
+            "line": place.line,
+            "record": place.text,
+            "error": failure.message,
+        }
+        line = json.dumps(entry, ensure_ascii=False) + "\n"
+        self._file = self._file or self._outbox.create("rejected")
+        # An undecodable byte is held as a lone surrogate, and so written as the text \xe9.
+        self._file.write(_with_escaped_surrogates(line).encode())
+        self._last = failure.shown()
+
+    def commit(self) -> Rejected | None:
+        if self._file is None or self._last is None:
+            return None
+        return Rejected(self._count, self._file.commit(), self._last)
+
+
+def _with_escaped_surrogates(line: str) -> str:
+    return SURROGATE.sub(lambda found: escape(found[0]).replace("\\", "\\\\"), line)
+
+
+@dataclass
+class Scope:
+    run: RunSpec
+    task: Task
+    store: Store
+    limits: Limits
+    outbox: Outbox
+    beacon: Beacon
+    context: Context
+    rejects: Rejects
+    # Numbers the user functions of the attempt, alike in every attempt of a task.
+    sites: "count[int]" = field(default_factory=count)
+
+    @property
+    def traced(self) -> bool:
+        """Whether every call of user code is noted in the beacon, which costs time."""
+        return self.task.watch or self.run.skip_bad_records > 0

@@ -1,0 +1,98 @@
+"""What a worker keeps from one attempt to the next: the loaded job and the side steps in use."""
+
+import traceback
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from mapmill.columns import values
+from mapmill.columns.blocks import BlockReader
+from mapmill.job.context import Context, SideTable
+from mapmill.job.loader import load
+from mapmill.job.model import Job
+from mapmill.shuffle.limits import Limits
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError
+from mapmill.spec.events import Event, Failed, Finished
+from mapmill.spec.failure import Failure, Place, show
+from mapmill.spec.job import WorkerSetup
+from mapmill.spec.tasks import Task, TaskResult
+from mapmill.storage.base import Store, read_listing
+from mapmill.storage.outbox import Outbox
+from mapmill.supervisor.beacon import Beacon
+from mapmill.worker.attempt import run_attempt
+from mapmill.worker.blame import Blame
+from mapmill.worker.scope import Rejects, Scope
+
+
+def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
+    table = SideTable()
+    for blob in read_listing(store, manifest):
+        for block in BlockReader(store, blob).tagged(0):
+            keys, before = values.decode(block[0]), len(table)
+            dict.update(table, zip(keys, values.decode(block[1]), strict=True))
+            if len(table) < before + len(keys):
+                added = iter(list(table)[before:])
+                repeated = next(key for key in keys if next(added, keys) is not key)
+                message = (
+                    f"mr.side({name!r}) is a dict, but that step yields a key more than once: "
+                    "give it a reducer that yields one value for each key"
+                )
+                raise TaskError(Failure(message, Place(show(repeated)), final=True))
+    return table
+
+
+class Session:
+    def __init__(
+        self, setup: WorkerSetup, store: Store, beacon: Beacon, job: Job | None = None
+    ) -> None:
+        self._setup, self._store, self._beacon, self._job = setup, store, beacon, job
+        self._sides: dict[Blob, SideTable] = {}
+        # What the last failed attempt raised, for a caller in the same process.
+        self.last_error: BaseException | None = None
+
+    def run(self, task: Task, report: Callable[[Event], None]) -> None:
+        outbox = Outbox(self._store, task.folder)
+        try:
+            event: Event = Finished(task.attempt, self._run(task, outbox, report))
+        except Exception as error:
+            self.last_error = error.__cause__ if isinstance(error, TaskError) else error
+            event = Failed(task.attempt, _failure(error).shown())
+        finally:
+            outbox.discard_unfinished()
+        report(event)
+
+    def _run(self, task: Task, outbox: Outbox, report: Callable[[Event], None]) -> TaskResult:
+        run = self._setup.run
+        context = Context(run.params, run.files)
+        rejects = Rejects(run.skip_bad_records, outbox)
+        limits = Limits(self._setup.buffer_bytes, self._setup.scratch)
+        scope = Scope(run, task, self._store, limits, outbox, self._beacon, context, rejects)
+        with context.active():
+            if self._job is None:
+                with Blame("loading the job"):
+                    self._job = load(run.code, self._setup.scratch)
+                # Loading happens once per worker, so what it counts would depend on the workers.
+                context.counters.clear()
+            context.sides = self._sides_of(task)
+            result = run_attempt(scope, self._job, report)
+        return replace(result, counters=context.counters, rejected=rejects.commit())
+
+    def _sides_of(self, task: Task) -> dict[str, SideTable]:
+        wanted = task.route.sides
+        self._sides = {blob: self._sides[blob] for blob in wanted.values() if blob in self._sides}
+        for name, blob in wanted.items():
+            if blob not in self._sides:
+                self._sides[blob] = _load_side(self._store, name, blob)
+        return {name: self._sides[blob] for name, blob in wanted.items()}
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, TaskError):
+        return error.failure
+    if isinstance(error, StorageError | BadValue):
+        return Failure(str(error), final=isinstance(error, Damaged | BadValue))
+    if isinstance(error, MemoryError):
+        return Failure("a worker ran out of memory: try a lower --memory or fewer --workers")
+    message = f"Mapmill itself failed with {type(error).__name__}: {error}"
+    return Failure(message, traceback="".join(traceback.format_exception(error)))

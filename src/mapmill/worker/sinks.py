@@ -1,0 +1,107 @@
+"""Where an attempt's pairs end up: a shuffle file, a file for the next step, or the output."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from mapmill.columns import values
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.blocks import BlockWriter
+from mapmill.columns.pairs import Pairs
+from mapmill.formats.writers import Survey, open_writer
+from mapmill.job.model import Step
+from mapmill.keys.ordinals import hash_partitions
+from mapmill.shuffle.writer import Partitioning, ShuffleWriter
+from mapmill.spec.errors import BadValue
+from mapmill.spec.failure import Place, show
+from mapmill.spec.tasks import TaskResult, ToOutput
+from mapmill.worker import folds
+from mapmill.worker.blame import Blame
+from mapmill.worker.combining import Combiner
+from mapmill.worker.scope import Scope
+
+_PARTITIONED_AT_ONCE = 8192
+
+
+class Sink(Protocol):
+    def add(self, pairs: Pairs) -> None: ...
+
+    def commit(self) -> TaskResult: ...
+
+
+def _custom_partitions(partitioner: Callable[[Any, int], int], count: int, keys: Column) -> Numbers:
+    numbers, row, key = np.empty(len(keys), np.int64), 0, None
+    with Blame("the partitioner", lambda: Place(show(key))):
+        for start in range(0, len(keys), _PARTITIONED_AT_ONCE):
+            for row, key in enumerate(
+                values.decode(keys[start : start + _PARTITIONED_AT_ONCE]), start
+            ):
+                number = partitioner(key, count)
+                if not hasattr(number, "__index__") or not 0 <= operator.index(number) < count:
+                    raise BadValue(f"expected a number from 0 to {count - 1}, got {show(number)}")
+                numbers[row] = number
+    return numbers
+
+
+class ShuffleSink:
+    def __init__(self, scope: Scope, step: Step, partitions: int, who: str) -> None:
+        assign: Callable[[Column], Numbers] | None = None
+        if step.partitioner:
+            assign = partial(_custom_partitions, step.partitioner, partitions)
+        elif not step.total_order or partitions == 1:
+            assign = partial(hash_partitions, partitions=partitions)
+        self._builtin = step.builtin
+        combiner = step.builtin or (step.combiner if step.reducer is not None else None)
+        self._writer = ShuffleWriter(
+            BlockWriter(scope.outbox.create("shuffle")),
+            Partitioning(partitions, assign, step.descending),
+            None if combiner is None else Combiner(scope, combiner, who),
+            scope.limits,
+        )
+
+    def add(self, pairs: Pairs) -> None:
+        if self._builtin:
+            pairs = Pairs(pairs.keys, folds.partials(self._builtin, pairs.values))
+        self._writer.add(pairs)
+
+    def commit(self) -> TaskResult:
+        file = self._writer.commit()
+        return TaskResult((file,), key_kinds=tuple(sorted(self._writer.key_kinds)))
+
+
+class FileSink:
+    """One file: a part of the output, or else pairs for a later stage."""
+
+    def __init__(
+        self, scope: Scope, output: ToOutput | None, survey: bool = False, subfolder: str = ""
+    ) -> None:
+        run, self._limits, self._subfolder = scope.run, scope.limits, subfolder
+        self._file = scope.outbox.create("part", durable=output is not None)
+        self._writer = (
+            open_writer(self._file, "pairs")
+            if output is None
+            else open_writer(
+                self._file,
+                run.output_format,
+                run.compression,
+                output.layouts,
+                scope.limits.buffer_bytes,
+            )
+        )
+        self._survey = Survey(run.output_format) if survey else None
+        self._pairs = 0
+
+    def add(self, pairs: Pairs) -> None:
+        self._pairs += len(pairs)
+        for piece in pairs.cut(2 * self._limits.batch_bytes):
+            self._writer.write(piece)
+            if self._survey:
+                self._survey.add(piece)
+
+    def commit(self) -> TaskResult:
+        self._writer.close()
+        layout = self._survey.result() if self._survey else b""
+        return TaskResult((self._file.commit(self._pairs, self._subfolder),), layout=layout)
