@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
@@ -23,7 +23,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         own = isinstance(value, type) and value.__module__ == "__main__"
         if own and vars(sys.modules["__main__"]).get(value.__name__) is value:
-            self.classes.append(value)
+            self.classes.append(cast(type, value))
         return super().reducer_override(value)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
@@ -17,6 +18,7 @@ from mapmill.spec.tasks import CsvHeader
 _SEPARATORS = ",;\t|"
 _BLANK = _SEPARATORS + " \r\n"
 _SAMPLE_LINES = 20
+_QUOTED_FIELD = re.compile(f'(?:^|(?<=[{_SEPARATORS}])) ?(?:"[^"]*")+')
 
 
 def split_lines(text: str) -> list[str]:
@@ -75,10 +77,9 @@ class HeaderReader:
         return header, chain([join_lines(self._lines[self._text.seen :])], self._chunks)
 
     def _separator(self) -> str:
-        widths = {
-            separator: len(next(csv_reader(self._from(self._first), separator, True, strict=False)))
-            for separator in _SEPARATORS
-        }
+        lines = "".join(islice(self._from(self._first), _SAMPLE_LINES))
+        unquoted = re.split("[\r\n]", _QUOTED_FIELD.sub("", lines), maxsplit=1)[0]
+        widths = {separator: unquoted.count(separator) + 1 for separator in _SEPARATORS}
         most = max(widths.values())
         if self._format == "tsv" and (widths["\t"] > 1 or most == 1):
             return "\t"

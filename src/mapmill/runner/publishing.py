@@ -125,7 +125,9 @@ def print_out(order: Publish, options: Options) -> Published:
     manifest, parts = name_parts(order, options)
     rejected_path = None
     try:
-        _copy(parts, sys.stdout.buffer)
+        # Not sys.stdout, whose writes may be partial under PYTHONUNBUFFERED.
+        with open(sys.stdout.fileno(), "wb", closefd=False) as sink:
+            _copy(parts, sink)
     except BrokenPipeError:
         raise
     except OSError as error:

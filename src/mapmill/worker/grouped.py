@@ -49,7 +49,9 @@ def _deliver_long(
     passed = False
 
     def pieces() -> Iterator[Column]:
-        yield from group.pieces
+        # Not `yield from`, which would close the stream if the user drops this one unfinished.
+        for piece in group.pieces:  # noqa: UP028
+            yield piece
         if passed:
             raise BadValue("a key's values were read after its call: keep them with list(values)")
 

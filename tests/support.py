@@ -1,0 +1,104 @@
+"""Ways to run a job from a test, and the in-memory MapReduce that runs are compared with."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from mapmill.client.inline import InlineExecutor
+from mapmill.client.stored import Stored
+from mapmill.job.namespace import as_job
+from mapmill.runner import run as runner
+from mapmill.runner.options import Options
+from mapmill.spec.job import JobCode
+
+ROOT = Path(__file__).resolve().parent.parent
+MR = [sys.executable, "-m", "mapmill"]
+WORDCOUNT = """
+    def mapper(source, line):
+        for word in line.split():
+            yield word, 1
+
+    def reducer(word, counts):
+        yield word, sum(counts)
+"""
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(path)
+
+
+def job_file(code, path="job.py"):
+    return write(path, textwrap.dedent(code))
+
+
+def cli(*arguments, status=0, **options):
+    options = {"stdin": subprocess.DEVNULL, **options} if "input" not in options else options
+    done = subprocess.run(
+        [*MR, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def run_inline(job, inputs, output, buffer_bytes=1 << 22, **options):
+    """The whole runner and task body, without the cost of starting processes."""
+    executor = InlineExecutor(as_job(job), buffer_bytes)
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    return runner.run(JobCode(), inputs, Options(str(output), **options), executor)[0]
+
+
+def pairs_of(job, inputs, **options):
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        run_inline(job, inputs, f"{folder}/out", output_format="pairs", **options)
+        return list(Stored.at(f"{folder}/out").pairs())
+
+
+def tree(folder):
+    files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def leftovers(folder="."):
+    return [name for name in os.listdir(folder) if name.endswith(".mapmill")]
+
+
+def wait_until(condition, timeout_s=60):
+    deadline_s = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline_s, "timed out"
+        time.sleep(0.02)
+    return found
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return bool(state.strip()) and not state.strip().startswith(b"Z")
+
+
+def key_order(key):
+    if key is None:
+        return (0,)
+    if isinstance(key, int | float):
+        return (1, key) if key == key else (2,)
+    if isinstance(key, tuple):
+        return (5, tuple(map(key_order, key)))
+    return (3 if isinstance(key, str) else 4, key)
+
+
+def reference(pairs, reducer, descending=False):
+    groups = {}
+    for key, value in pairs:
+        groups.setdefault(key_order(key), (key, []))[1].append(value)
+    ordered = [groups[order] for order in sorted(groups, reverse=descending)]
+    return [pair for key, values in ordered for pair in reducer(key, iter(values))]
+
+
+def listed(key, values):
+    yield key, list(values)

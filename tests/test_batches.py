@@ -1,0 +1,109 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from support import pairs_of, write
+
+import mapmill as mr
+from mapmill.columns import values
+
+
+def yielding(keys, items):
+    return repr(list(mr.test(mr.Step(mr.batch(lambda *_: [(keys, items)])), ["x"]).pairs()))
+
+
+@mr.batch
+def rows(source, batch):
+    yield None, batch
+
+
+def test_arrays_reach_a_builtin_without_becoming_objects(monkeypatch):
+    @mr.batch
+    def mapper(source, batch):
+        yield pc.list_flatten(pc.split_pattern(batch["line"], " ")), 1
+
+    decoded, decode = [], values.decode
+    monkeypatch.setattr(
+        values, "decode", lambda column: decoded.append(len(column)) or decode(column)
+    )
+    found = pairs_of(
+        mr.Step(mapper, reducer=mr.sum), write("in", "a b\r\né a\n" * 5000), split_bytes=20_000
+    )
+    assert found == [("a", 10_000), ("b", 5000), ("é", 5000)] and max(decoded) <= 3
+
+
+@pytest.mark.parametrize(
+    "keys, items, expected",
+    [
+        (np.array([1, 2], "i2"), np.array([0.5, 1], "f4"), [(1, 0.5), (2, 1.0)]),
+        (np.array(["a", "b"]), [[1], {2}], [("a", [1]), ("b", {2})]),
+        (pa.array(["a", None]), pa.array([None, 1]), [("a", None), (None, 1)]),
+        (
+            pa.array(["x", "a", "a"]).dictionary_encode()[1:],
+            np.array([True, False]),
+            [("a", True), ("a", False)],
+        ),
+        (pa.chunked_array([[1], [2]]), np.array([2**63, 1], "u8"), [(1, 2**63), (2, 1)]),
+        ((pa.array([b"a"]), 7), (np.arange(1), "x"), [((b"a", 7), (0, "x"))]),
+        ("all", np.arange(4).reshape(2, 2), [("all", np.array([0, 1])), ("all", np.array([2, 3]))]),
+        ("total", pc.sum(pa.array([1, 2])), [("total", 3)]),
+        (np.arange(2), np.ma.array([1, 2], mask=[0, 1]), [(0, 1), (1, None)]),
+        ([], [], []),
+    ],
+)
+def test_what_a_batch_mapper_may_yield(keys, items, expected):
+    assert yielding(keys, items) == repr(expected)
+
+
+def test_arrays_of_unequal_length_are_an_error():
+    with pytest.raises(mr.JobFailed, match="equally long"):
+        yielding([1, 2], [1])
+
+
+def test_an_array_is_what_it_was_when_yielded():
+    @mr.batch
+    def mapper(source, batch):
+        numbers = np.zeros(1, np.int64)
+        for _ in range(2):
+            numbers += 1
+            yield numbers, pa.array(numbers)
+
+    assert list(mr.test(mr.Step(mapper), ["x"]).pairs()) == [(1, 1), (2, 2)]
+
+
+def test_the_columns_of_each_format():
+    pq.write_table(pa.table({"a": [1]}), "in.parquet")
+    paths = [
+        write("in.txt", "x"),
+        write("in.csv", "a\n1"),
+        write("in.jsonl", '{"a":1}\n{"b":"x"}\n'),
+        "in.parquet",
+    ]
+    assert [row for _, row in pairs_of(mr.Step(rows), paths)] == [
+        {"line": "x"},
+        {"a": "1"},
+        {"a": 1, "b": None},
+        {"a": None, "b": "x"},
+        {"a": 1},
+    ]
+    after_step = mr.Job(mr.Step(lambda *_: [("k", [1])]), mr.Step(rows))
+    assert pairs_of(after_step, "in.txt") == [(None, {"key": "k", "value": [1]})]
+
+
+@mr.batch
+def integers(source, batch):
+    mr.increment("rows", len(batch))
+    yield pc.cast(batch["line"], pa.int64()), 1
+
+
+def test_a_failing_batch_is_traced_to_its_record():
+    with pytest.raises(mr.JobFailed, match="in:701\n  record: oops"):
+        pairs_of(mr.Step(integers), write("in", "1\n" * 700 + "oops\n" + "1\n" * 99))
+
+
+def test_only_the_bad_records_of_a_batch_are_skipped():
+    path = write("in", b"1\noops\n2\n\xff\n3\n")
+    result = mr.run(mr.Step(integers), path, skip_bad_records=2)
+    assert [key for key, _ in result.pairs()] == [1, 2, 3] and result.counters == {"rows": 3}
+    assert sorted(entry["line"] for entry in result.rejected()) == [2, 4]

@@ -1,0 +1,72 @@
+"""The manual's commands run, and its references are whole."""
+
+import inspect
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+from support import ROOT, cli, write
+
+import mapmill
+from mapmill.cli.main import mr
+
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")]
+
+
+def shell(command):
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    options = {"shell": True, "text": True, "stdout": subprocess.PIPE, "check": True}
+    return subprocess.run(command, env={**os.environ, "PATH": path}, **options).stdout
+
+
+def follow(page):
+    """Save each file that a page says to, and compare each command's output. Count the commands."""
+    commands = 0
+    for prose, language, block in re.findall(r"(.*?)```(\w+)\n(.*?)```", page.read_text(), re.S):
+        if saved := re.search(r"as\s+`([\w.]+)`:\s*$", prose):
+            write(saved[1], block)
+        elif language == "console":
+            for command, expected in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.M):
+                assert shell(command) == expected
+                commands += 1
+    return commands
+
+
+def test_the_tutorial():
+    assert follow(ROOT / "docs/tutorial.md") == 8
+
+
+def test_the_readme():
+    os.symlink(ROOT / "examples", "examples")
+    assert follow(ROOT / "README.md") == 2
+    demo = subprocess.check_output(["make", "-nsC", ROOT, "demo"], text=True)
+    for command in re.findall(r"^\.venv/bin/mr (.*)", demo, re.M):
+        shown = cli(*shlex.split(command)).stdout
+    assert re.match(r"the +\d+ +█+\n", shown)
+
+
+def test_the_batch_example():
+    write("job.py", re.search(r"```python\n(.*?)```", (ROOT / "docs/jobs.md").read_text(), re.S)[1])
+    assert cli("run", "job.py", "-", input="a b a").stdout == "a\t2\nb\t1\n"
+
+
+def test_every_option_and_name_is_documented():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    options = [
+        name for command in mr.commands.values() for each in command.params for name in each.opts
+    ]
+    names = [f"`{name}" for name in options if name.startswith("-")]
+    names += [name for name in mapmill.__all__ if not name.startswith("_")]
+    names += inspect.signature(mapmill.run).parameters
+    assert [name for name in names if name not in manual] == []
+
+
+def test_links_lead_somewhere():
+    links = [
+        page.parent / link
+        for page in PAGES
+        for link in re.findall(r"\]\(([^)#]+)", page.read_text())
+    ]
+    assert links and [link for link in links if not link.exists()] == []

@@ -1,0 +1,127 @@
+import collections
+import enum
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import key_order, listed, pairs_of, run_inline, write
+
+import mapmill as mr
+from mapmill.columns import values
+from mapmill.keys.ordinals import hash_partitions
+
+Tagged = collections.namedtuple("Tagged", "tag number")
+
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+
+@pytest.fixture(params=["plain", "combiner", "spill", "combiner and spill"])
+def grouped(request):
+    """Groups what several files yield."""
+
+    def run(*files, reducer=listed, **step):
+        paths = [write(f"in/{at}.txt", f"{at}\n") for at in range(len(files))]
+        if "combiner" in request.param and reducer is listed:
+            step["combiner"] = lambda key, items: [(key, item) for item in items]
+        job = mr.Step(lambda _, line: files[int(line)], reducer=reducer, reducers=3, **step)
+        found = pairs_of(job, paths, buffer_bytes=1 if "spill" in request.param else 1 << 22)
+        return repr(
+            found if step.get("total_order") else sorted(found, key=lambda pair: key_order(pair[0]))
+        )
+
+    return run
+
+
+def test_none_and_tuples_with_none_meet_across_files(grouped):
+    files = [[("k", at), (None, at), (("k", None), at)] for at in range(4)]
+    assert grouped(*files) == repr([(key, [0, 1, 2, 3]) for key in (None, "k", ("k", None))])
+
+
+def test_all_nans_are_one_key(grouped):
+    assert grouped([(math.nan, 0)], [(3.5, 1)], [(-math.nan, 2)]) == "[(3.5, [1]), (nan, [0, 2])]"
+
+
+def test_equal_numbers_are_one_key_spelt_as_it_came_first(grouped):
+    files = [[(key, at)] for at, key in enumerate([1, 1.0, True, 0.0, -0.0])]
+    assert grouped(*files) == "[(0.0, [3, 4]), (1, [0, 1, 2])]"
+
+
+def test_types_arrive_as_they_were(grouped):
+    assert grouped([(("u", 7), {5: (1, 2)})]) == "[(('u', 7), [{5: (1, 2)}])]"
+    assert grouped([("k", Tagged("a", 1)), ("k", np.float32(1.5))]) == repr(
+        [("k", [Tagged("a", 1), np.float32(1.5)])]
+    )
+
+
+def test_big_integers_do_not_wrap(grouped):
+    assert grouped([(2**70, 2**63)], [(2**70, 2**63)], reducer=mr.sum) == repr([(2**70, 2**64)])
+    assert grouped([("k", 2**62)] * 4, reducer=mr.sum) == repr([("k", 2**64)])
+
+
+def test_a_value_is_what_it_was_when_yielded(grouped):
+    def growing(box):
+        items = [1]
+        yield "k", box(items)
+        items.append(2)
+        yield "k", box(items)
+
+    assert grouped(growing(lambda items: items)) == "[('k', [[1], [1, 2]])]"
+    assert grouped(growing(lambda items: (items,))) == "[('k', [([1],), ([1, 2],)])]"
+
+
+def test_numbers_sort_by_value(grouped):
+    found = grouped(*[[(key, 0)] for key in (10, -3, 9, 2.5)], total_order=True)
+    assert found == repr([(key, [0]) for key in (-3, 2.5, 9, 10)])
+
+
+def test_numpy_scalars_and_subclasses_count_as_their_plain_value(grouped):
+    keys = [np.int64(1), 1, Colour.RED, np.float32(1), np.str_("a"), "a", Tagged("a", 1), ("a", 1)]
+    found = grouped(*[[(key, at)] for at, key in enumerate(keys)])
+    assert found == "[(1, [0, 1, 2, 3]), ('a', [4, 5]), (('a', 1), [6, 7])]"
+
+
+@pytest.mark.parametrize("key", [[1], {"a": 1}, frozenset(), ("a", [1]), 1j, Path("a")], ids=repr)
+def test_any_other_key_is_an_error(key):
+    with pytest.raises(mr.JobFailed, match="a key must be None, bool, int"):
+        mr.test(mr.Step(lambda *_: [(key, 1)], reducer=mr.sum), ["x"])
+
+
+def test_a_shuffle_of_text_and_number_keys_is_noted():
+    mixed = mr.test(mr.Step(lambda _, key: [(key, 1)], reducer=mr.sum), ["42", 42])
+    assert "mix number and str" in mixed.summary.notes[0]
+    assert mr.test(mr.Step(lambda _, key: [(key, 1)], reducer=mr.sum), [1, 2.5]).summary.notes == []
+
+
+def test_the_partition_hash_never_changes():
+    keys = values.encode(["a", 1, 2.5, None, b"a", ("a", 1), 2**70])
+    assert hash_partitions(keys, 1000).tolist() == [712, 581, 481, 715, 474, 594, 335]
+
+
+def test_a_partitioner_chooses_the_part():
+    step = mr.Step(
+        lambda _, line: [(int(line), None)], partitioner=lambda key, n: key % n, reducers=2
+    )
+    run_inline(step, write("in.txt", "3\n2\n1\n4\n"), "out")
+    assert [Path(f"out/part-0000{at}.txt").read_text() for at in (0, 1)] == ["2\n4\n", "1\n3\n"]
+
+
+@pytest.mark.parametrize("number", [-1, 2, 0.5, None])
+def test_a_partitioner_out_of_range_is_an_error(number):
+    with pytest.raises(mr.JobFailed, match="expected a number from 0 to 1"):
+        mr.test(mr.Step(partitioner=lambda key, n: number, reducers=2), ["x"])
+
+
+def test_total_order_spreads_keys_evenly():
+    path = write("in.txt", "".join(f"{at * 7919 % 20_000:05}\n" for at in range(20_000)))
+    run_inline(
+        mr.Step(lambda _, line: [(line, None)], total_order=True),
+        path,
+        "out",
+        reducers=4,
+        split_bytes=20_000,
+    )
+    sizes = [len(part.read_text().split()) for part in sorted(Path("out").glob("part-*"))]
+    assert len(sizes) == 4 and all(3500 < size < 6500 for size in sizes)

@@ -1,0 +1,181 @@
+"""Whole runs against the in-memory MapReduce. Comparing reprs tells 1 from 1.0 and True."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import key_order, listed, pairs_of, reference, write
+
+import mapmill as mr
+
+
+@dataclass(frozen=True)
+class Point:
+    x: int
+
+
+EDGES = [0, 1, True, False, 1.0, -0.0, math.nan, math.inf, 2**53, 2**53 + 1, float(2**53)]
+EDGES += [2**63 - 1, 2**63, float(2**63), -(2**63), -(2**63) - 1, 2**70, float(2**70), 10**400]
+EDGES += ["", "\0", "a", "a\0", "a\0b", "é", "\ud800", "\U0001f600", "x" * 300, b"", b"\xff", b"a"]
+scalars = st.one_of(
+    st.sampled_from([None, *EDGES]),
+    st.integers(),
+    st.floats(),
+    st.text(max_size=4),
+    st.binary(max_size=3),
+)
+any_keys = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3).map(tuple), max_leaves=5)
+key_kinds = st.sampled_from(
+    [
+        any_keys,
+        st.text("abc", max_size=3),
+        st.integers(-5, 5),
+        st.tuples(st.text("ab", max_size=1), st.integers(0, 2)),
+    ]
+)
+any_values = st.recursive(
+    scalars | st.builds(Point, st.integers()),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.lists(inner, max_size=3).map(tuple)
+        | st.dictionaries(st.integers(), inner, max_size=2)
+    ),
+    max_leaves=5,
+)
+value_kinds = st.sampled_from(
+    [any_values, st.just(1), st.integers(), st.tuples(st.text(), st.floats())]
+)
+layouts = st.fixed_dictionaries(
+    {
+        "split_bytes": st.sampled_from([None, 7, 40, 200]),
+        "reducers": st.sampled_from([None, 2, 3, 7]),
+        "buffer_bytes": st.sampled_from([1, 300, 3000, 1 << 22]),
+    }
+)
+
+
+@st.composite
+def datasets(draw, values=None):
+    keys = draw(st.lists(draw(key_kinds), min_size=1, max_size=12))
+    items = draw(st.lists(draw(value_kinds) if values is None else values, min_size=1, max_size=12))
+    choose = draw(st.randoms(use_true_random=True)).choice
+    return [(choose(keys), choose(items)) for _ in range(draw(st.sampled_from([0, 3, 30, 150])))]
+
+
+def replay(pairs):
+    """An input file, and a mapper that turns it into these pairs."""
+    path = write("in.txt", "".join(f"{at}\n" for at in range(len(pairs))))
+    return path, lambda source, line: [pairs[int(line)]]
+
+
+def run(pairs, layout, **step):
+    path, mapper = replay(pairs)
+    return pairs_of(mr.Step(mapper, **step), path, **layout)
+
+
+def by_key(pairs):
+    return sorted(pairs, key=lambda pair: key_order(pair[0]))
+
+
+@given(datasets(), layouts)
+def test_groups_have_the_first_spelling_and_values_in_input_order(pairs, layout):
+    assert repr(by_key(run(pairs, layout, reducer=listed))) == repr(reference(pairs, listed))
+
+
+@given(datasets(), layouts, st.booleans())
+def test_total_order_holds_across_parts(pairs, layout, descending):
+    found = run(pairs, layout, reducer=listed, total_order=True, descending=descending)
+    assert repr(found) == repr(reference(pairs, listed, descending))
+
+
+@given(datasets(), layouts)
+def test_a_step_without_a_shuffle_keeps_input_order(pairs, layout):
+    assert repr(run(pairs, layout)) == repr(pairs)
+
+
+@given(datasets(), layouts, st.booleans())
+def test_a_combiner_changes_nothing(pairs, layout, total_order):
+    def concatenate(key, lists):
+        yield key, [item for each in lists for item in each]
+
+    boxed = [(key, [value]) for key, value in pairs]
+    found = run(boxed, layout, combiner=concatenate, reducer=concatenate, total_order=total_order)
+    assert repr(by_key(found)) == repr(reference(pairs, listed))
+
+
+PLAIN = {
+    mr.sum: lambda values: [sum(values)],
+    mr.count: lambda values: [len(values)],
+    mr.min: lambda values: [min(values)],
+    mr.max: lambda values: [max(values)],
+    mr.mean: lambda values: [sum(values) / len(values)],
+    mr.distinct: lambda values: list(dict.fromkeys(values)),
+    mr.top(3): lambda values: sorted(values, reverse=True)[:3],
+}
+# Eighths add up exactly, in any order.
+eighths = st.integers(-80, 80).map(lambda count: count / 8)
+numbers = st.sampled_from(
+    [
+        st.integers(-9, 9),
+        st.integers(-(2**63), 2**64),
+        eighths,
+        st.booleans(),
+        eighths | st.integers(-9, 9),
+    ]
+)
+
+
+@pytest.mark.parametrize("builtin", PLAIN, ids=repr)
+@settings(max_examples=settings.default.max_examples // 2)
+@given(numbers.flatmap(datasets), layouts)
+def test_builtins_give_what_plain_python_does(builtin, pairs, layout):
+    expected = reference(
+        pairs, lambda key, values: [(key, v) for v in PLAIN[builtin](list(values))]
+    )
+    assert repr(by_key(run(pairs, layout, reducer=builtin))) == repr(expected)
+
+
+@pytest.mark.parametrize("builtin", [mr.min, mr.max], ids=repr)
+@given(datasets(st.sampled_from([math.nan, 0.0, -0.0, 1.0, -1.0])), layouts)
+def test_min_and_max_follow_python_on_nan_and_signed_zero(builtin, pairs, layout):
+    expected = reference(pairs, lambda key, values: [(key, *PLAIN[builtin](values))])
+    assert repr(by_key(run(pairs, layout, reducer=builtin))) == repr(expected)
+
+
+@given(datasets(st.tuples(st.integers(0, 3), st.integers())), layouts, st.booleans())
+def test_sort_values_is_stable(pairs, layout, whole):
+    order = None if whole else (lambda value: -value[0])
+    expected = reference(pairs, lambda key, values: [(key, sorted(values, key=order))])
+    found = run(pairs, layout, reducer=listed, sort_values=order or True)
+    assert repr(by_key(found)) == repr(expected)
+
+
+@settings(max_examples=6)
+@given(datasets(), st.sampled_from(["2KB", "1GB"]), st.sampled_from([20, None]), st.integers(1, 4))
+def test_worker_processes_give_the_same_answer(pairs, memory, split_size, reducers):
+    pairs = [(key, repr(value)) for key, value in pairs]
+    path, mapper = replay(pairs)
+    step = mr.Step(mapper, reducer=lambda key, values: [(key, list(values))])
+    result = mr.run(step, path, memory=memory, split_size=split_size, reducers=reducers)
+    assert repr(by_key(result.pairs())) == repr(reference(pairs, listed))
+
+
+@pytest.mark.parametrize("step", [{"sort_values": True}, {"reducer": mr.distinct}], ids=str)
+def test_one_key_far_larger_than_the_buffer_is_merged_in_several_passes(step):
+    values = [at * 7919 % 3001 for at in range(6000)]
+    found = run([("hot", value) for value in values], {"buffer_bytes": 4000}, **step)
+    expected = sorted(values) if "sort_values" in step else list(dict.fromkeys(values))
+    assert [value for _, value in found] == expected
+
+
+def test_pairs_that_change_shape_midway_keep_their_order_and_types():
+    shapes = [
+        lambda n: ("k", 1),
+        lambda n: ("k" * 200, n),
+        lambda n: (n, (n, "v")),
+        lambda n: ((n, None), [n]),
+    ]
+    pairs = [shapes[n // 5000 if n % 97 else 3 - n // 5000](n) for n in range(20_000)]
+    assert repr(run(pairs, {})) == repr(pairs)
