@@ -19,6 +19,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 bench: .venv/bench.installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Needs uv. Pins every package that the targets above install.

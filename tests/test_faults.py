@@ -87,7 +87,7 @@ def test_a_key_that_kills_the_interpreter_is_named():
     step = mr.Step(
         lambda _, line: [(line, 1)], reducer=lambda key, _: os._exit(3) if key == "b" else None
     )
-    with pytest.raises(mr.JobFailed, match="status 3(.|\n)*key: +'b'"):
+    with pytest.raises(mr.JobFailed, match=r"status 3(.|\n)*key: +'b'"):
         mr.run(step, write("in", "a\nb\nc\n"), max_attempts=2, skip_bad_records=5)
 
 

@@ -7,8 +7,9 @@ import json
 import os
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
+import msgspec
 import numpy as np
 
 from mapmill.spec.errors import BadValue
@@ -46,6 +47,26 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
 ).encode
+
+
+def _refuse_float(text: str) -> NoReturn:
+    raise ValueError(text)
+
+
+_decode_lines = msgspec.json.Decoder(float_hook=_refuse_float).decode_lines
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+def to_json_lines_quickly(items: list[Any]) -> bytes | None:
+    """Several times as fast, for values that read back equal and hold no float.
+
+    msgspec would write NaN as null and bytes as base64, and spells floats in its own way.
+    """
+    try:
+        data = _encode_lines(items)
+        return data if _decode_lines(data) == items else None
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+        return None
 
 
 def to_json(items: Sequence[Any]) -> list[str]:

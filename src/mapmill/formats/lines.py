@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mapmill.columns import arrays
 from mapmill.formats.records import BLANK, BadRecord, Reading, Records
@@ -30,7 +32,7 @@ def _lines(reading: Reading, split: Split, as_table: bool) -> Iterator[Records]:
         data = with_line_feeds(chunk)
         data = data if data.endswith(b"\n") else data + b"\n"
         if as_table and (data.isascii() or _is_utf8(data)):
-            lines, sound = arrays.from_terminated(data, b"\n").cast(pa.string()), True
+            lines, sound = _line_array(data), True
             items = pa.RecordBatch.from_arrays([lines], ["line"])
         else:
             decoded, sound = decode(data, reading)
@@ -39,6 +41,11 @@ def _lines(reading: Reading, split: Split, as_table: bool) -> Iterator[Records]:
         records = Records(split.source, items, partial(_line_place, text, text.seen, lines))
         text.seen += len(lines)
         yield records if sound else records.sift(partial(require_decoded, reading=reading), reading)
+
+
+def _line_array(data: bytes) -> arrays.Column:
+    whole = arrays.from_offsets(data, np.array([0, len(data) - 1]), arrays.STR)
+    return pc.split_pattern(whole.cast(pa.string()), "\n").values
 
 
 def _is_utf8(data: bytes) -> bool:

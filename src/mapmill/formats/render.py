@@ -10,7 +10,7 @@ import numpy as np
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.json_text import TEXTUAL, as_text, to_json
+from mapmill.formats.json_text import TEXTUAL, as_text, to_json, to_json_lines_quickly
 from mapmill.spec.errors import BadValue
 
 _LINE_ENDS = "\n\r"
@@ -34,7 +34,16 @@ def _json(column: Column) -> Column:
     if column.type == arrays.STR and not _holds_any(column, '"\\'):  # noqa: SIM102
         if arrays.data_of(column).min(initial=0x20) >= 0x20:
             return arrays.join(b'"', column, b'"')
-    return _strings(to_json(values.decode(column)))
+    if values.is_tuples(column):
+        parts = [part for field in values.fields(column) for part in (b",", _json(field))]
+        return arrays.join(b"[", *parts[1:], b"]")
+    return _json_of(values.decode(column))
+
+
+def _json_of(items: list[Any]) -> Column:
+    if data := to_json_lines_quickly(items):
+        return arrays.from_terminated(data, b"\n")
+    return _strings(to_json(items))
 
 
 def _texts(items: Sequence[Any], breaking: str) -> list[str]:
@@ -52,7 +61,10 @@ def _cells(column: Column, breaking: str) -> Column:
         return column
     if column.type in (arrays.INT, arrays.BOOL, arrays.FLOAT) or values.is_tuples(column):
         return _json(column)
-    return _strings(_texts(values.decode(column), breaking))
+    items = values.decode(column)
+    if set(map(type, items)) <= {list, dict, tuple}:
+        return _json_of(items)
+    return _strings(_texts(items, breaking))
 
 
 def _nones(column: Column) -> arrays.Numbers:

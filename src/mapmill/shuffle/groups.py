@@ -15,6 +15,10 @@ from mapmill.keys.sort import sort_ordinals
 ROW_OVERHEAD_BYTES = 16
 
 
+def weigh(*columns: Column) -> int:
+    return sum(int(column.nbytes) + ROW_OVERHEAD_BYTES * len(column) for column in columns)
+
+
 @dataclass(slots=True)
 class Groups:
     """Keys, each with one or more values: those in `offsets[i]:offsets[i + 1]` belong to key i."""
@@ -28,8 +32,7 @@ class Groups:
 
     @property
     def weight_bytes(self) -> int:
-        rows = len(self.keys) + len(self.values)
-        return int(self.keys.nbytes + self.values.nbytes + ROW_OVERHEAD_BYTES * rows)
+        return weigh(self.keys, self.values)
 
     @property
     def one_value_each(self) -> bool:
@@ -97,6 +100,18 @@ class Groups:
             yield Groups(self.keys[first:last], offsets, self.values[start:end])
 
 
+def _distinct(keys: Column) -> tuple[Column, Numbers]:
+    """The distinct keys, each spelt as it came first, and each row's number among them."""
+    if keys.type in (arrays.STR, arrays.BYTES, arrays.INT):
+        coded = keys.dictionary_encode()
+        return coded.dictionary, arrays.to_numpy(coded.indices)
+    coded = ordinals(keys).dictionary_encode()
+    codes = arrays.to_numpy(coded.indices)
+    firsts = np.full(len(coded.dictionary), len(codes))
+    np.minimum.at(firsts, codes, np.arange(len(codes)))
+    return arrays.take(keys, firsts), codes
+
+
 @dataclass(slots=True)
 class Coded:
     """Values in their original order, each with the number of its key among the distinct keys."""
@@ -107,14 +122,19 @@ class Coded:
 
     @staticmethod
     def of(pairs: Pairs) -> "Coded":
-        if pairs.keys.type in (arrays.STR, arrays.BYTES, arrays.INT):
-            coded = pairs.keys.dictionary_encode()
-            return Coded(coded.dictionary, arrays.to_numpy(coded.indices), pairs.values)
-        coded = ordinals(pairs.keys).dictionary_encode()
-        codes = arrays.to_numpy(coded.indices)
-        firsts = np.full(len(coded.dictionary), len(codes))
-        np.minimum.at(firsts, codes, np.arange(len(codes)))
-        return Coded(arrays.take(pairs.keys, firsts), codes, pairs.values)
+        return Coded(*_distinct(pairs.keys), pairs.values)
+
+    @staticmethod
+    def merge(parts: Sequence["Coded"]) -> "Coded":
+        """Parts that were coded apart, as one. Within a part, a key may stand more than once."""
+        keys, renumbered = _distinct(values.concat([part.keys for part in parts]))
+        starts = arrays.starts_from(np.array([len(part.keys) for part in parts]))
+        codes = [renumbered[start:][part.codes] for start, part in zip(starts, parts, strict=False)]
+        return Coded(keys, np.concatenate(codes), values.concat([part.values for part in parts]))
+
+    @property
+    def weight_bytes(self) -> int:
+        return weigh(self.keys, self.values)
 
     def reorder_keys(self, order: Numbers) -> "Coded":
         return Coded(arrays.take(self.keys, order), arrays.inverse(order)[self.codes], self.values)

@@ -6,6 +6,7 @@ partition's blocks, read in file order, therefore give each key's values in inpu
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -14,10 +15,21 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
 from mapmill.keys.ordinals import kinds_of
-from mapmill.shuffle.groups import ROW_OVERHEAD_BYTES, Coded, Groups
+from mapmill.shuffle.groups import Coded, Groups, weigh
 from mapmill.shuffle.limits import Limits
 from mapmill.shuffle.ranges import RangeIndex
 from mapmill.spec.tasks import Written
+from mapmill.spec.units import MB
+
+# Measured: hashing this much at a time costs half as much a row as hashing a full buffer.
+_CACHED_BYTES = 24 * MB
+
+
+class Combining(Protocol):
+    def fold(self, coded: Coded) -> Coded | None:
+        """Combine without making Python objects, if that is possible."""
+
+    def combine(self, coded: Coded) -> Coded: ...
 
 
 @dataclass
@@ -33,20 +45,25 @@ class ShuffleWriter:
         self,
         file: BlockWriter,
         partitioning: Partitioning,
-        combine: Callable[[Coded], Coded] | None,
+        combiner: Combining | None,
         limits: Limits,
     ) -> None:
         self._file, self._partitioning = file, partitioning
-        self._combine, self._limits = combine, limits
-        self._buffer: list[Pairs] = []
-        self._buffered_bytes = self._written_pairs = 0
+        self._combiner, self._limits = combiner, limits
+        self._fresh: list[Pairs] = []
+        self._buffer: list[Coded] = []
+        self._fresh_bytes = self._buffered_bytes = self._written_pairs = 0
+        self._sorts_only = not partitioning.assign and not combiner
+        self._keys_repeat = not self._sorts_only
         self._ranges = RangeIndex(partitioning.descending)
         self.key_kinds: set[str] = set()
 
     def add(self, pairs: Pairs) -> None:
-        self._buffer.append(pairs)
-        self._buffered_bytes += pairs.nbytes + ROW_OVERHEAD_BYTES * len(pairs)
-        if self._buffered_bytes >= self._limits.buffer_bytes:
+        self._fresh.append(pairs)
+        self._fresh_bytes += weigh(pairs.keys, pairs.values)
+        if self._fresh_bytes >= min(_CACHED_BYTES, self._limits.buffer_bytes):
+            self._buffer_fresh()
+        if self._buffered_bytes + self._fresh_bytes >= self._limits.buffer_bytes:
             self._write_run()
 
     def commit(self) -> Written:
@@ -55,21 +72,35 @@ class ShuffleWriter:
             self._ranges.write(self._file)
         return self._file.commit(self._written_pairs)
 
-    def _drain(self) -> Pairs:
+    def _buffer_fresh(self, last: bool = False) -> None:
+        """Hash keys while their table fits the CPU's cache, as long as that thins them out."""
+        pairs, self._fresh, self._fresh_bytes = Pairs.concat(self._fresh), [], 0
+        if self._keys_repeat and not last:
+            coded = Coded.of(pairs)
+            self._keys_repeat = 2 * len(coded.keys) <= len(pairs)
+            coded = (self._combiner and self._combiner.fold(coded)) or coded
+        else:
+            coded = Coded(pairs.keys, np.arange(len(pairs), dtype=np.int32), pairs.values)
+        self._buffer.append(coded)
+        self._buffered_bytes += coded.weight_bytes
+
+    def _drain(self) -> list[Coded]:
         buffer, self._buffer, self._buffered_bytes = self._buffer, [], 0
-        return Pairs.concat(buffer)
+        return buffer
 
     def _write_run(self) -> None:
+        if self._fresh:
+            self._buffer_fresh(last=True)
         if not self._buffer:
             return
         assign = self._partitioning.assign
-        if not assign and not self._combine:
-            pairs = self._drain()
+        if self._sorts_only:
+            pairs = Pairs.concat([Pairs(part.keys, part.values) for part in self._drain()])
             self._write_ranges(Groups(pairs.keys, np.arange(len(pairs) + 1), pairs.values))
             return
-        coded = Coded.of(self._drain())
-        if self._combine:
-            coded = self._combine(coded)
+        coded = Coded.merge(self._drain())
+        if self._combiner:
+            coded = self._combiner.fold(coded) or self._combiner.combine(coded)
         if not len(coded.keys):
             return
         if assign:

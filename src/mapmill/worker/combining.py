@@ -50,12 +50,15 @@ class Combiner:
                 )
             yield number, value
 
-    def __call__(self, coded: Coded) -> Coded:
+    def fold(self, coded: Coded) -> Coded | None:
         keys = coded.keys
-        if self._builtin:
-            folded = folds.combine(self._builtin, coded.values, coded.codes, len(keys))
-            if folded is not None:
-                return Coded(keys, np.arange(len(keys)), folded)
+        folded = self._builtin and folds.combine(
+            self._builtin, coded.values, coded.codes, len(keys)
+        )
+        return None if folded is None else Coded(keys, np.arange(len(keys)), folded)
+
+    def combine(self, coded: Coded) -> Coded:
+        keys = coded.keys
         self._numbers = count()
         for item in whole_keys(coded.to_groups().cut(self._batch_bytes)):
             deliver_item(item, self._caller.call_each)

@@ -135,7 +135,10 @@ class _Source:
 
     def text(self) -> str:
         columns = [f"column{at}" for at in range(len(self.leaves))]
-        lines = [f"def take(pairs, misfit, room, {', '.join(columns)}):", " for pair in pairs:"]
+        # Defaults are local variables, which are quicker to reach than globals and built-ins.
+        bound = [f"{name}={name}" for name in (*self.names, "type", "len", "tuple", "str", "int")]
+        lines = [f"def take(pairs, misfit, room, {', '.join(columns + bound)}):"]
+        lines.append(" for pair in pairs:")
         lines.append("  if type(pair) is tuple:")
         indent = "   "
         for unpackings, checks in self.levels:
