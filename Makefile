@@ -3,20 +3,27 @@ BIN := .venv/bin
 # Arguments for the benchmark, as in: make bench ARGS="sort --runs 1"
 ARGS ?=
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test lint services bench lock
 
 demo: .venv/base.installed
 	$(BIN)/mr run examples/wordcount.py examples/data/books -o out --overwrite
 	$(BIN)/mr results out
 
+# More processes than a small machine has cores, since the fault tests mostly wait.
 test: .venv/dev.installed
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n 4 -rs
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The real services that some tests need, on Debian or Ubuntu. Needs root.
+services:
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+		ceph-mon ceph-osd radosgw iproute2 openssl procps
 
 bench: .venv/bench.installed
 	$(BIN)/python -m compileall -q src

@@ -1,5 +1,9 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
+from services import bucket, hosts, s3_server  # noqa: F401
+from support import Processes
 
 settings.register_profile(
     "seeded",
@@ -16,3 +20,22 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def start():
+    """Starts `mr` commands in the background, and kills those that a test leaves running."""
+    with Processes() as processes:
+        yield processes.start
+
+
+def pytest_configure():
+    # No test may use the developer's own token or AWS account, or ask a metadata service.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "MAPMILL_TOKEN"))]:
+        del os.environ[name]
+    os.environ.update(
+        MAPMILL_TOKEN="test-token",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    )

@@ -1,18 +1,21 @@
 """Ways to run a job from a test, and the in-memory MapReduce that runs are compared with."""
 
 import os
+import random
+import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from mapmill.client.inline import InlineExecutor
 from mapmill.client.stored import Stored
 from mapmill.job.namespace import as_job
-from mapmill.runner import run as runner
 from mapmill.runner.options import Options
+from mapmill.runner.run import Run
 from mapmill.spec.job import JobCode
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -47,11 +50,49 @@ def cli(*arguments, status=0, **options):
     return done
 
 
+class Command(subprocess.Popen):
+    def errors(self):
+        return Path(self.log).read_text()
+
+    def finish(self, status=0):
+        assert self.wait(200) == status, self.errors()
+        return self.errors()
+
+
+class Processes(ExitStack):
+    def start(self, *arguments, prefix=(), program=MR, **options):
+        descriptor, log = tempfile.mkstemp(prefix=".log-", dir=os.getcwd())
+        with open(descriptor) as sink:
+            command = Command(
+                [*prefix, *program, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+                **options,
+            )
+        command.log = log
+        self.callback(command.wait)
+        self.callback(command.kill)
+        return command
+
+
+def free_port():
+    """Below the range that outgoing connections take ports from, so it stays free for a restart."""
+    while True:
+        with (
+            suppress(OSError),
+            socket.create_server(
+                ("127.0.0.1", random.SystemRandom().randrange(12_000, 30_000))
+            ) as bound,
+        ):
+            return bound.getsockname()[1]
+
+
 def run_inline(job, inputs, output, buffer_bytes=1 << 22, **options):
     """The whole runner and task body, without the cost of starting processes."""
     executor = InlineExecutor(as_job(job), buffer_bytes)
     inputs = [inputs] if isinstance(inputs, str) else inputs
-    return runner.run(JobCode(), inputs, Options(str(output), **options), executor)[0]
+    return Run(JobCode(), inputs, Options(str(output), **options)).on(executor)[0]
 
 
 def pairs_of(job, inputs, **options):

@@ -113,3 +113,16 @@ def test_in_a_jupyter_kernel_with_lambdas_and_a_progress_bar(tmp_path, monkeypat
     assert [row.split()[:3] for row in shown["update_display_data"].splitlines()] == [
         [stage, "━" * 20, "100%"] for stage in ("map", "reduce")
     ]
+
+
+def test_each_job_tested_in_one_process_gets_its_own_modules():
+    for number in (1, 2):
+        write(f"j{number}/helper.py", f"N = {number}")
+        path = job_file("import helper\ndef mapper(k, v): yield helper.N, v", f"j{number}/job.py")
+        assert list(mr.test(path, [0]).pairs()) == [(number, 0)]
+
+
+def test_an_earlier_result_is_utf8_whatever_the_encoding():
+    first = mr.run(mr.Step(lambda *_: [(None, "é")]), "in.txt", "out")
+    second = mr.run(mr.Step(), [first, write("latin", b"\xe9")], encoding="latin-1")
+    assert [line for _, line in second.pairs()] == ["é", "é"]

@@ -107,3 +107,23 @@ def test_only_the_bad_records_of_a_batch_are_skipped():
     result = mr.run(mr.Step(integers), path, skip_bad_records=2)
     assert [key for key, _ in result.pairs()] == [1, 2, 3] and result.counters == {"rows": 3}
     assert sorted(entry["line"] for entry in result.rejected()) == [2, 4]
+
+
+@pytest.mark.parametrize("first, second", [(1.5, True), (1, "1"), ("x", b"y"), (2**53 + 1, 0.5)])
+def test_records_that_arrow_would_alter_make_no_batch(first, second):
+    with pytest.raises(mr.JobFailed, match=r"in 'v'.*without @mr\.batch"):
+        mr.test(mr.Step(rows), [{"v": first}, {"v": second}])
+
+
+def test_halves_of_a_batch_keep_its_columns():
+    step = mr.Step(mr.batch(lambda _, batch: [(batch["k"], pc.divide(batch["v"], batch["d"]))]))
+    path = write(
+        "in.jsonl", '{"k":1,"v":1,"d":1}\n{"k":2,"d":1}\n{"k":3,"v":1,"d":0}\n{"k":4,"d":1}\n'
+    )
+    assert pairs_of(step, path, skip_bad_records=1) == [(1, 1), (2, None), (4, None)]
+
+
+def test_tuples_pass_through_a_batch_mapper():
+    passing = mr.batch(lambda _, batch: [(batch["key"], batch["value"])])
+    job = mr.Job(mr.Step(lambda *_: [(("a", (1, 2.5)), (1, "x"))]), mr.Step(passing))
+    assert list(mr.test(job, [0]).pairs()) == [(("a", (1, 2.5)), (1, "x"))]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -225,3 +226,32 @@ def test_an_output_of_format_version_1_still_opens():
     assert repr(list(Stored.at(str(ROOT / "tests/stored/pairs-v1")).pairs())) == repr(
         [("a", 1), ((1, b"k"), [2.5, None]), (2**70, ("x", True)), (None, {"k": "é"})]
     )
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.tsv"])
+def test_a_table_read_back_has_every_row(output):
+    emit([(None, {"a": "x", "b": "1"}), (None, {"a": None, "b": ""})], output)
+    assert [row for _, row in pairs_of(mr.Step(), output)] == [
+        {"a": "x", "b": "1"},
+        {"a": "", "b": ""},
+    ]
+
+
+@pytest.mark.parametrize("split_bytes", [4, 999])
+def test_parquet_keeps_instants_exactly(split_bytes):
+    east = datetime.timezone(datetime.timedelta(hours=2))
+    instants = [
+        pd.Timestamp(1700000000123456789, tz="UTC"),
+        datetime.datetime(2026, 1, 1, tzinfo=east),
+    ]
+    out = emit([("k", each) for each in instants], "out.parquet", split_bytes=split_bytes)
+    assert pq.read_table(out)["value"].to_pylist() == instants
+    for lossy in ([decimal.Decimal("0.1"), 0.5], [datetime.time(1, tzinfo=east)], [{"\udce9": 1}]):
+        with pytest.raises(mr.JobFailed, match="format cannot hold"):
+            emit([("k", each) for each in lossy], "out.parquet", split_bytes=split_bytes)
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.parquet"])
+def test_dicts_keyed_by_data_are_refused_as_columns(output):
+    with pytest.raises(mr.JobFailed, match="different keys"):
+        emit([(None, {f"w{at}": 1}) for at in range(1200)], output, split_bytes=99_999)

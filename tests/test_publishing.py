@@ -10,7 +10,7 @@ import pytest
 from support import WORDCOUNT, cli, job_file, leftovers, run_inline, tree, write
 
 import mapmill as mr
-from mapmill.runner import publishing
+from mapmill.runner import local_site
 
 COUNT = mr.Step(lambda _, line: [(line, 1)], reducer=mr.sum)
 
@@ -30,7 +30,7 @@ def test_an_existing_output_is_refused(old):
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_overwriting_leaves_only_the_new_parts(old, can_swap, monkeypatch):
     if not can_swap:
-        monkeypatch.setattr(publishing, "exchange", lambda *_: False)
+        monkeypatch.setattr(local_site, "exchange", lambda *_: False)
     os.chmod("out", 0o700)
     run_inline(COUNT, "in", "out/", reducers=1, overwrite=True)
     assert list(tree("out")) == ["_SUCCESS", "part-00000.txt"] and not leftovers()
@@ -43,7 +43,7 @@ def test_the_old_output_comes_back_if_the_new_cannot_be_moved_in(old, monkeypatc
             raise OSError(errno.EIO, "Input/output error")
         real(source, target)
 
-    monkeypatch.setattr(publishing, "exchange", lambda *_: False)
+    monkeypatch.setattr(local_site, "exchange", lambda *_: False)
     monkeypatch.setattr(os, "rename", rename)
     with pytest.raises(mr.JobFailed, match="Input/output error"):
         run_inline(COUNT, "in", "out", overwrite=True)
@@ -135,4 +135,26 @@ def test_a_full_disk_names_the_place_and_keeps_the_old_output(old, role, file):
         "run", job, "in", "-o", "out", "--overwrite", status=1, preexec_fn=limit_files
     ).stderr
     assert "cannot write" in errors and ".out.mapmill" in errors and file in errors
-    assert "Traceback" not in errors and tree("out") == old and not leftovers()
+    assert "Traceback" not in errors and tree("out") == old
+    assert cli("run", job, "in", "-o", "out", "--overwrite", "--resume").stderr.count(
+        "Went on"
+    ) == (role == "reducer")
+
+
+def test_the_list_of_rejects_beside_a_file_is_guarded_like_the_output():
+    listed = run_inline(
+        mr.Step(), write("in.jsonl", "1\nx\n"), "r.jsonl", skip_bad_records=1
+    ).rejected_file
+    assert os.path.basename(listed) == "_r.jsonl.rejected.jsonl"
+    with pytest.raises(mr.UsageError, match="overlaps"):
+        run_inline(mr.Step(), listed, "r.jsonl", overwrite=True)
+    os.remove("r.jsonl")
+    with pytest.raises(mr.UsageError, match="exists"):
+        run_inline(mr.Step(), "in.jsonl", "r.jsonl", skip_bad_records=1)
+    run_inline(mr.Step(), write("in.jsonl", "1\n"), "r.jsonl", overwrite=True)
+    assert not os.path.exists(listed)
+
+
+def test_an_output_given_as_a_side_folder_is_not_replaced(old):
+    with pytest.raises(mr.UsageError, match="overlaps"):
+        run_inline(COUNT, "in", "out", overwrite=True, files={"out": os.path.abspath("out")})

@@ -253,9 +253,21 @@ class TestListing:
         with subprocess.Popen("echo c > pipe", shell=True):
             assert cli("run", job, "pipe").stdout == "c\t1\n"
 
-    def test_a_file_replaced_during_the_run_fails_it(self):
-        def replace_second(source, line):
-            os.replace(write("new", "other\n"), "b")
+    @pytest.mark.parametrize("content", ["z\n", "", "longer\n"])
+    def test_a_file_changed_during_the_run_fails_it(self, content):
+        def rewrite_second(source, line):
+            os.utime(write("b", content), (0, 0))
 
-        found = failure([write("a", "x\n"), write("b", "y\n")], mr.Step(replace_second))
+        found = failure([write("a", "x\n"), write("b", "y\n")], mr.Step(rewrite_second))
         assert "changed while the job was running" in found.message
+
+
+def test_zeros_after_a_gzip_file_are_padding():
+    assert records(write("in.gz", gzip.compress(b"a\n") + bytes(512))) == ["a"]
+
+
+def test_parquet_batches_are_sized_by_their_decoded_bytes():
+    pq.write_table(pa.table({"text": ["x" * 100_000] * 200}), "in.parquet")
+    step = mr.Step(mr.batch(lambda _, batch: [("rows", len(batch))]))
+    sizes = [rows for _, rows in pairs_of(step, "in.parquet")]
+    assert sum(sizes) == 200 and max(sizes) == 2

@@ -2,28 +2,33 @@
 
 import pytest
 
+from mapmill.scheduling.effects import Abort, Free, Stop
 from mapmill.scheduling.plan import Planner, Settings
-from mapmill.scheduling.scheduler import Abort, Publish, Scheduler
+from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Source, Splitting, default_reducers
 from mapmill.spec.blob import Blob
-from mapmill.spec.events import BlockCut, Failed, Finished, Lost
+from mapmill.spec.events import BlockCut, Failed, Finished, Lost, Progressed
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.job import InputFile, JobSpec, StepSpec
-from mapmill.spec.tasks import Block, Cut, TaskResult, Written
+from mapmill.spec.tasks import Block, Cut, Read, TaskResult, Written
 from mapmill.spec.units import GB, MB
 
 COUNTED = TaskResult(counters={"n": 1})
 
 
-def mapping(name="in", size=10, max_attempts=None):
+def mapping(name="in", size=10, shuffles=False, **policy):
     """A scheduler at the map stage of a one-step job."""
-    settings = Settings("work", Splitting(2, None, "utf-8"), None, None, "text", False)
-    plan = Planner([InputFile(name, Blob(name, size))], settings).plan()
-    scheduler = Scheduler(plan, "work", max_attempts, 0)
-    scheduler.handle(
-        Finished(scheduler.claim().attempt, TaskResult(job=JobSpec((StepSpec(0, "s"),))))
-    )
+    settings = Settings("work", Splitting(None, "utf-8"), 2, None, "text", False)
+    inputs = [InputFile(name, Blob(name, size))]
+    scheduler = Scheduler(lambda: Planner(inputs, settings).plan(), "work", Policy(**policy), "e")
+    scheduler.start()
+    job = JobSpec((StepSpec(0, "s", shuffles=shuffles),))
+    scheduler.handle(Finished(scheduler.claim(0).attempt, TaskResult(job=job, workers=2)), 0)
     return scheduler
+
+
+def kinds(effects):
+    return [type(effect) for effect in effects]
 
 
 def raised(line, final=False):
@@ -50,38 +55,95 @@ FAULTS = {  # name: (--max-attempts, the faults after the last of which the job 
 def test_a_task_is_given_up_exactly_when_its_tries_are_spent(max_attempts, faults):
     scheduler = mapping(max_attempts=max_attempts)
     aborts = [
-        any(
-            isinstance(effect, Abort)
-            for effect in scheduler.handle(fault(scheduler.claim().attempt))
-        )
-        for fault in faults
+        Abort in kinds(scheduler.handle(fault(scheduler.claim(0).attempt), 0)) for fault in faults
     ]
     assert aborts == [False] * (len(faults) - 1) + [True]
 
 
 def test_late_and_repeated_reports_change_nothing():
     scheduler = mapping()
-    first = scheduler.claim()
-    scheduler.handle(Lost(first.attempt, "died"))
-    second = scheduler.claim()
-    assert scheduler.handle(Finished(first.attempt, COUNTED)) == []
-    [publish] = scheduler.handle(Finished(second.attempt, COUNTED))
-    assert scheduler.handle(Finished(second.attempt, COUNTED)) == []
-    assert isinstance(publish, Publish) and publish.outcome.counters == {"n": 1}
+    first = scheduler.claim(0)
+    scheduler.handle(Lost(first.attempt, "died"), 1)
+    second = scheduler.claim(1)
+    assert scheduler.handle(Finished(first.attempt, COUNTED), 2) == []
+    save, publish = scheduler.handle(Finished(second.attempt, COUNTED), 3)
+    assert scheduler.handle(Finished(second.attempt, COUNTED), 4) == []
+    assert save.entry.attempt == second.attempt and publish.outcome.counters == {"n": 1}
     assert [done.folder for done in publish.outcome.parts] == [second.folder]
+
+
+def test_thirty_seconds_of_silence_lose_a_remote_attempt_and_nothing_else_does():
+    scheduler = mapping(remote=True)
+    attempt = scheduler.claim(0).attempt
+    for now_s in range(10, 10_000, 10):
+        assert scheduler.handle(Progressed(attempt, 0), now_s) == scheduler.tick(now_s + 9) == []
+    assert scheduler.tick(10_019) == [] and scheduler.tick(10_020)[0] == Stop(attempt)
+    local = mapping()
+    local.claim(0)
+    assert local.tick(10_000) == [] and local.claim(10_000) is None
+
+
+def test_a_timeout_fails_the_attempt():
+    scheduler = mapping(task_timeout_s=5, max_attempts=1)
+    scheduler.claim(0)
+    assert scheduler.tick(4) == [] and kinds(scheduler.tick(5)) == [Stop, Free, Abort]
+
+
+def test_an_attempt_without_progress_gets_one_backup_and_the_first_to_finish_counts():
+    scheduler = mapping(remote=True)
+    slow = scheduler.claim(0)
+    scheduler.handle(Progressed(slow.attempt, 0.5), 5)
+    scheduler.tick(14)
+    assert scheduler.claim(14) is None
+    scheduler.tick(15)
+    backup = scheduler.claim(15)
+    scheduler.tick(28)
+    assert backup.work == slow.work and scheduler.claim(28) is None
+    effects = scheduler.handle(Finished(backup.attempt, COUNTED), 29)
+    assert effects[1:3] == [Stop(slow.attempt), Free([f"{slow.folder}/"])]
+    assert scheduler.handle(Finished(slow.attempt, COUNTED), 29) == []
+    assert effects[3].outcome.counters == {"n": 1}
+
+
+def test_an_attempt_twice_as_slow_as_the_median_gets_a_backup():
+    scheduler = mapping(size=100 * MB, remote=True)
+    slow, *others = iter(lambda: scheduler.claim(0), None)
+    for task in others:
+        scheduler.handle(Finished(task.attempt, COUNTED), 8)
+    backups = []
+    for now_s in (15, 17):
+        scheduler.handle(Progressed(slow.attempt, now_s / 100), now_s)
+        scheduler.tick(now_s)
+        backups.append(scheduler.claim(now_s) is not None)
+    assert backups == [False, True]
+
+
+def test_damaged_map_output_is_remade_with_the_reducers_that_read_it():
+    scheduler, wrote = mapping(shuffles=True), TaskResult((Written("shuffle-0", 9),))
+    for tries_left in (2, 1, 0):
+        mapper = scheduler.claim(0)
+        assert isinstance(mapper.work, Read)
+        scheduler.handle(Finished(mapper.attempt, wrote), 0)
+        first, second = scheduler.claim(0), scheduler.claim(0)
+        scheduler.handle(Finished(first.attempt, COUNTED), 0)
+        failure = Failure("corrupt", final=True, damaged=f"{mapper.folder}/shuffle-0")
+        assert (Abort in kinds(scheduler.handle(Failed(second.attempt, failure), 0))) == (
+            not tries_left
+        )
 
 
 def test_a_retried_cut_adds_each_block_once():
     scheduler = mapping("in.gz", GB)
-    cutter = scheduler.claim()
+    cutter = scheduler.claim(0)
     assert isinstance(cutter.work, Cut)
     blocks = [Block(number, Written(f"block-{number}", 5), number + 1, 0.5) for number in range(2)]
-    scheduler.handle(BlockCut(cutter.attempt, blocks[0]))
-    scheduler.handle(Lost(cutter.attempt, "died"))
-    again = scheduler.claim()
-    for block in blocks:
-        scheduler.handle(BlockCut(again.attempt, block))
-    assert [task.work.splits[0].first_line for task in iter(scheduler.claim, None)] == [1, 2]
+    scheduler.handle(BlockCut(cutter.attempt, blocks[0]), 0)
+    scheduler.handle(Lost(cutter.attempt, "died"), 0)
+    scheduler.handle(Finished(scheduler.claim(0).attempt, TaskResult(blocks=tuple(blocks))), 0)
+    assert [task.work.splits[0].first_line for task in iter(lambda: scheduler.claim(0), None)] == [
+        1,
+        2,
+    ]
 
 
 def test_the_default_reducer_count_follows_the_size():
@@ -97,5 +159,5 @@ def test_the_default_reducer_count_follows_the_size():
 
 
 def test_splits_grow_to_cap_maps_times_reducers():
-    pieces = Splitting(2, 1, "utf-8").pieces([Source("a", Blob("a", 100 * GB), "lines")], 1000)
+    pieces = Splitting(1, "utf-8").pieces([Source("a", Blob("a", 100 * GB), "lines")], 1000)
     assert 3000 < len(pieces) <= 4001

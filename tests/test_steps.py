@@ -125,7 +125,11 @@ def test_finished_rounds_free_their_files():
     def files_held(key, value):
         yield (
             key,
-            sum(name != "manifest" for _, _, names in os.walk(".out.mapmill") for name in names),
+            sum(
+                name.startswith(("part", "shuffle"))
+                for _, _, names in os.walk(".out.mapmill")
+                for name in names
+            ),
         )
 
     run_inline(

@@ -209,3 +209,22 @@ def test_every_worker_hashes_alike():
     step = mr.Step(lambda *_: [(hash("text"), 1)], reducer=mr.sum)
     path = write("in", "x\n" * 20)
     assert len({pair for _ in range(2) for pair in mr.run(step, path, split_size=2).pairs()}) == 1
+
+
+class TwoPartError(Exception):
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+def test_odd_values_keys_and_names_are_the_users_errors_not_ours():
+    assert "cannot be unpickled" in failure(
+        mapper=lambda *_: [(1, TwoPartError(1, 2))], reducer=listed
+    )
+    deep = functools.reduce(lambda inner, _: (inner,), range(70), 1)
+    assert "nest tuples 16 deep" in failure(mapper=lambda *_: [(deep, 1)], reducer=listed)
+    assert mr.test(mr.Step(lambda *_: mr.increment("\udce9")), [1]).counters == {r"\xe9": 1}
+
+
+def test_a_missing_parameter_is_no_bad_record():
+    with pytest.raises(mr.JobFailed, match="--param n="):
+        pairs_of(mr.Step(lambda *_: mr.param("n")), write("in", "x"), skip_bad_records=9)

@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 import click
 
+from mapmill.cli.cluster import coordinator, worker
 from mapmill.cli.results import results
 from mapmill.cli.run import run
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
@@ -16,7 +17,10 @@ from mapmill.spec.version import VERSION
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
 
 
-@click.group(commands=[run, results], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, results, coordinator, worker],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(VERSION, message="mapmill %(version)s")
 def mr() -> None:
     """MapReduce for people who write Python.
@@ -35,35 +39,41 @@ def _interrupt(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _complain(message: str, status: int) -> int:
+def _complain(message: str, status: int, error: BaseException) -> int:
     from mapmill.spec.failure import printable
 
     click.echo(f"mr: {printable(message, one_line=status == WRONG_CALL)}", err=True)
+    for note in getattr(error, "__notes__", ()):
+        click.echo(f"\n{printable(note, one_line=False)}", err=True)
     return status
 
 
-def _status_of(arguments: Sequence[str] | None) -> int:
+def _status_of(afterwards: list[Callable[[], None]]) -> int:
     try:
-        mr.main(arguments, "mr", standalone_mode=False)
+        mr.main(None, "mr", standalone_mode=False, obj=afterwards)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return WRONG_CALL
     except click.ClickException as error:
-        return _complain(error.format_message(), WRONG_CALL)
+        return _complain(error.format_message(), WRONG_CALL, error)
     except UsageError as error:
-        return _complain(str(error), WRONG_CALL)
+        return _complain(str(error), WRONG_CALL, error)
     except (JobFailed, StorageError) as error:
-        return _complain(str(error), FAILED)
-    except (click.Abort, KeyboardInterrupt):
-        return _complain("interrupted", INTERRUPTED)
+        return _complain(str(error), FAILED, error)
+    except (click.Abort, KeyboardInterrupt) as error:
+        return _complain("interrupted", INTERRUPTED, error.__cause__ or error)
     return 0
 
 
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
+def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
             signal.signal(number, _interrupt)
-    status = _status_of(arguments)
+    # What a command still has to do once its error has been shown.
+    afterwards: list[Callable[[], None]] = []
+    status = _status_of(afterwards)
+    for action in afterwards:
+        action()
     try:
         sys.stdout.flush()
     except OSError:

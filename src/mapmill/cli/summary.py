@@ -38,6 +38,8 @@ def as_text(summary: Summary) -> str:
     lines += [f"  {name}: {value:,}" for name, value in counters[:_SHOWN_COUNTERS]]
     if more := counters[_SHOWN_COUNTERS:]:
         lines.append(f"  and {plural(len(more), 'more counter')}, which --json lists")
+    if summary.resumed_tasks:
+        lines.append(f"Went on from {plural(summary.resumed_tasks, 'finished task')}.")
     if summary.retries:
         lines.append(f"Retried {plural(summary.retries, 'attempt')}.")
     if summary.rejected:

@@ -12,9 +12,9 @@ from mapmill.client.stored import Stored
 from mapmill.executors.local import LocalExecutor
 from mapmill.job.model import Job, Step
 from mapmill.job.namespace import as_job
-from mapmill.runner import run as runner
-from mapmill.runner.options import Options, name_files
-from mapmill.spec.blob import Blob
+from mapmill.runner.options import Options, job_at, name_files
+from mapmill.runner.run import Run
+from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import BadValue, JobFailed, UsageError
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.manifest import Manifest
@@ -49,10 +49,12 @@ def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]
 
 
 def _stored(options: Options, manifest: Manifest) -> tuple[str, Stored]:
-    path = os.path.abspath(options.output or "")
+    given = options.output or ""
+    path = given.rstrip("/") if is_s3(given) else os.path.abspath(given)
     if not options.single:
         return path, Stored.of_folder(path, manifest)
-    return path, Stored(options.format, options.compression, [Blob(path, os.path.getsize(path))])
+    whole = Blob(path, sum(part.size for part in manifest.parts))
+    return path, Stored(options.format, options.compression, [whole])
 
 
 def run(
@@ -74,7 +76,9 @@ def run(
     skip_bad_records: int = 0,
     split_size: int | str | None = None,
     max_attempts: int | None = None,
+    task_timeout: float | None = None,
     overwrite: bool = False,
+    resume: bool = False,
     progress: bool | None = None,
 ) -> Result:
     """Run a job on every core. The keywords are the options of `mr run`.
@@ -84,6 +88,8 @@ def run(
     given = [inputs] if isinstance(inputs, str | os.PathLike | Result) else list(inputs)
     if not given:
         raise UsageError("there are no inputs")
+    if resume and output is None:
+        raise UsageError("resume needs the output of the run to go on with")
     temporary = TemporaryFolder() if output is None else None
     options = Options(
         output=os.path.join(temporary.path, "out") if temporary else os.fspath(output or ""),
@@ -101,17 +107,22 @@ def run(
         skip_bad_records=skip_bad_records,
         split_bytes=None if split_size is None else parse_size(split_size, "split_size"),
         max_attempts=max_attempts,
+        task_timeout_s=task_timeout,
         overwrite=overwrite,
+        resume=resume,
     )
     classes = [kind for each in given if isinstance(each, Result) for kind in each._classes]
     if isinstance(job, str | os.PathLike):
-        code = runner.job_at(os.fspath(job))
+        code = job_at(os.fspath(job))
     else:
         code, classes = ship(as_job(job), classes)
     arguments = list(_arguments(given))
     display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
-    executor = LocalExecutor(options.workers, options.memory_bytes)
-    summary, manifest = runner.run(code, arguments, options, executor, display)
+    names = [each if isinstance(each, str) else each.blob.location for each in arguments]
+    advice = None if temporary else "call mr.run again with resume=True"
+    summary, manifest = Run(code, arguments, options, display, advice).on(
+        LocalExecutor(options, names)
+    )
     return Result(*_stored(options, manifest), summary, code, classes, temporary)
 
 
@@ -149,7 +160,7 @@ def test(
     temporary = TemporaryFolder()
     by_source = records if isinstance(records, Mapping) else {"records": records}
     inputs = [
-        _store_records(source, some, f"{temporary.path}/records-{at}")
+        _store_records(str(source), some, f"{temporary.path}/records-{at}")
         for at, (source, some) in enumerate(by_source.items())
     ]
     output = os.path.join(temporary.path, "out")
@@ -157,11 +168,11 @@ def test(
         output, output_format="pairs", params=_params(params), files=_files(files), max_attempts=1
     )
     if isinstance(job, str | os.PathLike):
-        code, executor = runner.job_at(os.fspath(job)), InlineExecutor(None)
+        code, executor = job_at(os.fspath(job)), InlineExecutor(None)
     else:
         code, executor = JobCode(), InlineExecutor(as_job(job))
     try:
-        summary, manifest = runner.run(code, inputs, options, executor)
+        summary, manifest = Run(code, inputs, options).on(executor)
     except JobFailed as error:
         raise error from (executor.session.last_error if executor.session else None)
     return Result(*_stored(options, manifest), summary, code, [], temporary)

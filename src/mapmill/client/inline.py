@@ -1,17 +1,17 @@
 """An executor that runs each attempt in the calling process, where a debugger can follow it."""
 
 from mapmill.job.model import Job
+from mapmill.runner.loop import Engagement
 from mapmill.spec.events import Event
-from mapmill.spec.job import RunSpec, WorkerSetup
+from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task
 from mapmill.spec.units import MB
-from mapmill.storage.local import LocalStore
 from mapmill.supervisor import beacon
 from mapmill.worker.session import Session
 
 
 class InlineExecutor:
-    workers = 1
+    remote, workers = False, 1
     notes: tuple[str, ...] = ()
 
     def __init__(self, job: Job | None, buffer_bytes: int = 64 * MB) -> None:
@@ -19,11 +19,9 @@ class InlineExecutor:
         self._events: list[Event] = []
         self.session: Session | None = None
 
-    def prepare(self, run: RunSpec, work_folder: str) -> None:
-        setup = WorkerSetup(run, self._buffer_bytes, work_folder)
-        self.session = Session(
-            setup, LocalStore(), beacon.Beacon(bytearray(beacon.SIZE)), self._job
-        )
+    def prepare(self, engagement: Engagement) -> None:
+        setup = WorkerSetup(engagement.spec, self._buffer_bytes, engagement.scratch)
+        self.session = Session(setup, beacon.Beacon(bytearray(beacon.SIZE)), self._job)
 
     def has_room(self) -> bool:
         return not self._events
@@ -31,6 +29,9 @@ class InlineExecutor:
     def start(self, task: Task) -> None:
         assert self.session
         self.session.run(task, self._events.append)
+
+    def cancel(self, attempt: str) -> None:
+        pass
 
     def wait(self, waiting_tasks: int) -> list[Event]:
         events, self._events = self._events, []

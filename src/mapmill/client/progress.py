@@ -4,7 +4,7 @@ import sys
 import time
 from dataclasses import dataclass
 
-from mapmill.scheduling.scheduler import Progress
+from mapmill.scheduling.board import Progress
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.units import format_size
 

@@ -1,6 +1,5 @@
 """What a finished run gives back to Python."""
 
-import json
 import shutil
 import sys
 import tempfile
@@ -13,6 +12,8 @@ from typing import Any
 from mapmill.client.stored import Stored
 from mapmill.job.loader import MODULE_NAME, load
 from mapmill.runner.run import Summary
+from mapmill.spec.blob import is_s3
+from mapmill.spec.errors import BadValue
 from mapmill.spec.job import JobCode
 from mapmill.spec.units import plural
 
@@ -37,7 +38,7 @@ class Result:
         classes: list[type],
         temporary: TemporaryFolder | None,
     ) -> None:
-        self.path = Path(path)
+        self.path: Path | str = path if is_s3(path) else Path(path)
         self.summary = summary
         self.counters: dict[str, int | float] = summary.counters
         self._stored, self._code, self._classes, self._temporary = stored, code, classes, temporary
@@ -48,7 +49,7 @@ class Result:
         try:
             for given, pair in enumerate(self._stored.pairs(), 1):  # noqa: B007
                 yield pair
-        except (ImportError, AttributeError):
+        except BadValue:
             # Values are instances of the job's own classes, and so far only workers loaded it.
             loaded = getattr(sys.modules.get(MODULE_NAME), "__file__", None)
             if not self._code.path or loaded == self._code.path:
@@ -61,8 +62,7 @@ class Result:
         """The skipped records, each with its `source`, `line`, `record` and `error`."""
         if not self.summary.rejected_file:
             return []
-        with open(self.summary.rejected_file, encoding="utf-8") as lines:
-            return list(map(json.loads, lines))
+        return [entry for _, entry in Stored.at(self.summary.rejected_file).pairs()]
 
     def __repr__(self) -> str:
         return f"<Result: {plural(self.summary.output_pairs, 'pair')} in {self.path}>"

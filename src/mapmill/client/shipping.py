@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Iterable
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import cloudpickle
@@ -14,16 +15,23 @@ from mapmill.spec.job import JobCode
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes the script's or notebook's own classes, whose instances values may be."""
+    """Notes what the job imports, and the classes of `__main__`, which values may be of."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.classes: list[type] = []
+        self.imports: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
         own = isinstance(value, type) and value.__module__ == "__main__"
         if own and vars(sys.modules["__main__"]).get(value.__name__) is value:
             self.classes.append(cast(type, value))
+        if isinstance(value, CodeType):
+            self.imports.update(value.co_names)
+        elif isinstance(value, ModuleType | FunctionType | type):
+            self.imports.add(
+                value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
+            )
         return super().reducer_override(value)
 
 
@@ -39,4 +47,5 @@ def ship(job: Job, known_classes: Iterable[type]) -> tuple[JobCode, list[type]]:
             f"the job cannot be sent to workers ({error}): "
             "open files, locks and connections inside the mapper, not outside it"
         ) from error
-    return JobCode(pickled=pickled, import_paths=tuple(map(os.path.abspath, sys.path))), classes
+    imports = tuple(sorted({name.partition(".")[0] for name in survey.imports}))
+    return JobCode("", pickled, tuple(map(os.path.abspath, sys.path)), imports), classes

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 from mapmill.spec.blob import Blob
@@ -15,7 +14,7 @@ from mapmill.spec.job import InputFile
 from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
-from mapmill.storage.local import LocalStore
+from mapmill.storage.anywhere import Anywhere
 
 Pair = tuple[Any, Any]
 _READ_AS = {"text": "lines", "mr-out": "lines"}
@@ -39,7 +38,7 @@ def _pair_of(record: Any, format: str) -> Pair:
         return (key, _parsed(value)) if separator else (None, record)
     if not isinstance(record, dict) or record.keys() != {"key", "value"}:
         return None, record
-    return record["key"], _parsed(record["value"]) if format == "csv" else record["value"]
+    return record["key"], _parsed(record["value"]) if format in ("csv", "tsv") else record["value"]
 
 
 @dataclass(frozen=True)
@@ -55,15 +54,14 @@ class Stored:
 
     @staticmethod
     def at(path: str) -> "Stored":
-        format, compression = output_kind(path)
-        if os.path.isfile(path) and format:
-            return Stored(format, compression, [Blob(path, os.path.getsize(path))])
-        stamp = Path(path, MANIFEST_NAME)
-        if stamp.is_file() and (manifest := decode_manifest(stamp.read_bytes())):
+        store, (format, compression) = Anywhere(), output_kind(path)
+        if format and (blob := store.find(path)):
+            return Stored(format, compression, [blob])
+        stamp = store.find(f"{path.rstrip('/')}/{MANIFEST_NAME}")
+        if stamp and (manifest := decode_manifest(store.read(stamp, 0, stamp.size))):
             return Stored.of_folder(path, manifest)
-        raise UsageError(
-            f"{path} {'is not an output of Mapmill' if os.path.exists(path) else 'does not exist'}"
-        )
+        problem = "is not an output of Mapmill" if os.path.exists(path) else "does not exist"
+        raise UsageError(f"{path} {problem}")
 
     def as_inputs(self) -> list[InputFile]:
         format = _READ_AS.get(self.format, self.format)
@@ -75,7 +73,7 @@ class Stored:
         from mapmill.formats.readers import read
         from mapmill.formats.records import Reading
 
-        reading = Reading(LocalStore(), "utf-8", "strict", MB, _raise, lambda _: None)
+        reading = Reading(Anywhere(), "utf-8", "strict", MB, _raise, lambda _: None)
         compression = None if self.format == "parquet" else self.compression
         for file in self.as_inputs():
             split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)

@@ -1,6 +1,6 @@
 """Between our columns and the Arrow and numpy arrays that batch mappers take and give."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
+from mapmill.columns.inference import to_arrow
 from mapmill.spec.errors import BadValue
 
 _WIDE_TYPES = (
@@ -33,6 +34,10 @@ def length_of(given: Any) -> int | None:
 
 
 def _typed(array: Column) -> Column | None:
+    if pa.types.is_struct(array.type) and not array.null_count:
+        numbered = array.type.names == list(map(str, range(array.type.num_fields or 1)))
+        items = [_typed(field) for field in array.flatten()] if numbered else [None]
+        return None if any(item is None for item in items) else values.from_items(items)
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     wide = next((wide for fits, wide in _WIDE_TYPES if fits(array.type)), None)
@@ -79,17 +84,9 @@ def to_column(given: Any, count: int, plain: Callable[[Any], Any]) -> Column:
     )
 
 
-def to_array(column: Column) -> Column:
-    """A column as a batch mapper sees it. Tuples are structs with the fields "0", "1" and so on."""
-    if values.is_tuples(column):
-        return values.from_items(list(map(to_array, values.fields(column))))
-    if pa.types.is_struct(column.type):
-        return pa.array(values.decode(column))
-    return column.cast(pa.string()) if column.type == arrays.STR else column
-
-
-def to_batch(records: Sequence[Any], column: str) -> pa.RecordBatch:
+def to_batch(records: list[Any]) -> pa.RecordBatch:
     """Dicts as their columns, and other records as one column."""
     if isinstance(records[0], dict):
-        return pa.RecordBatch.from_struct_array(pa.array(records))
-    return pa.RecordBatch.from_arrays([to_array(values.encode(records))], [column])
+        return pa.RecordBatch.from_struct_array(to_arrow(records))
+    name = "line" if isinstance(records[0], str) else "value"
+    return pa.RecordBatch.from_arrays([to_arrow(values.encode(records))], [name])

@@ -153,12 +153,20 @@ def unmix(column: Column) -> Iterator[tuple[Numbers, Column]]:
             yield rows, arrays.take(member, rows)
 
 
+def _unpickle(pickles: list[bytes]) -> list[Any]:
+    try:
+        return list(map(pickle.loads, pickles))
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise BadValue(f"a value was pickled, but cannot be unpickled ({problem})") from error
+
+
 def decode(column: Column) -> list[Any]:
     values: list[Any]
     if column.type in (arrays.INT, arrays.FLOAT):
         values = arrays.to_numpy(column).tolist()
     elif column.type == PICKLES:
-        values = list(map(pickle.loads, column.field(0).to_pylist()))
+        values = _unpickle(column.field(0).to_pylist())
     elif is_tuples(column):
         values = list(zip(*map(decode, fields(column)), strict=True))
     elif is_mixed(column):

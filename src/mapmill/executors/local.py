@@ -1,24 +1,32 @@
 """A pool of long-lived worker processes on this machine."""
 
+from collections.abc import Iterable
 from multiprocessing.connection import wait
+from typing import TYPE_CHECKING
 
+from mapmill.runner.options import Options
+from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import JobFailed
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import RunSpec, WorkerSetup
+from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task
-from mapmill.supervisor.process import WorkerProcess
+from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
 from mapmill.supervisor.resources import share_out
+
+if TYPE_CHECKING:
+    from mapmill.runner.loop import Engagement
 
 # These start at once and load their libraries while inputs are listed; more start when tasks wait.
 _EAGER_WORKERS = 8
-_POLL_S = 0.1
-_FALSE_STARTS_PER_WORKER = 3
 
 
 class LocalExecutor:
-    def __init__(self, workers: int | None, memory_bytes: int | None) -> None:
-        self._share = share_out(workers, memory_bytes)
+    remote = False
+
+    def __init__(self, options: Options, inputs: Iterable[str]) -> None:
+        networked = any(map(is_s3, (options.output or "", *inputs)))
+        self._share = share_out(options.workers, options.memory_bytes, networked)
         self.workers, self.notes = self._share.workers, self._share.notes
         self._processes: list[WorkerProcess] = []
         self._false_starts = 0
@@ -34,8 +42,8 @@ class LocalExecutor:
                 Failure(f"cannot start a worker: {error.strerror}; try fewer --workers")
             ) from None
 
-    def prepare(self, run: RunSpec, work_folder: str) -> None:
-        self._setup = WorkerSetup(run, self._share.buffer_bytes, work_folder)
+    def prepare(self, engagement: "Engagement") -> None:
+        self._setup = WorkerSetup(engagement.spec, self._share.buffer_bytes, engagement.scratch)
 
     def _idle(self) -> WorkerProcess | None:
         return next((each for each in self._processes if each.ready and not each.attempt), None)
@@ -48,9 +56,15 @@ class LocalExecutor:
         assert process
         process.start(self._setup, task)
 
+    def cancel(self, attempt: str) -> None:
+        for process in [each for each in self._processes if each.attempt == attempt]:
+            process.kill()
+            process.wait()
+            self._processes.remove(process)
+
     def wait(self, waiting_tasks: int) -> list[Event]:
         self._grow(waiting_tasks - sum(not process.attempt for process in self._processes))
-        readable = wait([process.connection for process in self._processes], _POLL_S)
+        readable = wait([process.connection for process in self._processes], POLL_S)
         events = []
         for process in list(self._processes):
             events += process.events(process.connection in readable)
@@ -61,7 +75,7 @@ class LocalExecutor:
     def _bury(self, process: WorkerProcess) -> None:
         self._processes.remove(process)
         self._false_starts = 0 if process.ready else self._false_starts + 1
-        if self._false_starts >= _FALSE_STARTS_PER_WORKER * min(self.workers, _EAGER_WORKERS):
+        if self._false_starts >= FALSE_STARTS * min(self.workers, _EAGER_WORKERS):
             raise JobFailed(Failure(f"workers do not start: the last {process.how_it_died}"))
 
     def stop(self) -> None:

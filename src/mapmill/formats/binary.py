@@ -16,7 +16,6 @@ from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
 from mapmill.storage.base import BlobFile
 
-# Dictionary encoding hides how large rows are once decoded, so their count is capped too.
 _MAX_ROWS = 4096
 _MAX_TABLE_ROWS = 65_536
 
@@ -42,13 +41,17 @@ def _row_groups(reading: Reading, split: Split) -> Iterator[Records]:
 
     if split.compression:
         raise ValueError(f"unpack the {split.compression} around it first")
-    buffer_bytes = max(reading.store.request_bytes(split.blob), MB // 4)
+    stored = BlobFile(reading.store, split.blob)
+    metadata, done = pq.read_metadata(stored), 0
+    # Each column has a buffer of its own.
+    buffer_bytes = min(
+        reading.store.request_bytes(split.blob), 16 * MB // (metadata.num_columns or 1)
+    )
     file = pq.ParquetFile(
-        BlobFile(reading.store, split.blob), buffer_size=buffer_bytes, pre_buffer=False
+        stored, metadata=metadata, buffer_size=max(buffer_bytes, MB // 16), pre_buffer=False
     )
     if len(set(file.schema_arrow.names)) < len(file.schema_arrow):
         raise ValueError("two of its columns have the same name")
-    metadata, done = file.metadata, 0
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
         first, done = done, done + group.num_rows
@@ -57,13 +60,28 @@ def _row_groups(reading: Reading, split: Split) -> Iterator[Records]:
             or not split.start <= first * split.blob.size // metadata.num_rows < split.end
         ):
             continue
-        rows = reading.batch_bytes * group.num_rows // max(group.total_byte_size, 1)
-        rows = min(max(rows, 1), _MAX_TABLE_ROWS if reading.wants_table else _MAX_ROWS)
-        for batch in file.iter_batches(rows, [number], use_threads=False):
+        for batch in _batches(file, number, reading):
             items = batch if reading.wants_table else batch.to_pylist()
             yield Records(split.source, items, partial(_row_place, split.source, first, items))
             first += len(batch)
             reading.advance(first * split.blob.size // metadata.num_rows - split.start)
+
+
+def _batches(file: Any, group: int, reading: Reading) -> Iterator[pa.RecordBatch]:
+    """Encoding hides how large rows are, so each batch is sized by the one before."""
+    most_rows = _MAX_TABLE_ROWS if reading.wants_table else _MAX_ROWS
+    for batch in file.iter_batches(1, [group], use_threads=False):
+        fitting = len(batch) * reading.batch_bytes // max(_decoded_bytes(batch), 1)
+        file.reader.set_batch_size(max(min(fitting, 8 * len(batch), most_rows), 1))
+        yield batch
+
+
+def _decoded_bytes(batch: pa.RecordBatch) -> int:
+    columns = (
+        each.dictionary_decode() if pa.types.is_dictionary(each.type) else each
+        for each in batch.columns
+    )
+    return sum(column.nbytes for column in columns)
 
 
 def read_pairs(reading: Reading, split: Split) -> Iterator[Pairs]:

@@ -16,7 +16,8 @@ from mapmill.spec.formats import MAX_LINE_BYTES
 from mapmill.spec.tasks import CsvHeader
 
 _SEPARATORS = ",;\t|"
-_BLANK = _SEPARATORS + " \r\n"
+# With the line in which Excel names its separator.
+_BLANK = re.compile(f"(?:sep=.)?[{_SEPARATORS} \r\n]*")
 _SAMPLE_LINES = 20
 _QUOTED_FIELD = re.compile(f'(?:^|(?<=[{_SEPARATORS}])) ?(?:"[^"]*")+')
 
@@ -55,7 +56,9 @@ class HeaderReader:
 
     def read(self) -> tuple[CsvHeader | None, Iterator[bytes]]:
         """The header, if the file is not blank, and the chunks that follow it."""
-        first = next((at for at, line in enumerate(self._from(0)) if line.strip(_BLANK)), None)
+        first = next(
+            (at for at, line in enumerate(self._from(0)) if not _BLANK.fullmatch(line)), None
+        )
         if first is None:
             return None, iter(())
         self._first = first
@@ -102,12 +105,12 @@ class HeaderReader:
             return
         # A title would pass for the header of one column, whatever stands below it.
         sample = list(islice(self._from(self._text.seen), _SAMPLE_LINES))
-        for separator in _SEPARATORS:
+        for separator in "\t" if self._format == "tsv" else _SEPARATORS:
             rows = filter(None, csv_reader(sample, separator, False, strict=False))
-            widths = list(map(len, rows))
-            later = widths[len(widths) // 2 :]
-            if len(widths) > 1 and min(later) == max(later) > 1 and widths.count(later[0]) > 1:
-                self._fail(
-                    f"the header has one column, but rows below have {later[0]} separated by "
-                    f"{separator!r}: remove the title above the header, or quote those values"
-                )
+            widths = Counter(map(len, rows))
+            for width, times in widths.items():
+                if width > 1 and times >= max(2, widths.total() / 2):
+                    self._fail(
+                        f"the header has one column, but rows below have {width} separated by "
+                        f"{separator!r}: remove the title above the header, or quote those values"
+                    )

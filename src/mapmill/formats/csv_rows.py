@@ -75,17 +75,18 @@ class Piece:
         regular = self._sound and set(map(type, rows)) == {list} and all(map(any, rows))
         if regular and set(map(len, rows)) == {len(names)}:
             return Records(source, list(map(dict, map(zip, repeat(names), rows))), self._place)
-        return Records(source, rows, self._place).sift(self._record, self._reading)
+        return Records(source, range(len(rows)), self._place).sift(self._record, self._reading)
 
-    def _record(self, row: list[str] | csv.Error) -> Any:
+    def _record(self, number: int) -> Any:
+        row, line = self._parsed[0][number], self._lines[self._parsed[1][number]]
         if isinstance(row, csv.Error):
             raise BadRecord(f'not valid CSV ({row}): inside quotes, write a quote as ""')
         names = self._header.names
         content = require_decoded("".join(row), self._reading)
-        if (
-            not (content if len(row) == len(names) else content.strip())
-            and len(row) * len(names) != 1
-        ):
+        if len(row) == len(names):
+            if not content and '"' not in line:
+                return BLANK
+        elif not content.strip():
             return BLANK
         if len(row) < len(names) or any(row[len(names) :]):
             raise BadRecord(

@@ -8,7 +8,11 @@ from mapmill.formats.csv_rows import csv_pieces
 from mapmill.formats.records import Reading
 from mapmill.formats.text import Text, count_lines
 from mapmill.spec.tasks import Block, CsvHeader, Split
+from mapmill.spec.units import KB
 from mapmill.storage.outbox import Outbox
+
+# Not the worker's own batch size, which would make the cuts depend on its memory.
+_CHUNK_BYTES = 256 * KB
 
 
 def _pieces(reading: Reading, split: Split) -> Iterator[tuple[CsvHeader | None, int, bytes]]:
@@ -30,7 +34,7 @@ def cut(reading: Reading, split: Split, block_bytes: int, outbox: Outbox) -> Ite
         nonlocal read_bytes
         read_bytes = done_bytes
 
-    batch_bytes = min(reading.batch_bytes, block_bytes)
+    batch_bytes = min(_CHUNK_BYTES, block_bytes)
     pieces = _pieces(replace(reading, batch_bytes=batch_bytes, advance=advance), split)
     # A file with no records gives one empty block, and so a task, as it would uncut.
     for header, index, data in chain([next(pieces, (None, 0, b""))], pieces):

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import msgspec
 import numpy as np
 
+from mapmill.columns.inference import fields_of
 from mapmill.spec.errors import BadValue
 
 # Their usual text is exact, so they are written as strings.
@@ -27,10 +28,6 @@ _DIVIDER = os.urandom(12).hex()
 
 def as_text(value: Any) -> str:
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
-
-
-def fields_of(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
 
 
 def _plain(value: Any) -> Any:

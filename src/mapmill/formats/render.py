@@ -113,21 +113,23 @@ def render_lines(format: str, pairs: Pairs) -> memoryview:
     return arrays.data_of(_by_kind(pairs, _LINES[format])).data  # type: ignore[arg-type]
 
 
-def _csv_cells(column: Column | list[Any], alone: bool) -> Column:
+def _csv_cells(column: Column | list[Any]) -> Column:
     special = ',;\t|"' + _LINE_ENDS
     if not isinstance(column, list):
-        plain = column.type == arrays.STR and not alone and not _holds_any(column, special)
+        plain = column.type == arrays.STR and not _holds_any(column, special)
         if plain or column.type in (arrays.INT, arrays.BOOL, arrays.FLOAT):
             return _cells(column, "")
         column = values.decode(column)
     texts = _texts(["" if item is None else item for item in column], "")
-    # An empty cell alone on its line would read as a blank row.
-    needs_quotes = re.compile(f"[{special}]|^ " + ("|^$" if alone else "")).search
+    needs_quotes = re.compile(f"[{special}]|^ ").search
     return _strings(['"' + t.replace('"', '""') + '"' if needs_quotes(t) else t for t in texts])
 
 
-def render_csv(columns: Sequence[Column | list[Any]]) -> memoryview:
-    parts: list[Column | bytes] = []
-    for column in columns:
-        parts += [_csv_cells(column, alone=len(columns) == 1), b","]
-    return arrays.data_of(arrays.join(*parts[:-1], b"\n")).data
+def render_csv(columns: Sequence[Column | list[Any]], separator: bytes) -> memoryview:
+    parts = [part for column in columns for part in (separator, _csv_cells(column))]
+    lines = arrays.join(*parts[1:], b"\n")
+    # A row of empty cells is told from a blank row by a pair of quotes.
+    if (empty := np.diff(arrays.offsets_of(lines)) == len(columns)).any():
+        quotes = arrays.from_offsets(b'""' * int(empty.sum()), arrays.starts_from(2 * empty))
+        lines = arrays.join(quotes, lines)
+    return arrays.data_of(lines).data

@@ -5,11 +5,14 @@ it, so every line is read once whatever the split size.
 """
 
 import codecs
+import gzip
 import io
 import lzma
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -54,6 +57,12 @@ def require_decoded(text: str, reading: Reading) -> str:
     return text
 
 
+def _unpacking(file: Any, compression: str) -> Any:
+    if compression in ("gzip", "xz"):
+        return gzip.open(file) if compression == "gzip" else lzma.open(file)
+    return pa.CompressedInputStream(pa.PythonFile(file, "r"), compression)
+
+
 def stored_bytes(reading: Reading, split: Split, start: int, end: int) -> Iterator[bytes]:
     """A range of a plain file, or all of a compressed one."""
     if not split.compression:
@@ -68,15 +77,11 @@ def stored_bytes(reading: Reading, split: Split, start: int, end: int) -> Iterat
     raw = BlobFile(reading.store, split.blob)
     file = io.BufferedReader(raw, max(reading.store.request_bytes(split.blob), 256 * KB))
     try:
-        with (
-            lzma.open(file)
-            if split.compression == "xz"
-            else pa.CompressedInputStream(pa.PythonFile(file, "r"), split.compression)
-        ) as stream:
+        with _unpacking(file, split.compression) as stream:
             while chunk := stream.read(reading.batch_bytes):
                 yield chunk
                 reading.advance(raw.tell())
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         message = f"{split.source} is cut short, damaged or not {split.compression}: {error}"
         raise TaskError(Failure(message, final=True)) from None
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockWriter
+from mapmill.columns.inference import to_arrow
 from mapmill.columns.pairs import Pairs
 from mapmill.formats import tables
 from mapmill.formats.render import render_csv, render_lines
@@ -88,9 +89,9 @@ class _StreamWriter:
         self.stream.close()
 
 
-def _csv_rows(names: Sequence[str], pairs: Pairs) -> memoryview:
+def _csv_rows(separator: bytes, names: Sequence[str], pairs: Pairs) -> memoryview:
     columns = tables.columns_of(pairs)
-    return render_csv([columns.get(name, [None] * len(pairs)) for name in names])
+    return render_csv([columns.get(name, [None] * len(pairs)) for name in names], separator)
 
 
 class _ParquetWriter:
@@ -110,7 +111,7 @@ class _ParquetWriter:
     def _batch(self, pairs: Pairs) -> pa.RecordBatch:
         columns = tables.columns_of(pairs)
         converted = [
-            tables.to_arrow(columns.get(field.name, [None] * len(pairs)), field.type)
+            to_arrow(columns.get(field.name, [None] * len(pairs)), field.type)
             for field in self._layout
         ]
         return pa.RecordBatch.from_arrays(converted, schema=self._layout)
@@ -154,8 +155,9 @@ def open_writer(
     layout = _merged(format, [pa.ipc.read_schema(pa.py_buffer(layout)) for layout in layouts])
     if format == "parquet":
         return _ParquetWriter(file, compression, layout, buffer_bytes)
-    if format != "csv":
+    if format not in ("csv", "tsv"):
         return _StreamWriter(file, format, compression, partial(render_lines, format))
-    writer = _StreamWriter(file, format, compression, partial(_csv_rows, layout.names))
-    writer.stream.write(render_csv([[name] for name in layout.names]))
+    separator = b"," if format == "csv" else b"\t"
+    writer = _StreamWriter(file, format, compression, partial(_csv_rows, separator, layout.names))
+    writer.stream.write(render_csv([[name] for name in layout.names], separator))
     return writer

@@ -78,7 +78,7 @@ distinct = Builtin("distinct", dict.fromkeys)
 
 def _largest(n: int, values: Iterable[Any]) -> list[Any]:
     """NaN has no rank. Left in, it would make the answer depend on where tasks begin."""
-    return heapq.nlargest(n, (v for v in values if not isinstance(v, float) or v == v))
+    return heapq.nlargest(n, (v for v in values if not hasattr(v, "as_integer_ratio") or v == v))
 
 
 def top(n: int) -> Builtin:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar, overload
 
-from mapmill.spec.errors import BadValue
+from mapmill.spec.errors import BadValue, NotGiven
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -62,7 +62,7 @@ def param(name: str, default: Any = _REQUIRED) -> Any:
     """The text given as `--param NAME=VALUE`, or else the default."""
     value = _current.params.get(name, default)
     if value is _REQUIRED:
-        raise BadValue(f"the job needs the parameter {name!r}: pass --param {name}=VALUE")
+        raise NotGiven(f"the job needs the parameter {name!r}: pass --param {name}=VALUE")
     return value
 
 
@@ -70,7 +70,7 @@ def file(name: str) -> str:
     """The local path of the file given as `--file`, by its base name."""
     if name not in _current.files:
         given = ", ".join(_current.files) or "none"
-        raise BadValue(f"the job needs the file {name!r}: pass it with --file (given: {given})")
+        raise NotGiven(f"the job needs the file {name!r}: pass it with --file (given: {given})")
     return _current.files[name]
 
 
@@ -79,4 +79,4 @@ def side(name: str) -> Mapping[Any, Any]:
     try:
         return _current.sides[name]
     except KeyError:
-        raise BadValue(f"to read {name!r} with mr.side, give this step side={name!r}") from None
+        raise NotGiven(f"to read {name!r} with mr.side, give this step side={name!r}") from None

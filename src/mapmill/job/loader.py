@@ -18,6 +18,24 @@ ENTRY_POINT_GROUP = "mapmill.jobs"
 MODULE_NAME = "mapmill_job"
 
 
+# The folders that the last job added to sys.path, and the modules that were loaded before it.
+_roots: list[str] = []
+_earlier_modules: set[str] = set()
+
+
+def _import_from(*folders: Path) -> None:
+    """One process may load several jobs, and each must get its own `helper`."""
+    inside = tuple(f"{root}/" for root in _roots)
+    for name in sys.modules.keys() - _earlier_modules:
+        path = getattr(sys.modules[name], "__file__", None) or ""
+        if any(path.startswith(root + name.partition(".")[0]) for root in inside):
+            del sys.modules[name]
+    for root in set(_roots) & set(sys.path):
+        sys.path.remove(root)
+    _earlier_modules.update(sys.modules)
+    sys.path[:0] = _roots[:] = [str(folder.resolve()) for folder in folders if folder.is_dir()]
+
+
 def load(code: JobCode, scratch: str) -> Job:
     sys.path[:0] = code.import_paths
     if code.pickled:
@@ -35,7 +53,7 @@ def load(code: JobCode, scratch: str) -> Job:
 
 
 def _from_file(path: Path) -> Job:
-    sys.path.insert(0, str(path.resolve().parent))
+    _import_from(path.resolve().parent)
     module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
     module.__file__ = str(path)
     # Compiled afresh: cached bytecode would miss an edit made within the same second.
@@ -60,7 +78,7 @@ def _from_folder(folder: Path, given: Path) -> Job:
     if targets := _entry_points(folder):
         if len(targets) > 1:
             raise UsageError(f"{given} names {len(targets)} jobs in {ENTRY_POINT_GROUP}: keep one")
-        sys.path[:0] = [str(root.resolve()) for root in (folder, folder / "src") if root.is_dir()]
+        _import_from(folder, folder / "src")
         module, _, attributes = targets[0].replace(" ", "").partition(":")
         found: object = importlib.import_module(module)
         for attribute in filter(None, attributes.split(".")):

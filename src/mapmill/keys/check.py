@@ -7,13 +7,19 @@ import numpy as np
 from mapmill.columns.values import SCALARS
 from mapmill.spec.errors import BadValue
 
+MAX_DEPTH = 16
 
-def plain_key(key: Any) -> Any:
+
+def plain_key(key: Any, depth: int = 0) -> Any:
     """The key in built-in types only: subclasses and numpy scalars count as their plain value."""
     if type(key) in SCALARS:
         return key
     if isinstance(key, tuple):
-        return tuple([item if type(item) in SCALARS else plain_key(item) for item in key])
+        if depth == MAX_DEPTH:
+            raise BadValue(f"a key may nest tuples {MAX_DEPTH} deep, and no more")
+        return tuple(
+            [item if type(item) in SCALARS else plain_key(item, depth + 1) for item in key]
+        )
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, np.bool_):

@@ -8,11 +8,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from mapmill.spec.blob import Blob
-from mapmill.spec.errors import UsageError
+from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.job import InputFile
 from mapmill.spec.manifest import MANIFEST_NAME
 from mapmill.spec.units import MB
+from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.local import naming, version_of
 
 _HIDDEN = ("_", ".")
@@ -80,22 +81,40 @@ def _spool(name: str, stream: BinaryIO, path: str) -> InputFile:
 
 
 class Listing:
-    def __init__(self, arguments: Sequence[str | InputFile]) -> None:
+    def __init__(self, arguments: Sequence[str | InputFile], store: Anywhere) -> None:
         if arguments.count("-") > 1:
             raise UsageError("standard input (-) can be named only once")
         # A str is a pipe that has yet to be read.
         self._entries: list[InputFile | str] = []
         self.identities: dict[Identity, str] = {}
+        self.objects: set[str] = set()
         here = os.getcwd()
         for argument in arguments:
             if isinstance(argument, InputFile):
                 self._entries.append(argument)
                 self.protect(argument.blob.location)
+            elif is_s3(argument):
+                self._add_objects(argument, store)
             elif argument == "-":
                 self._entries.append(argument)
                 self.identities[identity(os.fstat(sys.stdin.fileno()))] = "standard input"
             else:
                 self._add(argument, here)
+
+    @property
+    def has_pipes(self) -> bool:
+        return any(isinstance(entry, str) for entry in self._entries)
+
+    def _add_objects(self, argument: str, store: Anywhere) -> None:
+        s3 = store.s3
+        from mapmill.runner.s3_inputs import objects_of
+
+        try:
+            blobs = objects_of(s3, argument)
+        except StorageError as error:
+            raise UsageError(str(error)) from None
+        self._entries += [InputFile(blob.location, blob) for blob in blobs]
+        self.objects.update(blob.location for blob in blobs)
 
     def _add(self, argument: str, here: str) -> None:
         for name, status in _files_of(argument):
@@ -105,19 +124,22 @@ class Listing:
                 ("/dev/std", "/dev/fd/", "/proc/")
             ):
                 blob = Blob(os.path.join(here, name), status.st_size, version_of(status))
-                self._entries.append(InputFile(name, blob))
+                self._entries.append(InputFile(name, blob, stamp=str(status.st_ctime_ns)))
             else:
                 self._entries.append(name)
 
     def protect(self, path: str) -> None:
         """Count a file among those that the output must not replace."""
+        if is_s3(path):
+            self.objects.add(path)
+            return
         with naming("read", path):
             self.identities[identity(os.stat(path))] = path
 
-    def files(self, work_folder: str) -> list[InputFile]:
+    def files(self, scratch: str) -> list[InputFile]:
         files = []
         for at, entry in enumerate(self._entries):
-            copy = f"{work_folder}/input-{at}"
+            copy = f"{scratch}/input-{at}"
             if isinstance(entry, InputFile):
                 files.append(entry)
             elif entry == "-":

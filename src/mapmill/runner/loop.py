@@ -1,15 +1,37 @@
 """Drive an executor with a scheduler's decisions until the output can be published."""
 
-from pathlib import Path
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from mapmill.runner.workspace import remove
-from mapmill.scheduling.scheduler import Abort, Free, Progress, Publish, Scheduler, Write
+from msgspec.structs import replace
+
+from mapmill.runner.journal import Journal
+from mapmill.runner.site import Site
+from mapmill.scheduling.board import Progress
+from mapmill.scheduling.effects import Abort, Effect, Free, Publish, Save, Stop, Write
+from mapmill.scheduling.scheduler import Scheduler
 from mapmill.spec.errors import JobFailed, UsageError
-from mapmill.spec.events import Event
-from mapmill.spec.job import RunSpec
+from mapmill.spec.events import Event, Finished
+from mapmill.spec.failure import Failure
+from mapmill.spec.job import InputFile, RunSpec
+from mapmill.spec.journal import Publishing
 from mapmill.spec.tasks import Task
-from mapmill.storage.local import naming
+from mapmill.storage.anywhere import Anywhere
+
+_TICK_S = 0.25
+
+
+@dataclass(frozen=True)
+class Engagement:
+    """What an executor is told about the run that it works for."""
+
+    spec: RunSpec
+    inputs: Sequence[InputFile]
+    scratch: str
+    store: Anywhere
+    journal: Journal
 
 
 class Watcher(Protocol):
@@ -20,42 +42,88 @@ class Watcher(Protocol):
 
 
 class Executor(Protocol):
-    # How many attempts it runs at once, and what the user should know about that.
-    workers: int
+    remote: bool
+    # What the user should know about it.
     notes: tuple[str, ...]
 
-    def prepare(self, run: RunSpec, work_folder: str) -> None: ...
+    @property
+    def workers(self) -> int:
+        """How many attempts it runs at once."""
+
+    def prepare(self, engagement: Engagement) -> None: ...
 
     def has_room(self) -> bool: ...
 
     def start(self, task: Task) -> None: ...
 
+    def cancel(self, attempt: str) -> None: ...
+
     def wait(self, waiting_tasks: int) -> list[Event]:
         """Return when something has happened, or after a moment."""
 
     def stop(self) -> None:
-        """When this returns, no attempt is running. It may be called more than once."""
+        """When this returns, no attempt can write any more. It may be called more than once."""
 
 
-def drive(scheduler: Scheduler, executor: Executor, watch: Watcher | None) -> Publish:
-    while True:
-        while executor.has_room() and (task := scheduler.claim()):
-            executor.start(task)
-        if watch:
-            watch.update(scheduler.progress())
-        for event in executor.wait(scheduler.waiting):
-            for effect in scheduler.handle(event):
-                match effect:
-                    case Write(location, data):
-                        with naming("write", location):
-                            Path(location).parent.mkdir(exist_ok=True)
-                            Path(location).write_bytes(data)
-                    case Free(locations):
-                        for location in locations:
-                            remove(location)
-                    case Abort(failure):
-                        raise UsageError(failure.message) if failure.usage else JobFailed(failure)
-                    case Publish():
-                        if watch:
-                            watch.update(scheduler.progress())
-                        return effect
+@dataclass
+class Loop:
+    scheduler: Scheduler
+    executor: Executor
+    site: Site
+    store: Anywhere
+    journal: Journal
+    watch: Watcher | None
+
+    def drive(self) -> Publish:
+        scheduler, executor = self.scheduler, self.executor
+        order, ticked_s = self._perform(scheduler.start()), time.monotonic()
+        while order is None:
+            while executor.has_room() and (task := scheduler.claim(time.monotonic())):
+                executor.start(task)
+            self._show()
+            events, now_s = executor.wait(scheduler.waiting), time.monotonic()
+            effects = [
+                effect for event in events for effect in scheduler.handle(self._sized(event), now_s)
+            ]
+            if now_s - ticked_s >= _TICK_S:
+                effects, ticked_s = effects + scheduler.tick(now_s), now_s
+            order = self._perform(effects)
+        self._show()
+        return order
+
+    def _show(self) -> None:
+        if self.watch:
+            self.watch.update(self.scheduler.progress())
+
+    def _sized(self, event: Event) -> Event:
+        """The plan depends on the workers, so their number is journalled with the job's shape."""
+        if isinstance(event, Finished) and event.result.job:
+            return Finished(event.attempt, replace(event.result, workers=self.executor.workers))
+        return event
+
+    def _perform(self, effects: Sequence[Effect]) -> Publish | None:
+        for effect in effects:
+            if isinstance(effect, Save):
+                self.journal.add(effect.entry)
+        self.journal.flush(sync=any(isinstance(each, Free) and each.after_sync for each in effects))
+        for effect in effects:
+            match effect:
+                case Write(location, data):
+                    upload = self.store.create(location)
+                    upload.write(data)
+                    upload.commit()
+                case Stop(attempt):
+                    self.executor.cancel(attempt)
+                case Free(locations):
+                    self.site.free(locations)
+                case Abort(failure):
+                    raise UsageError(failure.message) if failure.usage else JobFailed(failure)
+                case Publish():
+                    return self._if_whole(effect)
+        return None
+
+    def _if_whole(self, order: Publish) -> Publish | None:
+        if self.journal.last(Publishing) or not (blob := self.site.first_missing(order.blobs())):
+            return order
+        failure = Failure(f"{blob.location} is missing or cut short", damaged=blob.location)
+        return self._perform(self.scheduler.remake(failure))

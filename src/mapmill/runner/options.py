@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -13,8 +14,9 @@ from mapmill.spec.formats import (
     OUTPUT_EXTENSIONS,
     output_kind,
 )
+from mapmill.spec.job import JobCode, RunSpec
 
-_MAX_WORKERS = 4096
+MAX_WORKERS = 4096
 
 
 def _choice(option: str, value: object, choices: Iterable[str]) -> None:
@@ -35,6 +37,19 @@ def _text_encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise UsageError(f"--encoding {name} is not a text encoding that Python knows") from None
     return canonical.removesuffix("-sig")
+
+
+def job_at(path: str) -> JobCode:
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        raise UsageError(f"job {path} does not exist")
+    if os.path.isfile(path) and os.path.splitext(path)[1].lower() not in (
+        "",
+        ".py",
+        ".zip",
+        ".whl",
+    ):
+        raise UsageError(f"job {path} is not a .py file, a folder, a zip or a wheel")
+    return JobCode(path=os.path.abspath(path))
 
 
 def name_files(files: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
@@ -69,14 +84,16 @@ class Options:
     skip_bad_records: int = 0
     split_bytes: int | None = None
     max_attempts: int | None = None
+    task_timeout_s: float | None = None
     overwrite: bool = False
+    resume: bool = False
     # The output is one file or stream, not a folder.
     single: bool = field(init=False)
     format: str = field(init=False)
 
     def __post_init__(self) -> None:
         _count("--reducers", self.reducers, 1, MAX_REDUCERS)
-        _count("--workers", self.workers, 1, _MAX_WORKERS)
+        _count("--workers", self.workers, 1, MAX_WORKERS)
         _count("--skip-bad-records", self.skip_bad_records, 0)
         _count("--max-attempts", self.max_attempts, 1)
         _choice("--on", self.on, ["local"])
@@ -85,9 +102,32 @@ class Options:
         _choice("--encoding-errors", self.encoding_errors, ("strict", "replace"))
         _choice("--compress", self.compression, OUTPUT_COMPRESSIONS)
         self.encoding = _text_encoding(self.encoding)
+        if self.task_timeout_s is not None and not self.task_timeout_s > 0:
+            raise UsageError(f"--task-timeout must be seconds above 0, not {self.task_timeout_s!r}")
+        if self.resume and self.output is None:
+            raise UsageError("--resume needs the -o of the run to go on with")
+        if re.match(r"(?!s3://)\w+://", self.output or ""):
+            raise UsageError(f"output {self.output} is neither a path nor an s3:// URL")
         if self.output == "":
             raise UsageError("-o needs a path")
         self._settle_format()
+
+    @property
+    def touches_rejected_file(self) -> bool:
+        """Whether the list of skipped records beside a single file may be written or removed."""
+        return self.single and (self.overwrite or self.skip_bad_records > 0)
+
+    def run_spec(self, code: JobCode) -> RunSpec:
+        return RunSpec(
+            code,
+            self.params,
+            self.files,
+            self.encoding,
+            self.encoding_errors,
+            self.format,
+            self.compression,
+            self.skip_bad_records,
+        )
 
     def _settle_format(self) -> None:
         named, packed = output_kind(self.output or "")

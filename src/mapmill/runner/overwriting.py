@@ -1,12 +1,12 @@
 """What a run may replace."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from mapmill.runner.inputs import Identity, identity
 from mapmill.spec.errors import UsageError
-from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME, decode_manifest
+from mapmill.spec.manifest import MANIFEST_NAME, decode_manifest, own_names
 
 # Finder leaves this in any folder that it has shown.
 _LITTER = ".DS_Store"
@@ -29,11 +29,11 @@ def check_target(given: str, target: str, overwrite: bool, inputs: Mapping[Ident
     if is_folder and (os.path.ismount(target) or os.path.samefile(target, ".")):
         raise UsageError(f"output {given} cannot be replaced: name a new folder inside it")
     if not overwrite:
-        raise UsageError(f"output {given} exists: pass --overwrite to replace it")
-    paths = _own_files(given, target) if is_folder else [target]
+        raise refuse_existing(given)
+    paths = [target, *(_own_files(given, target) if is_folder else ())]
     for path in paths:
         if name := inputs.get(identity(os.lstat(path))):
-            raise UsageError(f"output {given} overlaps the input {name}, which would be lost")
+            raise refuse_overlap(given, name)
 
 
 def _own_files(given: str, target: str) -> list[str]:
@@ -41,13 +41,24 @@ def _own_files(given: str, target: str) -> list[str]:
         return []
     stamp = Path(target, MANIFEST_NAME)
     manifest = decode_manifest(stamp.read_bytes()) if stamp.is_file() else None
-    if manifest is None:
-        raise UsageError(f"output {given} is a folder that Mapmill did not write: not replacing it")
-    known = {MANIFEST_NAME, REJECTED_NAME, *(part.name for part in manifest.parts)}
     names = [name for name in _contents(target) if os.path.basename(name) != _LITTER]
-    for name in names:
-        if name not in known:
-            raise UsageError(
-                f"output {given} holds {name}, which Mapmill did not write: move it first"
-            )
+    refuse_foreign(given, names, own_names(manifest) if manifest else None)
     return [os.path.join(target, name) for name in names]
+
+
+def refuse_existing(output: str) -> UsageError:
+    return UsageError(f"output {output} exists: pass --overwrite to replace it")
+
+
+def refuse_overlap(output: str, name: str) -> UsageError:
+    return UsageError(f"output {output} overlaps the input {name}, which would be lost")
+
+
+def refuse_foreign(output: str, names: Iterable[str], own: set[str] | None) -> None:
+    if own is None:
+        raise UsageError(
+            f"output {output} is a folder that Mapmill did not write: not replacing it"
+        )
+    for name in names:
+        if name not in own:
+            raise UsageError(f"output {output} holds {name}, which Mapmill did not write: move it")

@@ -6,19 +6,25 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from mapmill.runner.fingerprint import fingerprint
 from mapmill.runner.inputs import Listing
-from mapmill.runner.loop import Executor, Watcher, drive
+from mapmill.runner.journal import Journal
+from mapmill.runner.local_site import LocalSite, StdoutSite
+from mapmill.runner.loop import Engagement, Executor, Loop, Watcher
 from mapmill.runner.options import Options
-from mapmill.runner.overwriting import check_target
-from mapmill.runner.publishing import print_out, publish
-from mapmill.runner.workspace import workspace
+from mapmill.runner.parts import name_parts
+from mapmill.runner.site import Site
 from mapmill.scheduling.plan import Planner, Settings
-from mapmill.scheduling.scheduler import Scheduler
+from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Splitting
+from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import InputFile, JobCode, RunSpec
+from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.journal import Published, Publishing
 from mapmill.spec.manifest import Manifest
+from mapmill.spec.units import plural
+from mapmill.storage.anywhere import Anywhere
 
 
 class Summary(Struct, frozen=True):
@@ -35,6 +41,7 @@ class Summary(Struct, frozen=True):
     output_bytes: int
     output_pairs: int
     tasks: int
+    resumed_tasks: int
     retries: int
     rejected: int
     rejected_file: str | None
@@ -42,98 +49,129 @@ class Summary(Struct, frozen=True):
     notes: list[str]
 
 
-def job_at(path: str) -> JobCode:
-    if not (os.path.isfile(path) or os.path.isdir(path)):
-        raise UsageError(f"job {path} does not exist")
-    if os.path.isfile(path) and os.path.splitext(path)[1].lower() not in (
-        "",
-        ".py",
-        ".zip",
-        ".whl",
-    ):
-        raise UsageError(f"job {path} is not a .py file, a folder, a zip or a wheel")
-    return JobCode(path=os.path.abspath(path))
-
-
-def run(
-    code: JobCode,
-    inputs: Sequence[str | InputFile],
-    options: Options,
-    executor: Executor,
-    watch: Watcher | None = None,
-) -> tuple[Summary, Manifest]:
-    """Raises UsageError for a wrong call and JobFailed for a job that could not finish."""
-    try:
-        return _Run(code, inputs, options, executor).go(watch)
-    except StorageError as error:
-        raise JobFailed(Failure(str(error))) from None
-    finally:
-        executor.stop()
-
-
-class _Run:
+class Run:
     def __init__(
-        self, code: JobCode, inputs: Sequence[str | InputFile], options: Options, executor: Executor
+        self,
+        code: JobCode,
+        inputs: Sequence[str | InputFile],
+        options: Options,
+        watch: Watcher | None = None,
+        how_to_resume: str | None = None,
     ) -> None:
+        """Without `how_to_resume`, a run that fails keeps nothing."""
         self._started_s = time.monotonic()
-        self._code, self._options, self._executor = code, options, executor
-        self._listing = Listing(inputs)
-        for path in filter(None, (code.path, *options.files.values())):
-            self._listing.protect(path)
-        self._target = None if options.output is None else os.path.realpath(options.output)
+        self._code, self._inputs, self._options, self._watch = code, inputs, options, watch
+        self._how_to_resume = how_to_resume if options.output else None
+        self._store = Anywhere()
+        self._scheduler: Scheduler | None = None
+        self._notes: list[str] = []
+        # Until this run has made the work folder its own, what is in it is another run's.
+        self._owns_work = False
 
-    def _check_target(self) -> None:
-        options = self._options
-        if options.output and self._target:
-            check_target(options.output, self._target, options.overwrite, self._listing.identities)
+    def on(self, executor: Executor) -> tuple[Summary, Manifest]:
+        """Raises UsageError for a wrong call and JobFailed for a job that could not finish."""
+        try:
+            return self._in_site(executor)
+        except StorageError as error:
+            failed = JobFailed(Failure(str(error)))
+            failed.__notes__ = getattr(error, "__notes__", [])
+            raise failed from None
+        finally:
+            executor.stop()
 
-    def _scheduler(self, files: Sequence[InputFile], work_folder: str) -> Scheduler:
+    def _find_site(self, listing: Listing) -> Site:
+        if self._options.output is None:
+            return StdoutSite(self._options)
+        if not is_s3(self._options.output):
+            return LocalSite(self._options, listing.identities)
+        from mapmill.runner.s3_site import S3Site
+
+        return S3Site(self._options, self._store, listing.objects)
+
+    def _in_site(self, executor: Executor) -> tuple[Summary, Manifest]:
+        options, listing = self._options, Listing(self._inputs, self._store)
+        for path in filter(None, (self._code.path, *options.files.values())):
+            listing.protect(path)
+        if listing.has_pipes:
+            if options.resume:
+                raise UsageError("a run that reads a pipe cannot be resumed")
+            self._how_to_resume = None
+        site, keep = self._find_site(listing), False
+        if not options.resume:
+            site.check()
+        site.open()
+        try:
+            return self._work(site, listing.files(site.scratch), executor)
+        except BaseException as error:
+            kept = self._scheduler.accepted_tasks if self._scheduler and self._how_to_resume else 0
+            keep = kept > 0 or not self._owns_work
+            if kept:
+                error.add_note(
+                    f"Kept {plural(kept, 'finished task')} in {site.work_folder}. "
+                    f"To go on:\n  {self._how_to_resume}"
+                )
+            raise
+        finally:
+            site.close(keep)
+
+    def _open_journal(self, site: Site, files: Sequence[InputFile]) -> Journal:
+        journal, options = Journal(site), self._options
+        found = fingerprint(self._code, files, options) if self._how_to_resume else {}
+        resumed = options.resume and journal.resume(found)
+        if not journal.last(Publishing):
+            site.check()
+        if not resumed:
+            self._notes += ["there was nothing to resume, so the run began afresh"] * options.resume
+            site.clear()
+            self._owns_work = True
+            journal.begin(found)
+        return journal
+
+    def _make_scheduler(
+        self, site: Site, files: Sequence[InputFile], journal: Journal, remote: bool
+    ) -> Scheduler:
         options = self._options
-        splitting = Splitting(self._executor.workers, options.split_bytes, options.encoding)
         settings = Settings(
-            work_folder,
-            splitting,
+            site.work_folder,
+            Splitting(options.split_bytes, options.encoding),
             options.reducers,
             options.input_format,
             options.format,
             options.single,
+            site.joins_parts,
         )
-        plan = Planner(files, settings).plan()
-        return Scheduler(plan, work_folder, options.max_attempts, options.skip_bad_records)
-
-    def _spec(self) -> RunSpec:
-        options = self._options
-        return RunSpec(
-            self._code,
-            options.params,
-            options.files,
-            options.encoding,
-            options.encoding_errors,
-            options.format,
-            options.compression,
-            options.skip_bad_records,
+        policy = Policy(
+            options.max_attempts, options.skip_bad_records, options.task_timeout_s, remote
+        )
+        epoch = os.urandom(4).hex()
+        return Scheduler(
+            lambda: Planner(files, settings).plan(),
+            site.work_folder,
+            policy,
+            epoch,
+            journal.entries,
         )
 
-    def go(self, watch: Watcher | None) -> tuple[Summary, Manifest]:
-        options, executor = self._options, self._executor
-        self._check_target()
-        with workspace(self._target) as work_folder:
-            # Opening the workspace puts back an output that a killed run had moved aside.
-            self._check_target()
-            files = self._listing.files(work_folder)
-            scheduler = self._scheduler(files, work_folder)
-            try:
-                executor.prepare(self._spec(), work_folder)
-                order = drive(scheduler, executor, watch)
-            finally:
-                executor.stop()
-                if watch:
-                    watch.close()
-            if self._target:
-                published = publish(order, options, self._target, work_folder, self._check_target)
-            else:
-                published = print_out(order, options)
-        manifest = published.manifest
+    def _work(
+        self, site: Site, files: Sequence[InputFile], executor: Executor
+    ) -> tuple[Summary, Manifest]:
+        options, journal = self._options, self._open_journal(site, files)
+        self._scheduler = scheduler = self._make_scheduler(site, files, journal, executor.remote)
+        resumed_tasks = scheduler.accepted_tasks
+        try:
+            executor.prepare(
+                Engagement(options.run_spec(self._code), files, site.scratch, self._store, journal)
+            )
+            order = Loop(scheduler, executor, site, self._store, journal, self._watch).drive()
+        finally:
+            executor.stop()
+            if self._watch:
+                self._watch.close()
+        if not journal.last(Published):
+            site.publish(order, journal)
+            journal.add(Published())
+            journal.flush()
+        manifest = name_parts(order, options)[0]
         summary = Summary(
             output=options.output,
             output_format=options.format,
@@ -145,11 +183,12 @@ class _Run:
             output_parts=1 if options.single else len(manifest.parts),
             output_bytes=sum(part.size for part in manifest.parts),
             output_pairs=sum(part.pairs for part in manifest.parts),
-            tasks=scheduler.tally.tasks,
-            retries=scheduler.tally.retries,
+            tasks=scheduler.tasks,
+            resumed_tasks=resumed_tasks,
+            retries=scheduler.retries,
             rejected=manifest.rejected,
-            rejected_file=published.rejected_path,
+            rejected_file=site.rejected_path() if manifest.rejected else None,
             counters=manifest.counters,
-            notes=[*executor.notes, *order.outcome.notes],
+            notes=[*self._notes, *executor.notes, *order.outcome.notes],
         )
         return summary, manifest

@@ -1,22 +1,29 @@
-"""The hidden, locked folder that holds a run's work files.
-
-It lies beside the output, so that publishing is a rename, and its name comes from the output's,
-so that two runs on one output meet at its lock and a killed run's files are found again.
-"""
+"""A local folder of work files, with the journal in it."""
 
 import fcntl
 import hashlib
 import os
+import posixpath
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
+from mapmill.spec.blob import Blob
 from mapmill.spec.errors import UsageError
+from mapmill.storage.local import naming
 
-# Where the old output waits while the new one is moved in, if the two cannot be swapped.
-SET_ASIDE = "previous"
 _LONGEST_NAME = 200
+JOURNAL_NAME = "journal"
+
+
+def work_folder_of(target: str) -> str:
+    """Hidden beside the output, so that publishing is a rename, and named after it, so that two
+    runs on one output meet at its lock and a killed run's files are found again."""
+    parent, name = posixpath.split(target)
+    if len(os.fsencode(name)) > _LONGEST_NAME:
+        name = hashlib.sha256(os.fsencode(name)).hexdigest()
+    return posixpath.join(parent, f".{name}.mapmill")
 
 
 def remove(path: str) -> None:
@@ -26,7 +33,8 @@ def remove(path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _lock(folder: str, target: str) -> int:
+def lock(folder: str, target: str) -> int:
+    """Make the folder if need be. Closing the descriptor, or dying, releases it."""
     while True:
         with suppress(FileExistsError):
             os.mkdir(folder, 0o700)
@@ -45,34 +53,40 @@ def _lock(folder: str, target: str) -> int:
                 os.close(descriptor)
 
 
-def _clear(folder: str, target: str) -> None:
-    previous = os.path.join(folder, SET_ASIDE)
-    if os.path.lexists(previous) and not os.path.lexists(target):
-        os.rename(previous, target)
-    for name in os.listdir(folder):
-        remove(os.path.join(folder, name))
+class Workspace:
+    joins_parts = True
 
+    def __init__(self, folder: str) -> None:
+        self.work_folder, self.scratch = folder, f"{folder}/scratch"
+        self._journal = Path(folder, JOURNAL_NAME)
 
-@contextmanager
-def workspace(target: str | None) -> Iterator[str]:
-    if target is None:
-        with tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True) as folder:
-            yield folder
-        return
-    parent, name = os.path.split(target)
-    if len(os.fsencode(name)) > _LONGEST_NAME:
-        name = hashlib.sha256(os.fsencode(name)).hexdigest()
-    folder = os.path.join(parent, f".{name}.mapmill")
-    try:
-        os.makedirs(parent, exist_ok=True)
-        lock = _lock(folder, target)
-    except OSError as error:
-        raise UsageError(f"cannot write in {parent}: {error.strerror}") from None
-    try:
-        _clear(folder, target)
-        yield folder
-    finally:
-        with suppress(OSError):
-            _clear(folder, target)
-            os.rmdir(folder)
-        os.close(lock)
+    def reset_scratch(self) -> None:
+        remove(self.scratch)
+        with naming("write", self.scratch):
+            os.mkdir(self.scratch)
+
+    def read_journal(self) -> bytes:
+        with naming("read", str(self._journal)):
+            return self._journal.read_bytes() if self._journal.exists() else b""
+
+    def append_journal(self, data: bytes, sync: bool) -> None:
+        with naming("write", str(self._journal)), self._journal.open("ab") as file:
+            file.write(data)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
+
+    def clear(self) -> None:
+        for name in sorted(os.listdir(self.work_folder), key=JOURNAL_NAME.__eq__):
+            if (path := os.path.join(self.work_folder, name)) != self.scratch:
+                remove(path)
+
+    def free(self, locations: Sequence[str]) -> None:
+        for location in locations:
+            remove(location)
+
+    def first_missing(self, blobs: Sequence[Blob]) -> Blob | None:
+        for blob in blobs:
+            if not os.path.isfile(blob.location) or os.path.getsize(blob.location) != blob.size:
+                return blob
+        return None

@@ -7,7 +7,7 @@ give the same stages.
 
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from mapmill.scheduling.splits import Piece, Source, Splitting, default_reducers
@@ -41,6 +41,8 @@ class Settings:
     output_format: str
     # The output is one file or stream, not a folder.
     single: bool
+    # Whoever publishes can lay parts end to end, so a single file needs no task to write it.
+    joins_parts: bool = True
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ def _names_read(steps: Sequence[StepSpec]) -> set[str]:
 class Planner:
     def __init__(self, inputs: Sequence[InputFile], settings: Settings) -> None:
         self._inputs, self._settings = inputs, settings
+        self._splitting = settings.splitting
         self._outcome = Outcome()
         self._sources: list[Source] = []
         self._named: dict[str, Product] = {}
@@ -119,6 +122,7 @@ class Planner:
         described = yield from self._stage("", [Piece(Describe(), 0)], Route(), "")
         job = described.tasks[0].result.job
         assert job
+        self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
         if job.has_output_folder and self._settings.single:
             raise UsageError("this job has an output_folder, so -o must name a folder")
         self._outcome.notes += job.notes
@@ -127,7 +131,8 @@ class Planner:
         self._reducers = self._settings.reducers or default_reducers(self._sources)
         table = self._settings.output_format in TABLE_FORMATS
         last_sink: Sink = ToPairs(survey=True) if table else ToOutput()
-        if self._settings.single and self._settings.output_format == "pairs":
+        joinable = self._settings.joins_parts and self._settings.output_format != "pairs"
+        if self._settings.single and not joinable and not table:
             last_sink = ToPairs()
         yield from self._items(job.items, last_sink)
         assert self._last
@@ -146,7 +151,7 @@ class Planner:
         chosen = file.format or self._settings.input_format or job.input_format
         if by_name == "pairs" and not chosen:
             raise untrusted_pairs(file.name)
-        return Source(file.name, file.blob, chosen or by_name, compression)
+        return Source(file.name, file.blob, chosen or by_name, compression, bool(file.format))
 
     def _items(self, items: Sequence[StepSpec | LoopSpec], last_sink: Sink) -> Planning[None]:
         straight: list[StepSpec] = []
@@ -219,9 +224,7 @@ class Planner:
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
             first = pieces is None
-            pieces = (
-                self._settings.splitting.pieces(sources, partitions) if pieces is None else pieces
-            )
+            pieces = self._splitting.pieces(sources, partitions) if pieces is None else pieces
             product = yield from self._stage(label, pieces, route, chain[-1].name, reading)
             if first and reads_input and not self._input_read:
                 self._input_read = True
@@ -286,9 +289,9 @@ class Planner:
 
     def _manifest(self, product: Product) -> Blob:
         folder = f"{self._settings.work_folder}/{product.stage}"
-        location = f"{folder}/manifest"
-        self._manifests[location] = data = encode_listing(product.blobs(), folder)
-        return Blob(location, len(data))
+        manifest, data = encode_listing(product.blobs(), folder)
+        self._manifests[manifest.location] = data
+        return manifest
 
     def _stage(
         self,

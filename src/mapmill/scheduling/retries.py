@@ -10,7 +10,7 @@ from mapmill.spec.units import plural
 
 # An attempt that raised has failed, which is usually the code's doing. One whose process died is
 # lost, which is usually not.
-_FAILED_TRIES, _LOST_TRIES = 3, 10
+FAILED_TRIES, _LOST_TRIES = 3, 10
 _OUT_OF_MEMORY_TRIES = 2
 
 
@@ -28,14 +28,15 @@ class History:
     def failed(self, failure: Failure, max_attempts: int | None) -> Failure | None:
         same_record = failure.place is not None and failure.place in self.failures
         self.failures.append(failure.place)
-        spent = len(self.failures) >= (max_attempts or _FAILED_TRIES)
+        spent = len(self.failures) >= (max_attempts or FAILED_TRIES)
         return failure if failure.final or same_record or spent else None
 
     def lost(self, event: Lost, max_attempts: int | None) -> Failure | None:
         tries = max_attempts or _LOST_TRIES
         self.losses += 1
         self.out_of_memory += event.out_of_memory
-        self.watch = True
+        # Watching is slow, so one death that came from outside is not enough to begin it.
+        self.watch |= event.crashed or self.losses >= min(2, tries - 1)
         if event.call and event.skippable and not event.out_of_memory:
             self.deaths[event.call] += 1
             # One death may be chance. Half of a batch that kills needs no second opinion.

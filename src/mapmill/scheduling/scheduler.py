@@ -1,222 +1,235 @@
-"""The state of a run: events come in, effects go out.
+"""The state of a run: events and the time come in, effects go out.
 
-Invariant: a task has at most one accepted attempt, and only accepted attempts reach the plan. That
-is what makes output and counters exactly-once.
+Invariants: a task has at most one accepted attempt; only accepted attempts reach the plan; and
+every accepted attempt has read only what is still accepted. Together they make output and counters
+exactly-once, even for code that gives different pairs each time it runs.
 """
 
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from mapmill.scheduling.plan import Done, Outcome, Planning, Stage
-from mapmill.scheduling.retries import History
-from mapmill.scheduling.splits import Piece
-from mapmill.spec.blob import Blob
+from msgspec.structs import replace
+
+from mapmill.scheduling.board import Attempt, Board, Progress
+from mapmill.scheduling.effects import Abort, Effect, Free, Publish, Save, Stop, Write
+from mapmill.scheduling.ledger import Ledger
+from mapmill.scheduling.plan import Done, Outcome, Planning
+from mapmill.scheduling.retries import FAILED_TRIES, History
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import BlockCut, Event, Failed, Finished, Lost, Progressed
 from mapmill.spec.failure import Failure, too_many_rejected
-from mapmill.spec.tasks import Block, Cut, Read, Split, Task
+from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry
+from mapmill.spec.tasks import Block, Read, Task, TaskResult
+
+LEASE_S = 30
 
 
 @dataclass(frozen=True)
-class Write:
-    location: str
-    data: bytes
-
-
-@dataclass(frozen=True)
-class Free:
-    """Nothing will read these files or folders again."""
-
-    locations: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Publish:
-    outcome: Outcome
-    rejected: Sequence[Blob]
-    rejected_count: int
-
-
-@dataclass(frozen=True)
-class Abort:
-    failure: Failure
-
-
-Effect = Write | Free | Publish | Abort
-
-
-@dataclass(frozen=True)
-class Progress:
-    stage: int
-    label: str
-    done_bytes: float
-    total_bytes: int
-    done_tasks: int
-    total_tasks: int
-
-
-@dataclass(slots=True)
-class _Task:
-    # Its place in the input: the piece's number, then the block's if it was cut from that piece.
-    order: tuple[int, int]
-    piece: Piece
-    history: History | None = None
-    done: Done | None = None
-    blocks: int = 0
-
-
-@dataclass(slots=True)
-class _Attempt:
-    task: _Task
-    folder: str
-    fraction: float = 0.0
-
-
-@dataclass
-class Tally:
-    tasks: int = 0
-    retries: int = 0
-    rejected: int = 0
+class Policy:
+    max_attempts: int | None = None
+    skip_bad_records: int = 0
+    task_timeout_s: float | None = None
+    # Workers can go silent or be slow, so attempts have leases and backups.
+    remote: bool = False
 
 
 class Scheduler:
+    _board: Board
+
     def __init__(
         self,
-        plan: Planning[Outcome],
+        make_plan: Callable[[], Planning[Outcome]],
         work_folder: str,
-        max_attempts: int | None,
-        skip_bad_records: int,
+        policy: Policy,
+        epoch: str,
+        journal: Iterable[Entry] = (),
     ) -> None:
-        self._plan, self._work_folder = plan, work_folder
-        self._max_attempts, self._skip_bad_records = max_attempts, skip_bad_records
-        self._running: dict[str, _Attempt] = {}
-        self._stored: dict[int, list[str]] = {}
-        self._rejected: list[Blob] = []
+        """The epoch is in every attempt's name, and must differ from that of any earlier runner."""
+        self._make_plan, self._policy, self._epoch = make_plan, policy, epoch
+        self._ledger = Ledger(work_folder, journal)
+        self._remakes = Counter[Dropped]()
+        self._freed: set[int] = set()
         self._claims = 0
-        self.tally = Tally()
-        self._begin(next(plan))
+        self._over = False
+        self.tasks = self.retries = 0
 
-    def _begin(self, stage: Stage) -> None:
-        self._stage = stage
-        self._tasks = [_Task((at, -1), piece) for at, piece in enumerate(stage.pieces)]
-        # Cuts go first, since other tasks come of them.
-        self._queue = deque(
-            sorted(self._tasks, key=lambda task: not isinstance(task.piece.work, Cut))
-        )
-        self._done_tasks = self._done_bytes = 0
-        self._total_bytes = sum(piece.weight for piece in stage.pieces)
+    def start(self) -> list[Effect]:
+        """Go to the first stage that the ledger does not complete."""
+        self._plan, self._over, self.tasks = self._make_plan(), False, 0
+        self._keeps: list[frozenset[int]] = []
+        return self._advance(None) + self._check_rejected()
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return self._board.waiting
 
-    def claim(self) -> Task | None:
-        if not self._queue:
-            return None
-        task = self._queue.popleft()
-        self._claims += 1
-        attempt = str(self._claims)
-        folder = f"{self._work_folder}/{self._stage.number}/{attempt}"
-        self._running[attempt] = _Attempt(task, folder)
-        history = task.history or History()
-        return Task(
-            attempt, folder, task.piece.work, self._stage.route, history.watch, history.skip
-        )
+    @property
+    def accepted_tasks(self) -> int:
+        return sum(entry.stage > 0 for entry in self._ledger.entries())
 
     def progress(self) -> Progress:
-        partial = sum(each.fraction * each.task.piece.weight for each in self._running.values())
-        done_bytes = min(self._done_bytes + partial, self._total_bytes)
-        counts = self._done_tasks, len(self._tasks)
-        return Progress(
-            self._stage.number, self._stage.label, done_bytes, self._total_bytes, *counts
+        return self._board.progress()
+
+    def claim(self, now_s: float) -> Task | None:
+        if self._over or (slot := self._board.next_slot()) is None:
+            return None
+        self._claims += 1
+        attempt = self._board.begin(f"{self._epoch}-{self._claims}", slot, now_s)
+        watch, skip = (slot.history.watch, slot.history.skip) if slot.history else (False, ())
+        return Task(
+            attempt.name, attempt.folder, slot.piece.work, self._board.stage.route, watch, skip
         )
 
-    def handle(self, event: Event) -> list[Effect]:
-        attempt = self._running.get(event.attempt)
-        if attempt is None:
+    def handle(self, event: Event, now_s: float) -> list[Effect]:
+        attempt = self._board.running.get(event.attempt)
+        if attempt is None or self._over:
             return []  # Late and repeated reports are normal, and change nothing.
+        attempt.heard_s = now_s
         match event:
             case Progressed():
-                attempt.fraction = event.fraction
+                if event.fraction > attempt.fraction:
+                    attempt.fraction, attempt.moved_s = min(event.fraction, 1), now_s
+                return []
             case BlockCut():
-                self._add_block(attempt, event.block)
+                return self._add_blocks(attempt, [event.block])
             case Finished():
-                del self._running[event.attempt]
-                return self._accept(attempt.task, Done(attempt.folder, event.result))
-            case Failed() | Lost():
-                del self._running[event.attempt]
-                return self._retry(attempt, event)
-        return []
+                return self._accept(attempt, event.result, now_s)
+            case Failed() if event.failure.damaged:
+                return self._damaged(attempt, event)
+        return self._retry(attempt, event)
 
-    def _add_block(self, attempt: _Attempt, block: Block) -> None:
-        task, work = attempt.task, attempt.task.piece.work
-        if not isinstance(work, Cut) or block.number != task.blocks:
-            return
-        task.blocks += 1
-        blob = Blob(f"{attempt.folder}/{block.file.name}", block.file.size)
-        whole = work.file
-        split = Split(
-            whole.source, blob, whole.format, None, 0, blob.size, block.first_line, block.header
-        )
-        piece = Piece(Read((split,)), int(block.share * task.piece.weight))
-        self._tasks.append(_Task((task.order[0], block.number), piece))
-        self._queue.append(self._tasks[-1])
+    def tick(self, now_s: float) -> list[Effect]:
+        policy, effects = self._policy, []
+        for attempt in list(self._board.running.values()):
+            event: Event
+            if policy.remote and now_s - attempt.heard_s >= LEASE_S:
+                event = Lost(attempt.name, f"was silent for {LEASE_S} s")
+            elif policy.task_timeout_s and now_s - attempt.started_s >= policy.task_timeout_s:
+                message = f"a task ran longer than --task-timeout {policy.task_timeout_s:g} allows"
+                event = Failed(attempt.name, Failure(message))
+            else:
+                continue
+            effects += [Stop(attempt.name), *self.handle(event, now_s)]
+        if policy.remote:
+            self._board.find_stragglers(now_s)
+        return effects
 
-    def _retry(self, attempt: _Attempt, event: Failed | Lost) -> list[Effect]:
-        task = attempt.task
-        history = task.history = task.history or History()
-        if isinstance(event, Failed):
-            failure = history.failed(event.failure, self._max_attempts)
-        else:
-            failure = history.lost(event, self._max_attempts)
-        if failure:
-            return self._abort(failure)
-        self.tally.retries += 1
-        self._queue.appendleft(task)
-        return [] if isinstance(task.piece.work, Cut) else [Free([attempt.folder])]
+    def _add_blocks(self, attempt: Attempt, blocks: Iterable[Block]) -> list[Effect]:
+        spare = [location for block in blocks for location in self._board.add_block(attempt, block)]
+        return [Free(spare)] if spare else []
+
+    def _discard(self, attempt: Attempt) -> list[Effect]:
+        self._board.end(attempt)
+        # Other tasks may be reading the blocks that a cut has reported.
+        return [] if attempt.slot.is_cut else [Free([f"{attempt.folder}/"])]
+
+    def _stop(self, attempts: Iterable[Attempt]) -> list[Effect]:
+        return [
+            effect for each in list(attempts) for effect in (Stop(each.name), *self._discard(each))
+        ]
 
     def _abort(self, failure: Failure) -> list[Effect]:
-        self._queue.clear()
-        self._running.clear()
+        self._over = True
         return [Abort(failure)]
 
-    def _accept(self, task: _Task, done: Done) -> list[Effect]:
-        task.done, work = done, task.piece.work
-        self._done_tasks += 1
-        self._done_bytes += 0 if isinstance(work, Cut) else task.piece.weight
-        if rejected := done.result.rejected:
-            self.tally.rejected += rejected.count
-            if self.tally.rejected > self._skip_bad_records:
-                return self._abort(too_many_rejected(rejected.last, self._skip_bad_records))
-        effects: list[Effect] = []
-        if isinstance(work, Read) and task.order[1] >= 0:
-            effects.append(Free([work.splits[0].blob.location]))
-        return effects + (self._next_stage() if self._done_tasks == len(self._tasks) else [])
+    def _retry(self, attempt: Attempt, event: Failed | Lost) -> list[Effect]:
+        slot, effects = attempt.slot, self._discard(attempt)
+        history = slot.history = slot.history or History()
+        if isinstance(event, Failed):
+            failure = history.failed(event.failure, self._policy.max_attempts)
+        else:
+            failure = history.lost(event, self._policy.max_attempts)
+        if failure:
+            return effects + self._abort(failure)
+        self.retries += 1
+        self._board.requeue(slot)
+        return effects
 
-    def _next_stage(self) -> list[Effect]:
-        tasks = [task for task in self._tasks if not isinstance(task.piece.work, Cut)]
-        results = [task.done for task in sorted(tasks, key=lambda task: task.order) if task.done]
-        self.tally.tasks += len(results) if self._stage.label else 0
-        self._stored[self._stage.number] = [
-            blob.location for done in results for blob in done.blobs()
+    def _accept(self, attempt: Attempt, result: TaskResult, now_s: float) -> list[Effect]:
+        board, slot = self._board, attempt.slot
+        entry = Accepted(board.stage.number, slot.order, attempt.name, result)
+        self._ledger.accept(entry)
+        board.end(attempt)
+        board.finish(attempt, now_s)
+        effects = [
+            Save(entry),
+            *self._stop(slot.running),
+            *self._add_blocks(attempt, result.blocks),
         ]
-        for done in results:
-            if rejected := done.result.rejected:
-                self._rejected.append(
-                    Blob(f"{done.folder}/{rejected.file.name}", rejected.file.size)
-                )
-        try:
-            stage = self._plan.send(results)
-        except StopIteration as end:
-            return [Publish(end.value, self._rejected, self.tally.rejected)]
-        except JobFailed as error:
-            return self._abort(error.failure)
-        except UsageError as error:
-            return self._abort(Failure(str(error), usage=True))
-        self._begin(stage)
-        unused = [number for number in self._stored if number not in stage.keeps]
-        return [
-            *(Write(location, data) for location, data in stage.manifests.items()),
-            *(Free(self._stored.pop(number)) for number in unused),
-        ]
+        if isinstance(slot.piece.work, Read) and slot.order[1] != WHOLE:
+            effects.append(Free([slot.piece.work.splits[0].blob.location]))
+        if result.rejected and (abort := self._check_rejected()):
+            return effects + abort
+        if not board.unfinished:
+            effects += self._advance(self._ledger.results(board.stage))
+        return effects
+
+    def _check_rejected(self) -> list[Effect]:
+        if self._ledger.rejected_count <= self._policy.skip_bad_records:
+            return []
+        *_, rejected = filter(None, (entry.result.rejected for entry in self._ledger.entries()))
+        return self._abort(too_many_rejected(rejected.last, self._policy.skip_bad_records))
+
+    def _advance(self, results: list[Done] | None) -> list[Effect]:
+        while True:
+            if results is not None and self._board.stage.label:
+                self.tasks += len(results)
+            try:
+                stage = next(self._plan) if results is None else self._plan.send(results)
+            except StopIteration as end:
+                self._over = True
+                ledger = self._ledger
+                return self._check_rejected() or [
+                    Publish(end.value, ledger.rejected(), ledger.rejected_count)
+                ]
+            except JobFailed as error:
+                return self._abort(error.failure)
+            except UsageError as error:
+                return self._abort(Failure(str(error), usage=True))
+            self._keeps.append(stage.keeps)
+            self._board = Board(stage, self._ledger)
+            if self._board.unfinished:
+                break
+            results = self._ledger.results(stage)
+        unused = set(range(stage.number)) - stage.keeps - self._freed
+        self._freed |= unused
+        files = [location for number in sorted(unused) for location in self._ledger.files(number)]
+        return self._write_manifests() + ([Free(files, after_sync=True)] if files else [])
+
+    def _write_manifests(self) -> list[Effect]:
+        return [Write(location, data) for location, data in self._board.stage.manifests.items()]
+
+    def _damaged(self, attempt: Attempt, event: Failed) -> list[Effect]:
+        failure, stage = event.failure, self._board.stage
+        if failure.damaged in stage.manifests:
+            again = Failed(event.attempt, replace(failure, final=False))
+            return self._write_manifests() + self._retry(attempt, again)
+        if attempt.slot.order[1] != WHOLE and failure.damaged in _inputs(attempt):
+            return self._redo(Dropped(stage.number, (attempt.slot.order[0], WHOLE)), failure)
+        return self.remake(failure) or self._retry(attempt, event)
+
+    def remake(self, failure: Failure) -> list[Effect]:
+        """Redo the task that wrote a damaged file. No effects if no task did."""
+        writer = self._ledger.writer_of(failure.damaged)
+        return self._redo(Dropped(writer.stage, writer.order), failure) if writer else []
+
+    def _redo(self, dropped: Dropped, failure: Failure) -> list[Effect]:
+        """A second run may give other pairs, so everything after the task's stage goes too."""
+        self._remakes[dropped] += 1
+        if self._remakes[dropped] >= (self._policy.max_attempts or FAILED_TRIES):
+            return self._abort(failure)
+        if dropped.stage in self._freed:
+            dropped = Dropped(dropped.stage, None)
+        while gone := self._keeps[dropped.stage] & self._freed:
+            dropped = Dropped(min(gone), None)
+        self._freed = {number for number in self._freed if number < dropped.stage}
+        self.retries += 1
+        effects = [Save(dropped), *self._stop(self._board.running.values())]
+        folders = [f"{self._ledger.done(entry).folder}/" for entry in self._ledger.drop(dropped)]
+        return [*effects, Free(folders, after_sync=True), *self.start()]
+
+
+def _inputs(attempt: Attempt) -> list[str]:
+    work = attempt.slot.piece.work
+    return [split.blob.location for split in work.splits] if isinstance(work, Read) else []

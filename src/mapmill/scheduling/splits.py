@@ -17,8 +17,6 @@ _PACK_BEYOND_TASKS = 64
 # Opening a file costs about as much as mapping this many bytes.
 _FILE_COST_BYTES = KB
 _ASSUMED_COMPRESSION = 4
-# Every reducer opens every map output, so splits grow to keep the product below this.
-_MAX_FETCHES = 4_000_000
 _MAX_TASKS = 100_000
 
 
@@ -30,6 +28,8 @@ class Source:
     blob: Blob
     format: str
     compression: str | None = None
+    # Mapmill wrote it, so it is UTF-8 whatever --encoding says.
+    own: bool = False
 
     @property
     def weight(self) -> int:
@@ -37,7 +37,9 @@ class Source:
         return self.blob.size * (_ASSUMED_COMPRESSION if packed else 1)
 
     def split(self, start: int, end: int) -> Split:
-        return Split(self.name, self.blob, self.format, self.compression, start, end)
+        return Split(
+            self.name, self.blob, self.format, self.compression, start, end, 1 if self.own else None
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +52,11 @@ class Piece:
 
 @dataclass(frozen=True)
 class Splitting:
-    workers: int
     split_bytes: int | None
     encoding: str
+    workers: int = 1
+    # Every reducer opens every map output, so splits grow to keep the product below this.
+    max_fetches: int = 4_000_000
 
     def _seekable(self, source: Source) -> bool:
         if source.format in ("lines", "jsonl"):
@@ -63,7 +67,7 @@ class Splitting:
         total = sum(source.weight + _FILE_COST_BYTES for source in sources)
         even = ceil(total / (_TASKS_PER_WORKER * self.workers))
         target = self.split_bytes or min(max(even, _SMALLEST_SPLIT), _LARGEST_SPLIT)
-        target = max(target, total // min(_MAX_TASKS, max(_MAX_FETCHES // partitions, 64)))
+        target = max(target, total // min(_MAX_TASKS, max(self.max_fetches // partitions, 64)))
         pieces = [piece for source in sources for piece in self._divide(source, target, total)]
         if len(pieces) > _PACK_BEYOND_TASKS:
             pieces = list(_pack(pieces, target))

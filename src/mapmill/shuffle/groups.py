@@ -64,9 +64,14 @@ class Groups:
     def key_numbers(self) -> Numbers:
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
-    def to_pairs(self) -> Pairs:
-        keys = self.keys if self.one_value_each else arrays.take(self.keys, self.key_numbers())
-        return Pairs(keys, self.values)
+    def to_pairs(self, limit_bytes: int) -> Iterator[Pairs]:
+        """In pieces, since a long key repeated for each of its values may be far larger."""
+        if self.one_value_each:
+            yield Pairs(self.keys, self.values)
+            return
+        numbers = self.key_numbers()
+        for start, end in arrays.spans(values.row_bytes(self.keys)[numbers], limit_bytes):
+            yield Pairs(arrays.take(self.keys, numbers[start:end]), self.values[start:end])
 
     def sorted(self, descending: bool) -> "Groups":
         """In key order, each key once and spelt as it came first, its values in their old order."""

@@ -36,11 +36,20 @@ class StorageError(Exception):
 
 
 class Damaged(StorageError):
-    """A stored object is missing, changed or corrupt. Reading it again cannot help."""
+    """A stored object is missing, changed or corrupt. If a task made it, it can be remade."""
 
     def __init__(self, location: str, problem: str) -> None:
         super().__init__(f"{location} {problem}")
+        self.location = location
 
 
 class BadValue(Exception):
     """User code gave something that Mapmill cannot take. The message says what to give."""
+
+
+class NotGiven(BadValue):
+    """User code asked for something that the run was not given. No record is to blame."""
+
+
+def missing_extra(extra: str, purpose: str) -> UsageError:
+    return UsageError(f"{purpose} needs the extra '{extra}': pip install 'mapmill[{extra}]'")

@@ -7,6 +7,8 @@ from mapmill.spec.tasks import Block, Call, TaskResult
 
 
 class Progressed(Struct, frozen=True, tag=True):
+    """Also the heartbeat."""
+
     attempt: str
     fraction: float
 
@@ -29,11 +31,13 @@ class Failed(Struct, frozen=True, tag=True):
 
 
 class Lost(Struct, frozen=True, tag=True):
-    """The attempt's process died."""
+    """The attempt's process died, or went silent."""
 
     attempt: str
     how: str
     out_of_memory: bool = False
+    # It ended by itself, which user code may have caused.
+    crashed: bool = False
     # Set if it died inside user code.
     call: Call | None = None
     skippable: bool = False

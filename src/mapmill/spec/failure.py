@@ -54,6 +54,8 @@ class Failure(Struct, frozen=True):
     final: bool = False
     # The job is wrongly defined, which counts as a wrong call.
     usage: bool = False
+    # The location of something that the attempt read and found missing or corrupt.
+    damaged: str = ""
 
     def shown(self) -> "Failure":
         """A copy of bounded size whose texts are safe to encode and to print."""
@@ -63,6 +65,7 @@ class Failure(Struct, frozen=True):
             printable(shorten(self.traceback, 20_000), one_line=False),
             self.final,
             self.usage,
+            self.damaged,
         )
 
     def render(self) -> str:

@@ -13,6 +13,7 @@ OUTPUT_EXTENSIONS = {
     "text": ".txt",
     "jsonl": ".jsonl",
     "csv": ".csv",
+    "tsv": ".tsv",
     "parquet": ".parquet",
     "pairs": ".pairs",
     "mr-out": "",
@@ -21,7 +22,7 @@ COMPRESSION_EXTENSIONS = {"gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".z
 OUTPUT_COMPRESSIONS = ("gzip", "zstd")
 
 # Outputs whose columns must be known before the first row is written.
-TABLE_FORMATS = ("csv", "parquet")
+TABLE_FORMATS = ("csv", "tsv", "parquet")
 
 MAX_REDUCERS = 100_000
 MAX_LINE_BYTES = 256 * MB
@@ -31,6 +32,7 @@ _FORMAT_BY_EXTENSION = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".csv": "csv",
+    ".tsv": "tsv",
     ".parquet": "parquet",
     ".pairs": "pairs",
 }
@@ -47,14 +49,13 @@ def _split_name(name: str) -> tuple[str, str | None]:
 def input_kind(name: str) -> tuple[str, str | None]:
     """The format and the compression that an input's name suggests."""
     extension, compression = _split_name(name)
-    format = "tsv" if extension == ".tsv" else _FORMAT_BY_EXTENSION.get(extension, "lines")
-    return format, compression
+    return _FORMAT_BY_EXTENSION.get(extension, "lines"), compression
 
 
 def output_kind(name: str) -> tuple[str | None, str | None]:
     """The format and the compression of a single-file output; no format means a folder."""
     extension, compression = _split_name(name)
-    format = "text" if extension in (".txt", ".tsv") else _FORMAT_BY_EXTENSION.get(extension)
+    format = "text" if extension == ".txt" else _FORMAT_BY_EXTENSION.get(extension)
     return format, compression
 
 

@@ -36,6 +36,8 @@ class InputFile(Struct, frozen=True, array_like=True):
     blob: Blob
     # Set where it is known, as for an earlier run's result.
     format: str | None = None
+    # Changes whenever the content may have, even if size and version do not.
+    stamp: str = ""
 
 
 class JobCode(Struct, frozen=True):
@@ -44,6 +46,8 @@ class JobCode(Struct, frozen=True):
     path: str = ""
     pickled: bytes = b""
     import_paths: tuple[str, ...] = ()
+    # Names that a pickled job may import.
+    imports: tuple[str, ...] = ()
 
 
 class RunSpec(Struct, frozen=True):
@@ -58,6 +62,13 @@ class RunSpec(Struct, frozen=True):
     skip_bad_records: int
 
 
+class Access(Struct, frozen=True):
+    """How a worker's process reaches its coordinator."""
+
+    url: str
+    ca_file: str | None = None
+
+
 class WorkerSetup(Struct, frozen=True):
     """What a supervisor tells its worker before the first task."""
 
@@ -65,3 +76,5 @@ class WorkerSetup(Struct, frozen=True):
     buffer_bytes: int
     # A local folder for spills, which is removed after the run.
     scratch: str
+    # Set if all data goes through URLs that a coordinator gives.
+    access: Access | None = None

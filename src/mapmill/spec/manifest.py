@@ -9,6 +9,8 @@ from mapmill.spec.errors import UsageError
 
 MANIFEST_NAME = "_SUCCESS"
 REJECTED_NAME = "_rejected.jsonl"
+# Stands in an output on S3 while its parts are being put in place.
+PUBLISHING_NAME = "_PUBLISHING"
 FORMAT_VERSION = 1
 _UNFIT = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _PART = re.compile(r"part-\d{5}|mr-out-\d")
@@ -34,6 +36,10 @@ class Manifest(_Stamp, frozen=True):
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+def own_names(manifest: Manifest) -> set[str]:
+    return {MANIFEST_NAME, REJECTED_NAME, *(part.name for part in manifest.parts)}
 
 
 def decode_manifest(data: bytes) -> Manifest | None:

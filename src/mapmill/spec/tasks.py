@@ -25,7 +25,7 @@ class Split(Struct, frozen=True, array_like=True):
     compression: str | None
     start: int
     end: int
-    # Set on a block cut from a larger file. Such a block is plain UTF-8.
+    # Set on text that Mapmill wrote, such as a block cut from a larger file. That is UTF-8.
     first_line: int | None = None
     header: CsvHeader | None = None
 
@@ -109,6 +109,21 @@ class Task(Struct, frozen=True):
     # Calls that kill the process: reject a single record unseen, and halve a batch.
     skip: tuple[Call, ...] = ()
 
+    def blobs(self) -> list[Blob]:
+        """What it reads, apart from the files that its manifests list."""
+        match work := self.work:
+            case Cut():
+                return [work.file.blob]
+            case Read():
+                return [split.blob for split in work.splits]
+            case Reduce() if work.bounds:
+                return [work.bounds]
+        return []
+
+    def manifests(self) -> list[Blob]:
+        shuffle = [self.work.manifest] if isinstance(self.work, FindBounds | Reduce) else []
+        return [*shuffle, *self.route.sides.values()]
+
 
 class Written(Struct, frozen=True, array_like=True):
     """A file in an attempt's folder."""
@@ -144,4 +159,7 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     key_kinds: tuple[str, ...] = ()
     rejected: Rejected | None = None
     layout: bytes = b""
+    blocks: tuple[Block, ...] = ()
     job: JobSpec | None = None
+    # With the job: how many workers the run is planned for. The runner fills this in.
+    workers: int = 0

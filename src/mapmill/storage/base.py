@@ -1,7 +1,7 @@
 """What the task body asks of storage, and the ways of reading that are built on it."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from mapmill.spec.blob import Blob, decode_listing
@@ -23,13 +23,17 @@ class Store(Protocol):
     def request_bytes(self, blob: Blob) -> int:
         """The least that is worth asking for at once when reading this object in sequence."""
 
+    def expect(self, blobs: Sequence[Blob]) -> None:
+        """These are about to be read, in this order."""
+
     def read(self, blob: Blob, start: int, end: int) -> bytes: ...
 
     def create(self, location: str, *, durable: bool = False) -> Upload: ...
 
 
 def read_chunks(store: Store, blob: Blob, start: int, end: int, size: int) -> Iterator[bytes]:
-    step = max(size, store.request_bytes(blob))
+    # A whole number of chunks, so that they are the same from every store.
+    step = max(store.request_bytes(blob) // size, 1) * size
     for offset in range(start, end, step):
         data = store.read(blob, offset, min(offset + step, end))
         for at in range(0, len(data), size):
@@ -37,7 +41,9 @@ def read_chunks(store: Store, blob: Blob, start: int, end: int, size: int) -> It
 
 
 def read_listing(store: Store, manifest: Blob) -> list[Blob]:
-    return decode_listing(store.read(manifest, 0, manifest.size), manifest)
+    blobs = decode_listing(store.read(manifest, 0, manifest.size), manifest)
+    store.expect(blobs)
+    return blobs
 
 
 class BlobFile(io.RawIOBase):

@@ -1,7 +1,7 @@
 """Objects on a local disk."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from mapmill.spec.blob import Blob
@@ -24,12 +24,7 @@ def version_of(status: os.stat_result) -> str:
 
 
 def _unchanged(blob: Blob, status: os.stat_result) -> bool:
-    if not blob.version:
-        return status.st_size == blob.size
-    if status.st_size > blob.size:
-        # A log that is being appended to is read as far as it reached when it was listed.
-        return blob.version.startswith(f"{status.st_ino}:")
-    return status.st_size == blob.size and version_of(status) == blob.version
+    return status.st_size == blob.size and blob.version in ("", version_of(status))
 
 
 class LocalUpload:
@@ -57,6 +52,9 @@ class LocalUpload:
 class LocalStore:
     def request_bytes(self, blob: Blob) -> int:
         return 1
+
+    def expect(self, blobs: Sequence[Blob]) -> None:
+        pass
 
     def read(self, blob: Blob, start: int, end: int) -> bytes:
         try:

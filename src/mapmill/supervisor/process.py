@@ -15,6 +15,9 @@ from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task
 from mapmill.supervisor import beacon, resources
 
+POLL_S = 0.1
+# Processes in a row that may die before they are ready.
+FALSE_STARTS = 3
 # The path is a fallback for a Mapmill that only the calling program has on its own sys.path.
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from mapmill.worker.main import main; main()"
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
@@ -27,7 +30,7 @@ def _environment() -> dict[str, str]:
         **dict.fromkeys(_ONE_THREAD, "1"),
         # Arrow's own allocator holds on to freed memory, which --memory could not then bound.
         "ARROW_DEFAULT_MEMORY_POOL": "system",
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name != "MAPMILL_TOKEN"},
         "PYTHONHASHSEED": "0",
     }
 
@@ -66,13 +69,13 @@ class WorkerProcess:
         self._set_up = False
         self._fraction = 0.0
 
-    def start(self, setup: WorkerSetup, task: Task) -> None:
+    def start(self, setup: WorkerSetup, task: Task, ticket: str = "") -> None:
         self.attempt, self._fraction = task.attempt, 0.0
         self._beacon.reset()
         with suppress(OSError):  # If it has just died, `events` reports that.
             if not self._set_up:
                 self.connection.send(setup)
-            self.connection.send(task)
+            self.connection.send((task, ticket))
         self._set_up = True
 
     def events(self, readable: bool) -> list[Event]:
@@ -107,7 +110,10 @@ class WorkerProcess:
         if not self.attempt:
             return []
         out_of_memory = status == -signal.SIGKILL and resources.oom_kills() > self._oom_kills
-        return [Lost(self.attempt, self.how_it_died, out_of_memory, *self._beacon.last_call())]
+        crashed = status not in (-signal.SIGKILL, -signal.SIGTERM)
+        return [
+            Lost(self.attempt, self.how_it_died, out_of_memory, crashed, *self._beacon.last_call())
+        ]
 
     def kill(self) -> None:
         if not self.dead:

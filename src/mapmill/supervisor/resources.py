@@ -12,6 +12,8 @@ from mapmill.spec.units import MB
 # Measured, with a margin: the supervising process, and a worker that has loaded its libraries.
 _SUPERVISOR_BYTES = 40 * MB
 _WORKER_BYTES = 75 * MB
+# For each process: an HTTP or S3 client, and the parts that are on their way.
+_NETWORK_BYTES = 50 * MB
 # Sorting a full buffer holds several copies and indexes of it at once.
 _BUFFER_COPIES = 6
 _SMALLEST_USEFUL_BUFFER = 4 * MB
@@ -69,17 +71,21 @@ class Share:
     notes: tuple[str, ...] = ()
 
 
-def share_out(workers: int | None, memory_bytes: int | None) -> Share:
+def share_out(workers: int | None, memory_bytes: int | None, networked: bool = False) -> Share:
     """Too little memory means fewer workers, and in the end one worker with a tiny buffer."""
     wanted, memory_bytes = workers or cores(), memory_bytes or default_memory_bytes()
-    room_bytes = memory_bytes - _SUPERVISOR_BYTES
-    least_bytes = _WORKER_BYTES + _BUFFER_COPIES * _SMALLEST_USEFUL_BUFFER
+    extra_bytes = _NETWORK_BYTES * networked
+    room_bytes, worker_bytes = (
+        memory_bytes - _SUPERVISOR_BYTES - extra_bytes,
+        _WORKER_BYTES + extra_bytes,
+    )
+    least_bytes = worker_bytes + _BUFFER_COPIES * _SMALLEST_USEFUL_BUFFER
     count = max(min(wanted, room_bytes // least_bytes), 1)
-    buffer_bytes = (room_bytes // count - _WORKER_BYTES) // _BUFFER_COPIES
+    buffer_bytes = (room_bytes // count - worker_bytes) // _BUFFER_COPIES
     buffer_bytes = max(buffer_bytes, min(memory_bytes // 32, _SMALLEST_USEFUL_BUFFER), 1)
     notes = []
     if room_bytes < least_bytes:
-        needed = (_SUPERVISOR_BYTES + least_bytes) // MB
+        needed = (_SUPERVISOR_BYTES + extra_bytes + least_bytes) // MB
         notes.append(f"one worker needs about {needed} MB, which is more than --memory allows")
     elif count < wanted:
         notes.append(f"--memory has room for {count} of {wanted} workers")

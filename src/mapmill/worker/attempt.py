@@ -38,9 +38,12 @@ def run_attempt(scope: Scope, job: Job, report: Callable[[Event], None]) -> Task
         case Describe():
             return TaskResult(job=describe(job))
         case Cut():
+            blocks = []
             for block in cut(_reading(scope), work.file, work.block_bytes, scope.outbox):
+                blocks.append(block)
+                scope.beacon.set_fraction(scope.beacon.fraction() + block.share)
                 report(BlockCut(scope.task.attempt, block))
-            return TaskResult()
+            return TaskResult(blocks=tuple(blocks))
         case FindBounds():
             outputs = read_listing(scope.store, work.manifest)
             file = BlockWriter(scope.outbox.create("bounds"))
@@ -115,6 +118,7 @@ def _read(scope: Scope, work: Read, mapper: Mapper, wants_table: bool) -> int:
     reading = _reading(scope)
     reading.wants_table = wants_table
     reading.advance = lambda done: scope.beacon.set_fraction((earlier_bytes + done) / total_bytes)
+    scope.store.expect(scope.task.blobs())
     for split in work.splits:
         for batch in read(reading, split):
             if isinstance(batch, Pairs):

@@ -7,11 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 from mapmill.columns import foreign, values
+from mapmill.columns.inference import to_arrow
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.formats.records import Records
 from mapmill.job.model import Function
 from mapmill.keys.check import plain_key
-from mapmill.spec.errors import TaskError
+from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.worker.blame import Blame, failure_of
 from mapmill.worker.calls import Site, finish_of
@@ -19,7 +20,6 @@ from mapmill.worker.collector import require_iterable, require_pair
 from mapmill.worker.scope import Scope
 
 Places = Callable[[int], Place]
-_NOT_ARROW = (pa.ArrowException, OverflowError, TypeError, UnicodeError)
 
 
 def _columns(result: Any) -> Iterator[Pairs]:
@@ -41,49 +41,44 @@ class BatchMapper:
         self._rows = 0
 
     def map_records(self, records: Records) -> None:
-        def table(start: int, end: int) -> pa.RecordBatch:
-            items = records.items[start:end]
-            if isinstance(items, pa.RecordBatch):
-                return items
-            return foreign.to_batch(items, "line" if isinstance(items[0], str) else "value")
+        def table() -> pa.RecordBatch:
+            return foreign.to_batch(items) if isinstance(items, list) else items
 
-        self._map(records.source, table, len(records.items), records.place)
+        if len(items := records.items):
+            self._map(records.source, table, records.place)
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
-        def table(start: int, end: int) -> pa.RecordBatch:
-            columns = [foreign.to_array(each[start:end]) for each in (pairs.keys, pairs.values)]
+        def table() -> pa.RecordBatch:
+            columns = [to_arrow(pairs.keys, name="key"), to_arrow(pairs.values, name="value")]
             return pa.RecordBatch.from_arrays(columns, ["key", "value"])
 
-        self._map(source, table, len(pairs), partial(pairs.place, source))
+        self._map(source, table, partial(pairs.place, source))
 
-    def _map(
-        self, source: str, table: Callable[[int, int], Any], count: int, place: Places
-    ) -> None:
-        pending = [(0, count)] if count else []
+    def _map(self, source: str, table: Callable[[], pa.RecordBatch], place: Places) -> None:
+        try:
+            batch = table()
+        except BadValue as error:
+            message = (
+                f"{self._site.who} takes batches, and the records from this one on make none: "
+                f"{error}; map them one by one, without @mr.batch"
+            )
+            raise TaskError(Failure(message, place(0), final=True)) from None
+        pending = [(0, len(batch))]
         while pending:
             start, end = pending.pop()
-            if not self._call(source, table, start, end, place):
+            if not self._call(source, batch[start:end], start, place):
                 pending += [((start + end) // 2, end), (start, (start + end) // 2)]
-        self._rows += count
+        self._rows += len(batch)
 
-    def _call(
-        self, source: str, table: Callable[[int, int], Any], start: int, end: int, place: Places
-    ) -> bool:
+    def _call(self, source: str, batch: pa.RecordBatch, start: int, place: Places) -> bool:
         """Return False if these rows must be tried in two halves."""
-        site, here, alone = self._site, partial(place, start), end - start == 1
-        try:
-            batch = table(start, end)
-        except _NOT_ARROW as error:
-            if alone:
-                message = f"{site.who} takes batches, and Arrow cannot hold this record: {error}"
-                self._scope.rejects.add(Failure(message, here(), final=True))
-            return alone
-        if site.is_fatal(self._rows + start, end - start):
+        site, here, alone = self._site, partial(place, start), len(batch) <= 1
+        if site.is_fatal(self._rows + start, len(batch)):
             if alone:
                 site.reject_fatal(here)
             return alone
         if self._scope.traced:
-            site.enter(self._rows + start, end - start, here)
+            site.enter(self._rows + start, len(batch), here)
         outcome = site.all_or_nothing(partial(self._drain, source, batch))
         if isinstance(outcome, list):
             for pairs in outcome:

@@ -11,6 +11,7 @@ from typing import Any
 from mapmill.columns.pairs import Emit
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function
+from mapmill.spec.errors import NotGiven
 from mapmill.spec.failure import Failure, Place
 from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
 from mapmill.worker.collector import Collector, freeze, require_iterable
@@ -59,7 +60,7 @@ class Site:
         before = counters.copy()
         try:
             return results()
-        except (*NOT_THE_USERS, MemoryError):
+        except (*NOT_THE_USERS, MemoryError, NotGiven):
             raise
         except BaseException as error:
             counters.clear()

@@ -9,8 +9,8 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from mapmill.spec.events import Event
-from mapmill.storage.local import LocalStore
+from mapmill.spec.events import Event, Failed
+from mapmill.spec.failure import Failure
 from mapmill.supervisor import beacon
 from mapmill.worker.session import Session
 
@@ -44,6 +44,10 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         connection.send(None)
         memory = mmap.mmap(page, beacon.SIZE)
-        session = Session(connection.recv(), LocalStore(), beacon.Beacon(memory))
+        session = Session(connection.recv(), beacon.Beacon(memory))
         while True:
-            session.run(connection.recv(), report)
+            task, ticket = connection.recv()
+            try:
+                session.run(task, report, ticket)
+            except KeyboardInterrupt:  # Ctrl-C does not reach this process group.
+                report(Failed(task.attempt, Failure("the job's code raised KeyboardInterrupt")))

@@ -51,7 +51,8 @@ class Reduction:
             self._run_builtin(step.builtin, pieces)
         elif step.reducer is None and not step.sort_values:
             for groups in self._counted(pieces):
-                self._emit(groups.to_pairs())
+                for pairs in groups.to_pairs(self._scope.limits.batch_bytes):
+                    self._emit(pairs)
         else:
             self._run_function(pieces)
         return self._sorter.total_values

@@ -1,6 +1,7 @@
 """What a worker keeps from one attempt to the next: the loaded job and the side steps in use."""
 
 import traceback
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -14,9 +15,10 @@ from mapmill.shuffle.limits import Limits
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError
 from mapmill.spec.events import Event, Failed, Finished
-from mapmill.spec.failure import Failure, Place, show
+from mapmill.spec.failure import SURROGATE, Failure, Place, escape, show
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task, TaskResult
+from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.base import Store, read_listing
 from mapmill.storage.outbox import Outbox
 from mapmill.supervisor.beacon import Beacon
@@ -43,15 +45,19 @@ def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
 
 
 class Session:
-    def __init__(
-        self, setup: WorkerSetup, store: Store, beacon: Beacon, job: Job | None = None
-    ) -> None:
-        self._setup, self._store, self._beacon, self._job = setup, store, beacon, job
+    def __init__(self, setup: WorkerSetup, beacon: Beacon, job: Job | None = None) -> None:
+        self._setup, self._beacon, self._job = setup, beacon, job
+        self._store: Store = Anywhere(patient=True)
         self._sides: dict[Blob, SideTable] = {}
         # What the last failed attempt raised, for a caller in the same process.
         self.last_error: BaseException | None = None
 
-    def run(self, task: Task, report: Callable[[Event], None]) -> None:
+    def run(self, task: Task, report: Callable[[Event], None], ticket: str = "") -> None:
+        if access := self._setup.access:
+            from mapmill.storage.remote import RemoteSigner
+            from mapmill.storage.signed import SignedStore
+
+            self._store = SignedStore(RemoteSigner(access, ticket), access.ca_file)
         outbox = Outbox(self._store, task.folder)
         try:
             event: Event = Finished(task.attempt, self._run(task, outbox, report))
@@ -76,7 +82,10 @@ class Session:
                 context.counters.clear()
             context.sides = self._sides_of(task)
             result = run_attempt(scope, self._job, report)
-        return replace(result, counters=context.counters, rejected=rejects.commit())
+        counters = Counter[str]()
+        for name, amount in context.counters.items():
+            counters.update({SURROGATE.sub(lambda found: escape(found[0]), name): amount})
+        return replace(result, counters=dict(counters), rejected=rejects.commit())
 
     def _sides_of(self, task: Task) -> dict[str, SideTable]:
         wanted = task.route.sides
@@ -90,8 +99,10 @@ class Session:
 def _failure(error: Exception) -> Failure:
     if isinstance(error, TaskError):
         return error.failure
+    if isinstance(error, Damaged):
+        return Failure(str(error), final=True, damaged=error.location)
     if isinstance(error, StorageError | BadValue):
-        return Failure(str(error), final=isinstance(error, Damaged | BadValue))
+        return Failure(str(error), final=isinstance(error, BadValue))
     if isinstance(error, MemoryError):
         return Failure("a worker ran out of memory: try a lower --memory or fewer --workers")
     message = f"Mapmill itself failed with {type(error).__name__}: {error}"

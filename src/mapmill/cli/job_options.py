@@ -1,0 +1,159 @@
+"""The arguments that every command which runs a job takes, and the run that they ask for."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
+from mapmill.spec.units import parse_size
+
+if TYPE_CHECKING:
+    from mapmill.runner.loop import Executor
+
+Command = Callable[..., Any]
+
+
+def size_option(flag: str, name: str, help: str) -> Callable[[Command], Command]:
+    def parse(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+        return None if text is None else parse_size(text, flag)
+
+    return click.option(flag, name, metavar="SIZE", callback=parse, help=help)
+
+
+def _params(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
+    for text in given:
+        if text.find("=") < 1:
+            raise UsageError(f"--param takes NAME=VALUE, not {text!r}")
+    return {name: value for name, _, value in (text.partition("=") for text in given)}
+
+
+_PARAMETERS = (
+    click.argument("job"),
+    click.argument("inputs", metavar="INPUT...", nargs=-1, required=True),
+    click.option(
+        "-o",
+        "--output",
+        metavar="OUT",
+        help="A folder, one file such as out.csv, or either on s3://.",
+    ),
+    click.option(
+        "-r", "--reducers", type=int, metavar="N", help="Reduce tasks. Default: by input size."
+    ),
+    click.option("--input-format", type=click.Choice(INPUT_FORMATS), help="Default: by extension."),
+    click.option(
+        "--encoding", default="utf-8", metavar="NAME", help="Of text inputs. Default: utf-8."
+    ),
+    click.option(
+        "--encoding-errors",
+        type=click.Choice(["strict", "replace"]),
+        default="strict",
+        help="Fail on undecodable bytes (default), or replace them.",
+    ),
+    click.option(
+        "--output-format",
+        type=click.Choice(list(OUTPUT_EXTENSIONS)),
+        help="Default: by OUT's extension, or text.",
+    ),
+    click.option(
+        "--compress",
+        "compression",
+        type=click.Choice(OUTPUT_COMPRESSIONS),
+        help="Compress the output.",
+    ),
+    click.option(
+        "--param",
+        "params",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_params,
+        help="Text for mr.param(NAME). Repeatable.",
+    ),
+    click.option(
+        "--file",
+        "files",
+        multiple=True,
+        metavar="PATH",
+        help="A file for mr.file(name). Repeatable.",
+    ),
+    click.option(
+        "--skip-bad-records",
+        type=int,
+        default=0,
+        metavar="N",
+        help="Skip and list up to N records that cannot be read or mapped.",
+    ),
+    size_option("--split-size", "split_bytes", "Input for one map task. Default: by input size."),
+    click.option(
+        "--max-attempts",
+        type=int,
+        metavar="N",
+        help="Tries for a task. Default: 3 if it raises, 10 if its worker dies.",
+    ),
+    click.option(
+        "--task-timeout",
+        "task_timeout_s",
+        type=float,
+        metavar="SECONDS",
+        help="Fail an attempt that runs longer. Default: never.",
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace an existing output."),
+    click.option("--resume", is_flag=True, help="Go on with an unfinished run to this output."),
+    click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON."),
+)
+
+
+def job_options(command: Command) -> Command:
+    for parameter in reversed(_PARAMETERS):
+        command = parameter(command)
+    return command
+
+
+def _resume_command(resuming: bool) -> str:
+    arguments = sys.argv[1:]
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return shlex.join(["mr", *arguments[:end], *["--resume"] * (not resuming), *arguments[end:]])
+
+
+class JobCall:
+    def __init__(
+        self,
+        job: str,
+        inputs: tuple[str, ...],
+        output: str | None,
+        files: list[str],
+        as_json: bool,
+        **given: Any,
+    ) -> None:
+        from mapmill.runner.options import Options, job_at, name_files
+
+        self.options = Options(None if output == "-" else output, files=name_files(files), **given)
+        binary = self.options.compression or self.options.format in ("parquet", "pairs")
+        if self.options.output is None and binary and os.isatty(1):
+            raise UsageError("this output is not text: name a file with -o, or redirect it")
+        self._code, self.inputs, self._as_json = job_at(job), inputs, as_json
+
+    def run_on(self, executor: "Executor") -> None:
+        from mapmill.cli import summary
+        from mapmill.client.progress import ProgressDisplay, can_show_progress
+        from mapmill.runner.run import Run
+
+        options, display = self.options, ProgressDisplay() if can_show_progress() else None
+        run = Run(self._code, self.inputs, options, display, _resume_command(options.resume))
+        # Whoever reads our output, such as `head`, may have had enough.
+        with suppress(BrokenPipeError):
+            try:
+                done, _ = run.on(executor)
+            except JobFailed as error:
+                if self._as_json:
+                    click.echo(summary.failure_json(error.failure), err=options.output is None)
+                raise
+            if self._as_json:
+                click.echo(summary.as_json(done), err=options.output is None)
+            else:
+                click.echo(summary.as_text(done), err=True)

@@ -1,0 +1,136 @@
+"""What a remote attempt may read, write and report. All that a worker sends is checked here."""
+
+import os
+import re
+import secrets
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.events import BlockCut, Event, Failed, Finished, Lost
+from mapmill.spec.failure import Failure, printable, shorten
+from mapmill.spec.manifest import subfolder_problem
+from mapmill.spec.pull import Ask, AskToComplete, AskToRead, AskToWrite
+from mapmill.spec.tasks import Cut, Describe, Task, TaskResult, Written
+from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.local import naming
+from mapmill.storage.renames import sync
+
+_FILE_NAME = re.compile(r"[a-z]{1,20}-[0-9]{1,9}")
+
+
+class Forbidden(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class Grant:
+    """One attempt's rights. They end when it does."""
+
+    task: Task
+    # By location. Tables that come from a manifest are shared by all tasks of the stage.
+    readable: Sequence[Mapping[str, Blob]]
+    store: Anywhere
+    ticket: str = field(default_factory=secrets.token_urlsafe)
+    revoked: bool = False
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    # What the URLs given out for local files stand for: a blob to read, or a place to write.
+    targets: list[Blob | AskToWrite] = field(default_factory=list)
+    _begun: set[str] = field(default_factory=set)
+    _complete: set[str] = field(default_factory=set)
+
+    def revoke(self) -> None:
+        with self.lock:
+            self.revoked = True
+
+    def _blob(self, location: str) -> Blob | None:
+        return next((table[location] for table in self.readable if location in table), None)
+
+    def answer(self, ask: Ask) -> list[str]:
+        with self.lock:
+            if self.revoked:
+                raise Forbidden("this attempt is over")
+            if isinstance(ask, AskToRead):
+                return list(map(self._read_url, ask.locations))
+            folder, _, name = ask.location.rpartition("/")
+            if folder != self.task.folder or not _FILE_NAME.fullmatch(name):
+                raise Forbidden("this task may not write that")
+            if isinstance(ask, AskToWrite):
+                return [self._write_url(ask)]
+            self._finish(ask)
+            return []
+
+    def _own_url(self, target: Blob | AskToWrite) -> str:
+        self.targets.append(target)
+        return f"/v1/data/{self.ticket}/{len(self.targets) - 1}"
+
+    def _read_url(self, location: str) -> str:
+        if (blob := self._blob(location)) is None:
+            raise Forbidden("this task may not read that")
+        return self.store.s3.read_urls([location])[0] if is_s3(location) else self._own_url(blob)
+
+    def _write_url(self, ask: AskToWrite) -> str:
+        self.require_open(ask.location)
+        self._begun.add(ask.location)
+        if is_s3(ask.location):
+            # Always a part: a URL for a whole object could overwrite it until it expires.
+            return self.store.s3.write_url(ask.location, ask.part, ask.offset, only=False)
+        return self._own_url(ask)
+
+    def require_open(self, location: str) -> None:
+        if self.revoked or location in self._complete:
+            raise Forbidden("that file can no longer be written")
+
+    def _finish(self, ask: AskToComplete) -> None:
+        if ask.location not in self._begun:
+            raise Forbidden("that file was never begun")
+        if is_s3(ask.location):
+            self.store.s3.complete(ask.location, ask.tags, ask.durable)
+        elif ask.durable:
+            with naming("write", ask.location):
+                sync(ask.location)
+        self._complete.add(ask.location)
+
+    def _wrote(self, file: Written) -> bool:
+        location = f"{self.task.folder}/{file.name}"
+        if location not in self._complete or subfolder_problem(file.subfolder):
+            return False
+        # A block may have been mapped and freed by now.
+        return (
+            is_s3(location)
+            or not os.path.exists(location)
+            or os.path.getsize(location) == file.size
+        )
+
+    def _fits(self, result: TaskResult) -> bool:
+        work = self.task.work
+        files = [*result.files, *(block.file for block in result.blocks)]
+        files += [result.rejected.file] if result.rejected else []
+        return (
+            all(map(self._wrote, files))
+            and len({file.subfolder for file in result.files}) == len(result.files)
+            and isinstance(work, Describe) == (result.job is not None)
+            and isinstance(work, Cut) == bool(result.blocks)
+        )
+
+    def vetted(self, event: Event) -> Event:
+        match event:
+            case Failed(attempt, failure):
+                known = failure.damaged and (self._blob(failure.damaged) is not None)
+                return Failed(
+                    attempt, replace(failure.shown(), damaged=failure.damaged if known else "")
+                )
+            case Lost(how=how):
+                return replace(event, how=printable(shorten(how)))
+            case Finished(result=result) if not self._fits(result):
+                pass
+            case BlockCut(block=block) if not self._wrote(block.file):
+                pass
+            case _:
+                return event
+        return Failed(
+            event.attempt, Failure("a worker reported something that its task did not write")
+        )

@@ -1,0 +1,44 @@
+"""What an output's parts are called, and its manifest."""
+
+import posixpath
+
+from mapmill.runner.options import Options
+from mapmill.scheduling.effects import Publish
+from mapmill.spec.blob import Blob
+from mapmill.spec.formats import COMPRESSION_EXTENSIONS, OUTPUT_EXTENSIONS
+from mapmill.spec.manifest import FORMAT_VERSION, REJECTED_NAME, Manifest, Part
+from mapmill.spec.version import VERSION
+
+
+def name_parts(order: Publish, options: Options) -> tuple[Manifest, list[Blob]]:
+    """The output's manifest, and where each of its parts lies now."""
+    tasks = order.outcome.parts
+    extension = OUTPUT_EXTENSIONS[options.format]
+    if options.compression and options.format != "parquet":
+        extension += COMPRESSION_EXTENSIONS[options.compression]
+    digits = max(len(str(len(tasks) - 1)), 5)
+    parts = []
+    for number, done in enumerate(tasks):
+        stem = f"mr-out-{number}" if options.format == "mr-out" else f"part-{number:0{digits}}"
+        for file, blob in zip(done.result.files, done.blobs(), strict=True):
+            name = posixpath.join(file.subfolder, stem + extension)
+            parts.append((file.subfolder, Part(name, file.size, file.pairs), blob))
+    parts.sort(key=lambda entry: entry[0])
+    manifest = Manifest(
+        mapmill=VERSION,
+        format_version=FORMAT_VERSION,
+        output_format=options.format,
+        compression=options.compression,
+        parts=tuple(part for _, part, _ in parts),
+        counters=dict(sorted(order.outcome.counters.items())),
+        rejected=order.rejected_count,
+    )
+    return manifest, [blob for _, _, blob in parts]
+
+
+def rejected_beside(target: str, single: bool) -> str:
+    """Its name begins with `_`, so that a run on the folder does not take it for data."""
+    folder, name = posixpath.split(target)
+    return (
+        posixpath.join(folder, f"_{name}.rejected.jsonl") if single else f"{target}/{REJECTED_NAME}"
+    )

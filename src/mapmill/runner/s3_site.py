@@ -1,0 +1,169 @@
+"""Outputs on S3. It cannot rename, so an output exists exactly when its `_SUCCESS` does."""
+
+import tempfile
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from mapmill.runner.journal import Journal
+from mapmill.runner.options import Options
+from mapmill.runner.overwriting import refuse_existing, refuse_foreign, refuse_overlap
+from mapmill.runner.parts import name_parts, rejected_beside
+from mapmill.runner.s3_lock import S3Lock
+from mapmill.runner.workspace import JOURNAL_NAME, remove, work_folder_of
+from mapmill.scheduling.effects import Publish
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.journal import Publishing
+from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME, decode_manifest, own_names
+from mapmill.spec.units import MB
+from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.base import read_chunks
+from mapmill.storage.s3 import split_url
+
+_REQUESTS_AT_ONCE = 8
+
+
+class S3Site:
+    joins_parts = False
+
+    def __init__(self, options: Options, store: Anywhere, inputs: Collection[str]) -> None:
+        self._options, self._store, self._s3, self._inputs = options, store, store.s3, inputs
+        self._target = (options.output or "").rstrip("/")
+        if not split_url(self._target)[1]:
+            raise UsageError(f"output {self._target} is a whole bucket: name a folder in it")
+        self.work_folder, self.scratch = work_folder_of(self._target), ""
+        self._journal = f"{self.work_folder}/{JOURNAL_NAME}/"
+        self._lock_location = f"{self.work_folder}/lock"
+        self._lock = S3Lock(self._s3, self._lock_location, self._target)
+        self._segments = 0
+
+    def _objects(self, folder: str) -> list[str]:
+        """Consoles make an empty object whose name ends in a slash to show a folder."""
+        return [blob.location for blob in self._s3.under(folder) if not blob.location.endswith("/")]
+
+    def _text(self, name: str) -> bytes | None:
+        found = self._s3.get(f"{self._target}/{name}")
+        return found[0] if found else None
+
+    def _own_names(self) -> set[str] | None:
+        """What Mapmill has written in the output, or had begun to."""
+        stamp, marker = self._text(MANIFEST_NAME), self._text(PUBLISHING_NAME)
+        manifest = decode_manifest(stamp) if stamp else None
+        if manifest is None and marker is None:
+            return None
+        names = {PUBLISHING_NAME, *(marker or b"").decode(errors="replace").split("\n")}
+        return names | (own_names(manifest) if manifest else set())
+
+    def check(self) -> None:
+        inside = self._objects(f"{self._target}/")
+        singles = [self._target, *[self.rejected_path()] * self._options.touches_rejected_file]
+        found = inside + [location for location in singles if self._s3.stat(location)]
+        if found and not self._options.overwrite:
+            raise refuse_existing(self._target if inside else found[0])
+        if inside:
+            names = [location.removeprefix(f"{self._target}/") for location in inside]
+            refuse_foreign(self._target, names, self._own_names())
+        for location in found:
+            if location in self._inputs:
+                raise refuse_overlap(self._target, location)
+
+    def open(self) -> None:
+        self._lock.acquire()
+        self.scratch = tempfile.mkdtemp(prefix="mapmill-")
+
+    def read_journal(self) -> bytes:
+        segments = sorted(self._objects(self._journal))
+        self._segments = len(segments)
+        # Clearing may have been cut off halfway.
+        if segments and segments[-1] != self._segment(len(segments) - 1):
+            return b""
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return b"".join(found[0] for found in pool.map(self._s3.get, segments) if found)
+
+    def _segment(self, number: int) -> str:
+        return f"{self._journal}{number:09}"
+
+    def append_journal(self, data: bytes, sync: bool) -> None:
+        self._lock.confirm()
+        if data and not self._s3.swap(self._segment(self._segments), data, None):
+            raise StorageError(f"another run has taken over {self._target}")
+        self._segments += bool(data)
+
+    def clear(self) -> None:
+        self._lock.confirm()
+        self._s3.abort_uploads(f"{self.work_folder}/")
+        found = [
+            each for each in self._objects(f"{self.work_folder}/") if each != self._lock_location
+        ]
+        self._s3.delete(each for each in found if not each.startswith(self._journal))
+        self._s3.delete(each for each in found if each.startswith(self._journal))
+        self._segments = 0
+
+    def free(self, locations: Sequence[str]) -> None:
+        self._lock.confirm()
+        files = [location for location in locations if not location.endswith("/")]
+        for folder in set(locations) - set(files):
+            self._s3.abort_uploads(folder)
+            files += self._objects(folder)
+        self._s3.delete(files)
+
+    def first_missing(self, blobs: Sequence[Blob]) -> Blob | None:
+        sizes = {blob.location: blob.size for blob in self._s3.under(f"{self.work_folder}/")}
+        return next((blob for blob in blobs if sizes.get(blob.location) != blob.size), None)
+
+    def rejected_path(self) -> str:
+        return rejected_beside(self._target, self._options.single)
+
+    def publish(self, order: Publish, journal: Journal) -> None:
+        if not journal.last(Publishing):
+            self.check()
+            journal.commit(Publishing())
+        self._lock.confirm()
+        manifest, parts = name_parts(order, self._options)
+        old = {f"{self._target}/{name}" for name in self._own_names() or ()}
+        if self._options.single:
+            self._s3.abort_uploads(self._target, exactly=True)
+            self._write_rejected(order)
+            self._s3.copy(parts[0], self._target)
+            stale = self._options.overwrite and not order.rejected
+            self._s3.delete([*old, *[self.rejected_path()] * stale])
+            return
+        marker, stamp = f"{self._target}/{PUBLISHING_NAME}", f"{self._target}/{MANIFEST_NAME}"
+        targets = [f"{self._target}/{part.name}" for part in manifest.parts]
+        names = {each.removeprefix(f"{self._target}/") for each in old} | own_names(manifest)
+        self._s3.put(marker, "\n".join(sorted(names)).encode())
+        self._s3.delete([stamp])
+        self._s3.abort_uploads(f"{self._target}/")
+        self._s3.delete({*old, self._target} - {marker, *targets})
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(self._copy, parts, targets))
+        self._write_rejected(order)
+        self._lock.confirm()
+        self._s3.put(stamp, manifest.encode())
+        self._s3.delete([marker])
+
+    def _copy(self, part: Blob, target: str) -> None:
+        self._lock.confirm()
+        self._s3.copy(part, target)
+
+    def _write_rejected(self, order: Publish) -> None:
+        if order.rejected:
+            upload = self._store.create(self.rejected_path())
+            for blob in order.rejected:
+                for chunk in read_chunks(self._store, blob, 0, blob.size, MB):
+                    upload.write(chunk)
+            upload.commit()
+
+    def close(self, keep: bool) -> None:
+        remove(self.scratch)
+        # S3 may be why the run is ending. What stays is removed by the next run to this output.
+        self._s3.patience_s = 0 if keep else self._s3.patience_s
+        with suppress(StorageError):
+            self._lock.confirm()
+            if keep:
+                self._s3.abort_uploads(f"{self.work_folder}/")
+            else:
+                self.clear()
+        with suppress(StorageError):
+            self._lock.release()

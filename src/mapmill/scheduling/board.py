@@ -1,0 +1,142 @@
+"""The tasks of the stage that is running: which wait, which run, and which deserve a backup."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import median
+
+from mapmill.scheduling.ledger import Ledger
+from mapmill.scheduling.plan import Stage
+from mapmill.scheduling.retries import History
+from mapmill.scheduling.splits import Piece
+from mapmill.spec.blob import Blob
+from mapmill.spec.journal import WHOLE, Order
+from mapmill.spec.tasks import Block, Cut, Read, Split
+
+# Before this, a backup would cost more than it could save.
+_STRAGGLER_S = 10
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: int
+    label: str
+    done_bytes: float
+    total_bytes: int
+    done_tasks: int
+    total_tasks: int
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A task of the stage that has no accepted attempt yet."""
+
+    order: Order
+    piece: Piece
+    history: History | None = None
+    running: list["Attempt"] = field(default_factory=list)
+
+    @property
+    def is_cut(self) -> bool:
+        return isinstance(self.piece.work, Cut)
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    name: str
+    slot: Slot
+    folder: str
+    started_s: float
+    heard_s: float
+    moved_s: float
+    fraction: float = 0.0
+    backed_up: bool = False
+
+
+class Board:
+    def __init__(self, stage: Stage, ledger: Ledger) -> None:
+        self.stage, self._ledger = stage, ledger
+        self.running: dict[str, Attempt] = {}
+        pieces = list(enumerate(stage.pieces))
+        slots = [Slot((at, WHOLE), piece) for at, piece in pieces if not ledger.of_piece(stage, at)]
+        # Cuts go first, since other tasks come of them.
+        self._queue = deque(sorted(slots, key=lambda slot: not slot.is_cut))
+        self._stragglers: deque[Attempt] = deque()
+        self._blocks: set[Order] = set()
+        self._seconds_per_byte: list[float] = []
+        self.unfinished, self._tasks = len(slots), len(pieces)
+        self._total_bytes = sum(piece.weight for piece in stage.pieces)
+        self._done_bytes = self._total_bytes - sum(slot.piece.weight for slot in slots)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def next_slot(self) -> Slot | None:
+        if self._queue:
+            return self._queue.popleft()
+        while self._stragglers:
+            attempt = self._stragglers.popleft()
+            if attempt.slot.running == [attempt] and not attempt.backed_up:
+                attempt.backed_up = True
+                return attempt.slot
+        return None
+
+    def begin(self, name: str, slot: Slot, now_s: float) -> Attempt:
+        folder = self._ledger.folder(self.stage.number, name)
+        self.running[name] = attempt = Attempt(name, slot, folder, now_s, now_s, now_s)
+        slot.running.append(attempt)
+        return attempt
+
+    def end(self, attempt: Attempt) -> None:
+        del self.running[attempt.name]
+        attempt.slot.running.remove(attempt)
+
+    def requeue(self, slot: Slot) -> None:
+        if not slot.running:
+            self._queue.appendleft(slot)
+
+    def finish(self, attempt: Attempt, now_s: float) -> None:
+        self.unfinished -= 1
+        if not attempt.slot.is_cut:
+            weight = attempt.slot.piece.weight
+            self._done_bytes += weight
+            self._seconds_per_byte.append((now_s - attempt.started_s) / (weight or 1))
+
+    def add_block(self, attempt: Attempt, block: Block) -> Iterator[str]:
+        """Make a task of a block, unless that has been done. Yields its location if it is spare."""
+        cut, order = attempt.slot.piece, (attempt.slot.order[0], block.number)
+        if not isinstance(cut.work, Cut) or order in self._blocks:
+            return
+        self._blocks.add(order)
+        blob = Blob(f"{attempt.folder}/{block.file.name}", block.file.size)
+        weight, whole = int(block.share * cut.weight), cut.work.file
+        if self._ledger.has(self.stage.number, order):
+            self._done_bytes += weight
+            yield blob.location
+            return
+        split = Split(
+            whole.source, blob, whole.format, None, 0, blob.size, block.first_line, block.header
+        )
+        self._queue.append(Slot(order, Piece(Read((split,)), weight)))
+        self.unfinished += 1
+        self._tasks += 1
+
+    def find_stragglers(self, now_s: float) -> None:
+        self._stragglers.clear()
+        if self._queue:
+            return
+        usual = median(self._seconds_per_byte) if self._seconds_per_byte else float("inf")
+        for attempt in self.running.values():
+            slow_s = max(2 * usual * (attempt.slot.piece.weight or 1), _STRAGGLER_S)
+            if now_s - attempt.moved_s >= _STRAGGLER_S or now_s - attempt.started_s >= slow_s:
+                self._stragglers.append(attempt)
+
+    def progress(self) -> Progress:
+        slots = {attempt.slot for attempt in self.running.values() if not attempt.slot.is_cut}
+        partial = sum(
+            slot.piece.weight * max(each.fraction for each in slot.running) for slot in slots
+        )
+        done_bytes = min(self._done_bytes + partial, self._total_bytes)
+        counts = self._tasks - self.unfinished, self._tasks
+        return Progress(self.stage.number, self.stage.label, done_bytes, self._total_bytes, *counts)

@@ -1,0 +1,52 @@
+"""The scheduler's orders. They are carried out in the order given, so a Save comes first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mapmill.scheduling.plan import Outcome
+from mapmill.spec.blob import Blob
+from mapmill.spec.failure import Failure
+from mapmill.spec.journal import Entry
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Write:
+    location: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Stop:
+    attempt: str
+
+
+@dataclass(frozen=True)
+class Free:
+    """Nothing will read these again. A location that ends in a slash is a folder."""
+
+    locations: Sequence[str]
+    # The journal must reach the disk first, or a power cut would leave it pointing at nothing.
+    after_sync: bool = False
+
+
+@dataclass(frozen=True)
+class Publish:
+    outcome: Outcome
+    rejected: Sequence[Blob]
+    rejected_count: int
+
+    def blobs(self) -> list[Blob]:
+        return [*(blob for done in self.outcome.parts for blob in done.blobs()), *self.rejected]
+
+
+@dataclass(frozen=True)
+class Abort:
+    failure: Failure
+
+
+Effect = Save | Write | Stop | Free | Publish | Abort

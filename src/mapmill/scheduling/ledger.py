@@ -1,0 +1,86 @@
+"""The accepted attempts of a run: the part of the scheduler's state that outlives it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from mapmill.scheduling.plan import Done, Stage
+from mapmill.spec.blob import Blob
+from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Order
+from mapmill.spec.tasks import Cut
+
+
+class Ledger:
+    def __init__(self, work_folder: str, entries: Iterable[Entry] = ()) -> None:
+        self._work_folder = work_folder
+        self._stages: defaultdict[int, dict[Order, Accepted]] = defaultdict(dict)
+        self.rejected_count = 0
+        for entry in entries:
+            if isinstance(entry, Accepted):
+                self.accept(entry)
+            elif isinstance(entry, Dropped):
+                self.drop(entry)
+
+    def _count(self, entry: Accepted, sign: int) -> None:
+        self.rejected_count += sign * (entry.result.rejected.count if entry.result.rejected else 0)
+
+    def accept(self, entry: Accepted) -> None:
+        self._stages[entry.stage][entry.order] = entry
+        self._count(entry, 1)
+
+    def drop(self, dropped: Dropped) -> list[Accepted]:
+        gone = [
+            entry
+            for entry in self.entries()
+            if entry.stage > dropped.stage
+            or (entry.stage == dropped.stage and dropped.order in (None, entry.order))
+        ]
+        for entry in gone:
+            del self._stages[entry.stage][entry.order]
+            self._count(entry, -1)
+        return gone
+
+    def entries(self) -> Iterator[Accepted]:
+        for stage in sorted(self._stages):
+            yield from (self._stages[stage][order] for order in sorted(self._stages[stage]))
+
+    def has(self, stage: int, order: Order) -> bool:
+        return order in self._stages[stage]
+
+    def folder(self, stage: int, attempt: str) -> str:
+        return f"{self._work_folder}/{stage}/{attempt}"
+
+    def done(self, entry: Accepted) -> Done:
+        return Done(self.folder(entry.stage, entry.attempt), entry.result)
+
+    def of_piece(self, stage: Stage, number: int) -> list[Accepted] | None:
+        """The piece's task, or for a cut its blocks' tasks, if all of them are accepted."""
+        accepted = self._stages[stage.number]
+        entry = accepted.get((number, WHOLE))
+        if entry is None or not isinstance(stage.pieces[number].work, Cut):
+            return [entry] if entry else None
+        orders = [(number, block.number) for block in entry.result.blocks]
+        return [accepted[order] for order in orders] if accepted.keys() >= set(orders) else None
+
+    def results(self, stage: Stage) -> list[Done] | None:
+        """In input order, if the stage is complete."""
+        results: list[Done] = []
+        for number in range(len(stage.pieces)):
+            if (entries := self.of_piece(stage, number)) is None:
+                return None
+            results += map(self.done, entries)
+        return results
+
+    def files(self, stage: int) -> list[str]:
+        dones = map(self.done, self._stages[stage].values())
+        return [blob.location for done in dones for blob in done.blobs()]
+
+    def rejected(self) -> list[Blob]:
+        return [
+            Blob(f"{self.done(entry).folder}/{rejected.file.name}", rejected.file.size)
+            for entry in self.entries()
+            if (rejected := entry.result.rejected)
+        ]
+
+    def writer_of(self, location: str) -> Accepted | None:
+        folder = location.rpartition("/")[0]
+        return next((each for each in self.entries() if self.done(each).folder == folder), None)

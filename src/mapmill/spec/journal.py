@@ -1,0 +1,50 @@
+"""The entries of a run's journal: all that is needed to go on after the runner has died."""
+
+from msgspec import Struct
+
+from mapmill.spec.tasks import TaskResult
+
+JOURNAL_VERSION = 1
+# A task's place in its stage: its piece's number, then its block's if it was cut from that piece.
+Order = tuple[int, int]
+WHOLE = -1
+
+
+class Began(Struct, frozen=True, tag=True):
+    format_version: int
+    run: str = ""
+    # A digest of each thing that the results depend on, by a name that can be shown.
+    fingerprint: dict[str, str] = {}
+
+
+class Admitted(Struct, frozen=True, tag=True):
+    """Workers that hold the token with this SHA-256 may go on working after a restart."""
+
+    token_digest: str
+
+
+class Accepted(Struct, frozen=True, tag=True):
+    stage: int
+    order: Order
+    attempt: str
+    result: TaskResult
+
+
+class Dropped(Struct, frozen=True, tag=True):
+    """This task, or with no order its whole stage, no longer counts. Nor does any later stage."""
+
+    stage: int
+    order: Order | None
+
+
+class Publishing(Struct, frozen=True, tag=True):
+    """Parts may be on the move. A mark says that the output is built, and how to recognise it."""
+
+    mark: str = ""
+
+
+class Published(Struct, frozen=True, tag=True):
+    pass
+
+
+Entry = Began | Admitted | Accepted | Dropped | Publishing | Published

@@ -1,0 +1,70 @@
+"""What workers and a coordinator say to each other. Nothing from a worker is ever a pickle."""
+
+import sys
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from mapmill.spec.events import Event
+from mapmill.spec.job import RunSpec
+from mapmill.spec.tasks import Task
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# How long a claim is held open when there is no task for it.
+LONG_POLL_S = 10
+Name = Annotated[str, Meta(max_length=200)]
+State = Literal["running", "published", "failed", "replaced"]
+
+
+class Join(Struct, frozen=True):
+    mapmill: Name
+    python: Name
+    worker: Name
+    slots: Annotated[int, Meta(ge=1, le=4096)]
+
+
+class Welcome(Struct, frozen=True):
+    run: str
+    # Its paths are relative to the job's bundle.
+    spec: RunSpec
+    memory_bytes: int | None
+
+
+class Report(Struct, frozen=True):
+    """From one slot, which runs one attempt at a time. Any report renews that attempt's lease."""
+
+    run: Name
+    slot: Name
+    events: list[Event]
+    # The slot holds no attempt, and waits for one.
+    claim: bool = False
+
+
+class Orders(Struct, frozen=True):
+    state: State
+    message: str = ""
+    task: Task | None = None
+    # Lets the task's process ask for URLs, and do nothing else.
+    ticket: str = ""
+    # The attempt that the slot holds is no longer wanted.
+    drop: bool = False
+    beat_s: float = 1
+
+
+class AskToRead(Struct, frozen=True, tag=True):
+    locations: list[str]
+
+
+class AskToWrite(Struct, frozen=True, tag=True):
+    location: str
+    part: Annotated[int, Meta(ge=1, le=10_000)]
+    offset: Annotated[int, Meta(ge=0, lt=2**50)]
+
+
+class AskToComplete(Struct, frozen=True, tag=True):
+    location: str
+    tags: list[Name]
+    durable: bool
+
+
+Ask = AskToRead | AskToWrite | AskToComplete

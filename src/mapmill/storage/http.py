@@ -1,0 +1,85 @@
+"""HTTP requests that outlast a server's or a network's bad minutes."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+
+from mapmill.spec.errors import StorageError
+from mapmill.storage.base import Bytes
+
+T = TypeVar("T")
+# Long enough for a server to restart or a route to heal.
+PATIENCE_S = 120
+CONNECT_TIMEOUT_S, READ_TIMEOUT_S = 5, 30
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class Transient(Exception):
+    """The same request may work in a moment."""
+
+
+def persist(what: str, request: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
+    deadline_s, pause_s = time.monotonic() + patience_s, 0.05
+    while True:
+        try:
+            return request()
+        except Transient as error:
+            if time.monotonic() + pause_s > deadline_s:
+                raise StorageError(f"cannot {what}: {error}") from None
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, 2)
+
+
+@cache
+def _pool(scheme: str, host: str, ca_file: str | None) -> urllib3.PoolManager:
+    trusted = ca_file or os.environ.get("AWS_CA_BUNDLE")
+    proxy = getproxies().get(scheme)
+    if proxy and host not in ("localhost", "127.0.0.1", "::1") and not proxy_bypass(host):
+        return urllib3.ProxyManager(proxy, ca_certs=trusted, maxsize=64)
+    return urllib3.PoolManager(ca_certs=trusted, maxsize=64)
+
+
+def send(
+    method: str,
+    url: str,
+    body: Bytes | None = None,
+    headers: Mapping[str, str] | None = None,
+    ca_file: str | None = None,
+    stream: bool = False,
+) -> urllib3.BaseHTTPResponse:
+    """One try. Errors name the host and never the URL, which may be a credential."""
+    parts = urlsplit(url)
+    try:
+        response = _pool(parts.scheme, parts.hostname or "", ca_file).request(
+            method,
+            url,
+            body=body,  # type: ignore[arg-type]
+            headers=headers,
+            retries=False,
+            timeout=urllib3.Timeout(connect=CONNECT_TIMEOUT_S, read=READ_TIMEOUT_S),
+            # An object stored with a Content-Encoding must arrive as it is stored.
+            decode_content=False,
+            preload_content=not stream,
+        )
+    except urllib3.exceptions.HTTPError as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise StorageError(
+                f"the certificate of {parts.netloc} is not trusted: {error}"
+            ) from None
+        cause = error.__cause__
+        reason = (
+            cause.strerror
+            if isinstance(cause, OSError) and cause.strerror
+            else type(error).__name__
+        )
+        raise Transient(f"{parts.netloc} does not answer ({reason})") from None
+    if response.status in _TRANSIENT_STATUSES:
+        response.drain_conn()
+        raise Transient(f"{parts.netloc} answers {response.status} {response.reason}")
+    return response

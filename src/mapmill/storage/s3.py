@@ -1,0 +1,241 @@
+"""S3's own operations: listing, signing, copying and deleting. Set up as any AWS client is."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import StorageError, UsageError, missing_extra
+from mapmill.spec.units import GB, MB
+from mapmill.storage.http import CONNECT_TIMEOUT_S, PATIENCE_S, READ_TIMEOUT_S, Transient, persist
+from mapmill.storage.signed import URL_LIFE_S
+
+try:
+    import boto3
+    from boto3.s3.transfer import TransferConfig
+    from botocore import exceptions
+    from botocore.config import Config
+except ImportError:
+    raise missing_extra("s3", "reading or writing s3://") from None
+
+_DELETED_AT_ONCE = 1000
+# A wrong endpoint should be told at once, not after the patience that an outage deserves.
+_FIRST_CONTACT_S = 3
+_CONFIG = Config(
+    signature_version="s3v4",
+    connect_timeout=CONNECT_TIMEOUT_S,
+    read_timeout=2 * READ_TIMEOUT_S,
+    max_pool_connections=32,
+    retries={"mode": "standard", "total_max_attempts": 2},
+    # Many S3-compatible servers refuse the checksums that are otherwise added by default.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+)
+# One call copies at most 5 GB.
+_COPYING = TransferConfig(multipart_threshold=GB, multipart_chunksize=256 * MB)
+
+
+class Refused(StorageError):
+    def __init__(self, message: str, status: int, code: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+def split_url(location: str) -> tuple[str, str]:
+    bucket, _, key = location.removeprefix("s3://").partition("/")
+    if not bucket:
+        raise UsageError(f"{location} names no bucket")
+    return bucket, key
+
+
+def _attempt(what: str, request: Callable[[], Any]) -> Any:
+    try:
+        return request()
+    except exceptions.ClientError as error:
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code, text = (
+            error.response.get("Error", {}).get(name) or "" for name in ("Code", "Message")
+        )
+        reason = f"{code} {text}".strip()
+        if status in (408, 429, 500, 502, 503, 504) or code in ("RequestTimeout", "InternalError"):
+            raise Transient(reason) from None
+        raise Refused(f"cannot {what}: {reason}", status, code) from None
+    except exceptions.SSLError as error:
+        raise StorageError(f"cannot {what}: {error}") from None
+    except (
+        exceptions.ConnectionError,
+        exceptions.HTTPClientError,
+        exceptions.IncompleteReadError,
+    ) as error:
+        raise Transient(error) from None
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise StorageError(f"cannot {what}: {' '.join(str(error).split())}") from None
+
+
+class S3:
+    def __init__(self) -> None:
+        self._clients: dict[str, Any] = {}
+        self._uploads: dict[str, str] = {}
+        self._lock = threading.Lock()
+        self.patience_s: float = _FIRST_CONTACT_S
+
+    def _client(self, bucket: str) -> Any:
+        """A URL must be signed for the bucket's own region, which the bucket is asked for."""
+        with self._lock:
+            if bucket not in self._clients:
+                session = boto3.Session()
+                client = session.client("s3", config=_CONFIG)
+                try:
+                    answer = client.head_bucket(Bucket=bucket)
+                except exceptions.ClientError as error:
+                    answer = error.response
+                region = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
+                if region and region != client.meta.region_name:
+                    client = session.client("s3", region, config=_CONFIG)
+                self._clients[bucket], self.patience_s = client, PATIENCE_S
+            return self._clients[bucket]
+
+    def _do(self, action: str, location: str, request: Callable[[Any, dict[str, str]], Any]) -> Any:
+        bucket, key = split_url(location)
+        what, names = f"{action} {location}", {"Bucket": bucket, "Key": key}
+        return persist(
+            what,
+            partial(_attempt, what, lambda: request(self._client(bucket), names)),
+            self.patience_s,
+        )
+
+    def _pages(self, location: str, operation: str) -> list[Any]:
+        def pages(client: Any, names: dict[str, str]) -> list[Any]:
+            return list(
+                client.get_paginator(operation).paginate(
+                    Bucket=names["Bucket"], Prefix=names["Key"]
+                )
+            )
+
+        return list(self._do("list", location, pages))
+
+    def under(self, prefix: str) -> Iterator[Blob]:
+        """Every object whose location begins like this."""
+        bucket = split_url(prefix)[0]
+        for page in self._pages(prefix, "list_objects_v2"):
+            for item in page.get("Contents", ()):
+                yield Blob(f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"].strip('"'))
+
+    def _if_found(self, location: str, request: Callable[[Any, dict[str, str]], Any]) -> Any:
+        try:
+            return self._do("read", location, request)
+        except Refused as error:
+            if error.status != 404 or error.code == "NoSuchBucket":
+                raise
+            return None
+
+    def stat(self, location: str) -> Blob | None:
+        found = self._if_found(location, lambda client, names: client.head_object(**names))
+        return Blob(location, found["ContentLength"], found["ETag"].strip('"')) if found else None
+
+    def get(self, location: str) -> tuple[bytes, str] | None:
+        """A small object and its version."""
+
+        def fetch(client: Any, names: dict[str, str]) -> tuple[bytes, str]:
+            found = client.get_object(**names)
+            return found["Body"].read(), found["ETag"].strip('"')
+
+        return self._if_found(location, fetch)  # type: ignore[no-any-return]
+
+    def put(self, location: str, data: bytes) -> None:
+        self._do("write", location, lambda client, names: client.put_object(**names, Body=data))
+
+    def swap(self, location: str, data: bytes, version: str | None) -> bool:
+        """Write only over this version, or with None only where there is no object."""
+        condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
+        try:
+            self._do(
+                "write",
+                location,
+                lambda client, names: client.put_object(**names, Body=data, **condition),
+            )
+        except Refused as error:
+            if error.status not in (404, 409, 412) or error.code == "NoSuchBucket":
+                raise
+            # A repeated request finds what its own first try wrote.
+            return (self.get(location) or (None,))[0] == data
+        return True
+
+    def copy(self, source: Blob, target: str) -> None:
+        origin = dict(zip(("Bucket", "Key"), split_url(source.location), strict=True))
+        if source.size < _COPYING.multipart_threshold:
+            self._do(
+                "write",
+                target,
+                lambda client, names: client.copy_object(CopySource=origin, **names),
+            )
+        else:
+            self._do(
+                "write", target, lambda client, names: client.copy(origin, **names, Config=_COPYING)
+            )
+
+    def delete(self, locations: Iterable[str]) -> None:
+        """All must be in one bucket."""
+        listed = list(locations)
+        for at in range(0, len(listed), _DELETED_AT_ONCE):
+            keys = [{"Key": split_url(each)[1]} for each in listed[at : at + _DELETED_AT_ONCE]]
+            answer = self._do("delete", listed[at], partial(_delete_objects, keys))
+            for error in answer.get("Errors", ()):
+                raise StorageError(f"cannot delete {error.get('Key')}: {error.get('Code')}")
+
+    def abort_uploads(self, prefix: str, exactly: bool = False) -> None:
+        """Unfinished uploads are in no listing, and are paid for until they are aborted."""
+        bucket, key = split_url(prefix)
+        for page in self._pages(prefix, "list_multipart_uploads"):
+            for upload in page.get("Uploads", ()):
+                if not exactly or upload["Key"] == key:
+                    self._if_found(
+                        f"s3://{bucket}/{upload['Key']}", partial(_abort, upload["UploadId"])
+                    )
+
+    def _sign(self, operation: str, location: str, **more: object) -> str:
+        def sign(client: Any, names: dict[str, str]) -> str:
+            return str(client.generate_presigned_url(operation, {**names, **more}, URL_LIFE_S))
+
+        return str(self._do("sign", location, sign))
+
+    def read_urls(self, locations: Sequence[str]) -> list[str]:
+        return [self._sign("get_object", location) for location in locations]
+
+    def write_url(self, location: str, part: int, offset: int, only: bool) -> str:
+        if only:
+            return self._sign("put_object", location)
+        if location not in self._uploads:
+            begun = self._do(
+                "write", location, lambda client, names: client.create_multipart_upload(**names)
+            )
+            self._uploads[location] = begun["UploadId"]
+        return self._sign(
+            "upload_part", location, UploadId=self._uploads[location], PartNumber=part
+        )
+
+    def complete(self, location: str, tags: Sequence[str], durable: bool) -> None:
+        if (upload := self._uploads.get(location)) is None:
+            return
+        parts = {"Parts": [{"PartNumber": at, "ETag": tag} for at, tag in enumerate(tags, 1)]}
+        request = {"UploadId": upload, "MultipartUpload": parts}
+        try:
+            self._do(
+                "write",
+                location,
+                lambda client, names: client.complete_multipart_upload(**names, **request),
+            )
+        except Refused as error:
+            # A repeated request finds the upload gone and the object there.
+            if error.status != 404 or not self.stat(location):
+                raise
+        self._uploads.pop(location, None)
+
+
+def _delete_objects(keys: list[dict[str, str]], client: Any, names: dict[str, str]) -> Any:
+    return client.delete_objects(Bucket=names["Bucket"], Delete={"Objects": keys, "Quiet": True})
+
+
+def _abort(upload: str, client: Any, names: dict[str, str]) -> Any:
+    return client.abort_multipart_upload(**names, UploadId=upload)

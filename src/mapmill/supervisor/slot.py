@@ -1,0 +1,111 @@
+"""One of a remote worker's places for an attempt: a process, and the thread that speaks for it.
+
+Heartbeats come from here, so user code that holds the interpreter's lock cannot silence them.
+"""
+
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import wait
+
+from msgspec.structs import replace
+
+from mapmill.spec.errors import StorageError
+from mapmill.spec.events import Event, Failed, Progressed
+from mapmill.spec.job import WorkerSetup
+from mapmill.spec.pull import Orders, Report
+from mapmill.storage.http import Transient
+from mapmill.supervisor.link import Link
+from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
+
+
+class Slot:
+    def __init__(
+        self, link: Link, run: str, name: str, setup: WorkerSetup, process: WorkerProcess
+    ) -> None:
+        self._link, self._run, self._name, self._setup = link, run, name, setup
+        self._process = process
+        self._leaving = threading.Event()
+
+    def work(self) -> Orders | None:
+        """Run attempts until the run is over, and return how. None if told to leave."""
+        events: list[Event] = []
+        while True:
+            if events and (self._process.dead or self._leaving.is_set()):
+                # A new process takes a moment to start, and the task should not wait for that.
+                orders, events = self._insist(events, claim=False), []
+                if orders.state != "running":
+                    return orders
+            if not self._have_process():
+                return None
+            orders, events = self._insist(events, claim=True), []
+            if orders.task and not self._leaving.is_set():
+                orders, events = self._supervise(orders)
+            if orders.state != "running":
+                return orders
+
+    @property
+    def busy(self) -> bool:
+        return self._process.attempt is not None
+
+    def leave(self) -> None:
+        self._leaving.set()
+        self._process.kill()
+
+    def _insist(self, events: list[Event], claim: bool) -> Orders:
+        return self._link.insist(
+            lambda: self._link.report(Report(self._run, self._name, events, claim))
+        )
+
+    def _poll(self, timeout_s: float = POLL_S) -> list[Event]:
+        return self._process.events(bool(wait([self._process.connection], timeout_s)))
+
+    def _have_process(self) -> bool:
+        for _ in range(FALSE_STARTS + 1):
+            if self._leaving.is_set():
+                return False
+            if self._process.dead:
+                self._process = WorkerProcess()
+            self._poll(0)
+            while not self._process.ready and not self._process.dead:
+                self._poll()
+            if not self._process.dead:
+                return True
+        raise StorageError(f"worker processes do not start: the last {self._process.how_it_died}")
+
+    def _supervise(self, orders: Orders) -> tuple[Orders, list[Event]]:
+        """The latest orders, and the events that are yet to be sent."""
+        task = orders.task
+        assert task
+        self._poll(0)
+        if self._process.dead and not self._have_process():
+            return orders, []
+        process, unsent = self._process, list[Event]()
+        process.start(self._setup, task, orders.ticket)
+        beat, due_s = Progressed(task.attempt, 0), time.monotonic() + orders.beat_s
+        while True:
+            for event in self._poll():
+                if isinstance(event, Progressed):
+                    beat = event
+                else:
+                    unsent.append(self._without_our_paths(event))
+            if process.dead or not process.attempt:
+                return orders, unsent
+            if unsent or time.monotonic() >= due_s:
+                with suppress(Transient):
+                    orders, unsent = (
+                        self._link.report(Report(self._run, self._name, [*unsent, beat])),
+                        [],
+                    )
+                due_s = time.monotonic() + orders.beat_s
+            if orders.drop or orders.state != "running":
+                process.kill()
+                process.wait()
+                return orders, []
+
+    def _without_our_paths(self, event: Event) -> Event:
+        if not isinstance(event, Failed):
+            return event
+        texts = (event.failure.message, event.failure.traceback)
+        message, traceback = (text.replace(f"{self._setup.scratch}/code/", "") for text in texts)
+        return Failed(event.attempt, replace(event.failure, message=message, traceback=traceback))
