@@ -28,6 +28,7 @@ services:
 bench: .venv/bench.installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.scheduling)
 
 # Needs uv. Pins every package that the targets above install.
 lock:

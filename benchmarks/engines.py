@@ -34,6 +34,7 @@ MAPMILL = Engine("mapmill", _mapmill, package="mapmill")
 PYSPARK = Engine("pyspark", _peer("spark"), package="pyspark")
 PLAIN = Engine("plain", _peer("plain"))
 DUCKDB = Engine("duckdb", _peer("duck"), package="duckdb")
+CLUSTER = Engine("cluster", _peer("cluster"), package="uvicorn")
 FLOOR = Engine("floor", _peer("floor"), writes_output=False)
 
-ENGINES = {engine.name: engine for engine in (MAPMILL, PYSPARK, PLAIN, DUCKDB, FLOOR)}
+ENGINES = {engine.name: engine for engine in (MAPMILL, PYSPARK, PLAIN, DUCKDB, CLUSTER, FLOOR)}

@@ -51,12 +51,12 @@ def cli(*arguments, status=0, **options):
 
 
 class Command(subprocess.Popen):
-    def errors(self):
+    def said(self):
         return Path(self.log).read_text()
 
     def finish(self, status=0):
-        assert self.wait(200) == status, self.errors()
-        return self.errors()
+        assert self.wait(200) == status, self.said()
+        return self.said()
 
 
 class Processes(ExitStack):

@@ -28,7 +28,7 @@ def cluster(start):
 
 
 def listening(coordinator):
-    return wait_until(lambda: re.search(r"Listening.*\n.*\n", coordinator.errors()))[0]
+    return wait_until(lambda: re.search(r"Listening.*\n.*\n", coordinator.said()))[0]
 
 
 def test_a_worker_elsewhere_gets_code_modules_files_and_gives_the_same_output(cluster):

@@ -26,7 +26,7 @@ def stopped(start):
         run.send_signal(how)
         run.wait()
         gated.release(at)
-        return run.errors()
+        return run.said()
 
     return stop
 
@@ -49,7 +49,7 @@ def test_a_torn_journal_and_lost_files_cost_only_their_tasks(stopped):
     stopped(gated, "m2")
     JOURNAL.write_bytes(JOURNAL.read_bytes()[:-9])
     stopped(gated, "r2", "--resume")
-    next(Path(".out.mapmill").glob("2/*/part-0")).unlink()
+    max(Path(".out.mapmill").glob("2/*/part-0"), key=os.path.getsize).unlink()
     cli(*RUN, "--resume", env=gated.env)
     assert tree("out") == gated.undisturbed() and (gated.calls("m"), gated.calls("r")) == (6, 5)
 

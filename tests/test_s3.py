@@ -158,7 +158,7 @@ def test_resume_finishes_an_interrupted_publish(bucket, gated, start, moment):
     cli("run", job_file(WORDCOUNT, "old.py"), *gated.command[1:], "-r", 5)
     start("run", *gated.command, "--overwrite", program=dying_at(*moment)).finish(-signal.SIGKILL)
     if "copy" in moment[0]:
-        assert "out/_SUCCESS" not in bucket.keys()
+        assert not bucket.keys("out/_SUCCESS")
         assert "partly published" in cli("run", "old.py", f"{bucket.url}/out", status=2).stderr
     cli("run", *gated.command, "--overwrite", "--resume", env=gated.env)
     assert (

@@ -270,6 +270,8 @@ class Planner:
             work = [Piece(FindBounds(manifest, partitions), 0)]
             found = yield from self._stage("", work, Route(), step.name, reading)
             bounds, reading = found.blobs()[0], reading | {found.stage}
+            # Each stage names the manifests that it reads, so that it can write them again.
+            manifest = self._manifest(shuffle)
         weight = sum(blob.size for blob in shuffle.blobs()) // partitions
         works = (Reduce(step.number, manifest, number, bounds) for number in range(partitions))
         return [Piece(work, weight) for work in works], reading
