@@ -1,41 +1,41 @@
 from collections import Counter
 
-import pytest
 from simulation import simulate
 
 from mapmill.scheduling import scheduler
 from mapmill.scheduling.ledger import Ledger
 
 
-def simulate_many():
-    return sum(map(simulate, range(1000)), Counter())
+def findings():
+    for seed in range(1000):
+        try:
+            simulate(seed)
+        except AssertionError as error:
+            yield str(error)
 
 
 def test_every_schedule_ends_with_each_record_once_and_exact_counters():
-    faults = simulate_many()
+    faults = sum(map(simulate, range(2000)), Counter())
     assert len(faults) == 9 and min(faults.values()) > 100
 
 
 def test_it_catches_keeping_the_reducers_that_read_a_remade_map(monkeypatch):
-    def drop_only_that_task(ledger, dropped):
-        return [
-            ledger._stages[dropped.stage].pop(order)
-            for order in list(ledger._stages[dropped.stage])
-            if dropped.order in (None, order)
-        ]
+    def keep_later_stages(ledger, dropped, drop=Ledger.drop):
+        gone = drop(ledger, dropped)
+        for entry in gone:
+            if entry.stage > dropped.stage:
+                ledger.accept(entry)
+        return [entry for entry in gone if entry.stage == dropped.stage]
 
-    monkeypatch.setattr(Ledger, "drop", drop_only_that_task)
-    with pytest.raises(AssertionError, match="not each record once"):
-        simulate_many()
+    monkeypatch.setattr(Ledger, "drop", keep_later_stages)
+    assert any("not each record once" in finding for finding in findings())
 
 
 def test_it_catches_letting_the_loser_of_a_backup_run_on(monkeypatch):
     monkeypatch.setattr(scheduler.Scheduler, "_stop", lambda *_: [])
-    with pytest.raises(AssertionError, match="accepted twice"):
-        simulate_many()
+    assert any("accepted twice" in finding for finding in findings())
 
 
 def test_it_catches_a_lease_that_never_ends(monkeypatch):
     monkeypatch.setattr(scheduler, "LEASE_S", 10**9)
-    with pytest.raises(AssertionError, match="does not end"):
-        simulate_many()
+    assert any("does not end" in finding for finding in findings())

@@ -92,6 +92,7 @@ class BlockReader:
         index = tail[-_TRAILER.size - length : -_TRAILER.size]
         self._verify(index, expected if len(index) == length else None)
         self.index: Numbers = np.frombuffer(index, _ENTRY)
+        self._tail = tail
 
     def _verify(self, data: Bytes, expected: int | None) -> None:
         if checksum(data) != expected:
@@ -101,10 +102,10 @@ class BlockReader:
         """The blocks of these index entries. Neighbours share a request where that pays."""
         request_bytes = self._store.request_bytes(self._blob)
         wanted = entries.tolist()
-        start = end = 0
-        data = memoryview(b"")
+        data = memoryview(self._tail)
+        start, end = self._blob.size - len(data), self._blob.size
         for at, (_, offset, length, expected) in enumerate(wanted):
-            if offset + length > end:
+            if not start <= offset <= end - length:
                 start, end, following = offset, offset + length, at + 1
                 while (
                     following < len(wanted) and wanted[following][1] == end < start + request_bytes
