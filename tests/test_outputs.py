@@ -255,3 +255,27 @@ def test_parquet_keeps_instants_exactly(split_bytes):
 def test_dicts_keyed_by_data_are_refused_as_columns(output):
     with pytest.raises(mr.JobFailed, match="different keys"):
         emit([(None, {f"w{at}": 1}) for at in range(1200)], output, split_bytes=99_999)
+
+
+nested = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(),
+    lambda inner: (
+        st.lists(inner)
+        | st.lists(inner).map(tuple)
+        | st.dictionaries(st.text() | st.integers(), inner)
+    ),
+    max_leaves=4,
+)
+
+
+@given(st.lists(nested, min_size=1, max_size=3))
+def test_json_is_spelt_as_python_spells_it_on_every_path(items):
+    written = emit([(None, item) for item in items], "out.jsonl", split_bytes=999).read_bytes()
+    expected = (
+        json.dumps(item, ensure_ascii=False, separators=(",", ":")) + "\n" for item in items
+    )
+    assert written.decode() == "".join(expected)

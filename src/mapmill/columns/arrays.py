@@ -88,7 +88,13 @@ def from_terminated(data: bytes, terminator: bytes) -> Column:
     ends = np.flatnonzero(np.frombuffer(data, np.uint8) == terminator[0])
     offsets = np.zeros(len(ends) + 1, np.int64)
     np.subtract(ends, np.arange(len(ends)), out=offsets[1:])
-    return from_offsets(data.translate(None, terminator), offsets, STR)
+    # The one costs by the string and the other by the byte.
+    joined = (
+        data.replace(terminator, b"")
+        if len(data) > 16 * len(ends)
+        else data.translate(None, terminator)
+    )
+    return from_offsets(joined, offsets, STR)
 
 
 def from_strings(items: Sequence[str]) -> Column:

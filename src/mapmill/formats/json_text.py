@@ -7,7 +7,8 @@ import json
 import os
 import uuid
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from itertools import chain
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -46,23 +47,37 @@ _encode = json.JSONEncoder(
 ).encode
 
 
-def _refuse_float(text: str) -> NoReturn:
-    raise ValueError(text)
-
-
-_decode_lines = msgspec.json.Decoder(float_hook=_refuse_float).decode_lines
 _encode_lines = msgspec.json.Encoder().encode_lines
+_SPELT_ALIKE = {str, int, bool, type(None)}
+_CHECKED_DEPTH = 8
+
+
+def _spelt_alike(items: list[Any], depth: int = 0) -> bool:
+    """Whether msgspec writes these as Python does. It would write NaN as null, bytes as base64,
+    a set as a list, and very large and small floats with other exponents."""
+    kinds = set(map(type, items))
+    for kind in kinds - _SPELT_ALIKE:
+        some = items if len(kinds) == 1 else [item for item in items if type(item) is kind]
+        if kind is float:
+            sizes = np.abs(np.array(some))
+            if not (((sizes >= 1e-4) & (sizes < 1e16)) | (sizes == 0)).all():
+                return False
+            continue
+        if kind not in (list, tuple, dict) or depth == _CHECKED_DEPTH:
+            return False
+        if kind is dict and set(map(type, chain.from_iterable(some))) - {str}:
+            return False
+        inner = chain.from_iterable(map(dict.values, some) if kind is dict else some)
+        if not _spelt_alike(list(inner), depth + 1):
+            return False
+    return True
 
 
 def to_json_lines_quickly(items: list[Any]) -> bytes | None:
-    """Several times as fast, for values that read back equal and hold no float.
-
-    msgspec would write NaN as null and bytes as base64, and spells floats in its own way.
-    """
+    """Several times as fast as `to_json`, for the values that allow it."""
     try:
-        data = _encode_lines(items)
-        return data if _decode_lines(data) == items else None
-    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError):
+        return _encode_lines(items) if _spelt_alike(items) else None
+    except (ValueError, OverflowError):  # A lone surrogate, or an integer too long to print.
         return None
 
 
