@@ -11,7 +11,7 @@ demo: .venv/base.installed
 
 # More processes than a small machine has cores, since the fault tests mostly wait.
 test: .venv/dev.installed
-	$(BIN)/pytest -n 4 -rs
+	$(BIN)/pytest -n 4 --dist worksteal -rs
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

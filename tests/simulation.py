@@ -20,7 +20,7 @@ from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Splitting
 from mapmill.spec.blob import Blob, decode_listing
 from mapmill.spec.errors import Damaged
-from mapmill.spec.events import BlockCut, Failed, Finished, Lost, Progressed
+from mapmill.spec.events import BlockCut, Failed, Finished, HandedBack, Lost, Progressed
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
 from mapmill.spec.journal import Accepted, Dropped
@@ -82,7 +82,7 @@ class World:
             self.now_s, _, action, arguments = heapq.heappop(self.agenda)
             assert self.now_s < DEADLINE_S, "the run does not end"
             action(*arguments)
-        parts = [self.files[blob.location] for blob in self.published.blobs()]
+        parts = [self.files[blob.location] for blob in self.published.files()]
         assert sorted(record for part in parts for record in part) == list(range(self.records)), (
             "not each record once"
         )
@@ -132,7 +132,7 @@ class World:
                 self.publish(effect)
 
     def publish(self, order):
-        if missing := [blob.location for blob in order.blobs() if blob.location not in self.files]:
+        if missing := [blob.location for blob in order.files() if blob.location not in self.files]:
             self.perform(self.scheduler.remake(Failure("missing", damaged=missing[0])))
         else:
             self.published = order
@@ -172,7 +172,11 @@ class World:
             return
         if self.chance("crash"):
             event = self.rng.choice(
-                [Lost(task.attempt, "died"), Failed(task.attempt, Failure("raised"))]
+                [
+                    HandedBack(task.attempt),
+                    Lost(task.attempt, "died"),
+                    Failed(task.attempt, Failure("raised")),
+                ]
             )
             self.after(takes_s, self.send, worker, event)
         else:

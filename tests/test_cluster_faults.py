@@ -62,12 +62,13 @@ def test_a_network_cut_between_hosts_with_separate_disks(start, hosts, gated, tm
     cut_off = worker(1)
     watched.reached("r1")
     hosts.plug(1, False)
+    cut_s = time.monotonic()
     watched.release("r1")
     time.sleep(1)
     watched.hold("r1")
     other = worker(2)
     watched.reached("r1", times=2)
-    time.sleep(LEASE_S - 10)
+    time.sleep(max(cut_s + LEASE_S + 3 - time.monotonic(), 0))
     hosts.plug(1, True)
     wait_until(lambda: len(set(watched.pids("r1"))) == 3, 120)
     watched.release("r1")
@@ -150,3 +151,25 @@ def test_the_loser_of_a_backup_is_stopped_and_leaves_nothing(cluster, gated):
     process = slow.reached("r0")
     cluster.worker().finish(), straggler.finish(), coordinator.finish()
     assert not is_running(process)
+
+
+def test_workers_that_leave_cost_no_try_and_no_record(cluster, gated):
+    gated.hold("m1")
+    coordinator = cluster.coordinator(
+        "job.py", "in", "-o", "out", "--skip-bad-records", 5, "--max-attempts", 1
+    )
+    for times in (1, 2):
+        worker = cluster.worker(env=gated.env)
+        gated.reached("m1", times)
+        worker.terminate(), worker.finish(130)
+    cluster.worker().finish(), coordinator.finish()
+
+
+def test_a_worker_that_cannot_load_the_job_leaves_it_to_the_others(cluster, gated):
+    Path("job.py").write_text(Path("job.py").read_text() + "os.environ['MARKS']\n")
+    gated.hold("m0")
+    coordinator, fit = cluster.coordinator(), cluster.worker(env=gated.env)
+    gated.reached("m0")
+    assert "loading the job raised KeyError" in cluster.worker().finish(1)
+    gated.release("m0")
+    fit.finish(), coordinator.finish()

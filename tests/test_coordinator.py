@@ -124,17 +124,22 @@ def test_a_token_is_made_shown_required_and_good_after_a_restart(cluster):
     worker.finish()
 
 
-def test_tls(cluster):
+def test_tls_whose_key_stays_with_the_coordinator(cluster):
     certify = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(certify.split(), check=True, capture_output=True)
-    job_file(WORDCOUNT), write("in/a", "x")
+    (
+        job_file(
+            "import os\ndef mapper(k, v): yield v, os.path.exists(os.path.dirname(__file__) + '/key.pem')"
+        ),
+        write("in/a", "x"),
+    )
     coordinator = cluster.coordinator(
-        "job.py", "in", "-o", "out", "--tls-cert", "cert.pem", "--tls-key", "key.pem"
+        ".", "in", "-o", "out", "--tls-cert", "cert.pem", "--tls-key", "key.pem"
     )
     url = re.search(r"https://[\d.]+:\d+", listening(coordinator))[0]
     assert "is not trusted" in cluster.worker(url=url).finish(1)
     cluster.worker("--ca-file", "cert.pem", url=url).finish()
-    assert Path("out/part-00000.txt").read_text() == "x\t1\n"
+    assert Path("out/part-00000.txt").read_text() == "x\tfalse\n"
 
 
 @pytest.mark.parametrize(
@@ -267,3 +272,17 @@ def test_a_worker_cannot_name_paths_in_its_result(hand, file):
 def test_a_report_about_another_slots_attempt_changes_nothing(hand):
     hand.report(Failed(hand.task.attempt, Failure("not mine")), slot="other")
     assert hand.report() == Orders("running")
+
+
+def test_a_side_folder_arrives_whole_and_its_scripts_run(cluster):
+    write("m/.cfg", ""), write("m/v2/tool", "#!/bin/sh\necho ran"), os.mkdir("m/empty")
+    os.chmod("m/v2/tool", 0o755), os.symlink("v2", "m/latest"), write("in/a", "x")
+    job_file("""
+        import os, subprocess, mapmill as mr
+
+        def mapper(source, line):
+            yield subprocess.getoutput(mr.file("m") + "/latest/tool"), sorted(os.listdir(mr.file("m")))
+    """)
+    cluster.coordinator("job.py", "in", "-o", "out.txt", "--file", "m")
+    cluster.worker().finish()
+    assert Path("out.txt").read_text() == 'ran\t[".cfg","empty","latest","v2"]\n'

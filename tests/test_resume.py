@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -195,3 +196,76 @@ def test_task_timeout():
         "run", "job.py", write("in", "x"), "--task-timeout", 2, "--max-attempts", 2, status=1
     ).stderr
     assert "longer than --task-timeout 2" in errors
+
+
+@pytest.mark.parametrize("changed", ["side/.hidden", "lib/far.py", "code/settings.json"])
+def test_other_things_that_a_job_depends_on_are_watched(changed):
+    write("side/.hidden", ""), write("lib/far.py", ""), write("code/settings.json", "")
+    job_file(
+        "import sys\nsys.path.append('lib')\nimport far\ndef mapper(k, line): yield 1 / int(line), 1",
+        "code/job.py",
+    )
+    command = [
+        "run",
+        "code",
+        write("in", "1\n0\n"),
+        "-o",
+        "out",
+        "--split-size",
+        2,
+        "--workers",
+        1,
+        "--file",
+        "side",
+    ]
+    assert "Kept 1 finished task" in cli(*command, status=1).stderr
+    write(changed, "# new")
+    assert "has changed" in cli(*command, "--resume", status=2).stderr
+
+
+def test_a_script_with_classes_and_sets_resumes_in_another_process():
+    code = """
+        import os, mapmill as mr
+        STOP = {"the", "of", "and", "to", ("in", "on")}
+
+        class Mapper:
+            def __call__(self, source, line):
+                assert line in {"a", "c", "d"} or os.path.exists("mended")
+                yield line, line in STOP
+
+        print(mr.run(mr.Step(Mapper), "in", "out", split_size=2, workers=1, resume=True).summary.resumed_tasks)
+    """
+    write("in", "a\nb\n")
+
+    def run(text, seed):
+        env = {**os.environ, "PYTHONHASHSEED": seed}
+        return subprocess.run(
+            [MR[0], job_file(text, "script.py")], capture_output=True, text=True, env=env
+        )
+
+    assert "Kept 1" in run(code, "1").stderr
+    write("mended", "")
+    assert "the job has changed" in run(code.replace('"of"', '"or"'), "2").stderr
+    assert run(code, "3").stdout == "1\n"
+
+
+def test_a_finished_part_that_has_rotted_is_made_again(stopped):
+    gated = Gated()
+    stopped(gated, "r1")
+    part = max(Path(".out.mapmill").glob("2/*/part-0"), key=os.path.getsize)
+    part.write_bytes(part.read_bytes().replace(b"m1", b"m7"))
+    cli(*RUN, "--resume")
+    assert tree("out") == gated.undisturbed()
+
+
+def test_what_has_vanished_since_publishing_began_is_never_called_done(start):
+    gated = Gated()
+    start(*RUN, program=dying_at("mapmill.runner.local_site:_move", 1)).finish(-signal.SIGKILL)
+    shutil.rmtree(".out.mapmill/2")
+    assert "run the job again" in cli(*RUN, "--resume", status=1).stderr and not leftovers()
+    start(*RUN, program=dying_at("mapmill.runner.local_site:LocalSite.close", 1)).finish(
+        -signal.SIGKILL
+    )
+    shutil.rmtree("out")
+    cli(*RUN, "--resume")
+    assert tree("out") == gated.undisturbed()

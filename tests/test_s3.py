@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from cluster import TEXTS, Cluster, Gated, dying_at
 from services import Relay
-from support import WORDCOUNT, cli, job_file, pairs_of, run_inline, tree, write
+from support import WORDCOUNT, cli, job_file, pairs_of, run_inline, tree, wait_until, write
 from test_coordinator import HandWorker
 
 import mapmill as mr
@@ -20,6 +20,7 @@ from mapmill.runner import s3_lock
 from mapmill.spec.errors import StorageError
 from mapmill.spec.pull import AskToComplete, AskToRead, AskToWrite
 from mapmill.storage import s3
+from mapmill.storage.http import PATIENCE_S
 
 
 @pytest.fixture
@@ -214,3 +215,23 @@ def test_a_missing_extra_says_what_to_install(start):
     assert "'mapmill[server]'" in start(
         "coordinator", job, job, "-o", "out", program=program
     ).finish(2)
+
+
+def test_resume_does_not_replace_what_somebody_has_put_there_since(bucket, gated, start):
+    command = ["run", *gated.command[:3], f"{bucket.url}/out.txt"]
+    start(*command, program=dying_at("mapmill.storage.s3:S3.copy", 1)).finish(-signal.SIGKILL)
+    bucket.put("out.txt", "theirs")
+    assert (
+        "exists" in cli(*command, "--resume", status=2).stderr
+        and bucket.get("out.txt") == b"theirs"
+    )
+
+
+def test_ctrl_c_ends_a_run_during_an_outage(bucket, gated, start):
+    relay = Relay(bucket.port)
+    gated.hold("m0")
+    run = start("run", *gated.command, env={**gated.env, "AWS_ENDPOINT_URL": relay.url})
+    gated.reached("m0")
+    relay.cut(), wait_until(lambda: relay.refused > 1)
+    run.send_signal(signal.SIGINT)
+    assert run.wait(PATIENCE_S / 2) == 130

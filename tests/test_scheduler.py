@@ -10,7 +10,7 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.events import BlockCut, Failed, Finished, Lost, Progressed
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.job import InputFile, JobSpec, StepSpec
-from mapmill.spec.tasks import Block, Cut, Read, TaskResult, Written
+from mapmill.spec.tasks import Block, Call, Cut, Read, TaskResult, Written
 from mapmill.spec.units import GB, MB
 
 COUNTED = TaskResult(counters={"n": 1})
@@ -161,3 +161,13 @@ def test_the_default_reducer_count_follows_the_size():
 def test_splits_grow_to_cap_maps_times_reducers():
     pieces = Splitting(1, "utf-8").pieces([Source("a", Blob("a", 100 * GB), "lines")], 1000)
     assert 3000 < len(pieces) <= 4001
+
+
+@pytest.mark.parametrize("crashed, deaths", [(True, 2), (False, 10)])
+def test_kills_that_may_come_from_outside_do_not_soon_condemn_a_record(crashed, deaths):
+    scheduler = mapping(skip_bad_records=1)
+    for _ in range(deaths):
+        task = scheduler.claim(0)
+        assert not task.skip
+        scheduler.handle(Lost(task.attempt, "died", False, crashed, Call(0, 7), True), 0)
+    assert scheduler.claim(0).skip == (Call(0, 7),)

@@ -109,6 +109,8 @@ def worker(
     url: str, workers: int | None, memory_bytes: int | None, ca_file: str | None, patience_s: float
 ) -> None:
     """Run the tasks of the coordinator at URL. Its token must be in MAPMILL_TOKEN."""
+    import ssl
+
     from mapmill.spec.job import Access
     from mapmill.supervisor.link import Link
     from mapmill.supervisor.puller import Puller
@@ -121,6 +123,11 @@ def worker(
         usable = False
     if not usable:
         raise UsageError(f"{url} is not a coordinator's URL, such as http://HOST:8471")
+    try:
+        if ca_file:
+            ssl.create_default_context(cafile=ca_file)
+    except OSError:
+        raise UsageError(f"--ca-file {ca_file} holds no PEM certificate") from None
     if not (token := _token()):
         raise UsageError(f"set {_TOKEN_VARIABLE} to the token that the coordinator has or shows")
     Puller(Link(Access(url, ca_file), token, patience_s, _say), workers, memory_bytes, _say).work()

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -15,6 +16,8 @@ from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.version import VERSION
 
 FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
+_CLEAN_UP_S = 2
+_interrupted_s: list[float] = []
 
 
 @click.group(
@@ -32,11 +35,13 @@ def mr() -> None:
     """
 
 
-def _interrupt(number: int, frame: object) -> NoReturn:
-    # A second Ctrl-C must not cut short the clean-up that the first one begins.
-    for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, signal.SIG_IGN)
-    raise KeyboardInterrupt
+def _interrupt(number: int, frame: object) -> None:
+    """A quick second Ctrl-C must not cut short the clean-up that the first begins."""
+    if not _interrupted_s:
+        _interrupted_s.append(time.monotonic())
+        raise KeyboardInterrupt
+    if time.monotonic() - _interrupted_s[0] > _CLEAN_UP_S:
+        os._exit(INTERRUPTED)
 
 
 def _complain(message: str, status: int, error: BaseException) -> int:

@@ -1,51 +1,72 @@
 """Pack a job that exists only in this process, such as a notebook's, for workers."""
 
+import hashlib
 import io
 import os
 import sys
 from collections.abc import Iterable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType
 from typing import Any, cast
 
 import cloudpickle
+from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from mapmill.job.model import Job
 from mapmill.spec.errors import UsageError
 from mapmill.spec.job import JobCode
 
+_MEANING_OF_CODE = (
+    "co_code",
+    "co_consts",
+    "co_names",
+    "co_varnames",
+    "co_freevars",
+    "co_exceptiontable",
+)
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Notes what the job imports, and the classes of `__main__`, which values may be of."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
+    """Finds the classes of `__main__`, which values may be of, and gives the same bytes for the
+    same job in every process, as a real pickle does not."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
         self.classes: list[type] = []
-        self.imports: set[str] = set()
+
+    def digest(self, value: object) -> str:
+        self.dump(value)
+        return hashlib.sha256(self._file.getbuffer()).hexdigest()
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return 0 if value in _DYNAMIC_CLASS_TRACKER_BY_ID else None
+        if kind is set or kind is frozenset:
+            plain = (str, bytes, int)
+            return sorted(
+                repr(each) if type(each) in plain else _Survey().digest(each) for each in value
+            )
+        if kind is CodeType:
+            return [getattr(value, name) for name in _MEANING_OF_CODE]
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         own = isinstance(value, type) and value.__module__ == "__main__"
         if own and vars(sys.modules["__main__"]).get(value.__name__) is value:
             self.classes.append(cast(type, value))
-        if isinstance(value, CodeType):
-            self.imports.update(value.co_names)
-        elif isinstance(value, ModuleType | FunctionType | type):
-            self.imports.add(
-                value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
-            )
         return super().reducer_override(value)
 
 
 def ship(job: Job, known_classes: Iterable[type]) -> tuple[JobCode, list[type]]:
-    known = list(known_classes)
     try:
-        survey = _Pickler(io.BytesIO())
-        survey.dump(job)
-        classes = list(dict.fromkeys([*known, *survey.classes]))
+        survey = _Survey()
+        digest = survey.digest(job)
+        classes = list(dict.fromkeys([*known_classes, *survey.classes]))
         pickled = cloudpickle.dumps((job, classes))
     except Exception as error:
         raise UsageError(
             f"the job cannot be sent to workers ({error}): "
             "open files, locks and connections inside the mapper, not outside it"
         ) from error
-    imports = tuple(sorted({name.partition(".")[0] for name in survey.imports}))
-    return JobCode("", pickled, tuple(map(os.path.abspath, sys.path)), imports), classes
+    return JobCode("", pickled, tuple(map(os.path.abspath, sys.path)), digest), classes

@@ -7,7 +7,7 @@ from collections import deque
 from concurrent.futures import Future
 
 from mapmill.executors.grants import Grant
-from mapmill.spec.events import BlockCut, Event, Lost, Progressed
+from mapmill.spec.events import BlockCut, Event, HandedBack, Progressed
 from mapmill.spec.pull import Orders, Report, State
 
 # Beats are as frequent as this many a second allows, since they also carry progress and stops.
@@ -78,7 +78,7 @@ class Desk:
             return answer
         if grant := self._by_slot.get(report.slot):
             # A slot that claims holds nothing, so an attempt still in its name never reached it.
-            unheld = [Lost(grant.task.attempt, "did not get its task")] * report.claim
+            unheld = [HandedBack(grant.task.attempt)] * report.claim
             self._pass_on(grant, [*report.events, *unheld])
         with self._lock:
             self._untold[report.slot] = time.monotonic()

@@ -98,7 +98,11 @@ class PullExecutor:
             digests |= {entry.token_digest for entry in journal.all(Admitted)}
         self._desk.run = journal.all(Began)[0].run
         bundle = f"{engagement.scratch}/job.zip"
-        welcome = Welcome(self._desk.run, write_bundle(engagement, bundle), self._memory_bytes)
+        welcome = Welcome(
+            self._desk.run,
+            write_bundle(engagement, bundle, listener.key_file or listener.cert_file),
+            self._memory_bytes,
+        )
         config = uvicorn.Config(
             Endpoint(self._desk, digests, welcome, bundle).app,
             log_config=None,

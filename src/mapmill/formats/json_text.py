@@ -56,6 +56,7 @@ def _spelt_alike(items: list[Any], depth: int = 0) -> bool:
     """Whether msgspec writes these as Python does. It would write NaN as null, bytes as base64,
     a set as a list, and very large and small floats with other exponents."""
     kinds = set(map(type, items))
+    some: list[Any]
     for kind in kinds - _SPELT_ALIKE:
         some = items if len(kinds) == 1 else [item for item in items if type(item) is kind]
         if kind is float:

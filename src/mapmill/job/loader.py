@@ -65,10 +65,11 @@ def _unpack(archive: Path, scratch: str) -> Path:
     """Unpacked rather than imported in place, so that data files and extensions work."""
     import zipfile
 
+    from mapmill.storage.archives import unzip
+
     folder = Path(tempfile.mkdtemp(prefix="job-", dir=scratch))
     try:
-        with zipfile.ZipFile(archive) as opened:
-            opened.extractall(folder)
+        unzip(archive, folder)
     except zipfile.BadZipFile as error:
         raise UsageError(f"{archive} is not a readable zip file: {error}") from None
     return folder

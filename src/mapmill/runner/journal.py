@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 from typing import TypeVar
 
 from mapmill.runner.site import Site
@@ -9,6 +10,7 @@ from mapmill.spec import wire
 from mapmill.spec.errors import UsageError
 from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Began, Dropped, Entry
 from mapmill.spec.units import plural
+from mapmill.storage.local import content_digest
 
 E = TypeVar("E", bound=Entry)
 _NAMED_CHANGES = 5
@@ -64,6 +66,15 @@ class Journal:
         self.entries = _parse(data)
         if began := self.last(Began):
             _refuse_changes(began.fingerprint, fingerprint)
+            # Also what the job has imported in ways that reading its code cannot show.
+            loaded = {pair for each in self.all(Accepted) for pair in each.result.modules.items()}
+            for path, digest in sorted(loaded):
+                now = (
+                    {f"the code in {path}": content_digest(Path(path))}
+                    if os.path.isfile(path)
+                    else {}
+                )
+                _refuse_changes({f"the code in {path}": digest}, now)
         return began is not None
 
     def begin(self, fingerprint: dict[str, str]) -> None:

@@ -18,12 +18,14 @@ from mapmill.runner.parts import name_parts, rejected_beside
 from mapmill.runner.workspace import Workspace, lock, remove, work_folder_of
 from mapmill.scheduling.effects import Publish
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.errors import Damaged, StorageError, UsageError
 from mapmill.spec.journal import Publishing
 from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME
 from mapmill.spec.units import MB
 from mapmill.storage.local import naming
 from mapmill.storage.renames import exchange, sync
+
+_GONE = "has disappeared during publishing: run the job again"
 
 
 def _copy(blobs: Iterable[Blob], sink: BinaryIO) -> None:
@@ -35,6 +37,8 @@ def _copy(blobs: Iterable[Blob], sink: BinaryIO) -> None:
 
 def _move(blob: Blob, path: str) -> None:
     if not os.path.exists(path):
+        if not os.path.exists(blob.location):
+            raise Damaged(blob.location, _GONE)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.rename(blob.location, path)
 
@@ -82,6 +86,9 @@ class LocalSite(Workspace):
         if os.path.lexists(self._set_aside) and not os.path.lexists(self._target):
             os.rename(self._set_aside, self._target)
 
+    def has_output(self) -> bool:
+        return os.path.exists(self._target)
+
     def rejected_path(self) -> str:
         return rejected_beside(self._target, self._options.single)
 
@@ -93,6 +100,8 @@ class LocalSite(Workspace):
                 self._build(order)
                 journal.commit(begun := Publishing(_mark_of(self._draft)))
             if _mark_of(self._target) != begun.mark:
+                if _mark_of(self._draft) != begun.mark:
+                    raise Damaged(self._draft, _GONE)
                 self.check()
                 self._swap_in()
             if os.path.exists(listed := rejected_beside(self._draft, single=True)):
@@ -129,7 +138,7 @@ class LocalSite(Workspace):
             os.rename(target, self._set_aside)
             os.rename(draft, target)
 
-    def close(self, keep: bool) -> None:
+    def close(self, keep: bool, in_a_hurry: bool) -> None:
         with suppress(OSError):
             self._put_back()
             remove(self.scratch)
@@ -154,6 +163,9 @@ class StdoutSite(Workspace):
     def append_journal(self, data: bytes, sync: bool) -> None:
         """Nothing could find this run again."""
 
+    def has_output(self) -> bool:
+        return False
+
     def rejected_path(self) -> str:
         return self._rejected_path
 
@@ -171,5 +183,5 @@ class StdoutSite(Workspace):
             with naming("write", self._rejected_path), open(descriptor, "wb") as sink:
                 _copy(order.rejected, sink)
 
-    def close(self, keep: bool) -> None:
+    def close(self, keep: bool, in_a_hurry: bool) -> None:
         remove(self.work_folder)

@@ -1,8 +1,9 @@
 """Drive an executor with a scheduler's decisions until the output can be published."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -15,8 +16,8 @@ from mapmill.scheduling.scheduler import Scheduler
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import Event, Finished
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import InputFile, RunSpec
-from mapmill.spec.journal import Publishing
+from mapmill.spec.job import RunSpec
+from mapmill.spec.journal import Accepted, Publishing
 from mapmill.spec.tasks import Task
 from mapmill.storage.anywhere import Anywhere
 
@@ -28,7 +29,7 @@ class Engagement:
     """What an executor is told about the run that it works for."""
 
     spec: RunSpec
-    inputs: Sequence[InputFile]
+    sources: Mapping[str, Path]
     scratch: str
     store: Anywhere
     journal: Journal
@@ -123,7 +124,11 @@ class Loop:
         return None
 
     def _if_whole(self, order: Publish) -> Publish | None:
-        if self.journal.last(Publishing) or not (blob := self.site.first_missing(order.blobs())):
+        # What an earlier runner left has had time to rot.
+        resumed = self.journal.last(Accepted) is not None
+        if self.journal.last(Publishing) or not (
+            blob := self.site.first_damaged(order.files(), resumed)
+        ):
             return order
-        failure = Failure(f"{blob.location} is missing or cut short", damaged=blob.location)
+        failure = Failure(f"{blob.location} is missing or corrupt", damaged=blob.location)
         return self._perform(self.scheduler.remake(failure))

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -14,11 +15,12 @@ from mapmill.runner.loop import Engagement, Executor, Loop, Watcher
 from mapmill.runner.options import Options
 from mapmill.runner.parts import name_parts
 from mapmill.runner.site import Site
+from mapmill.runner.sources import source_files
 from mapmill.scheduling.plan import Planner, Settings
 from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Splitting
 from mapmill.spec.blob import is_s3
-from mapmill.spec.errors import JobFailed, StorageError, UsageError
+from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.journal import Published, Publishing
@@ -47,6 +49,15 @@ class Summary(Struct, frozen=True):
     rejected_file: str | None
     counters: dict[str, int | float]
     notes: list[str]
+
+
+def _is_past_resuming(error: BaseException, site: Site) -> bool:
+    """An input has changed, or a part is gone from a half-built output."""
+    if isinstance(error, JobFailed):
+        return bool(error.failure.damaged) and not error.failure.damaged.startswith(
+            site.work_folder
+        )
+    return isinstance(error, Damaged)
 
 
 class Run:
@@ -96,7 +107,7 @@ class Run:
             if options.resume:
                 raise UsageError("a run that reads a pipe cannot be resumed")
             self._how_to_resume = None
-        site, keep = self._find_site(listing), False
+        site, keep, failed = self._find_site(listing), False, False
         if not options.resume:
             site.check()
         site.open()
@@ -104,7 +115,9 @@ class Run:
             return self._work(site, listing.files(site.scratch), executor)
         except BaseException as error:
             kept = self._scheduler.accepted_tasks if self._scheduler and self._how_to_resume else 0
-            keep = kept > 0 or not self._owns_work
+            if _is_past_resuming(error, site):
+                kept, self._owns_work = 0, True
+            keep, failed = kept > 0 or not self._owns_work, True
             if kept:
                 error.add_note(
                     f"Kept {plural(kept, 'finished task')} in {site.work_folder}. "
@@ -112,13 +125,17 @@ class Run:
                 )
             raise
         finally:
-            site.close(keep)
+            site.close(keep, in_a_hurry=failed)
 
-    def _open_journal(self, site: Site, files: Sequence[InputFile]) -> Journal:
+    def _open_journal(
+        self, site: Site, sources: dict[str, Path], files: Sequence[InputFile]
+    ) -> Journal:
         journal, options = Journal(site), self._options
-        found = fingerprint(self._code, files, options) if self._how_to_resume else {}
+        found = fingerprint(self._code, sources, files, options) if self._how_to_resume else {}
         resumed = options.resume and journal.resume(found)
-        if not journal.last(Publishing):
+        if journal.last(Published) and not site.has_output():
+            resumed = False
+        if not resumed or not journal.last(Publishing):
             site.check()
         if not resumed:
             self._notes += ["there was nothing to resume, so the run began afresh"] * options.resume
@@ -155,12 +172,17 @@ class Run:
     def _work(
         self, site: Site, files: Sequence[InputFile], executor: Executor
     ) -> tuple[Summary, Manifest]:
-        options, journal = self._options, self._open_journal(site, files)
+        options = self._options
+        data = [*(file.blob.location for file in files), options.output or "", site.rejected_path()]
+        sources = source_files(self._code, data) if self._how_to_resume or executor.remote else {}
+        journal = self._open_journal(site, sources, files)
         self._scheduler = scheduler = self._make_scheduler(site, files, journal, executor.remote)
         resumed_tasks = scheduler.accepted_tasks
         try:
             executor.prepare(
-                Engagement(options.run_spec(self._code), files, site.scratch, self._store, journal)
+                Engagement(
+                    options.run_spec(self._code), sources, site.scratch, self._store, journal
+                )
             )
             order = Loop(scheduler, executor, site, self._store, journal, self._watch).drive()
         finally:

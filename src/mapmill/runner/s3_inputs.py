@@ -56,4 +56,6 @@ def objects_of(s3: S3, argument: str) -> list[Blob]:
         found = _select(argument, list(s3.under(folder)), folder, pattern)
     if not found and not any(blob.location == folder + MANIFEST_NAME for blob in listed):
         raise UsageError(f"input {argument} matches no objects")
+    for blob in found:
+        split_url(blob.location)
     return found

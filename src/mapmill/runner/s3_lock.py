@@ -4,6 +4,7 @@ No clocks are compared. A lock is free when it has stood unchanged for a whole l
 makes sure that it has written within half of one before each step that could harm a successor.
 """
 
+import copy
 import json
 import os
 import threading
@@ -41,7 +42,7 @@ class S3Lock:
         self._beats, self._written_s = 0, 0.0
         self._writing, self._released = threading.Lock(), threading.Event()
 
-    def _write(self, version: str | None) -> bool:
+    def _write(self, s3: S3, version: str | None) -> bool:
         self._beats, started_s = self._beats + 1, time.monotonic()
         holder = {
             "owner": self._owner,
@@ -49,7 +50,7 @@ class S3Lock:
             "table": _process_table(),
             "pid": os.getpid(),
         }
-        if written := self._s3.swap(self._location, json.dumps(holder).encode(), version):
+        if written := s3.swap(self._location, json.dumps(holder).encode(), version):
             self._written_s = started_s
         return written
 
@@ -64,26 +65,29 @@ class S3Lock:
         ):
             time.sleep(_BEAT_S / 4)
             found = self._s3.get(self._location)
-        if (found and found != first) or not self._write(found[1] if found else None):
+        if (found and found != first) or not self._write(self._s3, found[1] if found else None):
             raise UsageError(f"another run is writing {self._target}")
         threading.Thread(target=self._keep, daemon=True).start()
 
     def _keep(self) -> None:
+        # A beat that waited out an outage would hold up whoever wants to let go.
+        impatient = copy.copy(self._s3)
+        impatient.patience_s = 0
         while not self._released.wait(_BEAT_S):
             with suppress(StorageError):  # `confirm` will tell whoever needs to know.
-                self._renew()
+                self._renew(impatient)
 
-    def _renew(self) -> None:
+    def _renew(self, s3: S3) -> None:
         with self._writing:
             if self._released.is_set():
                 return
-            found = self._s3.get(self._location)
-            if not found or self._owner.encode() not in found[0] or not self._write(found[1]):
+            found = s3.get(self._location)
+            if not found or self._owner.encode() not in found[0] or not self._write(s3, found[1]):
                 raise StorageError(f"another run has taken over {self._target}")
 
     def confirm(self) -> None:
         if time.monotonic() - self._written_s > _LEASE_S / 2:
-            self._renew()
+            self._renew(self._s3)
 
     def release(self) -> None:
         try:

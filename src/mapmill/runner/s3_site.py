@@ -1,7 +1,9 @@
 """Outputs on S3. It cannot rename, so an output exists exactly when its `_SUCCESS` does."""
 
+import hashlib
+import os
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -10,15 +12,22 @@ from mapmill.runner.options import Options
 from mapmill.runner.overwriting import refuse_existing, refuse_foreign, refuse_overlap
 from mapmill.runner.parts import name_parts, rejected_beside
 from mapmill.runner.s3_lock import S3Lock
-from mapmill.runner.workspace import JOURNAL_NAME, remove, work_folder_of
+from mapmill.runner.workspace import JOURNAL_NAME, lock, remove, work_folder_of
 from mapmill.scheduling.effects import Publish
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.errors import Damaged, StorageError, UsageError
 from mapmill.spec.journal import Publishing
-from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME, decode_manifest, own_names
+from mapmill.spec.manifest import (
+    MANIFEST_NAME,
+    PUBLISHING_NAME,
+    Manifest,
+    decode_manifest,
+    own_names,
+)
 from mapmill.spec.units import MB
 from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.base import read_chunks
+from mapmill.storage.local import naming
 from mapmill.storage.s3 import split_url
 
 _REQUESTS_AT_ONCE = 8
@@ -70,7 +79,14 @@ class S3Site:
 
     def open(self) -> None:
         self._lock.acquire()
-        self.scratch = tempfile.mkdtemp(prefix="mapmill-")
+        # Named after the output, so that the next run clears what a killed one has left.
+        whose = (os.geteuid(), self._s3.read_urls([self._target])[0].partition("?")[0])
+        digest = hashlib.sha256(ascii(whose).encode()).hexdigest()[:16]
+        folder = f"{tempfile.gettempdir()}/mapmill-{digest}"
+        with naming("write", folder):
+            self._scratch_lock, self.scratch = lock(folder, self._target), f"{folder}/scratch"
+            remove(self.scratch)
+            os.mkdir(self.scratch)
 
     def read_journal(self) -> bytes:
         segments = sorted(self._objects(self._journal))
@@ -108,19 +124,40 @@ class S3Site:
             files += self._objects(folder)
         self._s3.delete(files)
 
-    def first_missing(self, blobs: Sequence[Blob]) -> Blob | None:
+    def first_damaged(self, files: Mapping[Blob, int | None], read: bool) -> Blob | None:
+        """S3 checks what it stores, so nothing is read."""
         sizes = {blob.location: blob.size for blob in self._s3.under(f"{self.work_folder}/")}
-        return next((blob for blob in blobs if sizes.get(blob.location) != blob.size), None)
+        return next((blob for blob in files if sizes.get(blob.location) != blob.size), None)
+
+    def has_output(self) -> bool:
+        return bool(
+            self._s3.stat(self._target) if self._options.single else self._text(MANIFEST_NAME)
+        )
+
+    def _is_ours(self, manifest: Manifest, parts: Sequence[Blob]) -> bool:
+        """Whether what stands at the target is this run's own publishing, which was cut off."""
+        if not self._options.single:
+            return (
+                self._text(PUBLISHING_NAME) is not None
+                or self._text(MANIFEST_NAME) == manifest.encode()
+            )
+        there, ours = self._s3.stat(self._target), self._s3.stat(parts[0].location)
+        if not there or not ours:
+            return not there
+        # The ETag of an object made of parts depends on how it was divided.
+        return there.size == ours.size and (there.version == ours.version or "-" in ours.version)
 
     def rejected_path(self) -> str:
         return rejected_beside(self._target, self._options.single)
 
     def publish(self, order: Publish, journal: Journal) -> None:
-        if not journal.last(Publishing):
-            self.check()
-            journal.commit(Publishing())
-        self._lock.confirm()
         manifest, parts = name_parts(order, self._options)
+        if not journal.last(Publishing) or not self._is_ours(manifest, parts):
+            self.check()
+        if missing := self.first_damaged(order.files(), read=False):
+            raise Damaged(missing.location, "has disappeared during publishing: run the job again")
+        journal.commit(Publishing())
+        self._lock.confirm()
         old = {f"{self._target}/{name}" for name in self._own_names() or ()}
         if self._options.single:
             self._s3.abort_uploads(self._target, exactly=True)
@@ -155,10 +192,11 @@ class S3Site:
                     upload.write(chunk)
             upload.commit()
 
-    def close(self, keep: bool) -> None:
-        remove(self.scratch)
+    def close(self, keep: bool, in_a_hurry: bool) -> None:
+        remove(os.path.dirname(self.scratch))
+        os.close(self._scratch_lock)
         # S3 may be why the run is ending. What stays is removed by the next run to this output.
-        self._s3.patience_s = 0 if keep else self._s3.patience_s
+        self._s3.patience_s = 0 if in_a_hurry else self._s3.patience_s
         with suppress(StorageError):
             self._lock.confirm()
             if keep:

@@ -1,6 +1,6 @@
 """Where a run keeps its work files and journal, and puts its output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from mapmill.scheduling.effects import Publish
@@ -31,11 +31,13 @@ class Site(Protocol):
 
     def free(self, locations: Sequence[str]) -> None: ...
 
-    def first_missing(self, blobs: Sequence[Blob]) -> Blob | None: ...
+    def first_damaged(self, files: Mapping[Blob, int | None], read: bool) -> Blob | None: ...
 
     def publish(self, order: Publish, journal: "Journal") -> None:
         """May be cut off at any point, and is then finished by a call with the same journal."""
 
+    def has_output(self) -> bool: ...
+
     def rejected_path(self) -> str: ...
 
-    def close(self, keep: bool) -> None: ...
+    def close(self, keep: bool, in_a_hurry: bool) -> None: ...

@@ -4,26 +4,42 @@ import ast
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from mapmill.spec.job import JobCode
+from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.storage.local import naming
 
-CODE_SUFFIXES = (".py", ".so")
+_CODE_SUFFIXES = (".py", ".so")
+# They grow while the job runs, and are no part of it.
+_LOG_SUFFIXES = (".log", ".out", ".err")
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """Leaves out what is hidden, caches, and virtual environments."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if "pyvenv.cfg" in names or os.path.realpath(parent) in seen:
-            folders.clear()
-            continue
-        seen.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
-        paths = (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-        yield from filter(Path.is_file, paths)
+def everything_under(
+    path: Path, wanted: Callable[[Path], bool] = bool, above: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """The path and all in it. Follows links, except one back to a folder that it lies in."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and (real := path.resolve()) not in above:
+        yield path
+        with naming("read", str(path)):
+            inner = sorted(filter(wanted, path.iterdir()))
+        for each in inner:
+            yield from everything_under(each, wanted, above | {real})
+
+
+def _may_be_code(path: Path) -> bool:
+    """Not hidden, a cache, a log, a virtual environment or a run's output."""
+    if path.name.startswith((".", "__pycache__")) or path.suffix in _LOG_SUFFIXES:
+        return False
+    return not any(os.path.exists(path / name) for name in ("pyvenv.cfg", MANIFEST_NAME))
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    return filter(Path.is_file, everything_under(folder, _may_be_code))
 
 
 def _names_in(path: Path) -> Iterator[tuple[str, bool]]:
@@ -48,38 +64,35 @@ def _module_files(root: Path, name: str, surely: bool) -> Iterator[Path]:
         return
     yield from filter(Path.is_file, (root / f"{name}{end}" for end in (".py", *EXTENSION_SUFFIXES)))
     if (root / name / "__init__.py").is_file():
-        yield from files_under(root / name)
+        yield from _files_under(root / name)
     elif surely and name not in sys.stdlib_module_names and (root / name).is_dir():
-        yield from (path for path in files_under(root / name) if path.suffix in CODE_SUFFIXES)
+        yield from (path for path in _files_under(root / name) if path.suffix in _CODE_SUFFIXES)
 
 
-def _imported(names: Iterable[tuple[str, bool]], roots: Sequence[Path]) -> dict[str, Path]:
+def _imported(names: Iterable[tuple[str, bool]], root: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     pending, seen = list(names), set()
     while pending:
         if (wanted := pending.pop()) in seen:
             continue
         seen.add(wanted)
-        for root in roots:
-            for path in _module_files(root, *wanted):
-                found.setdefault(str(path.relative_to(root)), path)
-                pending += _names_in(path) if path.suffix == ".py" else ()
+        for path in _module_files(root, *wanted):
+            found.setdefault(str(path.relative_to(root)), path)
+            pending += _names_in(path) if path.suffix == ".py" else ()
     return found
 
 
-def _is_installed(folder: str) -> bool:
-    libraries = (os.path.dirname(os.__file__), str(Path(__file__).parents[2] / "mapmill"))
-    return folder.startswith(libraries) or folder.endswith(("site-packages", "dist-packages"))
-
-
-def source_files(code: JobCode) -> dict[str, Path]:
-    """By path relative to the job's folder. Installed packages are not among them."""
-    if not code.path:
-        roots = [Path(folder) for folder in code.import_paths if not _is_installed(folder)]
-        return _imported(((name, True) for name in code.imports if name != "mapmill"), roots)
+def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
+    """By path relative to the job's folder, which may also hold the run's data."""
     path = Path(code.path)
+    if not code.path:
+        return {}
     if path.is_dir():
-        return {str(file.relative_to(path)): file for file in files_under(path)}
+        left_out = set(map(os.path.realpath, data))
+        files = (
+            f for f in _files_under(path) if f.suffix == ".py" or str(f.resolve()) not in left_out
+        )
+        return {str(file.relative_to(path)): file for file in files}
     if path.suffix.lower() in (".zip", ".whl"):
         return {path.name: path}
-    return {path.name: path, **_imported(_names_in(path), [path.resolve().parent])}
+    return {path.name: path, **_imported(_names_in(path), path.resolve().parent)}

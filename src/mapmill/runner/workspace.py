@@ -5,9 +5,11 @@ import hashlib
 import os
 import posixpath
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from xxhash import xxh3_64
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import UsageError
@@ -85,8 +87,12 @@ class Workspace:
         for location in locations:
             remove(location)
 
-    def first_missing(self, blobs: Sequence[Blob]) -> Blob | None:
-        for blob in blobs:
+    def first_damaged(self, files: Mapping[Blob, int | None], read: bool) -> Blob | None:
+        for blob, checksum in files.items():
             if not os.path.isfile(blob.location) or os.path.getsize(blob.location) != blob.size:
                 return blob
+            if read and checksum is not None:
+                with naming("read", blob.location), open(blob.location, "rb") as file:
+                    if int(hashlib.file_digest(file, xxh3_64).hexdigest(), 16) != checksum:
+                        return blob
         return None

@@ -132,6 +132,14 @@ class Board:
             if now_s - attempt.moved_s >= _STRAGGLER_S or now_s - attempt.started_s >= slow_s:
                 self._stragglers.append(attempt)
 
+    def describe(self, slot: Slot) -> str:
+        work = slot.piece.work
+        splits = (
+            work.splits if isinstance(work, Read) else (work.file,) if isinstance(work, Cut) else ()
+        )
+        reading = f", which reads {splits[0].source}," if splits else ""
+        return f"task {slot.order[0]} of {self.stage.label or 'planning'}{reading}"
+
     def progress(self) -> Progress:
         slots = {attempt.slot for attempt in self.running.values() if not attempt.slot.is_cut}
         partial = sum(

@@ -40,8 +40,14 @@ class Publish:
     rejected: Sequence[Blob]
     rejected_count: int
 
-    def blobs(self) -> list[Blob]:
-        return [*(blob for done in self.outcome.parts for blob in done.blobs()), *self.rejected]
+    def files(self) -> dict[Blob, int | None]:
+        """All that goes into the output, each with its checksum if it has one."""
+        parts = {
+            blob: file.checksum
+            for done in self.outcome.parts
+            for blob, file in zip(done.blobs(), done.result.files, strict=True)
+        }
+        return parts | dict.fromkeys(self.rejected)
 
 
 @dataclass(frozen=True)

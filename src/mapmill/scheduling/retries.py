@@ -39,8 +39,10 @@ class History:
         self.watch |= event.crashed or self.losses >= min(2, tries - 1)
         if event.call and event.skippable and not event.out_of_memory:
             self.deaths[event.call] += 1
-            # One death may be chance. Half of a batch that kills needs no second opinion.
-            if self.deaths[event.call] >= (1 if event.call.count > 1 else min(2, tries)):
+            # One crash may be chance, and a kill may well come from outside. Halving a batch
+            # loses nothing, so that needs no second opinion.
+            proof = min(2, tries) if event.crashed else max(tries, FAILED_TRIES)
+            if self.deaths[event.call] >= (1 if event.call.count > 1 else proof):
                 self.skip += (event.call,)
                 self.losses = 0
                 return None

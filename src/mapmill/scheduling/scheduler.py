@@ -17,7 +17,7 @@ from mapmill.scheduling.ledger import Ledger
 from mapmill.scheduling.plan import Done, Outcome, Planning
 from mapmill.scheduling.retries import FAILED_TRIES, History
 from mapmill.spec.errors import JobFailed, UsageError
-from mapmill.spec.events import BlockCut, Event, Failed, Finished, Lost, Progressed
+from mapmill.spec.events import BlockCut, Event, Failed, Finished, HandedBack, Lost, Progressed
 from mapmill.spec.failure import Failure, too_many_rejected
 from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry
 from mapmill.spec.tasks import Block, Read, Task, TaskResult
@@ -95,6 +95,10 @@ class Scheduler:
                 return self._add_blocks(attempt, [event.block])
             case Finished():
                 return self._accept(attempt, event.result, now_s)
+            case HandedBack():
+                effects = self._discard(attempt)
+                self._board.requeue(attempt.slot)
+                return effects
             case Failed() if event.failure.damaged:
                 return self._damaged(attempt, event)
         return self._retry(attempt, event)
@@ -106,7 +110,8 @@ class Scheduler:
             if policy.remote and now_s - attempt.heard_s >= LEASE_S:
                 event = Lost(attempt.name, f"was silent for {LEASE_S} s")
             elif policy.task_timeout_s and now_s - attempt.started_s >= policy.task_timeout_s:
-                message = f"a task ran longer than --task-timeout {policy.task_timeout_s:g} allows"
+                limit = f"--task-timeout {policy.task_timeout_s:g}"
+                message = f"{self._board.describe(attempt.slot)} ran longer than {limit} allows"
                 event = Failed(attempt.name, Failure(message))
             else:
                 continue

@@ -44,4 +44,10 @@ class Lost(Struct, frozen=True, tag=True):
     place: Place | None = None
 
 
-Event = Progressed | BlockCut | Finished | Failed | Lost
+class HandedBack(Struct, frozen=True, tag=True):
+    """The worker will not finish the attempt, through no fault of the task."""
+
+    attempt: str
+
+
+Event = Progressed | BlockCut | Finished | Failed | Lost | HandedBack

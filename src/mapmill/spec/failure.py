@@ -56,6 +56,8 @@ class Failure(Struct, frozen=True):
     usage: bool = False
     # The location of something that the attempt read and found missing or corrupt.
     damaged: str = ""
+    # The worker could not load the job.
+    unloaded: bool = False
 
     def shown(self) -> "Failure":
         """A copy of bounded size whose texts are safe to encode and to print."""

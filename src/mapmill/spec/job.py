@@ -46,8 +46,8 @@ class JobCode(Struct, frozen=True):
     path: str = ""
     pickled: bytes = b""
     import_paths: tuple[str, ...] = ()
-    # Names that a pickled job may import.
-    imports: tuple[str, ...] = ()
+    # The same for equal pickled jobs.
+    digest: str = ""
 
 
 class RunSpec(Struct, frozen=True):

@@ -133,6 +133,8 @@ class Written(Struct, frozen=True, array_like=True):
     pairs: int = 0
     # Where in the output it belongs, for jobs with `output_folder`.
     subfolder: str = ""
+    # The XXH3-64 of a file that goes into the output.
+    checksum: int | None = None
 
 
 class Block(Struct, frozen=True):
@@ -160,6 +162,8 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     rejected: Rejected | None = None
     layout: bytes = b""
     blocks: tuple[Block, ...] = ()
+    # Digests of the user's modules that a local worker had loaded, by path.
+    modules: dict[str, str] = {}
     job: JobSpec | None = None
     # With the job: how many workers the run is planned for. The runner fills this in.
     workers: int = 0

@@ -78,6 +78,8 @@ def send(
             if isinstance(cause, OSError) and cause.strerror
             else type(error).__name__
         )
+        if isinstance(error, urllib3.exceptions.ProtocolError | urllib3.exceptions.SSLError):
+            reason = f"it hung up; is {parts.scheme}:// right?"
         raise Transient(f"{parts.netloc} does not answer ({reason})") from None
     if response.status in _TRANSIENT_STATUSES:
         response.drain_conn()

@@ -1,13 +1,17 @@
 """Objects on a local disk."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
-from mapmill.spec.units import KB
+from mapmill.spec.units import KB, MB
 from mapmill.storage.base import Bytes
+
+_HASHED_BYTES = 16 * MB
 
 
 @contextmanager
@@ -21,6 +25,15 @@ def naming(action: str, path: str) -> Iterator[None]:
 
 def version_of(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_mtime_ns}"
+
+
+def content_digest(path: Path) -> str:
+    """A large file counts by its size and times, as an input does."""
+    with naming("read", str(path)):
+        status = path.stat()
+        if status.st_size > _HASHED_BYTES:
+            return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
 
 
 def _unchanged(blob: Blob, status: os.stat_result) -> bool:

@@ -3,6 +3,8 @@
 import io
 from typing import Any
 
+from xxhash import xxh3_64
+
 from mapmill.spec.tasks import Written
 from mapmill.storage.base import Store, Upload
 
@@ -10,9 +12,10 @@ from mapmill.storage.base import Store, Upload
 class OutFile(io.RawIOBase):
     """An upload as a file that libraries can write to. Their `close` does not commit it."""
 
-    def __init__(self, name: str, upload: Upload) -> None:
+    def __init__(self, name: str, upload: Upload, checksummed: bool) -> None:
         self.name, self.size = name, 0
         self._upload: Upload | None = upload
+        self._hash = xxh3_64() if checksummed else None
 
     def writable(self) -> bool:
         return True
@@ -25,6 +28,8 @@ class OutFile(io.RawIOBase):
         # A library's writer may still flush from its destructor after a failure.
         if self._upload:
             self._upload.write(view)
+        if self._hash:
+            self._hash.update(view)
         self.size += view.nbytes
         return view.nbytes
 
@@ -32,7 +37,9 @@ class OutFile(io.RawIOBase):
         assert self._upload
         self._upload.commit()
         self._upload = None
-        return Written(self.name, self.size, pairs, subfolder)
+        return Written(
+            self.name, self.size, pairs, subfolder, self._hash.intdigest() if self._hash else None
+        )
 
     def discard(self) -> None:
         if self._upload:
@@ -50,7 +57,7 @@ class Outbox:
     def create(self, kind: str, *, durable: bool = False) -> OutFile:
         name = f"{kind}-{len(self._files)}"
         upload = self._store.create(f"{self._folder}/{name}", durable=durable)
-        self._files.append(OutFile(name, upload))
+        self._files.append(OutFile(name, upload, checksummed=durable))
         return self._files[-1]
 
     def discard_unfinished(self) -> None:

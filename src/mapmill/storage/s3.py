@@ -46,6 +46,8 @@ def split_url(location: str) -> tuple[str, str]:
     bucket, _, key = location.removeprefix("s3://").partition("/")
     if not bucket:
         raise UsageError(f"{location} names no bucket")
+    if {".", ".."} & set(key.split("/")):
+        raise UsageError(f"{location} cannot be reached by a URL, since a name in it is . or ..")
     return bucket, key
 
 

@@ -17,6 +17,7 @@ from mapmill.spec.job import JobCode, RunSpec, WorkerSetup
 from mapmill.spec.pull import PYTHON, Join, Orders, Report, Welcome
 from mapmill.spec.units import plural
 from mapmill.spec.version import VERSION
+from mapmill.storage.archives import unzip
 from mapmill.storage.local import naming
 from mapmill.supervisor.link import Link
 from mapmill.supervisor.process import WorkerProcess
@@ -71,8 +72,8 @@ class Puller:
         if not self._link.insist(lambda: self._link.fetch_job(bundle)):
             return None
         try:
-            with naming("write in", scratch), zipfile.ZipFile(bundle) as opened:
-                opened.extractall(scratch)
+            with naming("write in", scratch):
+                unzip(bundle, scratch)
         except zipfile.BadZipFile as error:
             raise StorageError(f"the job arrived damaged: {error}") from None
         os.unlink(bundle)

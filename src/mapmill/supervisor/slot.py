@@ -3,6 +3,7 @@
 Heartbeats come from here, so user code that holds the interpreter's lock cannot silence them.
 """
 
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -10,10 +11,12 @@ from multiprocessing.connection import wait
 
 from msgspec.structs import replace
 
-from mapmill.spec.errors import StorageError
-from mapmill.spec.events import Event, Failed, Progressed
+from mapmill.spec.errors import JobFailed, StorageError
+from mapmill.spec.events import Event, Failed, HandedBack, Lost, Progressed
+from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.pull import Orders, Report
+from mapmill.spec.tasks import Describe, Task
 from mapmill.storage.http import Transient
 from mapmill.supervisor.link import Link
 from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
@@ -26,11 +29,15 @@ class Slot:
         self._link, self._run, self._name, self._setup = link, run, name, setup
         self._process = process
         self._leaving = threading.Event()
+        self._unfit: Failure | None = None
 
     def work(self) -> Orders | None:
         """Run attempts until the run is over, and return how. None if told to leave."""
         events: list[Event] = []
         while True:
+            if self._unfit:
+                self._insist(events, claim=False)
+                raise JobFailed(self._unfit)
             if events and (self._process.dead or self._leaving.is_set()):
                 # A new process takes a moment to start, and the task should not wait for that.
                 orders, events = self._insist(events, claim=False), []
@@ -88,7 +95,7 @@ class Slot:
                 if isinstance(event, Progressed):
                     beat = event
                 else:
-                    unsent.append(self._without_our_paths(event))
+                    unsent.append(self._as_reported(event, task))
             if process.dead or not process.attempt:
                 return orders, unsent
             if unsent or time.monotonic() >= due_s:
@@ -103,9 +110,16 @@ class Slot:
                 process.wait()
                 return orders, []
 
-    def _without_our_paths(self, event: Event) -> Event:
+    def _as_reported(self, event: Event, task: Task) -> Event:
+        if isinstance(event, Lost) and self._leaving.is_set():
+            return HandedBack(event.attempt)
         if not isinstance(event, Failed):
             return event
-        texts = (event.failure.message, event.failure.traceback)
+        texts = (f"{event.failure.message} (on {socket.gethostname()})", event.failure.traceback)
         message, traceback = (text.replace(f"{self._setup.scratch}/code/", "") for text in texts)
-        return Failed(event.attempt, replace(event.failure, message=message, traceback=traceback))
+        failure = replace(event.failure, message=message, traceback=traceback)
+        # Another worker has loaded the job, so it is this machine that lacks something.
+        if failure.unloaded and not isinstance(task.work, Describe):
+            self._unfit = failure
+            return HandedBack(event.attempt)
+        return Failed(event.attempt, failure)

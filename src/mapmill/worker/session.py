@@ -11,6 +11,7 @@ from mapmill.columns.blocks import BlockReader
 from mapmill.job.context import Context, SideTable
 from mapmill.job.loader import load
 from mapmill.job.model import Job
+from mapmill.job.modules import LoadedModules
 from mapmill.shuffle.limits import Limits
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError
@@ -48,6 +49,7 @@ class Session:
     def __init__(self, setup: WorkerSetup, beacon: Beacon, job: Job | None = None) -> None:
         self._setup, self._beacon, self._job = setup, beacon, job
         self._store: Store = Anywhere(patient=True)
+        self._modules = None if setup.access else LoadedModules(setup.scratch)
         self._sides: dict[Blob, SideTable] = {}
         # What the last failed attempt raised, for a caller in the same process.
         self.last_error: BaseException | None = None
@@ -63,7 +65,9 @@ class Session:
             event: Event = Finished(task.attempt, self._run(task, outbox, report))
         except Exception as error:
             self.last_error = error.__cause__ if isinstance(error, TaskError) else error
-            event = Failed(task.attempt, _failure(error).shown())
+            event = Failed(
+                task.attempt, replace(_failure(error).shown(), unloaded=self._job is None)
+            )
         finally:
             outbox.discard_unfinished()
         report(event)
@@ -85,7 +89,12 @@ class Session:
         counters = Counter[str]()
         for name, amount in context.counters.items():
             counters.update({SURROGATE.sub(lambda found: escape(found[0]), name): amount})
-        return replace(result, counters=dict(counters), rejected=rejects.commit())
+        return replace(
+            result,
+            counters=dict(counters),
+            modules=self._modules.digests() if self._modules else {},
+            rejected=rejects.commit(),
+        )
 
     def _sides_of(self, task: Task) -> dict[str, SideTable]:
         wanted = task.route.sides

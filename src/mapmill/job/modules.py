@@ -1,0 +1,26 @@
+"""The user's own modules that this process has loaded, wherever they were found."""
+
+import os
+import sys
+from pathlib import Path
+
+from mapmill.storage.local import content_digest
+
+_NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", f"{Path(__file__).parents[1]}/")
+
+
+class LoadedModules:
+    def __init__(self, scratch: str) -> None:
+        self._left_out = (*_NOT_THE_USERS, f"{scratch}/")
+        self._seen = set(sys.modules)
+        self._digests: dict[str, str] = {}
+
+    def digests(self) -> dict[str, str]:
+        """By path. Installed packages are not among them."""
+        for name in sys.modules.keys() - self._seen if len(sys.modules) != len(self._seen) else ():
+            self._seen.add(name)
+            path = str(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            own = not path.startswith(self._left_out) and "-packages/" not in path
+            if own and os.path.isfile(path):
+                self._digests[os.path.abspath(path)] = content_digest(Path(path))
+        return dict(self._digests)
