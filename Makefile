@@ -11,7 +11,8 @@ demo: .venv/base.installed
 
 # More processes than a small machine has cores, since the fault tests mostly wait.
 test: .venv/dev.installed
-	$(BIN)/pytest -n 4 --dist worksteal -rs
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 4 --dist worksteal -ra
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
