@@ -82,7 +82,8 @@ class TestCompressed:
     def test_every_member_is_read(self, extension):
         compress = COMPRESS[extension]
         path = write(f"IN.TXT{extension.upper()}", compress(b"ant\n") + compress(b"bee\n"))
-        assert records(path) == records(path, split_bytes=1) == ["ant", "bee"]
+        for size in (None, *range(1, os.path.getsize(path) + 1)):
+            assert records(path, split_bytes=size) == ["ant", "bee"]
 
     def test_a_file_cut_short_fails_by_name(self, extension):
         whole = COMPRESS[extension](os.urandom(5000).hex("\n", 20).encode())

@@ -13,6 +13,7 @@ import click
 
 from mapmill.cli.job_options import JobCall, job_options, size_option
 from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.formats import MAX_WORKERS
 
 _TOKEN_VARIABLE = "MAPMILL_TOKEN"
 
@@ -86,7 +87,7 @@ def coordinator(listen: str, tls_cert: str | None, tls_key: str | None, **given:
 @click.argument("url")
 @click.option(
     "--workers",
-    type=click.IntRange(1, 4096),
+    type=click.IntRange(1, MAX_WORKERS),
     metavar="N",
     help="Tasks at once. Default: one for each core.",
 )

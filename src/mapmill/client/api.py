@@ -115,7 +115,7 @@ def run(
     if isinstance(job, str | os.PathLike):
         code = job_at(os.fspath(job))
     else:
-        code, classes = ship(as_job(job), classes)
+        code, classes = ship(as_job(job), classes, resumable=not temporary)
     arguments = list(_arguments(given))
     display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
     names = [each if isinstance(each, str) else each.blob.location for each in arguments]
@@ -140,8 +140,7 @@ def _store_records(source: str, records: Iterable[Any], folder: str) -> InputFil
         raise UsageError(f"a record of {source}: {error}") from None
     file = BlockWriter(Outbox(LocalStore(), folder).create("records"))
     file.write([values.constant(None, len(frozen)), values.encode(frozen)])
-    written = file.commit()
-    return InputFile(source, Blob(f"{folder}/{written.name}", written.size), "given")
+    return InputFile(source, file.commit().blob(folder), "given")
 
 
 def test(

@@ -25,14 +25,26 @@ _MEANING_OF_CODE = (
 )
 
 
-class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
-    """Finds the classes of `__main__`, which values may be of, and gives the same bytes for the
-    same job in every process, as a real pickle does not."""
+class _ClassFinder(cloudpickle.Pickler):  # type: ignore[misc]
+    """Finds the classes of `__main__`, which values may be of."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.classes: list[type] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        own = isinstance(value, type) and value.__module__ == "__main__"
+        if own and vars(sys.modules["__main__"]).get(value.__name__) is value:
+            self.classes.append(cast(type, value))
+        return super().reducer_override(value)
+
+
+class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
+    """Gives the same bytes for the same job in every process, as a real pickle does not."""
 
     def __init__(self) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file)
-        self.classes: list[type] = []
 
     def digest(self, value: object) -> str:
         self.dump(value)
@@ -45,24 +57,19 @@ class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is set or kind is frozenset:
             plain = (str, bytes, int)
             return sorted(
-                repr(each) if type(each) in plain else _Survey().digest(each) for each in value
+                repr(each) if type(each) in plain else _Digester().digest(each) for each in value
             )
         if kind is CodeType:
             return [getattr(value, name) for name in _MEANING_OF_CODE]
         return None
 
-    def reducer_override(self, value: Any) -> Any:
-        own = isinstance(value, type) and value.__module__ == "__main__"
-        if own and vars(sys.modules["__main__"]).get(value.__name__) is value:
-            self.classes.append(cast(type, value))
-        return super().reducer_override(value)
 
-
-def ship(job: Job, known_classes: Iterable[type]) -> tuple[JobCode, list[type]]:
+def ship(job: Job, known_classes: Iterable[type], resumable: bool) -> tuple[JobCode, list[type]]:
     try:
-        survey = _Survey()
-        digest = survey.digest(job)
-        classes = list(dict.fromkeys([*known_classes, *survey.classes]))
+        finder = _ClassFinder()
+        finder.dump(job)
+        digest = _Digester().digest(job) if resumable else ""
+        classes = list(dict.fromkeys([*known_classes, *finder.classes]))
         pickled = cloudpickle.dumps((job, classes))
     except Exception as error:
         raise UsageError(

@@ -12,7 +12,7 @@ from mapmill.spec.pull import Orders, Report, State
 
 # Beats are as frequent as this many a second allows, since they also carry progress and stops.
 _BEATS_PER_S = 100
-_SHORTEST_BEAT_S, LONGEST_BEAT_S = 1, 10
+_SHORTEST_BEAT_S, _LONGEST_BEAT_S = 1, 10
 
 
 class Desk:
@@ -34,7 +34,7 @@ class Desk:
 
     @property
     def beat_s(self) -> float:
-        return min(max(len(self._untold) / _BEATS_PER_S, _SHORTEST_BEAT_S), LONGEST_BEAT_S)
+        return min(max(len(self._untold) / _BEATS_PER_S, _SHORTEST_BEAT_S), _LONGEST_BEAT_S)
 
     def has_room(self) -> bool:
         return bool(self._claims)

@@ -77,13 +77,16 @@ class Endpoint:
         handlers: dict[Any, Any] = dict.fromkeys(_STATUS_OF, _refusal)
         self.app = Starlette(routes=routes, exception_handlers={**handlers, 404: self._unknown})
 
-    def _require_token(self, request: Request) -> None:
+    def _has_token(self, request: Request) -> bool:
         # Digests are compared, so the time that it takes says nothing about the token.
-        if token_digest(_bearer(request)) not in self._digests:
+        return token_digest(_bearer(request)) in self._digests
+
+    def _require_token(self, request: Request) -> None:
+        if not self._has_token(request):
             raise _unauthorized()
 
     async def _unknown(self, request: Request, error: Exception) -> Response:
-        known = token_digest(_bearer(request)) in self._digests
+        known = self._has_token(request)
         return PlainTextResponse(
             "not found" if known else _unauthorized().detail, 404 if known else 401
         )

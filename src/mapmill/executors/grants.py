@@ -95,7 +95,7 @@ class Grant:
         self._complete.add(ask.location)
 
     def _wrote(self, file: Written) -> bool:
-        location = f"{self.task.folder}/{file.name}"
+        location = file.blob(self.task.folder).location
         if location not in self._complete or subfolder_problem(file.subfolder):
             return False
         # A block may have been mapped and freed by now.

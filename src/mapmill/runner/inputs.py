@@ -11,12 +11,11 @@ from typing import BinaryIO
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.job import InputFile
-from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.spec.manifest import HIDDEN, MANIFEST_NAME
 from mapmill.spec.units import MB
 from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.local import naming, version_of
 
-_HIDDEN = ("_", ".")
 Identity = tuple[int, int]
 Found = tuple[str, os.stat_result]
 
@@ -29,7 +28,7 @@ def _walk(folder: str, above: frozenset[Identity]) -> Iterator[Found]:
     """Follows links, except one that leads back to a folder that it lies in."""
     with os.scandir(folder) as entries:
         found = [
-            (entry.path, entry.stat()) for entry in entries if not entry.name.startswith(_HIDDEN)
+            (entry.path, entry.stat()) for entry in entries if not entry.name.startswith(HIDDEN)
         ]
     for path, status in found:
         if stat.S_ISREG(status.st_mode):

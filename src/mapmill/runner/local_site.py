@@ -14,18 +14,16 @@ from mapmill.runner.inputs import Identity
 from mapmill.runner.journal import Journal
 from mapmill.runner.options import Options
 from mapmill.runner.overwriting import check_target
-from mapmill.runner.parts import name_parts, rejected_beside
+from mapmill.runner.parts import gone_while_publishing, name_parts, rejected_beside
 from mapmill.runner.workspace import Workspace, lock, remove, work_folder_of
 from mapmill.scheduling.effects import Publish
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import Damaged, StorageError, UsageError
+from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
 from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME
 from mapmill.spec.units import MB
 from mapmill.storage.local import naming
 from mapmill.storage.renames import exchange, sync
-
-_GONE = "has disappeared during publishing: run the job again"
 
 
 def _copy(blobs: Iterable[Blob], sink: BinaryIO) -> None:
@@ -38,7 +36,7 @@ def _copy(blobs: Iterable[Blob], sink: BinaryIO) -> None:
 def _move(blob: Blob, path: str) -> None:
     if not os.path.exists(path):
         if not os.path.exists(blob.location):
-            raise Damaged(blob.location, _GONE)
+            raise gone_while_publishing(blob.location)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.rename(blob.location, path)
 
@@ -101,7 +99,7 @@ class LocalSite(Workspace):
                 journal.commit(begun := Publishing(_mark_of(self._draft)))
             if _mark_of(self._target) != begun.mark:
                 if _mark_of(self._draft) != begun.mark:
-                    raise Damaged(self._draft, _GONE)
+                    raise gone_while_publishing(self._draft)
                 self.check()
                 self._swap_in()
             if os.path.exists(listed := rejected_beside(self._draft, single=True)):

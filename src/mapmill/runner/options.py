@@ -10,13 +10,12 @@ from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import (
     INPUT_FORMATS,
     MAX_REDUCERS,
+    MAX_WORKERS,
     OUTPUT_COMPRESSIONS,
     OUTPUT_EXTENSIONS,
     output_kind,
 )
 from mapmill.spec.job import JobCode, RunSpec
-
-MAX_WORKERS = 4096
 
 
 def _choice(option: str, value: object, choices: Iterable[str]) -> None:

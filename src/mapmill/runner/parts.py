@@ -5,6 +5,7 @@ import posixpath
 from mapmill.runner.options import Options
 from mapmill.scheduling.effects import Publish
 from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged
 from mapmill.spec.formats import COMPRESSION_EXTENSIONS, OUTPUT_EXTENSIONS
 from mapmill.spec.manifest import FORMAT_VERSION, REJECTED_NAME, Manifest, Part
 from mapmill.spec.version import VERSION
@@ -42,3 +43,7 @@ def rejected_beside(target: str, single: bool) -> str:
     return (
         posixpath.join(folder, f"_{name}.rejected.jsonl") if single else f"{target}/{REJECTED_NAME}"
     )
+
+
+def gone_while_publishing(location: str) -> Damaged:
+    return Damaged(location, "has disappeared during publishing: run the job again")

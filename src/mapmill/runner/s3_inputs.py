@@ -6,19 +6,17 @@ from fnmatch import fnmatchcase
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import UsageError
-from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME
+from mapmill.spec.manifest import HIDDEN, MANIFEST_NAME, PUBLISHING_NAME
 from mapmill.storage.s3 import S3, split_url
-
-_HIDDEN = ("_", ".")
 
 
 def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:
     """Whether the pattern names this path, or a folder from which nothing hidden leads to it."""
     if not pattern:
-        return not any(name.startswith(_HIDDEN) for name in names)
+        return not any(name.startswith(HIDDEN) for name in names)
     if not names:
         return False
-    visible = not names[0].startswith(_HIDDEN) or pattern[0].startswith(_HIDDEN)
+    visible = not names[0].startswith(HIDDEN) or pattern[0].startswith(HIDDEN)
     if pattern[0] == "**":
         return _matches(pattern[1:], names) or (visible and _matches(pattern, names[1:]))
     return visible and fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])

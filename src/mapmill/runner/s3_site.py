@@ -10,12 +10,12 @@ from contextlib import suppress
 from mapmill.runner.journal import Journal
 from mapmill.runner.options import Options
 from mapmill.runner.overwriting import refuse_existing, refuse_foreign, refuse_overlap
-from mapmill.runner.parts import name_parts, rejected_beside
+from mapmill.runner.parts import gone_while_publishing, name_parts, rejected_beside
 from mapmill.runner.s3_lock import S3Lock
 from mapmill.runner.workspace import JOURNAL_NAME, lock, remove, work_folder_of
 from mapmill.scheduling.effects import Publish
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import Damaged, StorageError, UsageError
+from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
 from mapmill.spec.manifest import (
     MANIFEST_NAME,
@@ -155,7 +155,7 @@ class S3Site:
         if not journal.last(Publishing) or not self._is_ours(manifest, parts):
             self.check()
         if missing := self.first_damaged(order.files(), read=False):
-            raise Damaged(missing.location, "has disappeared during publishing: run the job again")
+            raise gone_while_publishing(missing.location)
         journal.commit(Publishing())
         self._lock.confirm()
         old = {f"{self._target}/{name}" for name in self._own_names() or ()}

@@ -77,8 +77,9 @@ def _imported(names: Iterable[tuple[str, bool]], root: Path) -> dict[str, Path]:
             continue
         seen.add(wanted)
         for path in _module_files(root, *wanted):
-            found.setdefault(str(path.relative_to(root)), path)
-            pending += _names_in(path) if path.suffix == ".py" else ()
+            if (name := str(path.relative_to(root))) not in found:
+                found[name] = path
+                pending += _names_in(path) if path.suffix == ".py" else ()
     return found
 
 

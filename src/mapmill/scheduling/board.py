@@ -9,9 +9,8 @@ from mapmill.scheduling.ledger import Ledger
 from mapmill.scheduling.plan import Stage
 from mapmill.scheduling.retries import History
 from mapmill.scheduling.splits import Piece
-from mapmill.spec.blob import Blob
 from mapmill.spec.journal import WHOLE, Order
-from mapmill.spec.tasks import Block, Cut, Read, Split
+from mapmill.spec.tasks import Block, Cut, Read, Split, splits_of
 
 # Before this, a backup would cost more than it could save.
 _STRAGGLER_S = 10
@@ -39,6 +38,11 @@ class Slot:
     @property
     def is_cut(self) -> bool:
         return isinstance(self.piece.work, Cut)
+
+    @property
+    def block_location(self) -> str | None:
+        """The file that it reads, if that is a block of a cut."""
+        return None if self.order[1] == WHOLE else splits_of(self.piece.work)[0].blob.location
 
 
 @dataclass(slots=True, eq=False)
@@ -109,7 +113,7 @@ class Board:
         if not isinstance(cut.work, Cut) or order in self._blocks:
             return
         self._blocks.add(order)
-        blob = Blob(f"{attempt.folder}/{block.file.name}", block.file.size)
+        blob = block.file.blob(attempt.folder)
         weight, whole = int(block.share * cut.weight), cut.work.file
         if self._ledger.has(self.stage.number, order):
             self._done_bytes += weight
@@ -133,10 +137,7 @@ class Board:
                 self._stragglers.append(attempt)
 
     def describe(self, slot: Slot) -> str:
-        work = slot.piece.work
-        splits = (
-            work.splits if isinstance(work, Read) else (work.file,) if isinstance(work, Cut) else ()
-        )
+        splits = splits_of(slot.piece.work)
         reading = f", which reads {splits[0].source}," if splits else ""
         return f"task {slot.order[0]} of {self.stage.label or 'planning'}{reading}"
 

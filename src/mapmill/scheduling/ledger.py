@@ -76,7 +76,7 @@ class Ledger:
 
     def rejected(self) -> list[Blob]:
         return [
-            Blob(f"{self.done(entry).folder}/{rejected.file.name}", rejected.file.size)
+            rejected.file.blob(self.done(entry).folder)
             for entry in self.entries()
             if (rejected := entry.result.rejected)
         ]

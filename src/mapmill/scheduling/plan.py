@@ -53,7 +53,7 @@ class Done:
     result: TaskResult
 
     def blobs(self) -> Iterator[Blob]:
-        return (Blob(f"{self.folder}/{file.name}", file.size) for file in self.result.files)
+        return (file.blob(self.folder) for file in self.result.files)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import BlockCut, Event, Failed, Finished, HandedBack, Lost, Progressed
 from mapmill.spec.failure import Failure, too_many_rejected
 from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry
-from mapmill.spec.tasks import Block, Read, Task, TaskResult
+from mapmill.spec.tasks import Block, Task, TaskResult
 
 LEASE_S = 30
 
@@ -162,8 +162,8 @@ class Scheduler:
             *self._stop(slot.running),
             *self._add_blocks(attempt, result.blocks),
         ]
-        if isinstance(slot.piece.work, Read) and slot.order[1] != WHOLE:
-            effects.append(Free([slot.piece.work.splits[0].blob.location]))
+        if slot.block_location:
+            effects.append(Free([slot.block_location]))
         if result.rejected and (abort := self._check_rejected()):
             return effects + abort
         if not board.unfinished:
@@ -210,7 +210,7 @@ class Scheduler:
         if failure.damaged in stage.manifests:
             again = Failed(event.attempt, replace(failure, final=False))
             return self._write_manifests() + self._retry(attempt, again)
-        if attempt.slot.order[1] != WHOLE and failure.damaged in _inputs(attempt):
+        if failure.damaged == attempt.slot.block_location:
             return self._redo(Dropped(stage.number, (attempt.slot.order[0], WHOLE)), failure)
         return self.remake(failure) or self._retry(attempt, event)
 
@@ -233,8 +233,3 @@ class Scheduler:
         effects = [Save(dropped), *self._stop(self._board.running.values())]
         folders = [f"{self._ledger.done(entry).folder}/" for entry in self._ledger.drop(dropped)]
         return [*effects, Free(folders, after_sync=True), *self.start()]
-
-
-def _inputs(attempt: Attempt) -> list[str]:
-    work = attempt.slot.piece.work
-    return [split.blob.location for split in work.splits] if isinstance(work, Read) else []

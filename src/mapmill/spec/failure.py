@@ -17,6 +17,10 @@ def escape(character: str) -> str:
     return ascii(character)[1:-1]
 
 
+def escape_surrogates(text: str) -> str:
+    return SURROGATE.sub(lambda found: escape(found[0]), text)
+
+
 def printable(text: str, *, one_line: bool = True) -> str:
     """Escape what would drive a terminal, or could not be encoded, instead of being shown."""
     text = _CONTROL.sub(lambda found: escape(found[0]), text)

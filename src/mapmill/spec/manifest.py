@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from mapmill.spec.errors import UsageError
 
+# Listings skip names that begin like this, so no part may.
+HIDDEN = ("_", ".")
 MANIFEST_NAME = "_SUCCESS"
 REJECTED_NAME = "_rejected.jsonl"
 # Stands in an output on S3 while its parts are being put in place.
@@ -60,7 +62,7 @@ def subfolder_problem(folder: str) -> str | None:
     for name in folder.split("/") if folder else ():
         if not name:
             return "it must be a relative path with no empty names"
-        if name.startswith(("_", ".")):
+        if name.startswith(HIDDEN):
             return "a name that begins with '_' or '.' would be skipped by whoever reads the output"
         if _UNFIT.search(name) or len(name.encode()) > 255:
             return "a name may have 255 bytes and no control characters"

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from mapmill.spec.events import Event
+from mapmill.spec.formats import MAX_WORKERS
 from mapmill.spec.job import RunSpec
 from mapmill.spec.tasks import Task
 
@@ -20,7 +21,7 @@ class Join(Struct, frozen=True):
     mapmill: Name
     python: Name
     worker: Name
-    slots: Annotated[int, Meta(ge=1, le=4096)]
+    slots: Annotated[int, Meta(ge=1, le=MAX_WORKERS)]
 
 
 class Welcome(Struct, frozen=True):

@@ -62,6 +62,12 @@ class Reduce(Struct, frozen=True, tag=True):
 Work = Describe | Cut | Read | FindBounds | Reduce
 
 
+def splits_of(work: Work) -> tuple[Split, ...]:
+    if isinstance(work, Cut):
+        return (work.file,)
+    return work.splits if isinstance(work, Read) else ()
+
+
 class ToShuffle(Struct, frozen=True, tag=True):
     step: int
     partitions: int
@@ -111,14 +117,9 @@ class Task(Struct, frozen=True):
 
     def blobs(self) -> list[Blob]:
         """What it reads, apart from the files that its manifests list."""
-        match work := self.work:
-            case Cut():
-                return [work.file.blob]
-            case Read():
-                return [split.blob for split in work.splits]
-            case Reduce() if work.bounds:
-                return [work.bounds]
-        return []
+        if isinstance(self.work, Reduce) and self.work.bounds:
+            return [self.work.bounds]
+        return [split.blob for split in splits_of(self.work)]
 
     def manifests(self) -> list[Blob]:
         shuffle = [self.work.manifest] if isinstance(self.work, FindBounds | Reduce) else []
@@ -135,6 +136,9 @@ class Written(Struct, frozen=True, array_like=True):
     subfolder: str = ""
     # The XXH3-64 of a file that goes into the output.
     checksum: int | None = None
+
+    def blob(self, folder: str) -> Blob:
+        return Blob(f"{folder}/{self.name}", self.size)
 
 
 class Block(Struct, frozen=True):

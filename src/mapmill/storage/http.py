@@ -17,7 +17,7 @@ T = TypeVar("T")
 # Long enough for a server to restart or a route to heal.
 PATIENCE_S = 120
 CONNECT_TIMEOUT_S, READ_TIMEOUT_S = 5, 30
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Transient(Exception):
@@ -81,7 +81,7 @@ def send(
         if isinstance(error, urllib3.exceptions.ProtocolError | urllib3.exceptions.SSLError):
             reason = f"it hung up; is {parts.scheme}:// right?"
         raise Transient(f"{parts.netloc} does not answer ({reason})") from None
-    if response.status in _TRANSIENT_STATUSES:
+    if response.status in TRANSIENT_STATUSES:
         response.drain_conn()
         raise Transient(f"{parts.netloc} answers {response.status} {response.reason}")
     return response

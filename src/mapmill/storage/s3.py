@@ -8,7 +8,14 @@ from typing import Any
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError, missing_extra
 from mapmill.spec.units import GB, MB
-from mapmill.storage.http import CONNECT_TIMEOUT_S, PATIENCE_S, READ_TIMEOUT_S, Transient, persist
+from mapmill.storage.http import (
+    CONNECT_TIMEOUT_S,
+    PATIENCE_S,
+    READ_TIMEOUT_S,
+    TRANSIENT_STATUSES,
+    Transient,
+    persist,
+)
 from mapmill.storage.signed import URL_LIFE_S
 
 try:
@@ -60,7 +67,7 @@ def _attempt(what: str, request: Callable[[], Any]) -> Any:
             error.response.get("Error", {}).get(name) or "" for name in ("Code", "Message")
         )
         reason = f"{code} {text}".strip()
-        if status in (408, 429, 500, 502, 503, 504) or code in ("RequestTimeout", "InternalError"):
+        if status in TRANSIENT_STATUSES or code in ("RequestTimeout", "InternalError"):
             raise Transient(reason) from None
         raise Refused(f"cannot {what}: {reason}", status, code) from None
     except exceptions.SSLError as error:

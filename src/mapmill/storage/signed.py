@@ -42,12 +42,8 @@ def _refusal(action: str, location: str, response: BaseHTTPResponse) -> Exceptio
 
 class SignedUpload:
     def __init__(self, signer: Signer, ca_file: str | None, location: str, durable: bool) -> None:
-        self._signer, self._ca_file, self._location, self._durable = (
-            signer,
-            ca_file,
-            location,
-            durable,
-        )
+        self._signer, self._ca_file = signer, ca_file
+        self._location, self._durable = location, durable
         self._pieces: list[Bytes] = []
         self._tags: list[str] = []
         self._buffered_bytes = self._sent_bytes = 0

@@ -43,10 +43,8 @@ class Puller:
             raise JobFailed(Failure(f"the job failed: {orders.message}"))
 
     def _one_run(self) -> Orders:
-        link, count = (
-            self._link,
-            share_out(self._workers, self._memory_bytes, networked=True).workers,
-        )
+        link = self._link
+        count = share_out(self._workers, self._memory_bytes, networked=True).workers
         # They load their libraries while we wait for the coordinator.
         processes = [WorkerProcess() for _ in range(count)]
         with tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True) as scratch:

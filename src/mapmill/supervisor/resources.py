@@ -75,10 +75,8 @@ def share_out(workers: int | None, memory_bytes: int | None, networked: bool = F
     """Too little memory means fewer workers, and in the end one worker with a tiny buffer."""
     wanted, memory_bytes = workers or cores(), memory_bytes or default_memory_bytes()
     extra_bytes = _NETWORK_BYTES * networked
-    room_bytes, worker_bytes = (
-        memory_bytes - _SUPERVISOR_BYTES - extra_bytes,
-        _WORKER_BYTES + extra_bytes,
-    )
+    room_bytes = memory_bytes - _SUPERVISOR_BYTES - extra_bytes
+    worker_bytes = _WORKER_BYTES + extra_bytes
     least_bytes = worker_bytes + _BUFFER_COPIES * _SMALLEST_USEFUL_BUFFER
     count = max(min(wanted, room_bytes // least_bytes), 1)
     buffer_bytes = (room_bytes // count - worker_bytes) // _BUFFER_COPIES

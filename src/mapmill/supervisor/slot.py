@@ -100,10 +100,8 @@ class Slot:
                 return orders, unsent
             if unsent or time.monotonic() >= due_s:
                 with suppress(Transient):
-                    orders, unsent = (
-                        self._link.report(Report(self._run, self._name, [*unsent, beat])),
-                        [],
-                    )
+                    orders = self._link.report(Report(self._run, self._name, [*unsent, beat]))
+                    unsent = []
                 due_s = time.monotonic() + orders.beat_s
             if orders.drop or orders.state != "running":
                 process.kill()

@@ -7,7 +7,7 @@ from itertools import count
 from mapmill.job.context import Context
 from mapmill.shuffle.limits import Limits
 from mapmill.spec.errors import TaskError
-from mapmill.spec.failure import SURROGATE, Failure, Place, escape, too_many_rejected
+from mapmill.spec.failure import Failure, Place, escape_surrogates, too_many_rejected
 from mapmill.spec.job import RunSpec
 from mapmill.spec.tasks import Rejected, Task
 from mapmill.storage.base import Store
@@ -30,25 +30,20 @@ class Rejects:
             raise TaskError(too_many_rejected(failure, self._allowed) if self._allowed else failure)
         place = failure.place or Place("")
         entry = {
-            "source": place.source,
+            "source": escape_surrogates(place.source),
             "line": place.line,
-            "record": place.text,
-            "error": failure.message,
+            "record": escape_surrogates(place.text),
+            "error": escape_surrogates(failure.message),
         }
         line = json.dumps(entry, ensure_ascii=False) + "\n"
         self._file = self._file or self._outbox.create("rejected")
-        # An undecodable byte is held as a lone surrogate, and so written as the text \xe9.
-        self._file.write(_with_escaped_surrogates(line).encode())
+        self._file.write(line.encode())
         self._last = failure.shown()
 
     def commit(self) -> Rejected | None:
         if self._file is None or self._last is None:
             return None
         return Rejected(self._count, self._file.commit(), self._last)
-
-
-def _with_escaped_surrogates(line: str) -> str:
-    return SURROGATE.sub(lambda found: escape(found[0]).replace("\\", "\\\\"), line)
 
 
 @dataclass

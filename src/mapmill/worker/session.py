@@ -16,7 +16,7 @@ from mapmill.shuffle.limits import Limits
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError
 from mapmill.spec.events import Event, Failed, Finished
-from mapmill.spec.failure import SURROGATE, Failure, Place, escape, show
+from mapmill.spec.failure import Failure, Place, escape_surrogates, show
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task, TaskResult
 from mapmill.storage.anywhere import Anywhere
@@ -88,7 +88,7 @@ class Session:
             result = run_attempt(scope, self._job, report)
         counters = Counter[str]()
         for name, amount in context.counters.items():
-            counters.update({SURROGATE.sub(lambda found: escape(found[0]), name): amount})
+            counters.update({escape_surrogates(name): amount})
         return replace(
             result,
             counters=dict(counters),
