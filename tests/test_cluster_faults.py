@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from cluster import Cluster, Gated, dying_at
-from support import is_running, leftovers, tree, wait_until
+from support import is_running, leftovers, tree, wait_until, write
 
 from mapmill.scheduling.scheduler import LEASE_S
 
@@ -133,7 +133,12 @@ def test_the_coordinator_is_killed(cluster, gated, moment):
 
 
 @pytest.mark.parametrize("damage", ["flip", "delete"])
-def test_damaged_map_output_is_made_again(cluster, gated, damage):
+def test_damaged_map_output_is_made_again(cluster, damage):
+    gated = Gated()
+    # Too large for a worker to remember from its first reducer.
+    for at in range(4):
+        write(f"in/{at}.txt", f"m{at} r0 r1" + " r2" * 20_000)
+    expected = gated.undisturbed()
     gated.hold("r0")
     coordinator, worker = cluster.coordinator(), cluster.worker(env=gated.env)
     gated.reached("r0")
@@ -142,6 +147,7 @@ def test_damaged_map_output_is_made_again(cluster, gated, damage):
     gated.release("r0")
     coordinator.finish(), worker.finish()
     assert gated.calls("m") == 5 and len(gated.pids("r0")) == 2
+    assert tree("out") == expected and not leftovers()
 
 
 def test_the_loser_of_a_backup_is_stopped_and_leaves_nothing(cluster, gated):

@@ -286,3 +286,18 @@ def test_a_side_folder_arrives_whole_and_its_scripts_run(cluster):
     cluster.coordinator("job.py", "in", "-o", "out.txt", "--file", "m")
     cluster.worker().finish()
     assert Path("out.txt").read_text() == 'ran\t[".cfg","empty","latest","v2"]\n'
+
+
+def test_a_large_range_arrives_whole_and_a_changed_file_does_not(cluster):
+    data = os.urandom(300_000)
+    write("in/a.gz", data)
+    hand = HandWorker(cluster)
+    url = hand.url_for(AskToRead([hand.task.blobs()[0].location]))
+    for _ in range(2):
+        assert hand.call(url, None, None, "GET", Range="bytes=7-250000").data == data[7:250_001]
+    assert hand.call(url, None, None, "GET", Range="bytes=300000-").status == 416
+    writing = hand.url_for(AskToWrite(f"{hand.task.folder}/part-0", 1, 0))
+    assert hand.call(writing, data * 30, None, "PUT").status == 200
+    assert Path(hand.task.folder, "part-0").read_bytes() == data * 30
+    write("in/a.gz", data[::-1])
+    assert hand.call(url, None, None, "GET", Range="bytes=7-250000").status == 412

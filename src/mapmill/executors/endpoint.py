@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -11,9 +10,10 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from mapmill.executors.bodies import blob_response, pour
 from mapmill.executors.desk import Desk
 from mapmill.executors.grants import Forbidden, Grant
 from mapmill.spec import wire
@@ -23,11 +23,9 @@ from mapmill.spec.failure import printable
 from mapmill.spec.pull import LONG_POLL_S, PYTHON, Ask, AskToWrite, Join, Report, Welcome
 from mapmill.spec.units import MB
 from mapmill.spec.version import VERSION
-from mapmill.storage.base import read_chunks
 from mapmill.storage.local import naming
 
 _MAX_MESSAGE_BYTES = 64 * MB
-_READ_AT_ONCE_BYTES = 8 * MB
 _STATUS_OF = {Forbidden: 403, Damaged: 412, StorageError: 507, ClientDisconnect: 400}
 
 
@@ -129,30 +127,19 @@ class Endpoint:
 
     async def _urls(self, request: Request) -> Response:
         grant = self._grant(_bearer(request))
-        return _json(await run_in_threadpool(grant.answer, await _message(request, Ask)))
+        ask = await _message(request, Ask)
+        if grant.may_wait(ask):
+            return _json(await run_in_threadpool(grant.answer, ask))
+        return _json(grant.answer(ask))
 
     async def _data(self, request: Request) -> Response:
         grant, number = self._grant(request.path_params["ticket"]), request.path_params["number"]
         target = grant.targets[number] if number < len(grant.targets) else None
         if request.method == "GET" and isinstance(target, Blob):
-            return await _read(request, grant, target)
+            return blob_response(request, grant.store, target)
         if request.method == "PUT" and isinstance(target, AskToWrite):
             return await _write(request, grant, target)
         raise Forbidden("this URL is not for that")
-
-
-async def _read(request: Request, grant: Grant, blob: Blob) -> Response:
-    wanted = re.fullmatch(r"bytes=(\d{1,18})-(\d{1,18})", request.headers.get("Range", ""))
-    if not wanted or not int(wanted[1]) <= int(wanted[2]) < blob.size:
-        raise HTTPException(416, "name one range within the file")
-    start, end = int(wanted[1]), int(wanted[2]) + 1
-    headers = {
-        "Content-Range": f"bytes {start}-{end - 1}/{blob.size}",
-        "Content-Length": str(end - start),
-    }
-    if end - start > _READ_AT_ONCE_BYTES:
-        return StreamingResponse(read_chunks(grant.store, blob, start, end, MB), 206, headers)
-    return Response(await run_in_threadpool(grant.store.read, blob, start, end), 206, headers)
 
 
 async def _write(request: Request, grant: Grant, ask: AskToWrite) -> Response:
@@ -166,7 +153,10 @@ async def _write(request: Request, grant: Grant, ask: AskToWrite) -> Response:
             if ask.offset > os.fstat(descriptor).st_size:
                 raise Forbidden("parts must come in order")
             file.seek(ask.offset)
-            async for chunk in request.stream():
+
+            def write(piece: bytes) -> None:
                 grant.require_open(ask.location)
-                file.write(chunk)
+                file.write(piece)
+
+            await pour(request, write)
     return Response()

@@ -49,6 +49,12 @@ class Grant:
     def _blob(self, location: str) -> Blob | None:
         return next((table[location] for table in self.readable if location in table), None)
 
+    def may_wait(self, ask: Ask) -> bool:
+        """Whether answering involves S3 or a flush of the disk."""
+        locations = ask.locations if isinstance(ask, AskToRead) else [ask.location]
+        flushes = isinstance(ask, AskToComplete) and ask.durable
+        return flushes or self.lock.locked() or any(map(is_s3, locations))
+
     def answer(self, ask: Ask) -> list[str]:
         with self.lock:
             if self.revoked:

@@ -25,6 +25,7 @@ from mapmill.storage.base import read_listing
 try:
     import uvicorn
 
+    from mapmill.executors.bodies import Connection
     from mapmill.executors.endpoint import Endpoint, token_digest
 except ImportError:
     raise missing_extra("server", "mr coordinator") from None
@@ -110,6 +111,8 @@ class PullExecutor:
             access_log=False,
             lifespan="off",
             ws="none",
+            http=Connection,
+            loop="asyncio",
             timeout_keep_alive=120,
             ssl_certfile=listener.cert_file,
             ssl_keyfile=listener.key_file,

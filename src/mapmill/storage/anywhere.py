@@ -46,7 +46,8 @@ class Anywhere:
         return self._of(blob.location).request_bytes(blob)
 
     def expect(self, blobs: Sequence[Blob]) -> None:
-        pass
+        if objects := [blob for blob in blobs if is_s3(blob.location)]:
+            self._signed.expect(objects)
 
     def read(self, blob: Blob, start: int, end: int) -> bytes:
         return self._of(blob.location).read(blob, start, end)

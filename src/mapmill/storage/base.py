@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from mapmill.spec.blob import Blob, decode_listing
 
-Bytes = bytes | memoryview
+Bytes = bytes | bytearray | memoryview
 
 
 class Upload(Protocol):

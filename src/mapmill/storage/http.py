@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -48,7 +48,7 @@ def _pool(scheme: str, host: str, ca_file: str | None) -> urllib3.PoolManager:
 def send(
     method: str,
     url: str,
-    body: Bytes | None = None,
+    body: Bytes | Sequence[Bytes] | None = None,
     headers: Mapping[str, str] | None = None,
     ca_file: str | None = None,
     stream: bool = False,

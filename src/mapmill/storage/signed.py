@@ -2,15 +2,19 @@
 coordinator; only who signs differs."""
 
 import re
+import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from urllib3 import BaseHTTPResponse
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
-from mapmill.spec.units import MB
+from mapmill.spec.units import KB, MB
 from mapmill.storage.base import Bytes
 from mapmill.storage.http import Transient, persist, send
 
@@ -19,6 +23,11 @@ URL_LIFE_S = 3600
 _PART_BYTES = 8 * MB
 _REQUEST_BYTES = 4 * MB
 _SIGNED_AT_ONCE = 100
+# Smaller writes are gathered, since each piece costs a system call.
+_PIECE_BYTES = 64 * KB
+# Every reducer reads the same manifest and indexes, and a request costs far more than their bytes.
+_SMALL_READ_BYTES, _REMEMBERED_BYTES = 32 * KB, 4 * MB
+_SENDER = ThreadPoolExecutor(1)
 
 
 class Signer(Protocol):
@@ -41,36 +50,56 @@ def _refusal(action: str, location: str, response: BaseHTTPResponse) -> Exceptio
 
 
 class SignedUpload:
+    """One part is on its way while the next is being made."""
+
     def __init__(self, signer: Signer, ca_file: str | None, location: str, durable: bool) -> None:
         self._signer, self._ca_file = signer, ca_file
         self._location, self._durable = location, durable
         self._pieces: list[Bytes] = []
         self._tags: list[str] = []
-        self._buffered_bytes = self._sent_bytes = 0
+        self._on_its_way: Future[str] | None = None
+        self._parts = self._buffered_bytes = self._sent_bytes = 0
 
     def write(self, data: Bytes) -> None:
         view = memoryview(data).cast("B") if len(data) else memoryview(b"")
         # Parts of one size, which some servers insist on.
-        while len(view) > (room := (_PART_BYTES << len(self._tags) // 1000) - self._buffered_bytes):
-            self._pieces.append(view[:room])
+        while len(view) > (room := (_PART_BYTES << self._parts // 1000) - self._buffered_bytes):
+            self._keep(view[:room])
             view = view[room:]
             self._send(last=False)
-        self._pieces.append(bytes(view))
+        self._keep(view)
+
+    def _keep(self, view: memoryview) -> None:
+        if len(view) >= _PIECE_BYTES:
+            self._pieces.append(bytes(view))
+        elif self._pieces and isinstance(last := self._pieces[-1], bytearray):
+            last += view
+        else:
+            self._pieces.append(bytearray(view))
         self._buffered_bytes += len(view)
 
     def _send(self, last: bool) -> None:
-        body, part = b"".join(self._pieces), len(self._tags) + 1
-        self._pieces, self._buffered_bytes = [], 0
+        body, size, offset = self._pieces, self._buffered_bytes, self._sent_bytes
+        self._parts = part = self._parts + 1
+        self._pieces, self._buffered_bytes, self._sent_bytes = [], 0, offset + size
 
         def put() -> str:
-            url = self._signer.write_url(self._location, part, self._sent_bytes, last and part == 1)
-            response = send("PUT", url, body, ca_file=self._ca_file)
+            url = self._signer.write_url(self._location, part, offset, last and part == 1)
+            response = send("PUT", url, body, {"Content-Length": str(size)}, self._ca_file)
             if response.status != 200:
                 raise _refusal("write", self._location, response)
             return response.headers.get("ETag", "")
 
-        self._tags.append(persist(f"write {self._location}", put))
-        self._sent_bytes += len(body)
+        self._await_part()
+        if last:
+            self._tags.append(persist(f"write {self._location}", put))
+        else:
+            self._on_its_way = _SENDER.submit(persist, f"write {self._location}", put)
+
+    def _await_part(self) -> None:
+        if self._on_its_way:
+            self._tags.append(self._on_its_way.result())
+            self._on_its_way = None
 
     def commit(self) -> None:
         self._send(last=True)
@@ -79,28 +108,48 @@ class SignedUpload:
     def discard(self) -> None:
         """Parts that were sent go when the runner frees the attempt's folder."""
         self._pieces = []
+        wait(filter(None, [self._on_its_way]))
+
+
+@dataclass
+class _Listing:
+    """The objects that are expected to be read, and the small reads made since they were named."""
+
+    locations: list[str]
+    reads: dict[tuple[Blob, int, int], bytes] = field(default_factory=dict)
+    read_bytes: int = 0
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {location: at for at, location in enumerate(self.locations)}
 
 
 class SignedStore:
-    def __init__(self, signer: Signer, ca_file: str | None = None) -> None:
+    def __init__(
+        self, signer: Signer, ca_file: str | None = None, earlier: "SignedStore | None" = None
+    ) -> None:
         self._signer, self._ca_file = signer, ca_file
         self._urls: dict[str, tuple[str, float]] = {}
-        self._expected: list[str] = []
-        self._places: dict[str, int] = {}
+        self._signing = threading.Lock()
+        self._listing: _Listing = earlier._listing if earlier else _Listing([])
 
     def request_bytes(self, blob: Blob) -> int:
         return _REQUEST_BYTES
 
     def expect(self, blobs: Sequence[Blob]) -> None:
-        self._expected = [blob.location for blob in blobs]
-        self._places = {location: at for at, location in enumerate(self._expected)}
+        if (locations := [blob.location for blob in blobs]) != self._listing.locations:
+            self._listing = _Listing(locations)
 
     def _url(self, location: str) -> str:
+        with self._signing:
+            return self._fresh_url(location)
+
+    def _fresh_url(self, location: str) -> str:
         url, stale_s = self._urls.get(location, ("", 0))
         if time.monotonic() < stale_s:
             return url
-        at = self._places.get(location)
-        wanted = [location] if at is None else self._expected[at : at + _SIGNED_AT_ONCE]
+        at = self._listing.places.get(location)
+        wanted = [location] if at is None else self._listing.locations[at : at + _SIGNED_AT_ONCE]
         # Early, since a URL ends with the temporary credentials that signed it.
         stale_s = time.monotonic() + URL_LIFE_S / 12
         urls = self._signer.read_urls(wanted)
@@ -110,7 +159,13 @@ class SignedStore:
     def read(self, blob: Blob, start: int, end: int) -> bytes:
         if end <= start:
             return b""
-        return persist(f"read {blob.location}", lambda: self._read(blob, start, end))
+        listing = self._listing
+        if (data := listing.reads.get((blob, start, end))) is None:
+            data = persist(f"read {blob.location}", lambda: self._read(blob, start, end))
+            if len(data) <= _SMALL_READ_BYTES and listing.read_bytes < _REMEMBERED_BYTES:
+                listing.reads[blob, start, end] = data
+                listing.read_bytes += len(data)
+        return data
 
     def _read(self, blob: Blob, start: int, end: int) -> bytes:
         headers = {"Range": f"bytes={start}-{end - 1}"} | (

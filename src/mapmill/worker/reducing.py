@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from mapmill.columns.blocks import BlockReader
@@ -14,7 +15,9 @@ from mapmill.shuffle.merge import Sorter
 from mapmill.shuffle.objects import distinct_values, sorted_values
 from mapmill.shuffle.ranges import read_range
 from mapmill.shuffle.stream import LongGroup, whole_keys
+from mapmill.spec.blob import Blob
 from mapmill.spec.tasks import Reduce
+from mapmill.storage.ahead import chain_ahead
 from mapmill.storage.base import read_listing
 from mapmill.worker import folds
 from mapmill.worker.calls import Caller, Site, instantiate
@@ -24,12 +27,17 @@ from mapmill.worker.scope import Scope
 
 def _fetch(scope: Scope, work: Reduce, descending: bool) -> Iterator[Groups]:
     bounds = work.bounds and next(BlockReader(scope.store, work.bounds).tagged(0))[0]
-    for blob in read_listing(scope.store, work.manifest):
+
+    def groups_in(blob: Blob) -> Iterator[Groups]:
         file = BlockReader(scope.store, blob)
         if bounds is None:
             yield from map(Groups.from_block, file.tagged(work.partition))
         else:
             yield from read_range(file, bounds, work.partition, descending)
+
+    blobs = read_listing(scope.store, work.manifest)
+    remote = blobs and scope.store.request_bytes(blobs[0]) > 1
+    return (chain_ahead if remote else chain.from_iterable)(map(groups_in, blobs))
 
 
 def _each(key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

@@ -48,22 +48,29 @@ def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
 class Session:
     def __init__(self, setup: WorkerSetup, beacon: Beacon, job: Job | None = None) -> None:
         self._setup, self._beacon, self._job = setup, beacon, job
-        self._store: Store = Anywhere(patient=True)
+        self._store: Store | None = None
         self._modules = None if setup.access else LoadedModules(setup.scratch)
         self._sides: dict[Blob, SideTable] = {}
         # What the last failed attempt raised, for a caller in the same process.
         self.last_error: BaseException | None = None
 
-    def run(self, task: Task, report: Callable[[Event], None], ticket: str = "") -> None:
-        if access := self._setup.access:
-            from mapmill.storage.remote import RemoteSigner
-            from mapmill.storage.signed import SignedStore
+    def _store_for(self, ticket: str) -> Store:
+        if (access := self._setup.access) is None:
+            return self._store or Anywhere(patient=True)
+        from mapmill.storage.remote import RemoteSigner
+        from mapmill.storage.signed import SignedStore
 
-            self._store = SignedStore(RemoteSigner(access, ticket), access.ca_file)
-        outbox = Outbox(self._store, task.folder)
+        earlier = self._store if isinstance(self._store, SignedStore) else None
+        return SignedStore(RemoteSigner(access, ticket), access.ca_file, earlier)
+
+    def run(self, task: Task, report: Callable[[Event], None], ticket: str = "") -> None:
+        self._store = store = self._store_for(ticket)
+        outbox = Outbox(store, task.folder)
         try:
-            event: Event = Finished(task.attempt, self._run(task, outbox, report))
+            event: Event = Finished(task.attempt, self._run(task, store, outbox, report))
         except Exception as error:
+            # What the store remembers may be what was damaged.
+            self._store = None
             self.last_error = error.__cause__ if isinstance(error, TaskError) else error
             event = Failed(
                 task.attempt, replace(_failure(error).shown(), unloaded=self._job is None)
@@ -72,19 +79,21 @@ class Session:
             outbox.discard_unfinished()
         report(event)
 
-    def _run(self, task: Task, outbox: Outbox, report: Callable[[Event], None]) -> TaskResult:
+    def _run(
+        self, task: Task, store: Store, outbox: Outbox, report: Callable[[Event], None]
+    ) -> TaskResult:
         run = self._setup.run
         context = Context(run.params, run.files)
         rejects = Rejects(run.skip_bad_records, outbox)
         limits = Limits(self._setup.buffer_bytes, self._setup.scratch)
-        scope = Scope(run, task, self._store, limits, outbox, self._beacon, context, rejects)
+        scope = Scope(run, task, store, limits, outbox, self._beacon, context, rejects)
         with context.active():
             if self._job is None:
                 with Blame("loading the job"):
                     self._job = load(run.code, self._setup.scratch)
                 # Loading happens once per worker, so what it counts would depend on the workers.
                 context.counters.clear()
-            context.sides = self._sides_of(task)
+            context.sides = self._sides_of(task, store)
             result = run_attempt(scope, self._job, report)
         counters = Counter[str]()
         for name, amount in context.counters.items():
@@ -96,12 +105,12 @@ class Session:
             rejected=rejects.commit(),
         )
 
-    def _sides_of(self, task: Task) -> dict[str, SideTable]:
+    def _sides_of(self, task: Task, store: Store) -> dict[str, SideTable]:
         wanted = task.route.sides
         self._sides = {blob: self._sides[blob] for blob in wanted.values() if blob in self._sides}
         for name, blob in wanted.items():
             if blob not in self._sides:
-                self._sides[blob] = _load_side(self._store, name, blob)
+                self._sides[blob] = _load_side(store, name, blob)
         return {name: self._sides[blob] for name, blob in wanted.items()}
 
 
