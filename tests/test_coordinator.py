@@ -96,7 +96,7 @@ def test_workers_exit_with_1_when_the_job_fails(cluster):
 
 def test_a_worker_that_comes_just_after_publishing_exits_with_0(cluster):
     job_file(WORDCOUNT), write("in/a", "x")
-    slower = "import mapmill.executors.pull as p; p._LINGER_S *= 20; from mapmill.cli.main import main; main()"
+    slower = "import mapmill.executors.coordinator as p; p._LINGER_S *= 20; from mapmill.cli.main import main; main()"
     cluster.coordinator(program=[sys.executable, "-c", slower])
     cluster.worker().finish()
     assert "published" in cluster.worker().finish()
@@ -214,7 +214,7 @@ def hand(cluster):
 def test_every_request_needs_the_token(hand):
     routes = [
         "POST /v1/join",
-        "GET /v1/job",
+        "GET /v1/job/0",
         "POST /v1/report",
         "POST /v1/urls",
         "GET /v1/data/x/0",
@@ -225,7 +225,7 @@ def test_every_request_needs_the_token(hand):
             401,
             401,
         ]
-    assert hand.call("/v1/job", None, hand.ticket, "GET").status == 401
+    assert hand.call("/v1/job/0", None, hand.ticket, "GET").status == 401
     assert hand.call("/v1/report", b"[not json").status == 400
 
 
@@ -240,10 +240,10 @@ def test_a_worker_touches_only_its_tasks_objects(hand):
         f"{folder}x/part-0",
         os.path.abspath("part-0"),
     ):
-        assert hand.ask(AskToWrite(location, 1, 0)).status == 403
+        assert hand.ask(AskToWrite(location, 1, 0, 1)).status == 403
     reading, writing = (
         hand.url_for(AskToRead([own])),
-        hand.url_for(AskToWrite(f"{folder}/part-0", 1, 0)),
+        hand.url_for(AskToWrite(f"{folder}/part-0", 1, 0, 1)),
     )
     assert hand.call(reading, None, None, "GET", Range="bytes=1-3").data == b"irs"
     assert hand.call(reading, b"x", None, "PUT").status == 403
@@ -262,7 +262,7 @@ def test_a_worker_touches_only_its_tasks_objects(hand):
 )
 def test_a_worker_cannot_name_paths_in_its_result(hand, file):
     location = f"{hand.task.folder}/part-0"
-    hand.call(hand.url_for(AskToWrite(location, 1, 0)), b"x", None, "PUT")
+    hand.call(hand.url_for(AskToWrite(location, 1, 0, 1)), b"x", None, "PUT")
     hand.ask(AskToComplete(location, [""], True))
     result = TaskResult((file,)) if file else TaskResult(job=JobSpec(()))
     hand.report(Finished(hand.task.attempt, result))
@@ -296,7 +296,7 @@ def test_a_large_range_arrives_whole_and_a_changed_file_does_not(cluster):
     for _ in range(2):
         assert hand.call(url, None, None, "GET", Range="bytes=7-250000").data == data[7:250_001]
     assert hand.call(url, None, None, "GET", Range="bytes=300000-").status == 416
-    writing = hand.url_for(AskToWrite(f"{hand.task.folder}/part-0", 1, 0))
+    writing = hand.url_for(AskToWrite(f"{hand.task.folder}/part-0", 1, 0, len(data) * 30))
     assert hand.call(writing, data * 30, None, "PUT").status == 200
     assert Path(hand.task.folder, "part-0").read_bytes() == data * 30
     write("in/a.gz", data[::-1])

@@ -201,7 +201,7 @@ def test_a_workers_urls_reach_only_its_objects_and_cannot_be_replayed(bucket, st
     assert hand.call(reading, None, None, "GET").data == b"first"
     assert hand.call(reading.replace("in/a", "in/b"), None, None, "GET").status == 403
     location = f"{hand.task.folder}/part-0"
-    writing = hand.url_for(AskToWrite(location, 1, 0))
+    writing = hand.url_for(AskToWrite(location, 1, 0, 5))
     tag = hand.call(writing, b"right", None, "PUT").headers["ETag"]
     assert hand.ask(AskToComplete(location, [tag], True)).status == 200
     assert hand.call(writing, b"wrong", None, "PUT").status == 404

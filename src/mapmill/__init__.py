@@ -11,6 +11,7 @@ from mapmill.spec.version import VERSION as __version__
 if TYPE_CHECKING:
     from mapmill.client.api import run, test
     from mapmill.client.result import Result
+    from mapmill.client.server import Client
 else:
 
     def __getattr__(name: str) -> Any:
@@ -19,10 +20,15 @@ else:
             from mapmill.client import api
 
             return getattr(api, name)
+        if name == "Client":
+            from mapmill.client.server import Client
+
+            return Client
         raise AttributeError(f"module 'mapmill' has no attribute {name!r}")
 
 
 __all__ = [
+    "Client",
     "Job",
     "JobFailed",
     "Loop",

@@ -1,49 +1,21 @@
 """`mr coordinator` and `mr worker`."""
 
-import ipaddress
-import os
-import re
 import secrets
-from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
 
-from mapmill.cli.job_options import JobCall, job_options, size_option
-from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.cli.job_options import JobCall, run_options, size_option
+from mapmill.cli.output import say
+from mapmill.spec.addresses import TOKEN_VARIABLE, address, is_loopback, read_token
+from mapmill.spec.errors import JobFailed, UsageError, needing
 from mapmill.spec.formats import MAX_WORKERS
-
-_TOKEN_VARIABLE = "MAPMILL_TOKEN"
-
-
-def _say(text: str) -> None:
-    click.echo(text, err=True)
-
-
-def _token() -> str | None:
-    token = os.environ.get(_TOKEN_VARIABLE, "").strip()
-    if not re.fullmatch(r"[!-~]*", token):
-        raise UsageError(f"{_TOKEN_VARIABLE} may hold only printable ASCII, with no spaces")
-    return token or None
-
-
-def _address(text: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:\[(.+)\]|([^:]*)):(\d{1,5})", text)
-    if not found or int(found[3]) > 65535:
-        raise UsageError(f"--listen takes HOST:PORT, not {text!r}")
-    return found[1] or found[2] or "127.0.0.1", int(found[3])
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 @click.command(short_help="Run a job on workers that ask for its tasks.")
-@job_options
+@run_options
 @click.option(
     "--listen", default="127.0.0.1:8471", metavar="HOST:PORT", help="Default: 127.0.0.1:8471."
 )
@@ -55,27 +27,27 @@ def _is_loopback(host: str) -> bool:
 @size_option("--memory", "memory_bytes", "Limit for each `mr worker` that sets none.")
 def coordinator(listen: str, tls_cert: str | None, tls_key: str | None, **given: Any) -> None:
     """Run JOB on each INPUT with workers that `mr worker` starts, on any machine."""
-    from mapmill.executors.pull import Listener, PullExecutor
+    with needing("server", "mr coordinator"):
+        from mapmill.executors.coordinator import Coordinator, Token
+        from mapmill.executors.listener import Listener
 
-    call, (host, port), token = JobCall(**given), _address(listen), _token()
+    call, (host, port), given_token = JobCall(**given), address(listen, "--listen"), read_token()
     if call.options.output is None:
         raise UsageError("mr coordinator needs an output: pass -o OUT")
-    if tls_key and not tls_cert:
-        raise UsageError("--tls-key needs --tls-cert")
-    listener = Listener(
-        host, port, token or secrets.token_urlsafe(24), not token, tls_cert, tls_key
-    )
+    listener = Listener(host, port, tls_cert, tls_key)
+    token = Token(given_token or secrets.token_urlsafe(24), not given_token)
 
-    def announce(url: str) -> None:
-        shown = "" if token else f"{_TOKEN_VARIABLE}={listener.token} "
-        _say(f"Listening on {url}. Start workers with:\n  {shown}mr worker {url}")
-        if not tls_cert and not _is_loopback(host):
-            _say("Without --tls-cert, the token, code and data cross the network unencrypted.")
+    def announce() -> None:
+        shown = f"{TOKEN_VARIABLE}={token.text} " if token.is_new else ""
+        say(f"Listening on {listener.url}. Start workers with:\n  {shown}mr worker {listener.url}")
+        if not tls_cert and not is_loopback(host):
+            say("Without --tls-cert, the token, code and data cross the network unencrypted.")
 
-    executor = PullExecutor(listener, call.options.workers, call.options.memory_bytes, announce)
+    options = call.options
+    executor = Coordinator(listener, token, options.workers, options.memory_bytes, announce)
     # After Ctrl-C there is no verdict: workers wait for a coordinator that resumes.
     try:
-        call.run_on(executor)
+        call.run(executor)
     except (JobFailed, UsageError) as error:
         verdict = partial(executor.conclude, "failed", str(error).partition("\n")[0])
         click.get_current_context().obj.append(verdict)
@@ -109,7 +81,7 @@ def coordinator(listen: str, tls_cert: str | None, tls_key: str | None, **given:
 def worker(
     url: str, workers: int | None, memory_bytes: int | None, ca_file: str | None, patience_s: float
 ) -> None:
-    """Run the tasks of the coordinator at URL. Its token must be in MAPMILL_TOKEN."""
+    """Run the tasks of the coordinator or server at URL. Its token must be in MAPMILL_TOKEN."""
     import ssl
 
     from mapmill.spec.job import Access
@@ -129,7 +101,8 @@ def worker(
             ssl.create_default_context(cafile=ca_file)
     except OSError:
         raise UsageError(f"--ca-file {ca_file} holds no PEM certificate") from None
-    if not (token := _token()):
-        raise UsageError(f"set {_TOKEN_VARIABLE} to the token that the coordinator has or shows")
-    Puller(Link(Access(url, ca_file), token, patience_s, _say), workers, memory_bytes, _say).work()
-    _say("The output is published.")
+    if not (token := read_token()):
+        raise UsageError(f"set {TOKEN_VARIABLE} to the token that the coordinator has or shows")
+    link = Link(Access(url, ca_file), token, patience_s, say)
+    published = Puller(link, workers, memory_bytes, say).work() == "published"
+    say("The output is published." if published else "The server has no more work for this worker.")

@@ -3,14 +3,18 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from mapmill.cli import summary
+from mapmill.cli.output import json_option, watching
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
+from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size
 
 if TYPE_CHECKING:
@@ -19,11 +23,11 @@ if TYPE_CHECKING:
 Command = Callable[..., Any]
 
 
-def size_option(flag: str, name: str, help: str) -> Callable[[Command], Command]:
+def size_option(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], Command]:
     def parse(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
         return None if text is None else parse_size(text, flag)
 
-    return click.option(flag, name, metavar="SIZE", callback=parse, help=help)
+    return click.option(flag, name, metavar="SIZE", callback=parse, help=help, **more)
 
 
 def _params(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
@@ -34,13 +38,9 @@ def _params(context: click.Context, option: click.Parameter, given: list[str]) -
 
 
 _PARAMETERS = (
-    click.argument("job"),
-    click.argument("inputs", metavar="INPUT...", nargs=-1, required=True),
-    click.option(
-        "-o",
-        "--output",
-        metavar="OUT",
-        help="A folder, one file such as out.csv, or either on s3://.",
+    click.argument("job", type=click.Path(readable=False)),
+    click.argument(
+        "inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False)
     ),
     click.option(
         "-r", "--reducers", type=int, metavar="N", help="Reduce tasks. Default: by input size."
@@ -102,16 +102,26 @@ _PARAMETERS = (
         metavar="SECONDS",
         help="Fail an attempt that runs longer. Default: never.",
     ),
+    json_option,
+)
+_OUTPUT_PARAMETERS = (
+    click.option(
+        "-o",
+        "--output",
+        metavar="OUT",
+        help="A folder, one file such as out.csv, or either on s3://.",
+    ),
     click.option("--overwrite", is_flag=True, help="Replace an existing output."),
     click.option("--resume", is_flag=True, help="Go on with an unfinished run to this output."),
-    click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON."),
 )
 
 
-def job_options(command: Command) -> Command:
-    for parameter in reversed(_PARAMETERS):
-        command = parameter(command)
-    return command
+def with_all(parameters: Sequence[Callable[[Command], Command]]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda inner, each: each(inner), reversed(parameters), command)
+
+
+job_options = with_all(_PARAMETERS)
+run_options = with_all([*_PARAMETERS[:2], *_OUTPUT_PARAMETERS, *_PARAMETERS[2:]])
 
 
 def _resume_command(resuming: bool) -> str:
@@ -136,24 +146,31 @@ class JobCall:
         binary = self.options.compression or self.options.format in ("parquet", "pairs")
         if self.options.output is None and binary and os.isatty(1):
             raise UsageError("this output is not text: name a file with -o, or redirect it")
-        self._code, self.inputs, self._as_json = job_at(job), inputs, as_json
+        self.code, self.inputs, self.as_json = job_at(job), inputs, as_json
 
-    def run_on(self, executor: "Executor") -> None:
-        from mapmill.cli import summary
-        from mapmill.client.progress import ProgressDisplay, can_show_progress
-        from mapmill.runner.run import Run
-
-        options, display = self.options, ProgressDisplay() if can_show_progress() else None
-        run = Run(self._code, self.inputs, options, display, _resume_command(options.resume))
+    def run(self, executor: "Executor | None" = None) -> None:
+        """Without an executor, where --on says."""
         # Whoever reads our output, such as `head`, may have had enough.
         with suppress(BrokenPipeError):
+            to_errors = self.options.output is None
             try:
-                done, _ = run.on(executor)
+                done = self._summary(executor)
             except JobFailed as error:
-                if self._as_json:
-                    click.echo(summary.failure_json(error.failure), err=options.output is None)
+                if self.as_json:
+                    click.echo(summary.failure_json(error.failure), err=to_errors)
                 raise
-            if self._as_json:
-                click.echo(summary.as_json(done), err=options.output is None)
+            if self.as_json:
+                click.echo(summary.as_json(done), err=to_errors)
             else:
                 click.echo(summary.as_text(done), err=True)
+
+    def _summary(self, executor: "Executor | None") -> Summary:
+        from mapmill.client.places import run_where_asked
+
+        advice = _resume_command(self.options.resume)
+        with watching() as watch:
+            if executor is None:
+                return run_where_asked(self.code, self.inputs, self.options, watch, advice)[0]
+            from mapmill.runner.run import Run
+
+            return Run(self.code, self.inputs, self.options, watch, advice).on(executor)[0]

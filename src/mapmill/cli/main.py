@@ -9,9 +9,14 @@ from typing import NoReturn
 
 import click
 
+from mapmill.cli.account import login, logout, whoami
 from mapmill.cli.cluster import coordinator, worker
+from mapmill.cli.files import delete, files, upload
+from mapmill.cli.jobs import cancel, jobs, logs, status, submit
 from mapmill.cli.results import results
 from mapmill.cli.run import run
+from mapmill.cli.server import server
+from mapmill.cli.shell import shell
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.version import VERSION
 
@@ -21,7 +26,11 @@ _interrupted_s: list[float] = []
 
 
 @click.group(
-    commands=[run, results, coordinator, worker],
+    commands=[
+        *(run, results, coordinator, worker, server, shell),
+        *(login, logout, whoami),
+        *(upload, files, submit, jobs, status, logs, cancel, delete),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, message="mapmill %(version)s")
@@ -44,18 +53,21 @@ def _interrupt(number: int, frame: object) -> None:
         os._exit(INTERRUPTED)
 
 
-def _complain(message: str, status: int, error: BaseException) -> int:
+def _complain(message: str, code: int, error: BaseException) -> int:
     from mapmill.spec.failure import printable
 
-    click.echo(f"mr: {printable(message, one_line=status == WRONG_CALL)}", err=True)
+    click.echo(f"mr: {printable(message, one_line=code == WRONG_CALL)}", err=True)
     for note in getattr(error, "__notes__", ()):
         click.echo(f"\n{printable(note, one_line=False)}", err=True)
-    return status
+    return code
 
 
 def _status_of(afterwards: list[Callable[[], None]]) -> int:
     try:
-        mr.main(None, "mr", standalone_mode=False, obj=afterwards)
+        on_terminal = os.isatty(0) and os.isatty(1) and "_MR_COMPLETE" not in os.environ
+        mr.main(
+            sys.argv[1:] or ["shell"] * on_terminal, "mr", standalone_mode=False, obj=afterwards
+        )
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return WRONG_CALL
@@ -76,11 +88,11 @@ def main() -> NoReturn:
             signal.signal(number, _interrupt)
     # What a command still has to do once its error has been shown.
     afterwards: list[Callable[[], None]] = []
-    status = _status_of(afterwards)
+    code = _status_of(afterwards)
     for action in afterwards:
         action()
     try:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(status)
+    sys.exit(code)

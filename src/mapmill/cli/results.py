@@ -1,15 +1,22 @@
 """`mr results`."""
 
 import heapq
+import json
+import os
+import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from math import isfinite
 from typing import Any
 
 import click
 
+from mapmill.cli.output import json_option, show, watching
+from mapmill.spec import failure
+from mapmill.spec.errors import UsageError
+from mapmill.spec.failure import printable, shorten
 from mapmill.spec.formats import untrusted_pairs
 
 _LABEL_CELLS = 32
@@ -20,9 +27,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _label(value: Any, width: int) -> str:
-    from mapmill.spec.failure import printable, shorten, show
-
-    text = printable(shorten(value if isinstance(value, str) else show(value), width))
+    text = printable(shorten(value if isinstance(value, str) else failure.show(value), width))
     return shorten(text.replace("\t", " "), width)
 
 
@@ -40,21 +45,54 @@ def _chart(pairs: list[tuple[Any, Any]], width: int) -> Iterator[str]:
         yield f"{label}{padding}  {number:>{number_width}}  {bar}".rstrip()
 
 
-def _lines(pairs: Iterable[tuple[Any, Any]], top: int, width: int) -> Iterable[str]:
+def _chosen(pairs: Iterable[tuple[Any, Any]], top: int) -> tuple[list[tuple[Any, Any]], bool]:
+    """The largest if most are numbers, and else the first; and which of the two."""
     rest = iter(pairs)
     first = list(islice(rest, top))
-    if 2 * sum(_is_number(value) for _, value in first) > len(first):
-        numeric = (pair for pair in chain(first, rest) if _is_number(pair[1]))
-        return _chart(heapq.nlargest(top, numeric, key=lambda pair: pair[1]), width)
+    if 2 * sum(_is_number(value) for _, value in first) <= len(first):
+        return first, False
+    numeric = (pair for pair in chain(first, rest) if _is_number(pair[1]))
+    return heapq.nlargest(top, numeric, key=lambda pair: pair[1]), True
+
+
+def _listing(pairs: list[tuple[Any, Any]], width: int) -> list[str]:
     lines = [
         ("" if key is None else f"{_label(key, _LABEL_CELLS)}  ") + _label(value, width)
-        for key, value in first
+        for key, value in pairs
     ]
     return [_label(line, width) for line in lines] or ["(no pairs)"]
 
 
+def _plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {str(name): _plain(item) for name, item in value.items()}
+    return value if _is_number(value) or isinstance(value, str | bool | None) else str(value)
+
+
+def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str:
+    from mapmill.client.delivery import deliver, summary_of
+    from mapmill.client.server import Client
+    from mapmill.runner.options import Options
+
+    client = Client()
+    summary_of(job := client.job(id))
+    how = next(client.results(id))
+    output = output or f"{scratch}/out"
+    options = Options(
+        output, output_format=how.output_format, compression=how.compression, overwrite=overwrite
+    )
+    if options.single and not job.single and how.output_format not in ("text", "jsonl", "mr-out"):
+        raise UsageError(f"these results are {how.output_format} parts: -o must name a folder")
+    with watching() as watch:
+        deliver(client, job, options, watch)
+    return output
+
+
 @click.command(short_help="Chart the largest pairs of an output.")
-@click.argument("out")
+@click.argument("out", type=click.Path(readable=False))
 @click.option(
     "-n",
     "--top",
@@ -66,12 +104,29 @@ def _lines(pairs: Iterable[tuple[Any, Any]], top: int, width: int) -> Iterable[s
 @click.option(
     "--input-format", type=click.Choice(["pairs"]), help="Trust the pickles of a pairs output."
 )
-def results(out: str, top: int, input_format: str | None) -> None:
-    """Chart the largest values of OUT, or list its first pairs if they are not numbers."""
+@click.option("-o", "--output", metavar="OUT", help="Keep a server job's results here.")
+@click.option("--overwrite", is_flag=True, help="Replace an existing output.")
+@json_option
+def results(
+    out: str, top: int, input_format: str | None, output: str | None, overwrite: bool, as_json: bool
+) -> None:
+    """Chart the largest values of OUT, or list its first pairs if they are not numbers.
+
+    OUT is an output, or the ID of a job on the server.
+    """
     from mapmill.client.stored import Stored
 
-    stored = Stored.at(out)
-    if stored.format == "pairs" and not input_format:
-        raise untrusted_pairs(out)
-    with suppress(BrokenPipeError):
-        click.echo("\n".join(_lines(stored.pairs(), top, shutil.get_terminal_size().columns)))
+    id = None if os.path.exists(out) else re.fullmatch(r"(?:job:)?([0-9a-f]{12})", out)
+    if output and not id:
+        raise UsageError(f"-o is for the results of a server's job, and {out} is not a job's ID")
+    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
+        stored = Stored.at(_download(id[1], output, overwrite, scratch) if id else out)
+        trusted = stored.format != "pairs" or input_format
+        if not trusted and not output:
+            raise untrusted_pairs(out)
+        pairs, numeric = _chosen(stored.pairs(), top) if trusted else ([], False)
+    if as_json:
+        show(json.dumps({"output": output or (None if id else out), "pairs": _plain(pairs)}))
+    elif trusted:
+        width = shutil.get_terminal_size().columns
+        show("\n".join(_chart(pairs, width) if numeric else _listing(pairs, width)))

@@ -1,11 +1,10 @@
 """The closing words of a run, for people and for scripts."""
 
 import json
+from dataclasses import asdict
 
-from msgspec.structs import asdict
-
-from mapmill.runner.run import Summary
-from mapmill.spec.failure import Failure, Place, printable
+from mapmill.spec.failure import Failure, printable
+from mapmill.spec.summary import Fault, Summary
 from mapmill.spec.units import format_size, plural
 
 _SHOWN_COUNTERS = 20
@@ -16,15 +15,7 @@ def as_json(summary: Summary) -> str:
 
 
 def failure_json(failure: Failure) -> str:
-    place = failure.place or Place("")
-    error = {
-        "message": failure.message,
-        "source": place.source or None,
-        "line": place.line,
-        "record": place.text or None,
-        "traceback": failure.traceback or None,
-    }
-    return json.dumps({"state": "failed", "error": error})
+    return json.dumps({"state": "failed", "error": asdict(Fault.of(failure))})
 
 
 def as_text(summary: Summary) -> str:

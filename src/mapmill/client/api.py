@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, TypeAlias
 
+from mapmill.client.places import run_where_asked
 from mapmill.client.progress import ProgressDisplay, can_show_progress
 from mapmill.client.result import Result, TemporaryFolder
 from mapmill.client.shipping import ship
 from mapmill.client.stored import Stored
-from mapmill.executors.local import LocalExecutor
 from mapmill.job.model import Job, Step
 from mapmill.job.namespace import as_job
 from mapmill.runner.options import Options, job_at, name_files
@@ -118,11 +118,8 @@ def run(
         code, classes = ship(as_job(job), classes, resumable=not temporary)
     arguments = list(_arguments(given))
     display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
-    names = [each if isinstance(each, str) else each.blob.location for each in arguments]
     advice = None if temporary else "call mr.run again with resume=True"
-    summary, manifest = Run(code, arguments, options, display, advice).on(
-        LocalExecutor(options, names)
-    )
+    summary, manifest = run_where_asked(code, arguments, options, display, advice)
     return Result(*_stored(options, manifest), summary, code, classes, temporary)
 
 

@@ -26,9 +26,10 @@ class InlineExecutor:
     def has_room(self) -> bool:
         return not self._events
 
-    def start(self, task: Task) -> None:
+    def start(self, task: Task) -> str:
         assert self.session
         self.session.run(task, self._events.append)
+        return "this process"
 
     def cancel(self, attempt: str) -> None:
         pass

@@ -4,8 +4,8 @@ import sys
 import time
 from dataclasses import dataclass
 
-from mapmill.scheduling.board import Progress
 from mapmill.spec.failure import printable, shorten
+from mapmill.spec.summary import Progress
 from mapmill.spec.units import format_size
 
 _ROWS = 8
@@ -42,7 +42,8 @@ class _Row:
         left = f"{_clock(seconds * (1 - share) / share)} left" if share else ""
         return (
             f"{self.label:{label_width}} {'━' * cells}{'·' * (_BAR_CELLS - cells)} {share:4.0%} "
-            f"{f'{at.total_tasks if ended else at.done_tasks}/{at.total_tasks}':>7} tasks "
+            f"{f'{at.total_tasks if ended else at.done_tasks}/{at.total_tasks}':>7} "
+            f"{'files' if at.stage < 0 else 'tasks'} "
             f"{format_size(done_bytes / seconds):>8}/s  {_clock(seconds) if ended else left}"
         )
 
@@ -111,3 +112,4 @@ class ProgressDisplay:
     def close(self) -> None:
         if self._screen:
             self._screen.close()
+            self._screen = None

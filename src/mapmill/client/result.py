@@ -11,10 +11,10 @@ from typing import Any
 
 from mapmill.client.stored import Stored
 from mapmill.job.loader import MODULE_NAME, load
-from mapmill.runner.run import Summary
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import BadValue
 from mapmill.spec.job import JobCode
+from mapmill.spec.summary import Summary
 from mapmill.spec.units import plural
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError, TaskError, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.formats import output_kind
+from mapmill.spec.formats import READ_AS, output_kind
 from mapmill.spec.job import InputFile
 from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
 from mapmill.spec.tasks import Split
@@ -17,7 +17,6 @@ from mapmill.spec.units import MB
 from mapmill.storage.anywhere import Anywhere
 
 Pair = tuple[Any, Any]
-_READ_AS = {"text": "lines", "mr-out": "lines"}
 
 
 def _raise(failure: Failure) -> NoReturn:
@@ -33,7 +32,7 @@ def _parsed(text: str) -> Any:
 
 
 def _pair_of(record: Any, format: str) -> Pair:
-    if format in _READ_AS:
+    if format in READ_AS:
         key, separator, value = record.partition("\t" if format == "text" else " ")
         return (key, _parsed(value)) if separator else (None, record)
     if not isinstance(record, dict) or record.keys() != {"key", "value"}:
@@ -64,7 +63,7 @@ class Stored:
         raise UsageError(f"{path} {problem}")
 
     def as_inputs(self) -> list[InputFile]:
-        format = _READ_AS.get(self.format, self.format)
+        format = READ_AS.get(self.format, self.format)
         return [InputFile(blob.location, blob, format) for blob in self.blobs]
 
     def pairs(self) -> Iterator[Pair]:

@@ -4,24 +4,34 @@ import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from mapmill.executors.grants import Grant
-from mapmill.spec.events import BlockCut, Event, HandedBack, Progressed
-from mapmill.spec.pull import Orders, Report, State
+from mapmill.executors.grants import Forbidden, Grant
+from mapmill.scheduling.scheduler import LEASE_S
+from mapmill.spec.blob import Blob
+from mapmill.spec.events import Event, HandedBack, Lost, News
+from mapmill.spec.pull import Orders, Report, State, Welcome
+from mapmill.storage.base import Store
 
 # Beats are as frequent as this many a second allows, since they also carry progress and stops.
 _BEATS_PER_S = 100
 _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 1, 10
+_MAX_SLOTS = 50_000
 
 
 class Desk:
-    def __init__(self) -> None:
-        self.run = ""
+    def __init__(
+        self,
+        tickets: dict[str, Grant],
+        takes_back: Callable[["Desk", str, bool], bool] = lambda *_: False,
+    ) -> None:
+        """`takes_back` hears of each report, and whether a task has just ended with it."""
+        self._by_ticket, self._takes_back = tickets, takes_back
+        self.run, self.waiting_tasks = "", 0
         # None only wakes the runner.
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self.slots_by_worker: dict[str, int] = {}
-        self.by_ticket: dict[str, Grant] = {}
         self._lock = threading.Lock()
         self._state: State = "running"
         self._message = ""
@@ -32,6 +42,30 @@ class Desk:
         # Slots that may not know yet that the run is over, with when each was last heard.
         self._untold: dict[str, float] = {}
 
+    def open(self, welcome: Welcome, parcels: Sequence[Blob], store: Store) -> None:
+        self.run, self.welcome, self.parcels, self.store = welcome.run, welcome, parcels, store
+
+    @property
+    def demand(self) -> int:
+        """How many slots the run could keep busy now."""
+        return self.waiting_tasks + len(self._by_attempt)
+
+    def parked(self) -> dict[str, float]:
+        """The slots that wait for a task, each with since when."""
+        with self._lock:
+            return {slot: self._untold.get(slot, 0) for slot in self._claims}
+
+    def release(self, slot: str) -> None:
+        with self._lock:
+            if claim := self._claims.pop(slot, None):
+                self._tell(slot, claim, "released")
+
+    def lose(self, slots: str, how: str, out_of_memory: bool) -> None:
+        """The slots whose names begin like this are known to be gone."""
+        for slot, grant in list(self._by_slot.items()):
+            if slot.startswith(slots):
+                self._pass_on(grant, [Lost(grant.task.attempt, how, out_of_memory)])
+
     @property
     def beat_s(self) -> float:
         return min(max(len(self._untold) / _BEATS_PER_S, _SHORTEST_BEAT_S), _LONGEST_BEAT_S)
@@ -39,11 +73,14 @@ class Desk:
     def has_room(self) -> bool:
         return bool(self._claims)
 
-    def offer(self, grant: Grant) -> None:
+    def offer(self, grant: Grant) -> str:
+        """Return the slot that gets it, unless that has just gone."""
         with self._lock:
-            self._by_attempt[grant.task.attempt] = self.by_ticket[grant.ticket] = grant
+            slot = next(iter(self._claims), "")
+            self._by_attempt[grant.task.attempt] = self._by_ticket[grant.ticket] = grant
             self._offers.append(grant)
             self._match()
+            return slot
 
     def _match(self) -> None:
         while self._offers and self._claims:
@@ -56,7 +93,7 @@ class Desk:
 
     def revoke(self, attempt: str) -> None:
         if grant := self._by_attempt.pop(attempt, None):
-            del self.by_ticket[grant.ticket]
+            del self._by_ticket[grant.ticket]
             grant.revoke()
 
     def revoke_all(self) -> None:
@@ -67,7 +104,7 @@ class Desk:
         for event in events:
             if event.attempt == grant.task.attempt and not grant.revoked:
                 self.events.put(event := grant.vetted(event))
-                if not isinstance(event, Progressed | BlockCut):
+                if not isinstance(event, News):
                     self.revoke(event.attempt)
 
     def hear(self, report: Report) -> Future[Orders]:
@@ -80,10 +117,15 @@ class Desk:
             # A slot that claims holds nothing, so an attempt still in its name never reached it.
             unheld = [HandedBack(grant.task.attempt)] * report.claim
             self._pass_on(grant, [*report.events, *unheld])
+        taken_back = self._takes_back(self, report.slot, report.claim and grant is not None)
         with self._lock:
+            if report.slot not in self._untold and len(self._untold) >= _MAX_SLOTS:
+                self._forget_silent()
             self._untold[report.slot] = time.monotonic()
             if self._state != "running":
-                self._tell(report.slot, answer)
+                self._tell(report.slot, answer, self._state)
+            elif taken_back:
+                self._tell(report.slot, answer, "released")
             elif report.claim:
                 self._withdraw(report.slot)
                 self._by_slot.pop(report.slot, None)
@@ -105,15 +147,24 @@ class Desk:
             if self._claims.get(slot) is claim:
                 self._withdraw(slot)
 
-    def _tell(self, slot: str, answer: Future[Orders]) -> None:
+    def _forget_silent(self) -> None:
+        since_s = time.monotonic() - LEASE_S
+        for slot in [slot for slot, heard_s in self._untold.items() if heard_s < since_s]:
+            del self._untold[slot]
+        if len(self._untold) >= _MAX_SLOTS:
+            raise Forbidden(f"a run may have {_MAX_SLOTS:,} slots")
+
+    def _tell(self, slot: str, answer: Future[Orders], state: State) -> None:
+        self._withdraw(slot)
         self._untold.pop(slot, None)
-        answer.set_result(Orders(self._state, self._message))
+        self._by_slot.pop(slot, None)
+        answer.set_result(Orders(state, self._message))
 
     def conclude(self, state: State, message: str) -> None:
         with self._lock:
             self._state, self._message = state, message
             while self._claims:
-                self._tell(*self._claims.popitem())
+                self._tell(*self._claims.popitem(), state)
 
     def all_told(self) -> bool:
         with self._lock:

@@ -3,24 +3,27 @@
 import asyncio
 import hashlib
 import os
-from collections.abc import Collection
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from mapmill.executors.bodies import blob_response, pour
 from mapmill.executors.desk import Desk
 from mapmill.executors.grants import Forbidden, Grant
+from mapmill.executors.pool import Pool
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.failure import printable
-from mapmill.spec.pull import LONG_POLL_S, PYTHON, Ask, AskToWrite, Join, Report, Welcome
+from mapmill.spec.formats import MAX_WORKERS
+from mapmill.spec.pull import LONG_POLL_S, PYTHON, Ask, AskToWrite, Join, Name, Pooled, Report
 from mapmill.spec.units import MB
 from mapmill.spec.version import VERSION
 from mapmill.storage.local import naming
@@ -62,12 +65,25 @@ def _refusal(request: Request, error: Exception) -> Response:
     return PlainTextResponse(printable(str(error)), status)
 
 
+async def _held_open(request: Request, answer: Future[Any]) -> None:
+    if not answer.done():
+        hung_up = asyncio.ensure_future(request.receive())
+        either: list[asyncio.Future[Any]] = [asyncio.wrap_future(answer), hung_up]
+        await asyncio.wait(either, timeout=LONG_POLL_S, return_when=asyncio.FIRST_COMPLETED)
+        hung_up.cancel()
+
+
 class Endpoint:
-    def __init__(self, desk: Desk, digests: Collection[str], welcome: Welcome, bundle: str) -> None:
-        self._desk, self._digests, self._welcome, self._bundle = desk, digests, welcome, bundle
+    def __init__(self) -> None:
+        # By the digest of a token, so the time that a look-up takes says nothing about it.
+        # None stands for a run that is about to go on.
+        self.desks: dict[str, Desk | None] = {}
+        self.pools: dict[str, Pool] = {}
+        self.tickets: dict[str, Grant] = {}
         routes = [
             Route("/v1/join", self._join, methods=["POST"]),
-            Route("/v1/job", self._job),
+            Route("/v1/offer", self._offer, methods=["POST"]),
+            Route("/v1/job/{number:int}", self._job),
             Route("/v1/report", self._report, methods=["POST"]),
             Route("/v1/urls", self._urls, methods=["POST"]),
             Route("/v1/data/{ticket}/{number:int}", self._data, methods=["GET", "PUT"]),
@@ -75,27 +91,26 @@ class Endpoint:
         handlers: dict[Any, Any] = dict.fromkeys(_STATUS_OF, _refusal)
         self.app = Starlette(routes=routes, exception_handlers={**handlers, 404: self._unknown})
 
-    def _has_token(self, request: Request) -> bool:
-        # Digests are compared, so the time that it takes says nothing about the token.
-        return token_digest(_bearer(request)) in self._digests
-
-    def _require_token(self, request: Request) -> None:
-        if not self._has_token(request):
+    def _desk(self, request: Request) -> Desk:
+        if (desk := self.desks.get(token_digest(_bearer(request)), False)) is None:
+            raise HTTPException(503, "the run is not ready")
+        if not isinstance(desk, Desk):
             raise _unauthorized()
+        return desk
 
     async def _unknown(self, request: Request, error: Exception) -> Response:
-        known = self._has_token(request)
+        known = token_digest(_bearer(request)) in self.desks
         return PlainTextResponse(
             "not found" if known else _unauthorized().detail, 404 if known else 401
         )
 
     def _grant(self, ticket: str) -> Grant:
-        if (grant := self._desk.by_ticket.get(ticket)) is None:
+        if (grant := self.tickets.get(ticket)) is None:
             raise _unauthorized()
         return grant
 
     async def _join(self, request: Request) -> Response:
-        self._require_token(request)
+        desk = None if token_digest(_bearer(request)) in self.pools else self._desk(request)
         join = await _message(request, Join)
         for what, theirs, ours in (
             ("Mapmill", join.mapmill, VERSION),
@@ -104,25 +119,31 @@ class Endpoint:
             if theirs != ours:
                 message = f"this worker has {what} {theirs}, and needs the coordinator's {ours}"
                 raise HTTPException(409, printable(message))
-        self._desk.slots_by_worker[join.worker] = join.slots
-        return _json(self._welcome)
+        if desk is None:
+            return _json(Pooled())
+        if len(desk.slots_by_worker) < MAX_WORKERS:
+            desk.slots_by_worker[join.worker] = join.slots
+        return _json(desk.welcome)
+
+    async def _offer(self, request: Request) -> Response:
+        if (pool := self.pools.get(token_digest(_bearer(request)))) is None:
+            raise _unauthorized()
+        answer = pool.offer(slot := await _message(request, Name))
+        await _held_open(request, answer)
+        pool.withdraw(slot, answer)
+        return _json(answer.result())
 
     async def _job(self, request: Request) -> Response:
-        self._require_token(request)
-        if not os.path.exists(self._bundle):
-            raise HTTPException(410, "the run is over")
-        return FileResponse(self._bundle)
+        desk, number = self._desk(request), request.path_params["number"]
+        with suppress(Damaged, IndexError):
+            return blob_response(request, desk.store, desk.parcels[number])
+        raise HTTPException(410, "the run is over")
 
     async def _report(self, request: Request) -> Response:
-        self._require_token(request)
-        report = await _message(request, Report)
-        answer = self._desk.hear(report)
-        if not answer.done():
-            hung_up = asyncio.ensure_future(request.receive())
-            either: list[asyncio.Future[Any]] = [asyncio.wrap_future(answer), hung_up]
-            await asyncio.wait(either, timeout=LONG_POLL_S, return_when=asyncio.FIRST_COMPLETED)
-            hung_up.cancel()
-            self._desk.withdraw(report.slot, answer)
+        desk = self._desk(request)
+        answer = desk.hear(report := await _message(request, Report))
+        await _held_open(request, answer)
+        desk.withdraw(report.slot, answer)
         return _json(answer.result())
 
     async def _urls(self, request: Request) -> Response:
@@ -156,6 +177,8 @@ async def _write(request: Request, grant: Grant, ask: AskToWrite) -> Response:
 
             def write(piece: bytes) -> None:
                 grant.require_open(ask.location)
+                if file.tell() + len(piece) > ask.offset + ask.size:
+                    raise Forbidden("this part is longer than was said")
                 file.write(piece)
 
             await pour(request, write)

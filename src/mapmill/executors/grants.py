@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from mapmill.executors.limits import Limits, is_sound
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.events import BlockCut, Event, Failed, Finished, Lost
 from mapmill.spec.failure import Failure, printable, shorten
@@ -34,12 +35,16 @@ class Grant:
     # By location. Tables that come from a manifest are shared by all tasks of the stage.
     readable: Sequence[Mapping[str, Blob]]
     store: Anywhere
+    # A server has them, since its workers run other people's code.
+    limits: Limits | None = None
     ticket: str = field(default_factory=secrets.token_urlsafe)
     revoked: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
     # What the URLs given out for local files stand for: a blob to read, or a place to write.
     targets: list[Blob | AskToWrite] = field(default_factory=list)
     _begun: set[str] = field(default_factory=set)
+    _parts: set[tuple[str, int, int]] = field(default_factory=set)
+    _asked_bytes: int = 0
     _complete: set[str] = field(default_factory=set)
 
     def revoke(self) -> None:
@@ -70,6 +75,8 @@ class Grant:
             return []
 
     def _own_url(self, target: Blob | AskToWrite) -> str:
+        if self.limits and len(self.targets) >= self.limits.urls:
+            raise Forbidden(f"a task may ask for {self.limits.urls:,} URLs")
         self.targets.append(target)
         return f"/v1/data/{self.ticket}/{len(self.targets) - 1}"
 
@@ -81,9 +88,14 @@ class Grant:
     def _write_url(self, ask: AskToWrite) -> str:
         self.require_open(ask.location)
         self._begun.add(ask.location)
+        if (part := (ask.location, ask.part, ask.size)) not in self._parts:
+            self._parts.add(part)
+            self._asked_bytes += ask.size
+        if self.limits and (excess := self.limits.of_files(len(self._begun), self._asked_bytes)):
+            raise Forbidden(excess)
         if is_s3(ask.location):
             # Always a part: a URL for a whole object could overwrite it until it expires.
-            return self.store.s3.write_url(ask.location, ask.part, ask.offset, only=False)
+            return self.store.s3.write_url(ask.location, ask.part, ask.offset, ask.size, False)
         return self._own_url(ask)
 
     def require_open(self, location: str) -> None:
@@ -118,6 +130,7 @@ class Grant:
         return (
             all(map(self._wrote, files))
             and len({file.subfolder for file in result.files}) == len(result.files)
+            and all(map(is_sound, result.blocks))
             and isinstance(work, Describe) == (result.job is not None)
             and isinstance(work, Cut) == bool(result.blocks)
         )
@@ -129,11 +142,13 @@ class Grant:
                 return Failed(
                     attempt, replace(failure.shown(), damaged=failure.damaged if known else "")
                 )
-            case Lost(how=how):
-                return replace(event, how=printable(shorten(how)))
+            case Lost(how=how, place=place):
+                return replace(event, how=printable(shorten(how)), place=place and place.shown())
+            case Finished(attempt, result) if self.limits and (excess := self.limits.of(result)):
+                return Failed(attempt, Failure(excess, final=True))
             case Finished(result=result) if not self._fits(result):
                 pass
-            case BlockCut(block=block) if not self._wrote(block.file):
+            case BlockCut(block=block) if not (self._wrote(block.file) and is_sound(block)):
                 pass
             case _:
                 return event

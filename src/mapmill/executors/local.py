@@ -51,10 +51,11 @@ class LocalExecutor:
     def has_room(self) -> bool:
         return self._idle() is not None
 
-    def start(self, task: Task) -> None:
+    def start(self, task: Task) -> str:
         process = self._idle()
         assert process
         process.start(self._setup, task)
+        return f"process {process.pid}"
 
     def cancel(self, attempt: str) -> None:
         for process in [each for each in self._processes if each.attempt == attempt]:
@@ -64,7 +65,7 @@ class LocalExecutor:
 
     def wait(self, waiting_tasks: int) -> list[Event]:
         self._grow(waiting_tasks - sum(not process.attempt for process in self._processes))
-        readable = wait([process.connection for process in self._processes], POLL_S)
+        readable = wait([end for process in self._processes for end in process.ends], POLL_S)
         events = []
         for process in list(self._processes):
             events += process.events(process.connection in readable)

@@ -11,7 +11,7 @@ from types import ModuleType
 from mapmill.job.model import Job
 from mapmill.job.namespace import as_job
 from mapmill.spec.errors import UsageError
-from mapmill.spec.job import JobCode
+from mapmill.spec.job import PICKLED_JOB, JobCode
 
 ENTRY_POINT_GROUP = "mapmill.jobs"
 # Not the file's own name, which may be that of a module in use: `random.py`, `csv.py`.
@@ -38,8 +38,8 @@ def _import_from(*folders: Path) -> None:
 
 def load(code: JobCode, scratch: str) -> Job:
     sys.path[:0] = code.import_paths
-    if code.pickled:
-        job, classes = pickle.loads(code.pickled)
+    if code.pickled or code.path.endswith(PICKLED_JOB):
+        job, classes = pickle.loads(code.pickled or Path(code.path).read_bytes())
         # With these in place, plain pickle can carry their instances by name.
         for kind in classes:
             setattr(sys.modules["__main__"], kind.__name__, kind)
@@ -63,15 +63,10 @@ def _from_file(path: Path) -> Job:
 
 def _unpack(archive: Path, scratch: str) -> Path:
     """Unpacked rather than imported in place, so that data files and extensions work."""
-    import zipfile
-
     from mapmill.storage.archives import unzip
 
     folder = Path(tempfile.mkdtemp(prefix="job-", dir=scratch))
-    try:
-        unzip(archive, folder)
-    except zipfile.BadZipFile as error:
-        raise UsageError(f"{archive} is not a readable zip file: {error}") from None
+    unzip(archive, folder, str(archive))
     return folder
 
 

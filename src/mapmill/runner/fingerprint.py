@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mapmill.runner.options import Options
-from mapmill.runner.sources import everything_under
+from mapmill.runner.sources import members_of
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.version import VERSION
 from mapmill.storage.local import content_digest
@@ -18,9 +18,8 @@ def _digest(text: object) -> str:
 
 
 def _side_file(given: Path) -> str:
-    paths = everything_under(given)
     return _digest(
-        [(str(path.relative_to(given)), path.is_dir() or content_digest(path)) for path in paths]
+        [(name, path.is_dir() or content_digest(path)) for name, path in members_of(given)]
     )
 
 

@@ -87,8 +87,11 @@ class Listing:
         self._entries: list[InputFile | str] = []
         self.identities: dict[Identity, str] = {}
         self.objects: set[str] = set()
+        # How many files each argument names.
+        self.counts: list[int] = []
         here = os.getcwd()
         for argument in arguments:
+            before = len(self._entries)
             if isinstance(argument, InputFile):
                 self._entries.append(argument)
                 self.protect(argument.blob.location)
@@ -99,6 +102,7 @@ class Listing:
                 self.identities[identity(os.fstat(sys.stdin.fileno()))] = "standard input"
             else:
                 self._add(argument, here)
+            self.counts.append(len(self._entries) - before)
 
     @property
     def has_pipes(self) -> bool:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-from mapmill.runner.site import Site
+from mapmill.runner.site import Ground
 from mapmill.spec import wire
 from mapmill.spec.errors import UsageError
 from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Began, Dropped, Entry
@@ -51,7 +51,7 @@ def _refuse_changes(old: dict[str, str], new: dict[str, str]) -> None:
 
 
 class Journal:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Ground) -> None:
         self._site = site
         self._pending: list[bytes] = []
         # What earlier runners wrote, and this one's own entries other than tasks.

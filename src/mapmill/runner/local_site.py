@@ -14,9 +14,9 @@ from mapmill.runner.inputs import Identity
 from mapmill.runner.journal import Journal
 from mapmill.runner.options import Options
 from mapmill.runner.overwriting import check_target
-from mapmill.runner.parts import gone_while_publishing, name_parts, rejected_beside
-from mapmill.runner.workspace import Workspace, lock, remove, work_folder_of
-from mapmill.scheduling.effects import Publish
+from mapmill.runner.parts import Output, gone_while_publishing, rejected_beside
+from mapmill.runner.workfiles import remove
+from mapmill.runner.workspace import Workspace, lock, work_folder_of
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
@@ -90,12 +90,12 @@ class LocalSite(Workspace):
     def rejected_path(self) -> str:
         return rejected_beside(self._target, self._options.single)
 
-    def publish(self, order: Publish, journal: Journal) -> None:
+    def publish(self, output: Output, journal: Journal) -> None:
         begun = journal.last(Publishing)
         with naming("write", self._target):
             if not begun or not begun.mark:
                 journal.commit(Publishing())
-                self._build(order)
+                self._build(output)
                 journal.commit(begun := Publishing(_mark_of(self._draft)))
             if _mark_of(self._target) != begun.mark:
                 if _mark_of(self._draft) != begun.mark:
@@ -104,14 +104,14 @@ class LocalSite(Workspace):
                 self._swap_in()
             if os.path.exists(listed := rejected_beside(self._draft, single=True)):
                 os.replace(listed, self.rejected_path())
-            elif self._options.single and self._options.overwrite and not order.rejected:
+            elif self._options.single and self._options.overwrite and not output.rejected:
                 Path(self.rejected_path()).unlink(missing_ok=True)
             sync(os.path.dirname(self._target))
 
-    def _build(self, order: Publish) -> None:
-        (manifest, parts), draft = name_parts(order, self._options), self._draft
-        if order.rejected:
-            _join(order.rejected, rejected_beside(draft, self._options.single))
+    def _build(self, output: Output) -> None:
+        manifest, parts, draft = output.manifest, output.parts, self._draft
+        if output.rejected:
+            _join(output.rejected, rejected_beside(draft, self._options.single))
         if self._options.single:
             _join(parts, draft)
             return
@@ -167,19 +167,19 @@ class StdoutSite(Workspace):
     def rejected_path(self) -> str:
         return self._rejected_path
 
-    def publish(self, order: Publish, journal: Journal) -> None:
+    def publish(self, output: Output, journal: Journal) -> None:
         try:
             # Not sys.stdout, whose writes may be partial under PYTHONUNBUFFERED.
             with open(sys.stdout.fileno(), "wb", closefd=False) as sink:
-                _copy(name_parts(order, self._options)[1], sink)
+                _copy(output.parts, sink)
         except BrokenPipeError:
             raise
         except OSError as error:
             raise StorageError(f"cannot write to standard output: {error.strerror}") from error
-        if order.rejected:
+        if output.rejected:
             descriptor, self._rejected_path = tempfile.mkstemp(REJECTED_NAME, "mapmill-")
             with naming("write", self._rejected_path), open(descriptor, "wb") as sink:
-                _copy(order.rejected, sink)
+                _copy(output.rejected, sink)
 
     def close(self, keep: bool, in_a_hurry: bool) -> None:
         remove(self.work_folder)

@@ -8,9 +8,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from mapmill.runner.chronicle import Chronicle
 from mapmill.runner.journal import Journal
-from mapmill.runner.site import Site
-from mapmill.scheduling.board import Progress
+from mapmill.runner.site import Ground
+from mapmill.runner.workfiles import first_damaged, free
 from mapmill.scheduling.effects import Abort, Effect, Free, Publish, Save, Stop, Write
 from mapmill.scheduling.scheduler import Scheduler
 from mapmill.spec.errors import JobFailed, UsageError
@@ -18,6 +19,7 @@ from mapmill.spec.events import Event, Finished
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import RunSpec
 from mapmill.spec.journal import Accepted, Publishing
+from mapmill.spec.summary import Progress
 from mapmill.spec.tasks import Task
 from mapmill.storage.anywhere import Anywhere
 
@@ -55,7 +57,8 @@ class Executor(Protocol):
 
     def has_room(self) -> bool: ...
 
-    def start(self, task: Task) -> None: ...
+    def start(self, task: Task) -> str:
+        """Return the name of the worker."""
 
     def cancel(self, attempt: str) -> None: ...
 
@@ -70,9 +73,10 @@ class Executor(Protocol):
 class Loop:
     scheduler: Scheduler
     executor: Executor
-    site: Site
+    ground: Ground
     store: Anywhere
     journal: Journal
+    chronicle: Chronicle
     watch: Watcher | None
 
     def drive(self) -> Publish:
@@ -80,21 +84,28 @@ class Loop:
         order, ticked_s = self._perform(scheduler.start()), time.monotonic()
         while order is None:
             while executor.has_room() and (task := scheduler.claim(time.monotonic())):
-                executor.start(task)
+                attempt = scheduler.attempt(task.attempt)
+                self.chronicle.begin(attempt, scheduler.stage, executor.start(task))
             self._show()
             events, now_s = executor.wait(scheduler.waiting), time.monotonic()
-            effects = [
-                effect for event in events for effect in scheduler.handle(self._sized(event), now_s)
-            ]
+            effects = [effect for event in events for effect in self._handle(event, now_s)]
             if now_s - ticked_s >= _TICK_S:
-                effects, ticked_s = effects + scheduler.tick(now_s), now_s
+                self.chronicle.see(overdue := scheduler.tick(now_s))
+                effects, ticked_s = effects + overdue, now_s
             order = self._perform(effects)
         self._show()
         return order
 
+    def _handle(self, event: Event, now_s: float) -> list[Effect]:
+        self.chronicle.hear(event)
+        self.chronicle.see(effects := self.scheduler.handle(self._sized(event), now_s))
+        return effects
+
     def _show(self) -> None:
-        if self.watch:
-            self.watch.update(self.scheduler.progress())
+        for progress in self.scheduler.progress():
+            self.chronicle.advance(progress)
+            if self.watch:
+                self.watch.update(progress)
 
     def _sized(self, event: Event) -> Event:
         """The plan depends on the workers, so their number is journalled with the job's shape."""
@@ -116,7 +127,8 @@ class Loop:
                 case Stop(attempt):
                     self.executor.cancel(attempt)
                 case Free(locations):
-                    self.site.free(locations)
+                    self.ground.confirm()
+                    free(self.store, locations)
                 case Abort(failure):
                     raise UsageError(failure.message) if failure.usage else JobFailed(failure)
                 case Publish():
@@ -127,7 +139,7 @@ class Loop:
         # What an earlier runner left has had time to rot.
         resumed = self.journal.last(Accepted) is not None
         if self.journal.last(Publishing) or not (
-            blob := self.site.first_damaged(order.files(), resumed)
+            blob := first_damaged(self.store, self.ground.work_folder, order.files(), resumed)
         ):
             return order
         failure = Failure(f"{blob.location} is missing or corrupt", damaged=blob.location)

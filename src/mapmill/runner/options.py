@@ -13,6 +13,7 @@ from mapmill.spec.formats import (
     MAX_WORKERS,
     OUTPUT_COMPRESSIONS,
     OUTPUT_EXTENSIONS,
+    PLACES,
     output_kind,
 )
 from mapmill.spec.job import JobCode, RunSpec
@@ -38,16 +39,16 @@ def _text_encoding(name: str) -> str:
     return canonical.removesuffix("-sig")
 
 
+def require_job_name(path: str) -> None:
+    if os.path.splitext(path)[1].lower() not in ("", ".py", ".zip", ".whl"):
+        raise UsageError(f"job {path} is not a .py file, a folder, a zip or a wheel")
+
+
 def job_at(path: str) -> JobCode:
     if not (os.path.isfile(path) or os.path.isdir(path)):
         raise UsageError(f"job {path} does not exist")
-    if os.path.isfile(path) and os.path.splitext(path)[1].lower() not in (
-        "",
-        ".py",
-        ".zip",
-        ".whl",
-    ):
-        raise UsageError(f"job {path} is not a .py file, a folder, a zip or a wheel")
+    if os.path.isfile(path):
+        require_job_name(path)
     return JobCode(path=os.path.abspath(path))
 
 
@@ -95,7 +96,7 @@ class Options:
         _count("--workers", self.workers, 1, MAX_WORKERS)
         _count("--skip-bad-records", self.skip_bad_records, 0)
         _count("--max-attempts", self.max_attempts, 1)
-        _choice("--on", self.on, ["local"])
+        _choice("--on", self.on, PLACES)
         _choice("--input-format", self.input_format, INPUT_FORMATS)
         _choice("--output-format", self.output_format, OUTPUT_EXTENSIONS)
         _choice("--encoding-errors", self.encoding_errors, ("strict", "replace"))

@@ -1,6 +1,8 @@
 """What an output's parts are called, and its manifest."""
 
 import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from mapmill.runner.options import Options
 from mapmill.scheduling.effects import Publish
@@ -11,8 +13,18 @@ from mapmill.spec.manifest import FORMAT_VERSION, REJECTED_NAME, Manifest, Part
 from mapmill.spec.version import VERSION
 
 
-def name_parts(order: Publish, options: Options) -> tuple[Manifest, list[Blob]]:
-    """The output's manifest, and where each of its parts lies now."""
+@dataclass(frozen=True)
+class Output:
+    """An output that is ready to be published."""
+
+    manifest: Manifest
+    # Where each of the manifest's parts lies now. Those of a single file may be joined already.
+    parts: Sequence[Blob]
+    # Lists of skipped records, to be laid end to end.
+    rejected: Sequence[Blob]
+
+
+def name_parts(order: Publish, options: Options) -> Output:
     tasks = order.outcome.parts
     extension = OUTPUT_EXTENSIONS[options.format]
     if options.compression and options.format != "parquet":
@@ -34,7 +46,7 @@ def name_parts(order: Publish, options: Options) -> tuple[Manifest, list[Blob]]:
         counters=dict(sorted(order.outcome.counters.items())),
         rejected=order.rejected_count,
     )
-    return manifest, [blob for _, _, blob in parts]
+    return Output(manifest, [blob for _, _, blob in parts], order.rejected)
 
 
 def rejected_beside(target: str, single: bool) -> str:

@@ -4,7 +4,6 @@ No clocks are compared. A lock is free when it has stood unchanged for a whole l
 makes sure that it has written within half of one before each step that could harm a successor.
 """
 
-import copy
 import json
 import os
 import threading
@@ -71,8 +70,7 @@ class S3Lock:
 
     def _keep(self) -> None:
         # A beat that waited out an outage would hold up whoever wants to let go.
-        impatient = copy.copy(self._s3)
-        impatient.patience_s = 0
+        impatient = self._s3.fork(patience_s=0)
         while not self._released.wait(_BEAT_S):
             with suppress(StorageError):  # `confirm` will tell whoever needs to know.
                 self._renew(impatient)

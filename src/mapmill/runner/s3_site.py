@@ -3,17 +3,17 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from mapmill.runner.journal import Journal
 from mapmill.runner.options import Options
 from mapmill.runner.overwriting import refuse_existing, refuse_foreign, refuse_overlap
-from mapmill.runner.parts import gone_while_publishing, name_parts, rejected_beside
+from mapmill.runner.parts import Output, gone_while_publishing, rejected_beside
 from mapmill.runner.s3_lock import S3Lock
-from mapmill.runner.workspace import JOURNAL_NAME, lock, remove, work_folder_of
-from mapmill.scheduling.effects import Publish
+from mapmill.runner.workfiles import first_damaged, remove
+from mapmill.runner.workspace import JOURNAL_NAME, lock, work_folder_of
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
@@ -116,18 +116,8 @@ class S3Site:
         self._s3.delete(each for each in found if each.startswith(self._journal))
         self._segments = 0
 
-    def free(self, locations: Sequence[str]) -> None:
+    def confirm(self) -> None:
         self._lock.confirm()
-        files = [location for location in locations if not location.endswith("/")]
-        for folder in set(locations) - set(files):
-            self._s3.abort_uploads(folder)
-            files += self._objects(folder)
-        self._s3.delete(files)
-
-    def first_damaged(self, files: Mapping[Blob, int | None], read: bool) -> Blob | None:
-        """S3 checks what it stores, so nothing is read."""
-        sizes = {blob.location: blob.size for blob in self._s3.under(f"{self.work_folder}/")}
-        return next((blob for blob in files if sizes.get(blob.location) != blob.size), None)
 
     def has_output(self) -> bool:
         return bool(
@@ -150,20 +140,21 @@ class S3Site:
     def rejected_path(self) -> str:
         return rejected_beside(self._target, self._options.single)
 
-    def publish(self, order: Publish, journal: Journal) -> None:
-        manifest, parts = name_parts(order, self._options)
-        if not journal.last(Publishing) or not self._is_ours(manifest, parts):
+    def publish(self, output: Output, journal: Journal) -> None:
+        manifest, parts = output.manifest, output.parts
+        if not (begun := journal.last(Publishing)) or not self._is_ours(manifest, parts):
             self.check()
-        if missing := self.first_damaged(order.files(), read=False):
+        files = dict.fromkeys([*parts, *output.rejected], None)
+        if begun and (missing := first_damaged(self._store, self.work_folder, files, read=False)):
             raise gone_while_publishing(missing.location)
         journal.commit(Publishing())
         self._lock.confirm()
         old = {f"{self._target}/{name}" for name in self._own_names() or ()}
         if self._options.single:
             self._s3.abort_uploads(self._target, exactly=True)
-            self._write_rejected(order)
+            self._write_rejected(output)
             self._s3.copy(parts[0], self._target)
-            stale = self._options.overwrite and not order.rejected
+            stale = self._options.overwrite and not output.rejected
             self._s3.delete([*old, *[self.rejected_path()] * stale])
             return
         marker, stamp = f"{self._target}/{PUBLISHING_NAME}", f"{self._target}/{MANIFEST_NAME}"
@@ -175,7 +166,7 @@ class S3Site:
         self._s3.delete({*old, self._target} - {marker, *targets})
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(self._copy, parts, targets))
-        self._write_rejected(order)
+        self._write_rejected(output)
         self._lock.confirm()
         self._s3.put(stamp, manifest.encode())
         self._s3.delete([marker])
@@ -184,10 +175,10 @@ class S3Site:
         self._lock.confirm()
         self._s3.copy(part, target)
 
-    def _write_rejected(self, order: Publish) -> None:
-        if order.rejected:
+    def _write_rejected(self, output: Output) -> None:
+        if output.rejected:
             upload = self._store.create(self.rejected_path())
-            for blob in order.rejected:
+            for blob in output.rejected:
                 for chunk in read_chunks(self._store, blob, 0, blob.size, MB):
                     upload.write(chunk)
             upload.commit()

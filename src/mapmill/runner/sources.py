@@ -4,12 +4,15 @@ import ast
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+from mapmill.spec.errors import UsageError
+from mapmill.spec.formats import MAX_CODE_BYTES
 from mapmill.spec.job import JobCode
 from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.spec.units import format_size
 from mapmill.storage.local import naming
 
 _CODE_SUFFIXES = (".py", ".so")
@@ -29,6 +32,10 @@ def everything_under(
             inner = sorted(filter(wanted, path.iterdir()))
         for each in inner:
             yield from everything_under(each, wanted, above | {real})
+
+
+def members_of(given: Path) -> Iterator[tuple[str, Path]]:
+    return ((str(path.relative_to(given)), path) for path in everything_under(given))
 
 
 def _may_be_code(path: Path) -> bool:
@@ -97,3 +104,19 @@ def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
     if path.suffix.lower() in (".zip", ".whl"):
         return {path.name: path}
     return {path.name: path, **_imported(_names_in(path), path.resolve().parent)}
+
+
+def entry_of(code: JobCode) -> str:
+    """The job's path among its source files."""
+    return "." if os.path.isdir(code.path) else os.path.basename(code.path)
+
+
+def sendable(sources: Mapping[str, Path]) -> Iterator[tuple[str, Path]]:
+    size = 0
+    for name, path in sources.items():
+        if (size := size + path.stat().st_size) > MAX_CODE_BYTES:
+            raise UsageError(
+                f"the job's code is over {format_size(MAX_CODE_BYTES)} with {name}: "
+                "keep data out of its folder, and pass it with --file"
+            )
+        yield name, path

@@ -4,14 +4,10 @@ import fcntl
 import hashlib
 import os
 import posixpath
-import shutil
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from xxhash import xxh3_64
-
-from mapmill.spec.blob import Blob
+from mapmill.runner.workfiles import remove
 from mapmill.spec.errors import UsageError
 from mapmill.storage.local import naming
 
@@ -26,13 +22,6 @@ def work_folder_of(target: str) -> str:
     if len(os.fsencode(name)) > _LONGEST_NAME:
         name = hashlib.sha256(os.fsencode(name)).hexdigest()
     return posixpath.join(parent, f".{name}.mapmill")
-
-
-def remove(path: str) -> None:
-    try:
-        os.unlink(path)
-    except OSError:
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def lock(folder: str, target: str) -> int:
@@ -83,16 +72,5 @@ class Workspace:
             if (path := os.path.join(self.work_folder, name)) != self.scratch:
                 remove(path)
 
-    def free(self, locations: Sequence[str]) -> None:
-        for location in locations:
-            remove(location)
-
-    def first_damaged(self, files: Mapping[Blob, int | None], read: bool) -> Blob | None:
-        for blob, checksum in files.items():
-            if not os.path.isfile(blob.location) or os.path.getsize(blob.location) != blob.size:
-                return blob
-            if read and checksum is not None:
-                with naming("read", blob.location), open(blob.location, "rb") as file:
-                    if int(hashlib.file_digest(file, xxh3_64).hexdigest(), 16) != checksum:
-                        return blob
-        return None
+    def confirm(self) -> None:
+        """The lock lasts as long as the process."""

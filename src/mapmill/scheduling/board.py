@@ -10,20 +10,11 @@ from mapmill.scheduling.plan import Stage
 from mapmill.scheduling.retries import History
 from mapmill.scheduling.splits import Piece
 from mapmill.spec.journal import WHOLE, Order
+from mapmill.spec.summary import Progress
 from mapmill.spec.tasks import Block, Cut, Read, Split, splits_of
 
 # Before this, a backup would cost more than it could save.
 _STRAGGLER_S = 10
-
-
-@dataclass(frozen=True)
-class Progress:
-    stage: int
-    label: str
-    done_bytes: float
-    total_bytes: int
-    done_tasks: int
-    total_tasks: int
 
 
 @dataclass(slots=True, eq=False)
@@ -74,7 +65,7 @@ class Board:
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + len(self._stragglers)
 
     def next_slot(self) -> Slot | None:
         if self._queue:
@@ -132,6 +123,8 @@ class Board:
             return
         usual = median(self._seconds_per_byte) if self._seconds_per_byte else float("inf")
         for attempt in self.running.values():
+            if attempt.backed_up or len(attempt.slot.running) > 1:
+                continue
             slow_s = max(2 * usual * (attempt.slot.piece.weight or 1), _STRAGGLER_S)
             if now_s - attempt.moved_s >= _STRAGGLER_S or now_s - attempt.started_s >= slow_s:
                 self._stragglers.append(attempt)

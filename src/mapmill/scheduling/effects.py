@@ -1,10 +1,11 @@
 """The scheduler's orders. They are carried out in the order given, so a Save comes first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mapmill.scheduling.plan import Outcome
 from mapmill.spec.blob import Blob
+from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
 from mapmill.spec.journal import Entry
 
@@ -23,6 +24,8 @@ class Write:
 @dataclass(frozen=True)
 class Stop:
     attempt: str
+    # Set if it has gone wrong, and is not merely spare.
+    cause: Event | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

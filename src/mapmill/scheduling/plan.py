@@ -15,7 +15,7 @@ from mapmill.spec.blob import Blob, encode_listing
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.formats import JOB_INPUT, TABLE_FORMATS, input_kind, untrusted_pairs
-from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
+from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec, steps_of
 from mapmill.spec.tasks import (
     Describe,
     FindBounds,
@@ -94,10 +94,6 @@ class Outcome:
 Planning = Generator[Stage, Sequence[Done], T]
 
 
-def _steps_of(item: StepSpec | LoopSpec) -> Sequence[StepSpec]:
-    return item.steps if isinstance(item, LoopSpec) else [item]
-
-
 def _names_read(steps: Sequence[StepSpec]) -> set[str]:
     return {name for step in steps for name in (*step.inputs, *step.sides)}
 
@@ -126,7 +122,7 @@ class Planner:
         if job.has_output_folder and self._settings.single:
             raise UsageError("this job has an output_folder, so -o must name a folder")
         self._outcome.notes += job.notes
-        self._one_step = sum(len(_steps_of(item)) for item in job.items) == 1
+        self._one_step = len(job.steps()) == 1
         self._sources = [self._source(file, job) for file in self._inputs]
         self._reducers = self._settings.reducers or default_reducers(self._sources)
         table = self._settings.output_format in TABLE_FORMATS
@@ -156,7 +152,7 @@ class Planner:
     def _items(self, items: Sequence[StepSpec | LoopSpec], last_sink: Sink) -> Planning[None]:
         straight: list[StepSpec] = []
         for at, item in enumerate(items):
-            later = [step for each in items[at:] for step in _steps_of(each)]
+            later = [step for each in items[at:] for step in steps_of(each)]
             if isinstance(item, StepSpec):
                 straight.append(item)
                 continue

@@ -11,15 +11,25 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from mapmill.scheduling.board import Attempt, Board, Progress
+from mapmill.scheduling.board import Attempt, Board
 from mapmill.scheduling.effects import Abort, Effect, Free, Publish, Save, Stop, Write
 from mapmill.scheduling.ledger import Ledger
 from mapmill.scheduling.plan import Done, Outcome, Planning
 from mapmill.scheduling.retries import FAILED_TRIES, History
 from mapmill.spec.errors import JobFailed, UsageError
-from mapmill.spec.events import BlockCut, Event, Failed, Finished, HandedBack, Lost, Progressed
+from mapmill.spec.events import (
+    BlockCut,
+    Event,
+    Failed,
+    Finished,
+    HandedBack,
+    Logged,
+    Lost,
+    Progressed,
+)
 from mapmill.spec.failure import Failure, too_many_rejected
 from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry
+from mapmill.spec.summary import Progress
 from mapmill.spec.tasks import Block, Task, TaskResult
 
 LEASE_S = 30
@@ -57,6 +67,7 @@ class Scheduler:
     def start(self) -> list[Effect]:
         """Go to the first stage that the ledger does not complete."""
         self._plan, self._over, self.tasks = self._make_plan(), False, 0
+        self._finished: list[Progress] = []
         self._keeps: list[frozenset[int]] = []
         return self._advance(None) + self._check_rejected()
 
@@ -68,8 +79,17 @@ class Scheduler:
     def accepted_tasks(self) -> int:
         return sum(entry.stage > 0 for entry in self._ledger.entries())
 
-    def progress(self) -> Progress:
-        return self._board.progress()
+    def progress(self) -> list[Progress]:
+        """Of the stages that have ended since the last call, and of the current one."""
+        finished, self._finished = self._finished, []
+        return finished if self._over and finished else [*finished, self._board.progress()]
+
+    def attempt(self, name: str) -> Attempt:
+        return self._board.running[name]
+
+    @property
+    def stage(self) -> int:
+        return self._board.stage.number
 
     def claim(self, now_s: float) -> Task | None:
         if self._over or (slot := self._board.next_slot()) is None:
@@ -90,6 +110,8 @@ class Scheduler:
             case Progressed():
                 if event.fraction > attempt.fraction:
                     attempt.fraction, attempt.moved_s = min(event.fraction, 1), now_s
+                return []
+            case Logged():
                 return []
             case BlockCut():
                 return self._add_blocks(attempt, [event.block])
@@ -115,7 +137,7 @@ class Scheduler:
                 event = Failed(attempt.name, Failure(message))
             else:
                 continue
-            effects += [Stop(attempt.name), *self.handle(event, now_s)]
+            effects += [Stop(attempt.name, event), *self.handle(event, now_s)]
         if policy.remote:
             self._board.find_stragglers(now_s)
         return effects
@@ -178,8 +200,9 @@ class Scheduler:
 
     def _advance(self, results: list[Done] | None) -> list[Effect]:
         while True:
-            if results is not None and self._board.stage.label:
-                self.tasks += len(results)
+            if results is not None:
+                self._finished.append(self._board.progress())
+                self.tasks += len(results) * bool(self._board.stage.label)
             try:
                 stage = next(self._plan) if results is None else self._plan.send(results)
             except StopIteration as end:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -51,5 +53,12 @@ class NotGiven(BadValue):
     """User code asked for something that the run was not given. No record is to blame."""
 
 
-def missing_extra(extra: str, purpose: str) -> UsageError:
-    return UsageError(f"{purpose} needs the extra '{extra}': pip install 'mapmill[{extra}]'")
+@contextmanager
+def needing(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of an extra's libraries."""
+    try:
+        yield
+    except ImportError:
+        raise UsageError(
+            f"{purpose} needs the extra '{extra}': pip install 'mapmill[{extra}]'"
+        ) from None

@@ -13,6 +13,13 @@ class Progressed(Struct, frozen=True, tag=True):
     fraction: float
 
 
+class Logged(Struct, frozen=True, tag=True):
+    """What the attempt's process has printed since it last said."""
+
+    attempt: str
+    text: str
+
+
 class BlockCut(Struct, frozen=True, tag=True):
     attempt: str
     block: Block
@@ -50,4 +57,6 @@ class HandedBack(Struct, frozen=True, tag=True):
     attempt: str
 
 
-Event = Progressed | BlockCut | Finished | Failed | Lost | HandedBack
+# What an attempt reports while it goes on.
+News = Progressed | Logged | BlockCut
+Event = News | Finished | Failed | Lost | HandedBack

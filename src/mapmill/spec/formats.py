@@ -21,11 +21,17 @@ OUTPUT_EXTENSIONS = {
 COMPRESSION_EXTENSIONS = {"gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".zst"}
 OUTPUT_COMPRESSIONS = ("gzip", "zstd")
 
+# The input format in which an output is read back, where that has another name.
+READ_AS = {"text": "lines", "mr-out": "lines"}
 # Outputs whose columns must be known before the first row is written.
 TABLE_FORMATS = ("csv", "tsv", "parquet")
 
+# What --on takes.
+PLACES = ("local", "server")
+
 MAX_REDUCERS = 100_000
 MAX_WORKERS = 4096
+MAX_CODE_BYTES = 256 * MB
 MAX_LINE_BYTES = 256 * MB
 MAX_WHOLE_FILE_BYTES = 1024 * MB
 

@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from mapmill.spec.blob import Blob
 
+# The extension of a job that was pickled to be sent to a server.
+PICKLED_JOB = ".pickle"
+
 
 class StepSpec(Struct, frozen=True, tag=True):
     # The step's position in the job, counting through loops.
@@ -23,11 +26,21 @@ class LoopSpec(Struct, frozen=True, tag=True):
     until_zero: str | None = None
 
 
+def steps_of(item: StepSpec | LoopSpec) -> tuple[StepSpec, ...]:
+    return item.steps if isinstance(item, LoopSpec) else (item,)
+
+
 class JobSpec(Struct, frozen=True):
     items: tuple[StepSpec | LoopSpec, ...]
     input_format: str | None = None
     has_output_folder: bool = False
     notes: tuple[str, ...] = ()
+
+    def loops(self) -> list[LoopSpec]:
+        return [item for item in self.items if isinstance(item, LoopSpec)]
+
+    def steps(self) -> list[StepSpec]:
+        return [step for item in self.items for step in steps_of(item)]
 
 
 class InputFile(Struct, frozen=True, array_like=True):

@@ -69,3 +69,9 @@ def subfolder_problem(folder: str) -> str | None:
         if _PART.match(name):
             return "parts are named like that"
     return None
+
+
+def is_part_name(path: str) -> bool:
+    folder, slash, name = path.rpartition("/")
+    fits = bool(folder) == bool(slash) and not subfolder_problem(folder)
+    return fits and bool(_PART.match(name)) and not _UNFIT.search(name)

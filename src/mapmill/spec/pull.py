@@ -14,7 +14,8 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # How long a claim is held open when there is no task for it.
 LONG_POLL_S = 10
 Name = Annotated[str, Meta(max_length=200)]
-State = Literal["running", "published", "failed", "replaced"]
+# "released" lets one slot go while the run goes on.
+State = Literal["running", "published", "failed", "replaced", "released"]
 
 
 class Join(Struct, frozen=True):
@@ -24,11 +25,23 @@ class Join(Struct, frozen=True):
     slots: Annotated[int, Meta(ge=1, le=MAX_WORKERS)]
 
 
-class Welcome(Struct, frozen=True):
+class Parcel(Struct, frozen=True):
+    """Code or a side file. A worker fetches it by its position, and puts it at this path."""
+
+    path: str
+    unpack: bool
+
+
+class Welcome(Struct, frozen=True, tag=True):
     run: str
-    # Its paths are relative to the job's bundle.
+    # Its paths are relative, as those of the parcels are.
     spec: RunSpec
+    parcels: tuple[Parcel, ...]
     memory_bytes: int | None
+
+
+class Pooled(Struct, frozen=True, tag=True):
+    """The token is not a job's: offer each slot, and be given the token of a job to serve."""
 
 
 class Report(Struct, frozen=True):
@@ -60,6 +73,7 @@ class AskToWrite(Struct, frozen=True, tag=True):
     location: str
     part: Annotated[int, Meta(ge=1, le=10_000)]
     offset: Annotated[int, Meta(ge=0, lt=2**50)]
+    size: Annotated[int, Meta(ge=0, lt=2**40)]
 
 
 class AskToComplete(Struct, frozen=True, tag=True):

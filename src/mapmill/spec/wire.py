@@ -11,7 +11,7 @@ def encode(message: object) -> bytes:
     return json.dumps(msgspec.to_builtins(message), separators=(",", ":")).encode()
 
 
-def decode(data: bytes, kind: Any) -> Any:
+def decode(data: bytes | str, kind: Any) -> Any:
     """Raises ValueError unless the data is a message of this kind."""
     try:
         return msgspec.convert(json.loads(data), kind)

@@ -27,6 +27,12 @@ def version_of(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_mtime_ns}"
 
 
+def blob_at(path: str) -> Blob:
+    with naming("read", path):
+        status = os.stat(path)
+    return Blob(path, status.st_size, version_of(status))
+
+
 def content_digest(path: Path) -> str:
     """A large file counts by its size and times, as an input does."""
     with naming("read", str(path)):

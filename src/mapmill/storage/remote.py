@@ -29,8 +29,8 @@ class RemoteSigner:
     def read_urls(self, locations: Sequence[str]) -> list[str]:
         return self._ask(AskToRead(list(locations)))
 
-    def write_url(self, location: str, part: int, offset: int, only: bool) -> str:
-        return self._ask(AskToWrite(location, part, offset))[0]
+    def write_url(self, location: str, part: int, offset: int, size: int, only: bool) -> str:
+        return self._ask(AskToWrite(location, part, offset, size))[0]
 
     def complete(self, location: str, tags: Sequence[str], durable: bool) -> None:
         self._ask(AskToComplete(location, list(tags), durable))

@@ -1,12 +1,13 @@
 """S3's own operations: listing, signing, copying and deleting. Set up as any AWS client is."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import StorageError, UsageError, missing_extra
+from mapmill.spec.errors import StorageError, UsageError, needing
 from mapmill.spec.units import GB, MB
 from mapmill.storage.http import (
     CONNECT_TIMEOUT_S,
@@ -18,13 +19,11 @@ from mapmill.storage.http import (
 )
 from mapmill.storage.signed import URL_LIFE_S
 
-try:
+with needing("s3", "reading or writing s3://"):
     import boto3
     from boto3.s3.transfer import TransferConfig
     from botocore import exceptions
     from botocore.config import Config
-except ImportError:
-    raise missing_extra("s3", "reading or writing s3://") from None
 
 _DELETED_AT_ONCE = 1000
 # A wrong endpoint should be told at once, not after the patience that an outage deserves.
@@ -88,6 +87,12 @@ class S3:
         self._uploads: dict[str, str] = {}
         self._lock = threading.Lock()
         self.patience_s: float = _FIRST_CONTACT_S
+
+    def fork(self, patience_s: float) -> "S3":
+        """One that shares our connections, and has uploads and patience of its own."""
+        other = copy.copy(self)
+        other._uploads, other.patience_s = {}, patience_s
+        return other
 
     def _client(self, bucket: str) -> Any:
         """A URL must be signed for the bucket's own region, which the bucket is asked for."""
@@ -212,21 +217,38 @@ class S3:
     def read_urls(self, locations: Sequence[str]) -> list[str]:
         return [self._sign("get_object", location) for location in locations]
 
-    def write_url(self, location: str, part: int, offset: int, only: bool) -> str:
-        if only:
-            return self._sign("put_object", location)
-        if location not in self._uploads:
-            begun = self._do(
-                "write", location, lambda client, names: client.create_multipart_upload(**names)
-            )
-            self._uploads[location] = begun["UploadId"]
+    def download_url(self, location: str, disposition: str) -> str:
+        """One that a browser saves, and never shows."""
         return self._sign(
-            "upload_part", location, UploadId=self._uploads[location], PartNumber=part
+            "get_object",
+            location,
+            ResponseContentDisposition=disposition,
+            ResponseContentType="application/octet-stream",
         )
 
-    def complete(self, location: str, tags: Sequence[str], durable: bool) -> None:
-        if (upload := self._uploads.get(location)) is None:
-            return
+    def begin_upload(self, location: str) -> str:
+        begun = self._do(
+            "write", location, lambda client, names: client.create_multipart_upload(**names)
+        )
+        return str(begun["UploadId"])
+
+    def part_url(self, location: str, upload: str, part: int, size: int) -> str:
+        """It takes a part of just this size."""
+        return self._sign(
+            "upload_part", location, UploadId=upload, PartNumber=part, ContentLength=size
+        )
+
+    def part_tags(self, location: str, upload: str) -> dict[int, str] | None:
+        """Of the parts that have arrived. None if the upload is complete or aborted."""
+
+        def tags(client: Any, names: dict[str, str]) -> dict[int, str]:
+            pages = client.get_paginator("list_parts").paginate(**names, UploadId=upload)
+            parts = (part for page in pages for part in page.get("Parts", ()))
+            return {part["PartNumber"]: part["ETag"] for part in parts}
+
+        return self._if_found(location, tags)  # type: ignore[no-any-return]
+
+    def finish_upload(self, location: str, upload: str, tags: Sequence[str]) -> None:
         parts = {"Parts": [{"PartNumber": at, "ETag": tag} for at, tag in enumerate(tags, 1)]}
         request = {"UploadId": upload, "MultipartUpload": parts}
         try:
@@ -239,7 +261,18 @@ class S3:
             # A repeated request finds the upload gone and the object there.
             if error.status != 404 or not self.stat(location):
                 raise
-        self._uploads.pop(location, None)
+
+    def write_url(self, location: str, part: int, offset: int, size: int, only: bool) -> str:
+        if only:
+            return self._sign("put_object", location)
+        if location not in self._uploads:
+            self._uploads[location] = self.begin_upload(location)
+        return self.part_url(location, self._uploads[location], part, size)
+
+    def complete(self, location: str, tags: Sequence[str], durable: bool) -> None:
+        if upload := self._uploads.get(location):
+            self.finish_upload(location, upload, tags)
+            self._uploads.pop(location, None)
 
 
 def _delete_objects(keys: list[dict[str, str]], client: Any, names: dict[str, str]) -> Any:

@@ -33,7 +33,7 @@ _SENDER = ThreadPoolExecutor(1)
 class Signer(Protocol):
     def read_urls(self, locations: Sequence[str]) -> list[str]: ...
 
-    def write_url(self, location: str, part: int, offset: int, only: bool) -> str:
+    def write_url(self, location: str, part: int, offset: int, size: int, only: bool) -> str:
         """`only` says that this part is the whole object."""
 
     def complete(self, location: str, tags: Sequence[str], durable: bool) -> None: ...
@@ -47,6 +47,34 @@ def _refusal(action: str, location: str, response: BaseHTTPResponse) -> Exceptio
     return StorageError(
         reason if response.status == 507 else f"cannot {action} {location}: {reason}"
     )
+
+
+def put_to(url: str, body: Sequence[Bytes], location: str, ca_file: str | None = None) -> str:
+    """One try. Return the part's tag."""
+    response = send("PUT", url, body, {"Content-Length": str(sum(map(len, body)))}, ca_file)
+    if response.status != 200:
+        raise _refusal("write", location, response)
+    return response.headers.get("ETag", "")
+
+
+def _read_range(url: str, blob: Blob, start: int, end: int, ca_file: str | None) -> bytes:
+    headers = {"Range": f"bytes={start}-{end - 1}"} | (
+        {"If-Match": blob.version} if blob.version else {}
+    )
+    response = send("GET", url, None, headers, ca_file)
+    if response.status == 404:
+        raise Damaged(blob.location, "has disappeared")
+    if response.status not in (200, 206, 412, 416):
+        raise _refusal("read", blob.location, response)
+    size = response.headers.get("Content-Range", f"/{len(response.data)}").rpartition("/")[2]
+    version = response.headers.get("ETag", blob.version).strip('"')
+    if response.status > 206 or size != str(blob.size) or blob.version not in ("", version):
+        raise Damaged(blob.location, "changed while the job was running")
+    return response.data[start:end] if response.status == 200 else response.data
+
+
+def read_url(url: str, blob: Blob, start: int, end: int) -> bytes:
+    return persist(f"read {blob.location}", lambda: _read_range(url, blob, start, end, None))
 
 
 class SignedUpload:
@@ -84,11 +112,8 @@ class SignedUpload:
         self._pieces, self._buffered_bytes, self._sent_bytes = [], 0, offset + size
 
         def put() -> str:
-            url = self._signer.write_url(self._location, part, offset, last and part == 1)
-            response = send("PUT", url, body, {"Content-Length": str(size)}, self._ca_file)
-            if response.status != 200:
-                raise _refusal("write", self._location, response)
-            return response.headers.get("ETag", "")
+            url = self._signer.write_url(self._location, part, offset, size, last and part == 1)
+            return put_to(url, body, self._location, self._ca_file)
 
         self._await_part()
         if last:
@@ -168,20 +193,11 @@ class SignedStore:
         return data
 
     def _read(self, blob: Blob, start: int, end: int) -> bytes:
-        headers = {"Range": f"bytes={start}-{end - 1}"} | (
-            {"If-Match": blob.version} if blob.version else {}
-        )
-        response = send("GET", self._url(blob.location), None, headers, self._ca_file)
-        if response.status == 404:
-            raise Damaged(blob.location, "has disappeared")
-        if response.status not in (200, 206, 412, 416):
-            self._urls = {}
-            raise _refusal("read", blob.location, response)
-        size = response.headers.get("Content-Range", f"/{len(response.data)}").rpartition("/")[2]
-        version = response.headers.get("ETag", blob.version).strip('"')
-        if response.status > 206 or size != str(blob.size) or blob.version not in ("", version):
-            raise Damaged(blob.location, "changed while the job was running")
-        return response.data[start:end] if response.status == 200 else response.data
+        try:
+            return _read_range(self._url(blob.location), blob, start, end, self._ca_file)
+        except (StorageError, Transient):
+            self._urls = {}  # Their credentials may have ended.
+            raise
 
     def create(self, location: str, *, durable: bool = False) -> SignedUpload:
         return SignedUpload(self._signer, self._ca_file, location, durable)

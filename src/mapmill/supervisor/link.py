@@ -12,13 +12,17 @@ from mapmill.spec import wire
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.job import Access
-from mapmill.spec.pull import Join, Orders, Report, Welcome
+from mapmill.spec.pull import Join, Orders, Pooled, Report, Welcome
 from mapmill.spec.units import MB
 from mapmill.storage.http import Transient, send
 from mapmill.storage.local import naming
 
 T = TypeVar("T")
 _LONGEST_PAUSE_S = 1
+
+
+class TokenRefused(UsageError):
+    pass
 
 
 class Link:
@@ -29,6 +33,9 @@ class Link:
         self._headers = {"Authorization": f"Bearer {token}"}
         self._heard_s = time.monotonic()
         self._told_of_silence = False
+
+    def with_token(self, token: str) -> "Link":
+        return Link(self.access, token, self._patience_s, self._say)
 
     def _send(self, method: str, path: str, message: object = None) -> BaseHTTPResponse:
         url, body = self.access.url, None if message is None else wire.encode(message)
@@ -47,7 +54,7 @@ class Link:
             raise
         self._heard_s, self._told_of_silence = time.monotonic(), False
         if response.status == 401:
-            raise UsageError(f"{url} refuses the token: set MAPMILL_TOKEN to the coordinator's")
+            raise TokenRefused(f"{url} refuses the token: set MAPMILL_TOKEN to the coordinator's")
         if response.status not in (200, 410):
             text = printable(shorten(response.data.decode(errors="replace")))
             raise UsageError(
@@ -74,17 +81,21 @@ class Link:
                 time.sleep(pause_s)
                 pause_s = min(1.3 * pause_s, _LONGEST_PAUSE_S)
 
-    def join(self, join: Join) -> Welcome:
-        return self._exchange("/v1/join", join, Welcome)  # type: ignore[no-any-return]
+    def join(self, join: Join) -> Welcome | Pooled:
+        return self._exchange("/v1/join", join, Welcome | Pooled)  # type: ignore[no-any-return]
+
+    def offer(self, slot: str) -> str:
+        """The token of a job to serve, or nothing if none has come for a while."""
+        return str(self._exchange("/v1/offer", slot, str))
 
     def report(self, report: Report) -> Orders:
         return self._exchange("/v1/report", report, Orders)  # type: ignore[no-any-return]
 
-    def fetch_job(self, path: str) -> bool:
+    def fetch_parcel(self, number: int, path: str) -> bool:
         """False if the run is already over."""
         try:
             with (
-                self._send("GET", "/v1/job") as response,
+                self._send("GET", f"/v1/job/{number}") as response,
                 naming("write", path),
                 open(path, "wb") as file,
             ):

@@ -9,11 +9,13 @@ import tempfile
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from typing import Any
 
-from mapmill.spec.events import BlockCut, Event, Lost, Progressed
+from mapmill.spec.events import BlockCut, Event, Logged, Lost, Progressed
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task
 from mapmill.supervisor import beacon, resources
+from mapmill.supervisor.capture import Capture
 
 POLL_S = 0.1
 # Processes in a row that may die before they are ready.
@@ -46,7 +48,11 @@ def _describe_exit(status: int) -> str:
 class WorkerProcess:
     """Leads a process group of its own: Ctrl-C reaches only the supervisor, which ends it all."""
 
-    def __init__(self) -> None:
+    def __init__(self, captured: bool = False) -> None:
+        """If `captured`, what it prints also becomes `Logged` events."""
+        self._capture = Capture() if captured else None
+        printed_to = self._capture.writing if self._capture else 2
+        self.echoes = True
         self.connection, theirs = Pipe()
         # Never written to. The worker ends itself when this closes, however the supervisor dies.
         lifeline_end, self._lifeline = os.pipe()
@@ -57,11 +63,17 @@ class WorkerProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
-                stdout=2,
+                stdout=printed_to,
+                stderr=printed_to,
                 env=_environment(),
                 pass_fds=descriptors,
                 start_new_session=True,
             )
+        if self._capture:
+            os.close(printed_to)
+        self.pid = self._process.pid
+        # What to wait on for news.
+        self.ends: list[Any] = [self.connection, *filter(None, [self._capture])]
         self.ready = self.dead = False
         self.attempt: str | None = None
         self.how_it_died = ""
@@ -72,6 +84,8 @@ class WorkerProcess:
     def start(self, setup: WorkerSetup, task: Task, ticket: str = "") -> None:
         self.attempt, self._fraction = task.attempt, 0.0
         self._beacon.reset()
+        if self._capture:
+            self._capture.begin()
         with suppress(OSError):  # If it has just died, `events` reports that.
             if not self._set_up:
                 self.connection.send(setup)
@@ -81,12 +95,16 @@ class WorkerProcess:
     def events(self, readable: bool) -> list[Event]:
         """What has happened since the last call. Does not wait."""
         events: list[Event] = []
+        attempt = self.attempt
         ended = self._process.poll() is not None
         try:
             while (readable or ended) and self.connection.poll():
                 self._receive(self.connection, events)
         except (EOFError, OSError):
             ended = True
+        if self._capture and not self.dead:
+            text = self._capture.drain(ended or not self.attempt, self.echoes or not attempt)
+            events[:0] = [Logged(attempt, text)] if attempt and text else []
         if ended:
             events += self._died()
         elif self.attempt and (fraction := self._beacon.fraction()) != self._fraction:
@@ -126,4 +144,6 @@ class WorkerProcess:
             self.dead = True
             self.connection.close()
             os.close(self._lifeline)
+            if self._capture:
+                self._capture.close()
         return status

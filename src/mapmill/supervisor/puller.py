@@ -6,22 +6,21 @@ import socket
 import tempfile
 import threading
 import time
-import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from mapmill.spec.errors import JobFailed, StorageError
+from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import JobCode, RunSpec, WorkerSetup
-from mapmill.spec.pull import PYTHON, Join, Orders, Report, Welcome
+from mapmill.spec.job import WorkerSetup
+from mapmill.spec.pull import PYTHON, Join, Orders, Pooled, Report, State, Welcome
 from mapmill.spec.units import plural
 from mapmill.spec.version import VERSION
-from mapmill.storage.archives import unzip
-from mapmill.storage.local import naming
-from mapmill.supervisor.link import Link
+from mapmill.supervisor.depot import Depot, Shelf
+from mapmill.supervisor.hireling import Hireling
+from mapmill.supervisor.link import Link, TokenRefused
 from mapmill.supervisor.process import WorkerProcess
-from mapmill.supervisor.resources import share_out
+from mapmill.supervisor.resources import Share, share_out
 from mapmill.supervisor.slot import Slot
 
 # How long a worker that is told to leave waits to hand back its attempts.
@@ -35,48 +34,60 @@ class Puller:
         self._link, self._workers, self._memory_bytes, self._say = link, workers, memory_bytes, say
         self._name = f"{socket.gethostname()[:100]}-{os.getpid()}-{os.urandom(3).hex()}"
 
-    def work(self) -> None:
-        """Return only once the output is published."""
+    def work(self) -> State:
+        """Return only once the output is published, or a server has no more use for us."""
         while (orders := self._one_run()).state == "replaced":
             pass
         if orders.state == "failed":
             raise JobFailed(Failure(f"the job failed: {orders.message}"))
+        return orders.state
 
     def _one_run(self) -> Orders:
         link = self._link
-        count = share_out(self._workers, self._memory_bytes, networked=True).workers
+        share = share_out(self._workers, self._memory_bytes, networked=True)
         # They load their libraries while we wait for the coordinator.
-        processes = [WorkerProcess() for _ in range(count)]
+        processes = [WorkerProcess(captured=True) for _ in range(share.workers)]
+        join = Join(VERSION, PYTHON, self._name, share.workers)
         with tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True) as scratch:
+            slots: Sequence[Slot | Hireling]
             try:
-                welcome = link.insist(lambda: link.join(Join(VERSION, PYTHON, self._name, count)))
-                if (spec := self._fetch(welcome, scratch)) is None:
+                if isinstance(welcome := link.insist(lambda: link.join(join)), Pooled):
+                    depot = Depot(scratch)
+                    joins = [replace(join, worker=name, slots=1) for name in self._names(share)]
+                    slots = [
+                        Hireling(link, each, depot, share.buffer_bytes, processes.pop())
+                        for each in joins
+                    ]
+                elif not (slots := self._slots(welcome, scratch, processes)):
                     return self._await_end(welcome)
-                share = share_out(count, self._memory_bytes or welcome.memory_bytes, networked=True)
-                setup = WorkerSetup(spec, share.buffer_bytes, scratch, link.access)
-                self._say(f"Working for {link.access.url} with {plural(share.workers, 'slot')}.")
-                slots = [
-                    Slot(link, welcome.run, f"{self._name}-{at}", setup, processes.pop())
-                    for at in range(share.workers)
-                ]
             finally:
                 for process in processes:
                     process.kill()
                     process.wait()
+            self._say(f"Working for {link.access.url} with {plural(len(slots), 'slot')}.")
             return _run_slots(slots)
 
-    def _fetch(self, welcome: Welcome, scratch: str) -> RunSpec | None:
-        bundle, spec = f"{scratch}/job.zip", welcome.spec
-        if not self._link.insist(lambda: self._link.fetch_job(bundle)):
-            return None
+    def _names(self, share: Share) -> list[str]:
+        return [f"{self._name}-{at}" for at in range(share.workers)]
+
+    def _slots(self, welcome: Welcome, scratch: str, processes: list[WorkerProcess]) -> list[Slot]:
+        """None if the run is already over."""
+        link, trouble = self._link, None
         try:
-            with naming("write in", scratch):
-                unzip(bundle, scratch)
-        except zipfile.BadZipFile as error:
-            raise StorageError(f"the job arrived damaged: {error}") from None
-        os.unlink(bundle)
-        files = {name: f"{scratch}/{path}" for name, path in spec.files.items()}
-        return replace(spec, code=JobCode(f"{scratch}/{spec.code.path}"), files=files)
+            spec = Shelf(scratch).fill(link, welcome)
+        except TokenRefused:
+            raise
+        except UsageError as error:
+            spec, trouble = welcome.spec, Failure(str(error), usage=True)
+        if spec is None:
+            return []
+        memory_bytes = self._memory_bytes or welcome.memory_bytes
+        share = share_out(len(processes), memory_bytes, networked=True)
+        setup = WorkerSetup(spec, share.buffer_bytes, scratch, link.access)
+        return [
+            Slot(link, welcome.run, name, setup, processes.pop(), trouble)
+            for name in self._names(share)
+        ]
 
     def _await_end(self, welcome: Welcome) -> Orders:
         report = Report(welcome.run, self._name, [])
@@ -88,10 +99,10 @@ class Puller:
         return Orders("replaced")
 
 
-def _run_slots(slots: list[Slot]) -> Orders:
+def _run_slots(slots: Sequence[Slot | Hireling]) -> Orders:
     endings: queue.SimpleQueue[Orders | Exception | None] = queue.SimpleQueue()
 
-    def work(slot: Slot) -> None:
+    def work(slot: Slot | Hireling) -> None:
         try:
             endings.put(slot.work())
         except Exception as error:
@@ -101,7 +112,9 @@ def _run_slots(slots: list[Slot]) -> Orders:
     try:
         for thread in threads.values():
             thread.start()
-        ending = endings.get()
+        for _ in slots:
+            if not isinstance(ending := endings.get(), Orders) or ending.state != "released":
+                break
     finally:
         busy = [threads[slot] for slot in slots if slot.busy]
         for slot in slots:

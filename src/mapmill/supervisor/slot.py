@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from msgspec.structs import replace
 
 from mapmill.spec.errors import JobFailed, StorageError
-from mapmill.spec.events import Event, Failed, HandedBack, Lost, Progressed
+from mapmill.spec.events import BlockCut, Event, Failed, HandedBack, Lost, Progressed
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.pull import Orders, Report
@@ -24,10 +24,19 @@ from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
 
 class Slot:
     def __init__(
-        self, link: Link, run: str, name: str, setup: WorkerSetup, process: WorkerProcess
+        self,
+        link: Link,
+        run: str,
+        name: str,
+        setup: WorkerSetup,
+        process: WorkerProcess,
+        trouble: Failure | None = None,
     ) -> None:
+        """With `trouble` the job could not be fetched, and each of its tasks fails with that."""
         self._link, self._run, self._name, self._setup = link, run, name, setup
-        self._process = process
+        self._process, self._trouble = process, trouble
+        # It is a server's: it stays when it cannot load a job, and keeps users' logs to itself.
+        self.stays = False
         self._leaving = threading.Event()
         self._unfit: Failure | None = None
 
@@ -46,7 +55,9 @@ class Slot:
             if not self._have_process():
                 return None
             orders, events = self._insist(events, claim=True), []
-            if orders.task and not self._leaving.is_set():
+            if orders.task and self._trouble:
+                events = [Failed(orders.task.attempt, self._trouble)]
+            elif orders.task and not self._leaving.is_set():
                 orders, events = self._supervise(orders)
             if orders.state != "running":
                 return orders
@@ -59,20 +70,24 @@ class Slot:
         self._leaving.set()
         self._process.kill()
 
+    def close(self) -> None:
+        self.leave()
+        self._process.wait()
+
     def _insist(self, events: list[Event], claim: bool) -> Orders:
         return self._link.insist(
             lambda: self._link.report(Report(self._run, self._name, events, claim))
         )
 
     def _poll(self, timeout_s: float = POLL_S) -> list[Event]:
-        return self._process.events(bool(wait([self._process.connection], timeout_s)))
+        return self._process.events(bool(wait(self._process.ends, timeout_s)))
 
     def _have_process(self) -> bool:
         for _ in range(FALSE_STARTS + 1):
             if self._leaving.is_set():
                 return False
             if self._process.dead:
-                self._process = WorkerProcess()
+                self._process = WorkerProcess(captured=True)
             self._poll(0)
             while not self._process.ready and not self._process.dead:
                 self._poll()
@@ -88,6 +103,7 @@ class Slot:
         if self._process.dead and not self._have_process():
             return orders, []
         process, unsent = self._process, list[Event]()
+        process.echoes = not self.stays
         process.start(self._setup, task, orders.ticket)
         beat, due_s = Progressed(task.attempt, 0), time.monotonic() + orders.beat_s
         while True:
@@ -98,7 +114,7 @@ class Slot:
                     unsent.append(self._as_reported(event, task))
             if process.dead or not process.attempt:
                 return orders, unsent
-            if unsent or time.monotonic() >= due_s:
+            if any(isinstance(each, BlockCut) for each in unsent) or time.monotonic() >= due_s:
                 with suppress(Transient):
                     orders = self._link.report(Report(self._run, self._name, [*unsent, beat]))
                     unsent = []
@@ -117,7 +133,7 @@ class Slot:
         message, traceback = (text.replace(f"{self._setup.scratch}/code/", "") for text in texts)
         failure = replace(event.failure, message=message, traceback=traceback)
         # Another worker has loaded the job, so it is this machine that lacks something.
-        if failure.unloaded and not isinstance(task.work, Describe):
+        if failure.unloaded and not self.stays and not isinstance(task.work, Describe):
             self._unfit = failure
             return HandedBack(event.attempt)
         return Failed(event.attempt, failure)

@@ -1,0 +1,151 @@
+"""`mr submit`, `mr jobs`, `mr status`, `mr logs` and `mr cancel`."""
+
+import tempfile
+import time
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mapmill.cli.job_options import JobCall, job_options
+from mapmill.cli.output import json_option, moment, say, show, show_json, show_table, watching
+from mapmill.spec.errors import JobFailed, StorageError, UsageError
+from mapmill.spec.failure import Failure, printable
+
+if TYPE_CHECKING:
+    from mapmill.spec.api import Job, JobBrief
+
+_STATES = ("initializing", "queued", "running", "succeeded", "failed", "cancelled")
+
+
+def recent_jobs(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    from mapmill.client.server import Client
+
+    with suppress(StorageError, UsageError):
+        return [job.id for job in islice(Client().jobs(), 100) if job.id.startswith(begun)]
+    return []
+
+
+def _bare(context: click.Context, parameter: click.Parameter, id: str | None) -> str | None:
+    return id and id.removeprefix("job:")
+
+
+_job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, callback=_bare)
+
+
+@click.command(short_help="Upload a job and its input, and start it on the server.")
+@job_options
+@click.option("--name", metavar="TEXT", help="For lists. Default: the job's file name.")
+@click.option("--key", metavar="TEXT", help="Submitting again with this key gives the same job.")
+def submit(name: str | None, key: str | None, **given: Any) -> None:
+    """Start JOB on the server, and print its ID. An INPUT may also be file:ID or job:ID."""
+    from mapmill.client.server import Client
+    from mapmill.client.submitting import Submission
+    from mapmill.spec.addresses import checked_token
+
+    call, key = JobCall(output="results", **given), checked_token(key or "", "--key")
+    submission = Submission(call.code, call.inputs, call.options)
+    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
+        job = submission.submit(Client(), scratch, watch, False, name, key)
+    show_json(job) if call.as_json else show(job.id)
+
+
+def _took(job: "JobBrief") -> str:
+    return f"{(job.ended_s or time.time()) - job.started_s:,.1f} s" if job.started_s else ""
+
+
+@click.command(short_help="List your jobs on the server.")
+@click.option("--state", type=click.Choice(_STATES), help="Only those in this state.")
+@click.option("--all", "everyone", is_flag=True, help="Every user's, for admins.")
+@click.option(
+    "-n", "--limit", type=click.IntRange(1, 10**9), default=20, metavar="N", help="Default: 20."
+)
+@json_option
+def jobs(state: Any, everyone: bool, limit: int, as_json: bool) -> None:
+    """List your jobs on the server, newest first."""
+    from mapmill.client.server import Client
+
+    found = list(islice(Client().jobs(state, everyone), limit))
+    if as_json:
+        show_json(found)
+        return
+    show_table(
+        ("ID", "STATE", "SUBMITTED", "TOOK", *["OWNER"] * everyone, "NAME"),
+        (
+            (j.id, j.state, moment(j.created_s), _took(j), *[j.owner_name] * everyone, j.name)
+            for j in found
+        ),
+    )
+
+
+def _describe(job: "Job") -> None:
+    from mapmill.cli.summary import as_text
+
+    show(printable(f"{job.id} {job.name}: {'; '.join(filter(None, [job.state, job.activity]))}"))
+    for at in (stage.progress for stage in job.stages[-20:]):
+        show(printable(f"  {at.label}: {at.done_tasks:,} of {at.total_tasks:,} tasks"))
+    if job.summary:
+        show(as_text(job.summary))
+    if job.error:
+        show(job.error.failure().render())
+
+
+@click.command(short_help="Show how far a server's job is.")
+@_job_id
+@click.option("--watch", is_flag=True, help="Follow it to its end. Exit with 1 unless it succeeds.")
+@click.option("--attempts", is_flag=True, help="List its attempts instead.")
+@json_option
+def status(id: str, watch: bool, attempts: bool, as_json: bool) -> None:
+    """Show a job's state and progress, and at the end its counters or why it failed."""
+    from mapmill.client.delivery import follow
+    from mapmill.client.server import Client
+
+    client = Client()
+    with watching() as display:
+        job = follow(client, id, display) if watch else client.job(id)
+    if as_json:
+        show_json(list(client.attempts(id)) if attempts else job)
+    elif attempts:
+        show_table(
+            ("ATTEMPT", "STAGE", "TASK", "STATE", "WORKER", "WHY"),
+            (
+                (a.name, str(a.stage), a.task, a.state + " backup" * a.backup, a.worker, a.message)
+                for a in client.attempts(id)
+            ),
+        )
+    else:
+        _describe(job)
+    if watch and job.state != "succeeded":
+        raise JobFailed(Failure(f"job {id} {'was cancelled' if not job.error else 'failed'}"))
+
+
+@click.command(short_help="Show what a server's job has printed.")
+@_job_id
+@click.option("--attempt", metavar="NAME", help="Only this one's.")
+@json_option
+def logs(id: str, attempt: str | None, as_json: bool) -> None:
+    """Show what each attempt of a job has printed so far."""
+    from mapmill.client.server import Client
+
+    found = Client().logs(id, attempt)
+    if as_json:
+        show_json(list(found))
+        return
+    log = None
+    for log in found:
+        show(f"--- stage {log.stage}, task {log.task}, attempt {log.attempt}: {log.state}")
+        show(log.text.removesuffix("\n"))
+    if log is None:
+        say("It has printed nothing.")
+
+
+@click.command(short_help="Stop a server's job.")
+@_job_id
+@json_option
+def cancel(id: str, as_json: bool) -> None:
+    """Stop a job, and free its work files."""
+    from mapmill.client.server import Client
+
+    job = Client().cancel(id)
+    show_json(job) if as_json else say(f"Cancelled {id}.")

@@ -1,0 +1,87 @@
+"""`mr server`."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mapmill.cli.job_options import Command, size_option
+from mapmill.spec.addresses import DEFAULT_SERVER, address, read_token
+from mapmill.spec.errors import needing
+from mapmill.spec.formats import MAX_WORKERS
+
+
+def _variable(flag: str) -> str:
+    return f"MAPMILL{flag[1:].upper().replace('-', '_')}"
+
+
+def _setting(
+    flag: str, metavar: str | None, help: str, **more: Any
+) -> Callable[[Command], Command]:
+    more["show_default"] = bool(more.get("default"))
+    return click.option(flag, metavar=metavar, help=help, envvar=_variable(flag), **more)
+
+
+def _size(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], Command]:
+    return size_option(flag, name, help, envvar=_variable(flag), **more)
+
+
+@click.command(short_help="Run a server that keeps files and runs jobs.")
+@_setting("--listen", "HOST:PORT", "For clients.", default=DEFAULT_SERVER)
+@_setting("--data", "DIR", "For the database, files and token. Default: in your data folder.")
+@_setting("--database-url", "URL", "PostgreSQL instead of SQLite.")
+@_setting("--storage", "S3_URL", "A folder on S3 instead of the data folder.")
+@_setting("--public-url", "URL", "How clients reach the server, if through a proxy.")
+@_setting("--tls-cert", "PEM", "Serve HTTPS with this certificate.")
+@_setting("--tls-key", "PEM", "Its private key, unless that is in the same file.")
+@_setting("--oidc-issuer", "URL", "Let this provider's users in, instead of one with a token.")
+@_setting("--oidc-audience", "NAME", "What tokens must be for.", default="mapmill")
+@_setting("--oidc-client-id", "NAME", "The client that `mr login` uses.", default="mapmill-cli")
+@_setting("--oidc-scope", "WORDS", "What a login asks for.", default="openid profile")
+@_setting("--oidc-roles-claim", "PATH", "Where roles are.", default="realm_access.roles")
+@_setting("--oidc-admin-role", "NAME", "The role of admins.", default="mapmill-admin")
+@_setting("--trust-users", None, "Let several users' jobs share workers.", is_flag=True)
+@_setting(
+    "--workers",
+    "N",
+    "Tasks at once on this machine. Default: one for each core.",
+    type=click.IntRange(0, MAX_WORKERS),
+)
+@_size("--memory", "memory_bytes", "Limit for those workers. Default: half of the memory.")
+@_setting("--worker-listen", "HOST:PORT", "For workers on other machines.")
+@_setting("--max-running-jobs", "N", "For each user.", default=4, type=click.IntRange(1))
+@_size("--max-stored", "stored_bytes", "For each user. Default: 100GB.", default="100GB")
+@_setting("--max-requests", "N", "For each user, a second.", default=200, type=click.IntRange(1))
+def server(**given: Any) -> None:
+    """Serve the API, keep users' files, and run their jobs.
+
+    Each option can also be given in the environment: --database-url as MAPMILL_DATABASE_URL.
+    """
+    from platformdirs import user_data_path
+
+    from mapmill.server.settings import OidcSettings, Quota, Settings
+
+    oidc = {name[5:]: value for name, value in given.items() if name.startswith("oidc_")}
+    for_workers = given["worker_listen"]
+    settings = Settings(
+        data=Path(given["data"] or user_data_path("mapmill") / "server").expanduser().resolve(),
+        listen=address(given["listen"], "--listen"),
+        worker_listen=for_workers and address(for_workers, "--worker-listen"),
+        tls=(given["tls_cert"], given["tls_key"]),
+        public_url=given["public_url"],
+        database_url=given["database_url"],
+        storage=given["storage"],
+        oidc=OidcSettings(**oidc) if oidc["issuer"] else None,
+        quota=Quota(given["max_running_jobs"], given["stored_bytes"], given["max_requests"]),
+        workers=given["workers"],
+        memory_bytes=given["memory_bytes"],
+        trust_users=given["trust_users"],
+        token=read_token(),
+        worker_token=read_token("MAPMILL_WORKER_TOKEN"),
+    )
+    with needing("server", "mr server"):
+        from mapmill.server.main import Server
+    with suppress(KeyboardInterrupt):
+        Server(settings).run()

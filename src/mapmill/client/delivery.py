@@ -1,0 +1,166 @@
+"""Follow a server's job, and put its results where a local run would have put them."""
+
+import posixpath
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+from mapmill.client.server import Client
+from mapmill.client.submitting import Submission
+from mapmill.runner.inputs import Listing
+from mapmill.runner.journal import Journal
+from mapmill.runner.loop import Watcher
+from mapmill.runner.options import Options
+from mapmill.runner.parts import Output
+from mapmill.runner.run import find_site
+from mapmill.runner.site import Site
+from mapmill.spec import api
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import JobFailed, StorageError, UsageError
+from mapmill.spec.failure import Failure
+from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.manifest import FORMAT_VERSION, Manifest, Part, is_part_name
+from mapmill.spec.summary import DOWNLOADING, Progress, Summary
+from mapmill.spec.units import MB
+from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.signed import read_url
+
+_AT_ONCE, _REQUEST_BYTES = 4, 8 * MB
+
+
+def follow(client: Client, job: str, watch: Watcher | None) -> api.Job:
+    """Until it has ended."""
+    shown = -1
+
+    def show(found: api.Job) -> None:
+        nonlocal shown
+        for stage in found.stages:
+            if watch and stage.progress.stage >= shown:
+                watch.update(stage.progress)
+                shown = stage.progress.stage
+
+    return client.wait(job, show)
+
+
+def summary_of(job: api.Job) -> Summary:
+    """Raises unless the job has succeeded."""
+    if job.summary:
+        return job.summary
+    if job.state in api.UNFINISHED:
+        raise UsageError(f"job {job.id} has not ended: `mr status {job.id} --watch` waits for it")
+    if job.error and job.error.wrong_call:
+        raise UsageError(job.error.message)
+    failed = JobFailed(job.error.failure() if job.error else Failure("the job was cancelled"))
+    failed.add_note(f"What the job printed: mr logs {job.id}")
+    raise failed
+
+
+@contextmanager
+def _opened(options: Options, listing: Listing, store: Anywhere) -> Iterator[Site]:
+    site = find_site(options, listing, store)
+    site.check()
+    site.open()
+    try:
+        site.clear()
+        yield site
+    finally:
+        site.close(keep=False, in_a_hurry=False)
+
+
+def _fetch(store: Anywhere, location: str, files: Sequence[api.ResultFile]) -> Blob:
+    upload = store.create(location, durable=True)
+    try:
+        for file in files:
+            for start in range(0, file.size, _REQUEST_BYTES):
+                end = min(start + _REQUEST_BYTES, file.size)
+                upload.write(read_url(file.url, Blob(file.name, file.size), start, end))
+        upload.commit()
+    finally:
+        upload.discard()
+    return Blob(location, sum(file.size for file in files))
+
+
+def _downloaded(
+    client: Client, job: api.Job, site: Site, single: bool, watch: Watcher | None
+) -> Output:
+    summary, fetch = summary_of(job), partial(_fetch, Anywhere())
+    files, blobs = list[api.ResultFile](), list[Blob]()
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        for page in client.results(job.id):
+            wanted = [] if single else [[file] for file in page.items if not file.rejected]
+            places = [f"{site.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
+            files += page.items
+            for blob in pool.map(fetch, places, wanted):
+                blobs.append(blob)
+                if watch:
+                    sizes = sum(each.size for each in blobs), summary.output_bytes
+                    watch.update(
+                        Progress(DOWNLOADING, "download", *sizes, len(blobs), summary.output_parts)
+                    )
+    parts = [file for file in files if not file.rejected]
+    if not all(is_part_name(part.name) for part in parts):
+        raise StorageError("the server lists a result whose name is not a part's")
+    if single:
+        blobs = [fetch(posixpath.join(site.work_folder, "whole"), parts)]
+    rejected = [file for file in files if file.rejected]
+    manifest = Manifest(
+        page.mapmill,
+        FORMAT_VERSION,
+        page.output_format,
+        page.compression,
+        tuple(Part(part.name, part.size, part.pairs) for part in parts),
+        summary.counters,
+        summary.rejected,
+    )
+    lists = [fetch(f"{site.work_folder}/rejected", rejected)] if rejected else []
+    return Output(manifest, blobs, lists)
+
+
+def _publish(
+    client: Client, job: api.Job, site: Site, options: Options, watch: Watcher | None
+) -> tuple[Summary, Manifest]:
+    try:
+        output = _downloaded(client, job, site, options.single, watch)
+    finally:
+        if watch:
+            watch.close()
+    site.publish(output, Journal(site))
+    rejected_file = site.rejected_path() if output.rejected else None
+    summary = replace(summary_of(job), output=options.output, rejected_file=rejected_file)
+    return summary, output.manifest
+
+
+def deliver(client: Client, job: api.Job, options: Options, watch: Watcher | None) -> Summary:
+    store = Anywhere()
+    with _opened(options, Listing([], store), store) as site:
+        return _publish(client, job, site, options, watch)[0]
+
+
+def run_on_server(
+    code: JobCode, inputs: Sequence[str | InputFile], options: Options, watch: Watcher | None
+) -> tuple[Summary, Manifest]:
+    started_s, client, submission = time.monotonic(), Client(), Submission(code, inputs, options)
+    job: api.Job | None = None
+    with _opened(options, submission.listing, submission.store) as site:
+        try:
+            job = submission.submit(client, site.scratch, watch, options.single)
+            job = follow(client, job.id, watch)
+            summary, manifest = _publish(client, job, site, options, watch)
+        except KeyboardInterrupt:
+            if job:
+                with suppress(StorageError, UsageError):
+                    Client().cancel(job.id)
+            raise
+        except StorageError as error:
+            failed = JobFailed(Failure(str(error)))
+            if job:
+                failed.add_note(f"The job stays on the server: see mr status {job.id}")
+            raise failed from None
+        finally:
+            if watch:
+                watch.close()
+    notes = [*summary.notes, f"its results also stay on the server, until `mr delete {job.id}`"]
+    return replace(summary, seconds=round(time.monotonic() - started_s, 3), notes=notes), manifest

@@ -1,0 +1,161 @@
+"""A typed client for a server's API."""
+
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+from urllib3 import BaseHTTPResponse
+
+from mapmill.client.credentials import Credentials, server_url
+from mapmill.spec import api, wire
+from mapmill.spec.api import ABOUT_PATH, ID_PATTERN, MAX_PAGE, PREFIX, UNFINISHED, Page
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.summary import AttemptRecord
+from mapmill.storage.http import PATIENCE_S, persist, send
+
+T = TypeVar("T")
+# A wrong address should be told at once, not after the patience that an outage deserves.
+_FIRST_CONTACT_S = 2
+_QUICKEST_POLL_S, _SLOWEST_POLL_S = 0.03, 0.5
+
+
+class ServerRefused(UsageError):
+    def __init__(self, status: int, problem: api.Problem) -> None:
+        super().__init__(problem.message)
+        self.status, self.code = status, problem.code
+
+
+def _path(kind: str, id: str) -> str:
+    if not re.fullmatch(ID_PATTERN, id):
+        raise UsageError(f"{id} is not an ID, which has 12 hexadecimal digits")
+    return f"/{kind}/{id}"
+
+
+class Client:
+    """Without arguments it uses the server and the login that the `mr` command would.
+
+    Raises UsageError for what the server refuses. It waits out an outage of two minutes.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        self.url = server_url(url)
+        self._credentials = Credentials(self.url, token)
+        self._patience_s: float = _FIRST_CONTACT_S
+
+    def _send(
+        self, method: str, path: str, body: object, headers: dict[str, str]
+    ) -> BaseHTTPResponse:
+        data = None if body is None else wire.encode(body)
+
+        def request() -> BaseHTTPResponse:
+            own = {"Content-Type": "application/json"}
+            if path.startswith(PREFIX):
+                own["Authorization"] = f"Bearer {self._credentials.token()}"
+            return send(method, self.url + path, data, headers | own)
+
+        response = persist("reach the server", request, self._patience_s)
+        if response.status == 401 and self._credentials.renew():
+            response = persist("reach the server", request, self._patience_s)
+        self._patience_s = PATIENCE_S
+        return response
+
+    def _decoded(self, response: BaseHTTPResponse, kind: Any) -> Any:
+        try:
+            if response.status < 300:
+                return wire.decode(response.data or b"null", kind)
+            problem = wire.decode(response.data, api.Refusal).error
+        except ValueError:
+            raise StorageError(
+                f"{self.url} is not a Mapmill server: it answers {response.status}"
+            ) from None
+        if response.status == 401:
+            advice = "check MAPMILL_TOKEN, or run `mr login`"
+            problem = api.Problem(problem.code, f"{self.url}: {problem.message}; {advice}")
+        raise ServerRefused(response.status, problem)
+
+    def _call(self, method: str, path: str, kind: Any, body: object = None, **headers: str) -> Any:
+        return self._decoded(self._send(method, PREFIX + path, body, headers), kind)
+
+    def _pages(self, path: str, kind: Any, limit: int = MAX_PAGE, **query: object) -> Iterator[Any]:
+        query = {name: value for name, value in query.items() if value} | {"limit": limit}
+        while True:
+            yield (page := self._call("GET", f"{path}?{urlencode(query, errors='replace')}", kind))
+            if page.next is None:
+                return
+            query["cursor"] = page.next
+
+    def _items(
+        self, path: str, kind: type[T], limit: int = MAX_PAGE, **query: object
+    ) -> Iterator[T]:
+        for page in self._pages(path, Page[kind], limit, **query):  # type: ignore[valid-type]
+            yield from page.items
+
+    def _get(self, path: str, kind: type[T]) -> T:
+        return self._call("GET", path, kind)  # type: ignore[no-any-return]
+
+    def about(self) -> api.About:
+        return self._decoded(self._send("GET", ABOUT_PATH, None, {}), api.About)  # type: ignore[no-any-return]
+
+    def account(self) -> api.Account:
+        return self._get("/me", api.Account)
+
+    def begin_uploads(self, files: Sequence[api.NewFile]) -> list[api.Upload]:
+        return list(self._call("POST", "/uploads", list[api.Upload], api.NewFiles(list(files))))
+
+    def complete_uploads(self, ids: Sequence[str]) -> list[api.File]:
+        body = api.FileIds(list(map(api.FileId, ids)))
+        return list(self._call("POST", "/uploads/complete", list[api.File], body))
+
+    def files(self) -> Iterator[api.File]:
+        return self._items("/files", api.File)
+
+    def download(self, file: str) -> api.Download:
+        return self._get(f"{_path('files', file)}/download", api.Download)
+
+    def delete_file(self, file: str) -> None:
+        self._call("DELETE", _path("files", file), None)
+
+    def submit(self, job: api.NewJob, key: str | None = None) -> api.Job:
+        """A second call with the same key gives the first one's job."""
+        headers = {"Idempotency-Key": key or secrets.token_hex(16)}
+        return self._call("POST", "/jobs", api.Job, job, **headers)  # type: ignore[no-any-return]
+
+    def jobs(
+        self, state: api.JobState | None = None, everyone: bool = False
+    ) -> Iterator[api.JobBrief]:
+        return self._items("/jobs", api.JobBrief, 100, state=state, everyone=everyone)
+
+    def job(self, job: str) -> api.Job:
+        return self._get(_path("jobs", job), api.Job)
+
+    def wait(self, job: str, watch: Callable[[api.Job], None] = lambda _: None) -> api.Job:
+        """Until the job has ended, in whatever state."""
+        started_s = time.monotonic()
+        while True:
+            watch(found := self.job(job))
+            if found.state not in UNFINISHED:
+                return found
+            pause_s = (time.monotonic() - started_s) / 20
+            time.sleep(min(max(pause_s, _QUICKEST_POLL_S), _SLOWEST_POLL_S))
+
+    def tasks(self, job: str) -> Iterator[api.Task]:
+        return self._items(f"{_path('jobs', job)}/tasks", api.Task)
+
+    def attempts(self, job: str) -> Iterator[AttemptRecord]:
+        return self._items(f"{_path('jobs', job)}/attempts", AttemptRecord)
+
+    def logs(self, job: str, attempt: str | None = None) -> Iterator[api.Log]:
+        return self._items(f"{_path('jobs', job)}/logs", api.Log, 100, attempt=attempt)
+
+    def results(self, job: str) -> Iterator[api.Results]:
+        """Page by page, each signed only when it is asked for."""
+        return self._pages(f"{_path('jobs', job)}/results", api.Results, 100)
+
+    def cancel(self, job: str) -> api.Job:
+        return self._call("POST", f"{_path('jobs', job)}/cancel", api.Job)  # type: ignore[no-any-return]
+
+    def delete_job(self, job: str) -> None:
+        self._call("DELETE", _path("jobs", job), None)

@@ -1,0 +1,1 @@
+"""Users, files, jobs and the API. It never imports, unpacks or unpickles a job."""

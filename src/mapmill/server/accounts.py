@@ -1,0 +1,141 @@
+"""Who is calling, and how much they may have."""
+
+import hmac
+import secrets
+import threading
+import time
+from dataclasses import dataclass
+from math import inf
+
+from sqlalchemy import ColumnElement, Connection, func, insert, select, update
+
+from mapmill.server.database import Database
+from mapmill.server.errors import Refused, over_limit, unauthorized
+from mapmill.server.oidc import Provider
+from mapmill.server.schema import files, jobs, users
+from mapmill.server.settings import Quota
+from mapmill.spec.api import UNFINISHED, Account, Page
+from mapmill.spec.failure import printable, shorten
+from mapmill.spec.units import format_size
+
+_REMEMBERED_TOKENS, _REMEMBERED_S = 10_000, 30
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+@dataclass(frozen=True)
+class Caller:
+    id: str
+    name: str
+    admin: bool
+
+
+def _stored_bytes(owner: ColumnElement[str] | str) -> ColumnElement[int]:
+    uploaded = select(func.coalesce(func.sum(files.c.size), 0)).where(files.c.owner == owner)
+    made = select(func.coalesce(func.sum(jobs.c.result_bytes), 0)).where(jobs.c.owner == owner)
+    return uploaded.scalar_subquery() + made.scalar_subquery()
+
+
+def hold_user(connection: Connection, owner: str) -> None:
+    """One user's writes take turns, so that limits and references are judged on what is there."""
+    connection.execute(
+        select(users.c.id).where(users.c.id == owner).with_for_update(key_share=True)
+    )
+
+
+def require_room(connection: Connection, owner: str, size: int, quota: Quota, what: str) -> None:
+    stored = int(connection.scalar(select(_stored_bytes(owner))) or 0)
+    if size and stored + size > quota.stored_bytes:
+        raise over_limit(
+            f"{what} of {format_size(size)} would take you past your limit of "
+            f"{format_size(quota.stored_bytes)}, of which you use {format_size(stored)}: "
+            "free some with `mr delete`"
+        )
+
+
+class Accounts:
+    def __init__(self, database: Database, quota: Quota, authority: Provider | str) -> None:
+        """The authority is an OIDC provider, or the token of the one user."""
+        self._database, self._quota, self.authority = database, quota, authority
+        self._known: dict[str, tuple[Caller, float]] = {}
+        self._lock = threading.Lock()
+
+    def remembered(self, token: str) -> Caller | None:
+        """Never waits."""
+        caller, until_s = self._known.get(token, (None, 0))
+        return caller if time.time() < until_s else None
+
+    def identify(self, token: str) -> Caller:
+        if not token:
+            raise unauthorized("this needs a bearer token")
+        if isinstance(self.authority, str):
+            if not hmac.compare_digest(token.encode(errors="replace"), self.authority.encode()):
+                raise unauthorized("the token is wrong")
+            caller, until_s = self._enrol("", "owner", "owner", True), inf
+        else:
+            claims = self.authority.claims(token)
+            name = claims.get("preferred_username") or claims.get("email") or claims["sub"]
+            admin = self.authority.is_admin(claims)
+            caller = self._enrol(claims["iss"], claims["sub"], str(name), admin)
+            until_s = min(float(claims["exp"]), time.time() + _REMEMBERED_S)
+        if len(self._known) >= _REMEMBERED_TOKENS:
+            self._known = {}
+        self._known[token] = caller, until_s
+        return caller
+
+    def _enrol(self, issuer: str, subject: str, name: str, admin: bool) -> Caller:
+        if len(subject) > 255 or not subject.isprintable():
+            raise unauthorized("the token's subject is not usable")
+        name = printable(shorten(name, 100))
+        query = select(users).where(users.c.issuer == issuer, users.c.subject == subject)
+        with self._database.read() as connection:
+            row = connection.execute(query).first()
+        if row and row.name == name:
+            return Caller(row.id, name, admin)
+        with self._lock, self._database.write() as connection:
+            if row := connection.execute(query).first():
+                connection.execute(update(users).where(users.c.id == row.id).values(name=name))
+                return Caller(row.id, name, admin)
+            user = {"id": new_id(), "issuer": issuer, "subject": subject, "name": name}
+            connection.execute(insert(users).values(user))
+        return Caller(user["id"], name, admin)
+
+    def _accounts(
+        self, caller: Caller, *where: ColumnElement[bool], skip: int, limit: int
+    ) -> list[Account]:
+        unfinished = select(func.count()).where(
+            jobs.c.owner == users.c.id, jobs.c.state.in_(UNFINISHED)
+        )
+        query = select(
+            users.c.id, users.c.name, _stored_bytes(users.c.id), unfinished.scalar_subquery()
+        )
+        query = query.where(*where).order_by(users.c.name, users.c.id).offset(skip).limit(limit)
+        quota = self._quota
+        with self._database.read() as connection:
+            return [
+                Account(
+                    id,
+                    name,
+                    caller.admin and id == caller.id,
+                    int(stored),
+                    quota.stored_bytes,
+                    count,
+                    quota.running_jobs,
+                )
+                for id, name, stored, count in connection.execute(query)
+            ]
+
+    def own(self, caller: Caller) -> Account:
+        return self._accounts(caller, users.c.id == caller.id, skip=0, limit=1)[0]
+
+    def all(self, caller: Caller, cursor: int | None, limit: int) -> Page[Account]:
+        require_admin(caller)
+        found = self._accounts(caller, skip=cursor or 0, limit=limit + 1)
+        return Page(found[:limit], (cursor or 0) + limit if found[limit:] else None)
+
+
+def require_admin(caller: Caller) -> None:
+    if not caller.admin:
+        raise Refused(403, "forbidden", "this is for admins")

@@ -1,0 +1,78 @@
+"""The public ASGI app, with the routes that need no token."""
+
+from contextlib import suppress
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from mapmill.server.api import routes, signed
+from mapmill.server.api.gate import Gate, Throttle, answer, refusal, service_of
+from mapmill.server.database import AWAY
+from mapmill.server.errors import Refused
+from mapmill.server.settings import Settings
+from mapmill.server.telemetry import Metrics
+from mapmill.spec.api import ABOUT_PATH, About, Provider
+from mapmill.spec.pull import PYTHON
+from mapmill.spec.version import VERSION
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return refusal(error)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The gate checks tokens before a body is read, so no route declares that it needs one."""
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return {**document, "security": [{"token": []}]}
+
+
+def make_app(settings: Settings, metrics: Metrics) -> FastAPI:
+    app = _App(
+        title="Mapmill",
+        version=VERSION,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
+    )
+    app.state.public_url = settings.public_url
+    app.add_middleware(Gate, Throttle(settings.quota.requests_per_s), metrics)
+    app.include_router(routes.router)
+    app.include_router(signed.router)
+    oidc = settings.oidc
+    provider = Provider(oidc.issuer, oidc.client_id, oidc.scope) if oidc else None
+    about = About(VERSION, PYTHON, provider)
+
+    @app.get(ABOUT_PATH, include_in_schema=False)
+    async def describe() -> Response:
+        return answer(about)
+
+    @app.get("/healthz", include_in_schema=False)
+    async def health() -> Response:
+        return answer({"status": "alive"})
+
+    @app.get("/readyz", include_in_schema=False)
+    def readiness(request: Request) -> Response:
+        service = service_of(request.scope)
+        with service.database.read() as connection:
+            service.database.require_lead(connection)
+        service.vault.check()
+        return answer({"status": "ready"})
+
+    @app.get("/metrics", include_in_schema=False)
+    def measurements(request: Request) -> Response:
+        with suppress(Refused, *AWAY):
+            service = service_of(request.scope)
+            serving = [job is not None for job in service.slots().values()]
+            metrics.slots.labels("serving").set(sum(serving))
+            metrics.slots.labels("free").set(len(serving) - sum(serving))
+            for state, count in service.unfinished().items():
+                metrics.jobs.labels(state).set(count)
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app

@@ -1,0 +1,175 @@
+"""Users' files: uploads in parts that go straight to storage, lists and deletion."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from math import ceil
+from typing import Any
+
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from mapmill.server.accounts import Caller, hold_user, new_id, require_room
+from mapmill.server.database import Database
+from mapmill.server.errors import conflict, not_found, over_limit
+from mapmill.server.paging import page
+from mapmill.server.schema import files, litter, needs
+from mapmill.server.settings import Quota
+from mapmill.server.vault import Vault, file_location
+from mapmill.spec import wire
+from mapmill.spec.api import Download, File, NewFile, Page, Part, Upload
+from mapmill.spec.formats import MAX_CODE_BYTES
+from mapmill.spec.units import MB, format_size
+
+# S3 takes 10,000 parts.
+_PART_BYTES, _MAX_PARTS = 16 * MB, 10_000
+_URLS_AT_ONCE = 16
+# SQLite and PostgreSQL both limit a statement's parameters.
+_IDS_AT_ONCE = 5_000
+
+
+def _file(row: Any) -> File:
+    return File(row.id, row.name, row.kind, row.size, row.ready, row.created_s)
+
+
+def location_of(row: Any) -> str:
+    return file_location(row.owner, row.kind, row.id)
+
+
+def _spans(size: int) -> dict[int, range]:
+    """By part number. An empty file has one empty part."""
+    step = max(_PART_BYTES, ceil(size / _MAX_PARTS))
+    starts = range(0, size or 1, step)
+    return {number: range(at, min(at + step, size)) for number, at in enumerate(starts, 1)}
+
+
+def owned(connection: Connection, owner: str, ids: Iterable[str]) -> dict[str, Any]:
+    """The rows of these files, all of which must be the owner's."""
+    wanted, rows = list(dict.fromkeys(ids)), dict[str, Any]()
+    for at in range(0, len(wanted), _IDS_AT_ONCE):
+        query = select(files).where(files.c.id.in_(wanted[at : at + _IDS_AT_ONCE]))
+        rows |= {row.id: row for row in connection.execute(query) if row.owner == owner}
+    for id in wanted:
+        if id not in rows:
+            raise not_found(f"file: {id}")
+    return rows
+
+
+def require_unneeded(connection: Connection, id: str) -> None:
+    if job := connection.scalar(select(needs.c.job).where(needs.c.id == id).limit(1)):
+        raise conflict(f"job {job} reads it, and has not ended")
+
+
+def discard(connection: Connection, row: Any) -> None:
+    connection.execute(delete(files).where(files.c.id == row.id))
+    connection.execute(insert(litter).values(prefix=location_of(row)))
+
+
+class Files:
+    def __init__(
+        self, database: Database, vault: Vault, quota: Quota, littered: Callable[[], None]
+    ) -> None:
+        self._database, self._vault, self._quota, self._littered = database, vault, quota, littered
+        self._requests = ThreadPoolExecutor(8)
+
+    def begin(self, caller: Caller, wanted: Sequence[NewFile]) -> list[Upload]:
+        """Safe to repeat, which is also how an upload is resumed."""
+        identities = [hashlib.sha256(wire.encode(file)).hexdigest() for file in wanted]
+        query = select(files).where(files.c.owner == caller.id, files.c.identity.in_(identities))
+        with self._database.write() as connection:
+            hold_user(connection, caller.id)
+            known = {row.identity for row in connection.execute(query)}
+            new = {i: file for i, file in zip(identities, wanted, strict=True) if i not in known}
+            if new:
+                self._record(connection, caller, new)
+            rows = connection.execute(query).all()
+        uploads = dict(
+            zip((row.identity for row in rows), self._requests.map(self._upload, rows), strict=True)
+        )
+        return [uploads[identity] for identity in identities]
+
+    def _record(self, connection: Connection, caller: Caller, new: dict[str, NewFile]) -> None:
+        if any(file.kind == "code" and file.size > 2 * MAX_CODE_BYTES for file in new.values()):
+            raise over_limit(f"a job's code may have {format_size(MAX_CODE_BYTES)}")
+        count = connection.scalar(select(func.count()).where(files.c.owner == caller.id)) or 0
+        if count + len(new) > self._quota.files:
+            raise over_limit(f"a user may have {self._quota.files:,} files")
+        size = sum(file.size for file in new.values())
+        require_room(connection, caller.id, size, self._quota, "an upload")
+        common = {"owner": caller.id, "ready": False, "created_s": time.time()}
+        rows = [
+            {"id": new_id(), "identity": identity, "kind": f.kind, "name": f.name, "size": f.size}
+            for identity, f in new.items()
+        ]
+        connection.execute(insert(files), [row | common for row in rows])
+
+    def _upload(self, row: Any) -> Upload:
+        if row.ready:
+            return Upload(_file(row), 0, [])
+        vault, location, upload = self._vault, location_of(row), row.upload
+        received = vault.received(location, upload) if upload else None
+        if received is None:
+            if upload and vault.size(location) == row.size:
+                return Upload(_file(row), 0, [])
+            upload, received = self._note_upload(row, vault.begin(location)), {}
+        missing = {
+            number: span for number, span in _spans(row.size).items() if number not in received
+        }
+        parts = [
+            Part(span.start, len(span), vault.part_url(location, upload, number, span))
+            for number, span in islice(missing.items(), _URLS_AT_ONCE)
+        ]
+        return Upload(_file(row), sum(map(len, missing.values())), parts)
+
+    def _note_upload(self, row: Any, upload: str) -> str:
+        """Of two requests that begin one at once, the first counts for both."""
+        this = files.c.id == row.id
+        with self._database.write() as connection:
+            unchanged = files.c.upload.is_not_distinct_from(row.upload)
+            connection.execute(update(files).where(this, unchanged).values(upload=upload))
+            return connection.scalar(select(files.c.upload).where(this)) or upload
+
+    def complete(self, caller: Caller, ids: Sequence[str]) -> list[File]:
+        with self._database.read() as connection:
+            rows = owned(connection, caller.id, ids)
+        list(self._requests.map(self._finish, [row for row in rows.values() if not row.ready]))
+        with self._database.write() as connection:
+            connection.execute(update(files).where(files.c.id.in_(rows)).values(ready=True))
+            rows = owned(connection, caller.id, ids)
+        return [_file(rows[id]) for id in ids]
+
+    def _finish(self, row: Any) -> None:
+        location, spans = location_of(row), _spans(row.size)
+        received = self._vault.received(location, row.upload) if row.upload else {}
+        if received is not None and received.keys() == spans.keys():
+            self._vault.finish(location, row.upload, [received[number] for number in spans])
+            received = None
+        if received is not None or self._vault.size(location) != row.size:
+            raise conflict(f"parts of file {row.id} have not arrived")
+
+    def all(self, caller: Caller, cursor: int | None, limit: int) -> Page[File]:
+        query = select(files).where(files.c.owner == caller.id)
+        with self._database.read() as connection:
+            return page(connection, query, files.c.seq, cursor, limit, _file, newest_first=True)
+
+    def _row(self, caller: Caller, id: str) -> Any:
+        with self._database.read() as connection:
+            return owned(connection, caller.id, [id])[id]
+
+    def get(self, caller: Caller, id: str) -> File:
+        return _file(self._row(caller, id))
+
+    def download(self, caller: Caller, id: str) -> Download:
+        if not (row := self._row(caller, id)).ready:
+            raise conflict(f"the upload of file {id} is not complete")
+        url = self._vault.download_url(location_of(row), row.name, row.size)
+        return Download(row.name, row.size, url)
+
+    def delete(self, caller: Caller, id: str) -> None:
+        with self._database.write() as connection:
+            hold_user(connection, caller.id)
+            row = owned(connection, caller.id, [id])[id]
+            require_unneeded(connection, id)
+            discard(connection, row)
+        self._littered()

@@ -1,0 +1,128 @@
+"""Put a server together, and run it until it is stopped or deposed."""
+
+import gc
+import logging
+import secrets
+import time
+from contextlib import ExitStack
+from functools import partial
+
+from mapmill.executors.endpoint import Endpoint, token_digest
+from mapmill.executors.listener import Listener
+from mapmill.executors.pool import Pool
+from mapmill.server import janitor
+from mapmill.server.accounts import Accounts
+from mapmill.server.api.app import make_app
+from mapmill.server.chores import Chore
+from mapmill.server.database import Database
+from mapmill.server.dispatch import Dispatcher
+from mapmill.server.errors import Deposed
+from mapmill.server.files import Files
+from mapmill.server.jobs import Jobs
+from mapmill.server.leadership import Leadership
+from mapmill.server.local_workers import LocalWorkers
+from mapmill.server.oidc import Provider
+from mapmill.server.running import Workshop
+from mapmill.server.service import Service
+from mapmill.server.settings import Settings
+from mapmill.server.telemetry import Metrics, log_to_standard_error
+from mapmill.server.vault import BucketVault, FolderVault, Vault
+from mapmill.spec.addresses import is_loopback
+from mapmill.spec.errors import StorageError
+from mapmill.storage.local import naming
+from mapmill.storage.private import announce_local_server, secret_in
+
+_log = logging.getLogger(__name__)
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._metrics = settings, Metrics()
+        self._public = Listener(*settings.listen, *settings.tls)
+        self._for_workers = settings.worker_listen and Listener(
+            *settings.worker_listen, *settings.tls
+        )
+        with naming("write", str(settings.data)):
+            settings.data.mkdir(0o700, parents=True, exist_ok=True)
+        self._database = Database(settings.database_url, settings.data)
+        self._bucket = BucketVault(settings.storage) if settings.storage else None
+        self._endpoint, self._pool = Endpoint(), Pool()
+
+    def run(self) -> None:
+        settings, public = self._settings, self._public
+        log_to_standard_error()
+        app = make_app(settings, self._metrics)
+        public.serve(app)
+        _log.info("listening", extra={"url": public.url})
+        if not public.cert_file and not is_loopback(public.host):
+            _log.warning("without --tls-cert or a proxy, tokens cross the network unencrypted")
+        leadership = Leadership(self._database)
+        leadership.acquire()
+        with ExitStack() as stack:
+            app.state.service = self._lead(stack)
+            self._metrics.leading.set(1)
+            # What has been imported is no garbage, and walking it would stall requests.
+            gc.freeze()
+            _log.info("ready", extra={"url": public.url})
+            try:
+                while True:
+                    time.sleep(1)
+                    leadership.confirm()
+            except Deposed:
+                raise StorageError("another server has taken over the database") from None
+
+    def _authority(self) -> Provider | str:
+        settings = self._settings
+        if settings.oidc:
+            (provider := Provider(settings.oidc)).refresh()
+            return provider
+        if settings.token:
+            return settings.token
+        token = secret_in(path := settings.data / "token")
+        announce_local_server(self._public.url, path)
+        _log.info("the token is in a file", extra={"path": path})
+        return token
+
+    def _lead(self, stack: ExitStack) -> Service:
+        settings, database, quota = self._settings, self._database, self._settings.quota
+        vault: Vault = self._bucket or FolderVault(settings.data / "storage", database.secret)
+        dispatching, sweeping = Chore("dispatch", 5), Chore("sweep", 60)
+
+        def changed() -> None:
+            dispatching.soon()
+            sweeping.soon()
+
+        def ended(state: str) -> None:
+            self._metrics.jobs_ended.labels(state).inc()
+            changed()
+
+        dispatcher = Dispatcher(Workshop(database, vault, quota, self._endpoint, self._pool), ended)
+        # Before workers can ask, so that those of a running job are not turned away.
+        dispatcher.dispatch()
+        dispatching.start(dispatcher.dispatch)
+        sweeping.start(partial(janitor.sweep, database, vault, dispatcher.running))
+        Chore("expire uploads", 3600).start(partial(janitor.expire_uploads, database))
+        self._admit_workers(stack)
+        return Service(
+            database,
+            vault,
+            Accounts(database, quota, self._authority()),
+            Files(database, vault, quota, sweeping.soon),
+            Jobs(database, vault, quota, changed),
+            self._pool.slots,
+        )
+
+    def _admit_workers(self, stack: ExitStack) -> None:
+        settings, endpoint = self._settings, self._endpoint
+        if settings.worker_token:
+            endpoint.pools[token_digest(settings.worker_token)] = self._pool
+        if self._for_workers:
+            self._for_workers.serve(endpoint.app)
+            _log.info("listening for workers", extra={"url": self._for_workers.url})
+        if settings.workers != 0:
+            listener, token = Listener("127.0.0.1", 0), secrets.token_urlsafe()
+            endpoint.pools[token_digest(token)] = self._pool
+            listener.serve(endpoint.app)
+            workers = LocalWorkers(listener.url, token, settings.workers, settings.memory_bytes)
+            stack.callback(workers.stop)
+            Chore("local workers", 1).start(workers.run)

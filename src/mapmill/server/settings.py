@@ -1,0 +1,60 @@
+"""How a server is set up."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mapmill.spec.blob import is_s3
+from mapmill.spec.errors import UsageError
+
+
+@dataclass(frozen=True)
+class OidcSettings:
+    issuer: str
+    audience: str
+    client_id: str
+    scope: str
+    roles_claim: str
+    admin_role: str
+
+
+@dataclass(frozen=True)
+class Quota:
+    """For each user."""
+
+    running_jobs: int
+    stored_bytes: int
+    requests_per_s: int
+    unfinished_jobs = 1000
+    files = 1_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path
+    listen: tuple[str, int]
+    worker_listen: tuple[str, int] | None
+    tls: tuple[str | None, str | None]
+    public_url: str | None
+    database_url: str | None = field(repr=False)
+    storage: str | None
+    oidc: OidcSettings | None
+    quota: Quota
+    # Slots on this machine. None is one for each core.
+    workers: int | None
+    memory_bytes: int | None
+    trust_users: bool
+    token: str | None = field(repr=False)
+    worker_token: str | None = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.storage and not is_s3(self.storage):
+            raise UsageError(f"--storage takes s3://BUCKET/FOLDER, not {self.storage}")
+        if self.oidc and not self.trust_users and (self.workers != 0 or self.worker_token):
+            raise UsageError(
+                "with --oidc-issuer, users' jobs would share worker processes, where one can read "
+                "another's data: pass --trust-users if that is acceptable"
+            )
+        if self.worker_token and not self.worker_listen:
+            raise UsageError("MAPMILL_WORKER_TOKEN needs --worker-listen, where workers reach us")
+        if self.worker_token and self.worker_token == self.token:
+            raise UsageError("MAPMILL_WORKER_TOKEN must differ from MAPMILL_TOKEN")

@@ -1,0 +1,34 @@
+"""Addresses and tokens as people give them."""
+
+import ipaddress
+import os
+import re
+from contextlib import suppress
+
+from mapmill.spec.errors import UsageError
+
+TOKEN_VARIABLE = "MAPMILL_TOKEN"
+DEFAULT_SERVER = "127.0.0.1:8470"
+
+
+def checked_token(token: str, what: str) -> str | None:
+    if not re.fullmatch(r"[!-~]*", token := token.strip()):
+        raise UsageError(f"{what} may hold only printable ASCII, with no spaces")
+    return token or None
+
+
+def read_token(variable: str = TOKEN_VARIABLE) -> str | None:
+    return checked_token(os.environ.get(variable, ""), variable)
+
+
+def address(text: str, option: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[(.+)\]|([^:]*)):(\d{1,5})", text)
+    if not found or int(found[3]) > 65535:
+        raise UsageError(f"{option} takes HOST:PORT, not {text!r}")
+    return found[1] or found[2] or "127.0.0.1", int(found[3])
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

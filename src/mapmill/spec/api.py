@@ -1,0 +1,246 @@
+"""What the server's API takes and gives. The server checks and describes these; clients read them.
+
+Times are seconds since 1970. Fields may be added, and are never renamed or removed.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from mapmill.spec.formats import MAX_REDUCERS
+from mapmill.spec.summary import AttemptState, Fault, StageRecord, Summary
+from mapmill.spec.units import GB, MB
+
+T = TypeVar("T")
+PREFIX = "/api/v1"
+ABOUT_PATH = "/.well-known/mapmill"
+ID_PATTERN = "^[0-9a-f]{12}$"
+MAX_BODY_BYTES = 8 * MB
+MAX_NAME_CHARACTERS = 1024
+MAX_INPUTS = 50_000
+MAX_UPLOADS_AT_ONCE = 100
+MAX_PAGE = 1000
+
+JobState = Literal["initializing", "queued", "running", "succeeded", "failed", "cancelled"]
+UNFINISHED: tuple[JobState, ...] = ("initializing", "queued", "running")
+FileKind = Literal["raw", "code"]
+
+_NAME = {"min_length": 1, "max_length": MAX_NAME_CHARACTERS, "pattern": r"^[^\x00]*$"}
+_ID = {"pattern": ID_PATTERN}
+_WORD = {"max_length": 100, "pattern": "^[ -~]*$"}
+
+
+def _given(rules: dict[str, Any], **default: Any) -> Any:
+    return field(metadata=rules, **default)
+
+
+class _Request:
+    # A misspelt option must not pass for its default.
+    __pydantic_config__: ClassVar[dict[str, str]] = {"extra": "forbid"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The body of every answer with a status of 400 or more."""
+
+    error: Problem
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    # To be passed as `cursor` for the next page.
+    next: int | None
+
+
+@dataclass(frozen=True)
+class Provider:
+    issuer: str
+    client_id: str
+    scope: str
+
+
+@dataclass(frozen=True)
+class About:
+    mapmill: str
+    python: str
+    # None if the server has one user, with a token.
+    oidc: Provider | None
+
+
+@dataclass(frozen=True)
+class Account:
+    id: str
+    name: str
+    admin: bool
+    stored_bytes: int
+    max_stored_bytes: int
+    unfinished_jobs: int
+    max_running_jobs: int
+
+
+@dataclass(frozen=True)
+class NewFile(_Request):
+    name: str = _given(_NAME)
+    size: int = _given({"ge": 0, "le": 5000 * GB})
+    # Any text that changes when the content does. Equal files of one name are stored once.
+    digest: str = _given({**_WORD, "min_length": 1})
+    kind: FileKind = "raw"
+
+
+@dataclass(frozen=True)
+class NewFiles(_Request):
+    files: list[NewFile] = _given({"max_length": MAX_UPLOADS_AT_ONCE})
+
+
+@dataclass(frozen=True)
+class FileId(_Request):
+    id: str = _given(_ID)
+
+
+@dataclass(frozen=True)
+class FileIds(_Request):
+    files: list[FileId] = _given({"max_length": MAX_UPLOADS_AT_ONCE})
+
+
+@dataclass(frozen=True)
+class File:
+    id: str
+    name: str
+    kind: FileKind
+    size: int
+    # False until its upload is complete.
+    ready: bool
+    created_s: float
+
+
+@dataclass(frozen=True)
+class Part:
+    """PUT these bytes of the file to the URL."""
+
+    offset: int
+    size: int
+    url: str
+
+
+@dataclass(frozen=True)
+class Upload:
+    file: File
+    missing_bytes: int
+    # The first of the missing parts. Ask again for more.
+    parts: list[Part]
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    size: int
+    url: str
+
+
+@dataclass(frozen=True)
+class Input(_Request):
+    """A file, or all results of a job."""
+
+    file: str | None = _given(_ID, default=None)
+    job: str | None = _given(_ID, default=None)
+    # Of a file that Mapmill wrote. It overrides the job's input format.
+    format: Literal["lines", "jsonl", "csv", "tsv", "parquet", "pairs"] | None = None
+
+
+@dataclass(frozen=True)
+class SideFile(_Request):
+    name: str = _given(_NAME)
+    file: str = _given(_ID)
+    # It is a zip of the folder that the job wants.
+    unpack: bool = False
+
+
+@dataclass(frozen=True)
+class JobOptions(_Request):
+    """As for `mr run`."""
+
+    reducers: int | None = _given({"ge": 1, "le": MAX_REDUCERS}, default=None)
+    input_format: str | None = _given(_WORD, default=None)
+    encoding: str = _given(_WORD, default="utf-8")
+    encoding_errors: str = _given(_WORD, default="strict")
+    output_format: str | None = _given(_WORD, default=None)
+    compression: str | None = _given(_WORD, default=None)
+    params: dict[str, str] = _given({"max_length": 1000}, default_factory=dict)
+    skip_bad_records: int = _given({"ge": 0, "le": 2**53}, default=0)
+    split_bytes: int | None = _given({"ge": 1, "le": 2**53}, default=None)
+    max_attempts: int | None = _given({"ge": 1, "le": 100}, default=None)
+    task_timeout_s: float | None = _given({"gt": 0, "le": 1e9}, default=None)
+
+
+@dataclass(frozen=True)
+class NewJob(_Request):
+    code: str = _given(_ID)
+    inputs: list[Input] = _given({"min_length": 1, "max_length": MAX_INPUTS})
+    # If set, the code is a zip to unpack, and this file in it (or "." for all) is the job.
+    entry: str | None = _given({**_NAME, "pattern": r"^[^\x00/]*$"}, default=None)
+    files: list[SideFile] = _given({"max_length": 1000}, default_factory=list)
+    options: JobOptions = field(default_factory=JobOptions)
+    # The parts, laid end to end, are to make one file.
+    single: bool = False
+    name: str | None = _given(_NAME, default=None)
+
+
+@dataclass(frozen=True)
+class JobBrief:
+    id: str
+    name: str
+    owner: str
+    owner_name: str
+    state: JobState
+    # What it is doing, or waiting for.
+    activity: str
+    created_s: float
+    started_s: float | None
+    ended_s: float | None
+
+
+@dataclass(frozen=True)
+class Job(JobBrief):
+    single: bool
+    # The latest 100.
+    stages: list[StageRecord]
+    summary: Summary | None
+    error: Fault | None
+
+
+@dataclass(frozen=True)
+class Task:
+    stage: int
+    task: str
+    state: AttemptState
+    attempts: int
+
+
+@dataclass(frozen=True)
+class Log:
+    attempt: str
+    stage: int
+    task: str
+    state: AttemptState
+    text: str
+
+
+@dataclass(frozen=True)
+class ResultFile(Download):
+    pairs: int
+    # It lists skipped records, and is no part of the output.
+    rejected: bool
+
+
+@dataclass(frozen=True)
+class Results(Page[ResultFile]):
+    # The Mapmill that wrote them, and how.
+    mapmill: str
+    output_format: str
+    compression: str | None

@@ -1,0 +1,95 @@
+"""How a run has gone. These are dataclasses, so that the server's API can describe them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mapmill.spec.failure import Failure, Place
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `--json` prints. Fields may be added, and are never renamed or removed."""
+
+    output: str | None
+    output_format: str
+    seconds: float
+    workers: int
+    input_files: int
+    input_bytes: int
+    input_records: int
+    output_parts: int
+    output_bytes: int
+    output_pairs: int
+    tasks: int
+    resumed_tasks: int
+    retries: int
+    rejected: int
+    rejected_file: str | None
+    counters: dict[str, int | float]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a job failed, and at which record or key."""
+
+    message: str
+    source: str | None
+    line: int | None
+    record: str | None
+    traceback: str | None
+    wrong_call: bool
+
+    @staticmethod
+    def of(failure: Failure) -> "Fault":
+        place = failure.place or Place("")
+        return Fault(
+            failure.message,
+            place.source or None,
+            place.line,
+            place.text or None,
+            failure.traceback or None,
+            failure.usage,
+        )
+
+    def failure(self) -> Failure:
+        place = Place(self.record or "", self.source or "", self.line)
+        return Failure(self.message, place, self.traceback or "", usage=self.wrong_call)
+
+
+# In place of a stage's number, for what a server's client does before and after.
+UPLOADING, DOWNLOADING = -1, -2
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: int
+    label: str
+    done_bytes: float
+    total_bytes: int
+    done_tasks: int
+    total_tasks: int
+
+
+@dataclass
+class StageRecord:
+    progress: Progress
+    started_s: float
+    ended_s: float | None = None
+
+
+AttemptState = Literal["running", "succeeded", "failed", "lost", "stopped"]
+
+
+@dataclass(slots=True)
+class AttemptRecord:
+    name: str
+    stage: int
+    # Its number in the stage; for a block of a cut file, as in "3.1".
+    task: str
+    worker: str
+    backup: bool
+    started_s: float
+    ended_s: float | None = None
+    state: AttemptState = "running"
+    message: str = ""
