@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Arguments for the benchmark, as in: make bench ARGS="sort --runs 1"
 ARGS ?=
 
-.PHONY: demo test lint services bench lock
+.PHONY: demo test test-slow lint services bench lock
 
 demo: .venv/base.installed
 	$(BIN)/mr run examples/wordcount.py examples/data/books -o out --overwrite
@@ -12,7 +12,10 @@ demo: .venv/base.installed
 # More processes than a small machine has cores, since the fault tests mostly wait.
 test: .venv/dev.installed
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 4 --dist worksteal -ra
+	$(BIN)/pytest -n 4 --dist worksteal -ra -m "not slow"
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest -n 4 --dist worksteal -ra -m slow
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -24,12 +27,15 @@ lint: .venv/dev.installed
 services:
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-		ceph-mon ceph-osd radosgw iproute2 openssl procps
+		ceph-mon ceph-osd radosgw iproute2 openssl procps postgresql
+	command -v npm || DEBIAN_FRONTEND=noninteractive apt-get install -y -qq nodejs npm
+	npm ci --silent --prefix tests/realm
 
 bench: .venv/bench.installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.scheduling)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.server)
 
 # Needs uv. Pins every package that the targets above install.
 lock:

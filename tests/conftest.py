@@ -2,6 +2,9 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from identity import realm  # noqa: F401
+from postgres import postgres  # noqa: F401
+from servers import own_server, server, servers, team, user  # noqa: F401
 from services import bucket, hosts, s3_server  # noqa: F401
 from support import Processes
 
@@ -18,7 +21,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    for kind in ("CACHE", "CONFIG", "DATA", "STATE"):
+        monkeypatch.setenv(f"XDG_{kind}_HOME", str(home / kind))
     monkeypatch.chdir(tmp_path)
 
 
@@ -31,8 +37,9 @@ def start():
 
 def pytest_configure():
     # No test may use the developer's own token or AWS account, or ask a metadata service.
-    for name in [name for name in os.environ if name.startswith(("AWS_", "MAPMILL_TOKEN"))]:
-        del os.environ[name]
+    for name in [name for name in os.environ if name.startswith(("AWS_", "MAPMILL_"))]:
+        if name != "MAPMILL_TEST_NO_SKIPS":
+            del os.environ[name]
     os.environ.update(
         MAPMILL_TOKEN="test-token",
         AWS_EC2_METADATA_DISABLED="true",

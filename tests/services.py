@@ -50,7 +50,7 @@ def _ceph_settings(folder, monitor, port):
     }
 
 
-def _listens(port):
+def listens(port):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
         return True
 
@@ -93,7 +93,7 @@ def start_s3(folder, stack):
         )
     )
     serve("radosgw")
-    wait_until(lambda: _listens(port), 120)
+    wait_until(lambda: listens(port), 120)
     return port
 
 
@@ -108,7 +108,10 @@ class Bucket:
     def __init__(self, port):
         self.port, self.name = port, f"b{uuid.uuid4().hex}"
         self.url = f"s3://{self.name}"
-        self.client = boto3.Session().client("s3")
+        endpoint = f"http://127.0.0.1:{port}"
+        self.env = {**KEYS, "AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}
+        session = boto3.Session(*KEYS.values(), region_name="us-east-1")
+        self.client = session.client("s3", endpoint_url=endpoint)
         self.client.create_bucket(Bucket=self.name)
 
     def put(self, key, content, **more):
@@ -134,13 +137,10 @@ class Bucket:
 
 @pytest.fixture
 def bucket(s3_server, monkeypatch):
-    endpoint = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3_server}",
-        "AWS_DEFAULT_REGION": "us-east-1",
-    }
-    for name, value in {**KEYS, **endpoint}.items():
+    bucket = Bucket(s3_server)
+    for name, value in bucket.env.items():
         monkeypatch.setenv(name, value)
-    return Bucket(s3_server)
+    return bucket
 
 
 class Relay:

@@ -60,15 +60,19 @@ class Command(subprocess.Popen):
 
 
 class Processes(ExitStack):
+    def __init__(self, folder=None):
+        super().__init__()
+        self._folder = folder
+
     def start(self, *arguments, prefix=(), program=MR, **options):
-        descriptor, log = tempfile.mkstemp(prefix=".log-", dir=os.getcwd())
+        descriptor, log = tempfile.mkstemp(prefix=".log-", dir=self._folder or os.getcwd())
         with open(descriptor) as sink:
             command = Command(
                 [*prefix, *program, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=sink,
-                **options,
+                **{"cwd": self._folder, **options},
             )
         command.log = log
         self.callback(command.wait)
