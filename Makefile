@@ -12,7 +12,7 @@ demo: .venv/base.installed
 # More processes than a small machine has cores, since the fault tests mostly wait.
 test: .venv/dev.installed
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 4 --dist worksteal -ra -m "not slow"
+	$(BIN)/pytest -n 4 --dist worksteal -ra -m "not slow and not cluster"
 
 test-slow: .venv/dev.installed
 	$(BIN)/pytest -n 4 --dist worksteal -ra -m slow
