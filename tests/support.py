@@ -8,6 +8,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import zipfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -147,3 +148,18 @@ def reference(pairs, reducer, descending=False):
 
 def listed(key, values):
     yield key, list(values)
+
+
+def wheel_of(name, code, folder, requires=()):
+    about = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n"
+    members = {
+        f"{name}.py": code,
+        f"{name}-1.dist-info/METADATA": about
+        + "".join(f"Requires-Dist: {each}\n" for each in requires),
+        f"{name}-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{name}-1.dist-info/RECORD": "",
+    }
+    with zipfile.ZipFile(path := f"{folder}/{name}-1-py3-none-any.whl", "w") as wheel:
+        for member, text in members.items():
+            wheel.writestr(member, text)
+    return path

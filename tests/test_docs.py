@@ -67,6 +67,6 @@ def test_links_lead_somewhere():
     links = [
         page.parent / link
         for page in PAGES
-        for link in re.findall(r"\]\(([^)#]+)", page.read_text())
+        for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     ]
     assert links and [link for link in links if not link.exists()] == []

@@ -120,6 +120,9 @@ def with_all(parameters: Sequence[Callable[[Command], Command]]) -> Callable[[Co
     return lambda command: reduce(lambda inner, each: each(inner), reversed(parameters), command)
 
 
+image_option = click.option(
+    "--image", metavar="IMAGE", help="For a server's pods, if it allows it."
+)
 job_options = with_all(_PARAMETERS)
 run_options = with_all([*_PARAMETERS[:2], *_OUTPUT_PARAMETERS, *_PARAMETERS[2:]])
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mapmill.cli.job_options import JobCall, job_options
+from mapmill.cli.job_options import JobCall, image_option, job_options
 from mapmill.cli.output import json_option, moment, say, show, show_json, show_table, watching
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable
@@ -36,6 +36,7 @@ _job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, cal
 
 @click.command(short_help="Upload a job and its input, and start it on the server.")
 @job_options
+@image_option
 @click.option("--name", metavar="TEXT", help="For lists. Default: the job's file name.")
 @click.option("--key", metavar="TEXT", help="Submitting again with this key gives the same job.")
 def submit(name: str | None, key: str | None, **given: Any) -> None:
@@ -44,7 +45,7 @@ def submit(name: str | None, key: str | None, **given: Any) -> None:
     from mapmill.client.submitting import Submission
     from mapmill.spec.addresses import checked_token
 
-    call, key = JobCall(output="results", **given), checked_token(key or "", "--key")
+    call, key = JobCall(output="results", on="server", **given), checked_token(key or "", "--key")
     submission = Submission(call.code, call.inputs, call.options)
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
         job = submission.submit(Client(), scratch, watch, False, name, key)

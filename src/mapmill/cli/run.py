@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from mapmill.cli.job_options import JobCall, run_options, size_option
+from mapmill.cli.job_options import JobCall, image_option, run_options, size_option
 from mapmill.spec.formats import PLACES
 
 
@@ -15,6 +15,7 @@ from mapmill.spec.formats import PLACES
 )
 @size_option("--memory", "memory_bytes", "Limit for the whole run. Default: half of the memory.")
 @click.option("--on", type=click.Choice(PLACES), default="local", help="Where to run.")
+@image_option
 def run(**given: Any) -> None:
     """Run JOB (a .py file, folder, zip or wheel) on each INPUT (a file, folder, glob, s3:// or -).
 

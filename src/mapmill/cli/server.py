@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mapmill.cli.job_options import Command, size_option
 from mapmill.spec.addresses import DEFAULT_SERVER, address, read_token
-from mapmill.spec.errors import needing
+from mapmill.spec.errors import UsageError, needing
 from mapmill.spec.formats import MAX_WORKERS
+
+if TYPE_CHECKING:
+    from mapmill.server.settings import PodSettings
 
 
 def _variable(flag: str) -> str:
@@ -26,6 +29,35 @@ def _setting(
 
 def _size(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], Command]:
     return size_option(flag, name, help, envvar=_variable(flag), **more)
+
+
+def _pod_template(path: str | None) -> dict[str, Any]:
+    with needing("kubernetes", "--pod-image"):
+        import yaml
+    try:
+        template = yaml.safe_load(Path(path).read_bytes()) if path else None
+    except (OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot read --pod-template: {error}") from None
+    if not isinstance(template, dict | None):
+        raise UsageError("--pod-template must hold a mapping, as a pod's spec does")
+    return template or {}
+
+
+def _pods(given: dict[str, Any]) -> "PodSettings":
+    from mapmill.server.settings import PodSettings
+
+    return PodSettings(
+        image=given["pod_image"],
+        namespace=given["pod_namespace"],
+        worker_url=given["worker_url"],
+        per_task=given["pod_per_task"],
+        max_pods=given["max_pods"],
+        cpu=given["pod_cpu"],
+        memory_bytes=given["pod_memory"],
+        scratch_bytes=given["pod_scratch"],
+        wait_s=given["pod_wait"],
+        template=_pod_template(given["pod_template"]),
+    )
 
 
 @click.command(short_help="Run a server that keeps files and runs jobs.")
@@ -54,6 +86,20 @@ def _size(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], C
 @_setting("--max-running-jobs", "N", "For each user.", default=4, type=click.IntRange(1))
 @_size("--max-stored", "stored_bytes", "For each user. Default: 100GB.", default="100GB")
 @_setting("--max-requests", "N", "For each user, a second.", default=200, type=click.IntRange(1))
+@_setting("--storage-public-url", "URL", "The S3 endpoint for clients, if it is not the server's.")
+@_setting("--pod-image", "IMAGE", "Run workers as Kubernetes Jobs, from this image.")
+@_setting("--pod-namespace", "NAME", "Default: the server's own.")
+@_setting("--worker-url", "URL", "How pods reach --worker-listen.")
+@_setting("--pod-per-task", None, "A new pod for each task.", is_flag=True)
+@_setting("--max-pods", "N", "For each user.", default=8, type=click.IntRange(1))
+@_setting("--pod-cpu", "N", "Cores, and tasks at once.", default=1, type=click.IntRange(1))
+@_size("--pod-memory", "pod_memory", "Default: 2GB.", default="2GB")
+@_size("--pod-scratch", "pod_scratch", "Default: 10GB.", default="10GB")
+@_setting("--pod-template", "FILE", "Part of a pod's spec in YAML, merged into each worker's.")
+@_setting(
+    "--pod-wait", "SECONDS", "For a job's first pod.", default=300.0, type=click.FloatRange(1)
+)
+@_setting("--allowed-images", "GLOB,...", "Other images that jobs may ask for.")
 def server(**given: Any) -> None:
     """Serve the API, keep users' files, and run their jobs.
 
@@ -65,6 +111,7 @@ def server(**given: Any) -> None:
 
     oidc = {name[5:]: value for name, value in given.items() if name.startswith("oidc_")}
     for_workers = given["worker_listen"]
+    images = tuple((given["allowed_images"] or "").replace(",", " ").split())
     settings = Settings(
         data=Path(given["data"] or user_data_path("mapmill") / "server").expanduser().resolve(),
         listen=address(given["listen"], "--listen"),
@@ -73,9 +120,13 @@ def server(**given: Any) -> None:
         public_url=given["public_url"],
         database_url=given["database_url"],
         storage=given["storage"],
+        storage_public_url=given["storage_public_url"],
+        pods=_pods(given) if given["pod_image"] else None,
         oidc=OidcSettings(**oidc) if oidc["issuer"] else None,
-        quota=Quota(given["max_running_jobs"], given["stored_bytes"], given["max_requests"]),
-        workers=given["workers"],
+        quota=Quota(
+            given["max_running_jobs"], given["stored_bytes"], given["max_requests"], images
+        ),
+        workers=given["workers"] or 0 if given["pod_image"] else given["workers"],
         memory_bytes=given["memory_bytes"],
         trust_users=given["trust_users"],
         token=read_token(),

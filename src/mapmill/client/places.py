@@ -7,7 +7,7 @@ from mapmill.runner.options import Options
 from mapmill.spec.job import InputFile, JobCode
 
 if TYPE_CHECKING:
-    from mapmill.runner.loop import Watcher
+    from mapmill.runner.loop import Executor, Watcher
     from mapmill.spec.manifest import Manifest
     from mapmill.spec.summary import Summary
 
@@ -23,10 +23,16 @@ def run_where_asked(
         from mapmill.client.delivery import run_on_server
 
         return run_on_server(code, inputs, options, watch)
-    from mapmill.executors.local import LocalExecutor
+    executor: Executor
+    if options.on == "ray":
+        from mapmill.executors.ray import RayExecutor
 
-    names = [each if isinstance(each, str) else each.blob.location for each in inputs]
-    executor = LocalExecutor(options, names)
+        executor = RayExecutor(options)
+    else:
+        from mapmill.executors.local import LocalExecutor
+
+        names = [each if isinstance(each, str) else each.blob.location for each in inputs]
+        executor = LocalExecutor(options, names)
     # Only now, so that workers load their libraries meanwhile.
     from mapmill.runner.run import Run
 

@@ -5,13 +5,15 @@ import io
 import os
 import sys
 from collections.abc import Iterable
-from types import CodeType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import cloudpickle
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from mapmill.job.model import Job
+from mapmill.job.modules import own_file
 from mapmill.spec.errors import UsageError
 from mapmill.spec.job import JobCode
 
@@ -26,17 +28,25 @@ _MEANING_OF_CODE = (
 
 
 class _ClassFinder(cloudpickle.Pickler):  # type: ignore[misc]
-    """Finds the classes of `__main__`, which values may be of."""
+    """Finds the classes of `__main__`, which values may be of, and the user's own modules."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
         self.classes: list[type] = []
+        self.modules: dict[str, str] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType | FunctionType | type):
+            self._note(value.__name__ if isinstance(value, ModuleType) else value.__module__ or "")
         own = isinstance(value, type) and value.__module__ == "__main__"
         if own and vars(sys.modules["__main__"]).get(value.__name__) is value:
             self.classes.append(cast(type, value))
         return super().reducer_override(value)
+
+    def _note(self, name: str) -> None:
+        if name != "__main__" and (path := own_file(sys.modules.get(name))):
+            depth = name.count(".") + path.endswith("/__init__.py")
+            self.modules[name.partition(".")[0]] = str(Path(path).parents[depth])
 
 
 class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
@@ -76,4 +86,5 @@ def ship(job: Job, known_classes: Iterable[type], resumable: bool) -> tuple[JobC
             f"the job cannot be sent to workers ({error}): "
             "open files, locks and connections inside the mapper, not outside it"
         ) from error
-    return JobCode("", pickled, tuple(map(os.path.abspath, sys.path)), digest), classes
+    paths, modules = tuple(map(os.path.abspath, sys.path)), tuple(finder.modules.items())
+    return JobCode("", pickled, paths, digest, modules), classes

@@ -15,11 +15,11 @@ from mapmill.runner.run import list_inputs
 from mapmill.runner.sources import entry_of, members_of, sendable, source_files
 from mapmill.spec import api
 from mapmill.spec.errors import UsageError
-from mapmill.spec.job import PICKLED_JOB, InputFile, JobCode
+from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.pull import PYTHON
 from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.archives import write_zip
-from mapmill.storage.local import blob_at, naming
+from mapmill.storage.local import blob_at
 
 
 def _reference(argument: str | InputFile) -> api.Input | None:
@@ -46,14 +46,11 @@ class Submission:
     def _packed_code(self, scratch: str, data: Sequence[InputFile]) -> tuple[Outgoing, str | None]:
         """Also return the entry, if it is an archive for the worker to unpack."""
         code, packed = self._code, f"{scratch}/code"
-        if code.pickled:
-            with naming("write", packed):
-                Path(packed).write_bytes(code.pickled)
-            return Outgoing(f"job{PICKLED_JOB}", blob_at(packed), "code"), None
         left_out = [*(file.blob.location for file in data), self._options.output or ""]
-        name, sources = os.path.basename(code.path), dict(sendable(source_files(code, left_out)))
+        sources = dict(sendable(source_files(code, left_out), code, scratch))
+        name = os.path.basename(code.path) or entry_of(code)
         if list(sources) == [entry_of(code)]:
-            return Outgoing(name, blob_at(code.path), "code"), None
+            return Outgoing(name, blob_at(str(sources[entry_of(code)])), "code"), None
         write_zip(packed, sources.items())
         return Outgoing(f"{name}.zip", blob_at(packed), "code"), entry_of(code)
 
@@ -94,4 +91,6 @@ class Submission:
             inputs += [reference] if reference else islice(uploaded, next(counts))
         given = {each.name: getattr(options, each.name) for each in fields(api.JobOptions)}
         chosen = replace(api.JobOptions(**given), output_format=options.format)
-        return client.submit(api.NewJob(code_id, inputs, entry, sides, chosen, single, name), key)
+        return client.submit(
+            api.NewJob(code_id, inputs, entry, sides, chosen, single, name, options.image), key
+        )

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from mapmill.runner.loop import Engagement
 from mapmill.runner.sources import entry_of, members_of, sendable
-from mapmill.spec.job import RunSpec
+from mapmill.spec.job import JobCode, RunSpec
 from mapmill.storage.archives import write_zip
 
 
 def _members(engagement: Engagement, files: dict[str, str]) -> Iterator[tuple[str, Path]]:
-    for name, path in sendable(engagement.sources):
+    for name, path in sendable(engagement.sources, engagement.spec.code, engagement.scratch):
         yield f"code/{name}", path
     for name, given in engagement.spec.files.items():
         for inner, path in members_of(Path(given)):
@@ -29,4 +29,4 @@ def write_bundle(engagement: Engagement, location: str, secret: str | None = Non
     }
     members = _members(engagement, files)
     write_zip(location, (each for each in members if not secret or not each[1].samefile(secret)))
-    return replace(spec, code=replace(spec.code, path=f"code/{entry_of(spec.code)}"), files=files)
+    return replace(spec, code=JobCode(f"code/{entry_of(spec.code)}"), files=files)

@@ -50,7 +50,7 @@ class Pool:
         self.balance()
         return "" if self._free or self.slots() else "no worker is connected"
 
-    def enrol(self, desk: Desk, owner: str, token: str) -> None:
+    def enrol(self, desk: Desk, owner: str, token: str, image: str | None) -> None:
         with self._lock:
             # As if it had waited longer than any job that has had its turn.
             self._borrowers[desk] = _Borrower(desk, token, Share(owner, -1 / time.monotonic()))

@@ -36,23 +36,39 @@ def _import_from(*folders: Path) -> None:
     sys.path[:0] = _roots[:] = [str(folder.resolve()) for folder in folders if folder.is_dir()]
 
 
-def load(code: JobCode, scratch: str) -> Job:
+def _provide_packages(path: Path) -> None:
+    if path.is_dir() or b"# /// script" in path.read_bytes():
+        from mapmill.job.packages import provide, requirements_of
+
+        provide(requirements_of(path))
+
+
+def load(code: JobCode, scratch: str, install: bool = False) -> Job:
     sys.path[:0] = code.import_paths
-    if code.pickled or code.path.endswith(PICKLED_JOB):
-        job, classes = pickle.loads(code.pickled or Path(code.path).read_bytes())
-        # With these in place, plain pickle can carry their instances by name.
-        for kind in classes:
-            setattr(sys.modules["__main__"], kind.__name__, kind)
-        return as_job(job)
     path = Path(code.path)
+    if code.pickled:
+        return _from_pickle(code.pickled)
+    if path.suffix == PICKLED_JOB and path.is_file():
+        _import_from(path.parent)
+        return _from_pickle(path.read_bytes())
     if path.is_dir():
-        return _from_folder(path, path)
+        return _from_folder(path, path, install)
     if path.suffix.lower() in (".zip", ".whl"):
-        return _from_folder(_unpack(path, scratch), path)
-    return _from_file(path)
+        return _from_folder(_unpack(path, scratch), path, install)
+    return _from_file(path, install)
 
 
-def _from_file(path: Path) -> Job:
+def _from_pickle(data: bytes) -> Job:
+    job, classes = pickle.loads(data)
+    # With these in place, plain pickle can carry their instances by name.
+    for kind in classes:
+        setattr(sys.modules["__main__"], kind.__name__, kind)
+    return as_job(job)
+
+
+def _from_file(path: Path, install: bool) -> Job:
+    if install:
+        _provide_packages(path)
     _import_from(path.resolve().parent)
     module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
     module.__file__ = str(path)
@@ -70,7 +86,9 @@ def _unpack(archive: Path, scratch: str) -> Path:
     return folder
 
 
-def _from_folder(folder: Path, given: Path) -> Job:
+def _from_folder(folder: Path, given: Path, install: bool) -> Job:
+    if install:
+        _provide_packages(folder)
     if targets := _entry_points(folder):
         if len(targets) > 1:
             raise UsageError(f"{given} names {len(targets)} jobs in {ENTRY_POINT_GROUP}: keep one")
@@ -81,11 +99,11 @@ def _from_folder(folder: Path, given: Path) -> Job:
             found = getattr(found, attribute)
         return as_job(found)
     if (folder / "job.py").is_file():
-        return _from_file(folder / "job.py")
+        return _from_file(folder / "job.py", install)
     # Zipping a folder puts its contents one level down.
     inner = [name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX"))]
     if folder != given and len(inner) == 1 and (folder / inner[0]).is_dir():
-        return _from_folder(folder / inner[0], given)
+        return _from_folder(folder / inner[0], given, install)
     raise UsageError(f"{given} has no job.py and no entry point in the group {ENTRY_POINT_GROUP}")
 
 

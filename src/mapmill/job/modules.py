@@ -9,9 +9,16 @@ from mapmill.storage.local import content_digest
 _NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", f"{Path(__file__).parents[1]}/")
 
 
+def own_file(module: object) -> str | None:
+    """Its path, unless it is Python's, Mapmill's or an installed package's."""
+    path = str(getattr(module, "__dict__", {}).get("__file__") or "")
+    own = not path.startswith(_NOT_THE_USERS) and "-packages/" not in path
+    return os.path.abspath(path) if own and os.path.isfile(path) else None
+
+
 class LoadedModules:
     def __init__(self, scratch: str) -> None:
-        self._left_out = (*_NOT_THE_USERS, f"{scratch}/")
+        self._scratch = f"{scratch}/"
         self._seen = set(sys.modules)
         self._digests: dict[str, str] = {}
 
@@ -19,8 +26,6 @@ class LoadedModules:
         """By path. Installed packages are not among them."""
         for name in sys.modules.keys() - self._seen if len(sys.modules) != len(self._seen) else ():
             self._seen.add(name)
-            path = str(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
-            own = not path.startswith(self._left_out) and "-packages/" not in path
-            if own and os.path.isfile(path):
-                self._digests[os.path.abspath(path)] = content_digest(Path(path))
+            if (path := own_file(sys.modules[name])) and not path.startswith(self._scratch):
+                self._digests[path] = content_digest(Path(path))
         return dict(self._digests)

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Sequence
 
 from mapmill.runner.chronicle import Chronicle
 from mapmill.runner.loop import Engagement, Executor, Loop, Watcher
@@ -12,7 +11,6 @@ from mapmill.runner.site import Ground
 from mapmill.scheduling.plan import Planner, Settings
 from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Splitting
-from mapmill.spec.job import InputFile
 from mapmill.spec.journal import Published
 from mapmill.spec.summary import Summary
 
@@ -21,12 +19,11 @@ class Course:
     def __init__(
         self,
         ground: Ground,
-        files: Sequence[InputFile],
         options: Options,
         executor: Executor,
         engagement: Engagement,
     ) -> None:
-        self._ground, self._files, self._options = ground, files, options
+        self._ground, self._files, self._options = ground, engagement.files, options
         self._executor, self._engagement = executor, engagement
         settings = Settings(
             ground.work_folder,
@@ -41,7 +38,7 @@ class Course:
             options.max_attempts, options.skip_bad_records, options.task_timeout_s, executor.remote
         )
         self.scheduler = Scheduler(
-            lambda: Planner(files, settings).plan(),
+            lambda: Planner(engagement.files, settings).plan(),
             ground.work_folder,
             policy,
             os.urandom(4).hex(),

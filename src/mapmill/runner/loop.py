@@ -17,7 +17,7 @@ from mapmill.scheduling.scheduler import Scheduler
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import Event, Finished
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import RunSpec
+from mapmill.spec.job import InputFile, RunSpec
 from mapmill.spec.journal import Accepted, Publishing
 from mapmill.spec.summary import Progress
 from mapmill.spec.tasks import Task
@@ -32,6 +32,8 @@ class Engagement:
 
     spec: RunSpec
     sources: Mapping[str, Path]
+    files: Sequence[InputFile]
+    work_folder: str
     scratch: str
     store: Anywhere
     journal: Journal

@@ -74,6 +74,7 @@ class Options:
     workers: int | None = None
     memory_bytes: int | None = None
     on: str = "local"
+    image: str | None = None
     input_format: str | None = None
     encoding: str = "utf-8"
     encoding_errors: str = "strict"
@@ -108,6 +109,8 @@ class Options:
             raise UsageError("--resume needs the -o of the run to go on with")
         if re.match(r"(?!s3://)\w+://", self.output or ""):
             raise UsageError(f"output {self.output} is neither a path nor an s3:// URL")
+        if self.image and self.on != "server":
+            raise UsageError("--image is for a server that runs pods")
         if self.output == "":
             raise UsageError("-o needs a path")
         self._settle_format()

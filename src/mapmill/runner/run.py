@@ -138,9 +138,15 @@ class Run:
         sources = source_files(self._code, data) if self._how_to_resume or executor.remote else {}
         journal = self._open_journal(site, sources, files)
         engagement = Engagement(
-            options.run_spec(self._code), sources, site.scratch, self._store, journal
+            options.run_spec(self._code),
+            sources,
+            files,
+            site.work_folder,
+            site.scratch,
+            self._store,
+            journal,
         )
-        course = Course(site, files, options, executor, engagement)
+        course = Course(site, options, executor, engagement)
         self._scheduler = course.scheduler
         summary, output = course.complete(self.chronicle, self._watch, self._started_s)
         return replace(summary, notes=[*self._notes, *summary.notes]), output.manifest

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import MAX_CODE_BYTES
-from mapmill.spec.job import JobCode
+from mapmill.spec.job import PICKLED_JOB, JobCode
 from mapmill.spec.manifest import MANIFEST_NAME
 from mapmill.spec.units import format_size
 from mapmill.storage.local import naming
@@ -94,7 +94,8 @@ def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
     """By path relative to the job's folder, which may also hold the run's data."""
     path = Path(code.path)
     if not code.path:
-        return {}
+        found = (_imported([(name, True)], Path(root)) for name, root in code.modules)
+        return {name: file for files in found for name, file in files.items()}
     if path.is_dir():
         left_out = set(map(os.path.realpath, data))
         files = (
@@ -108,10 +109,16 @@ def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
 
 def entry_of(code: JobCode) -> str:
     """The job's path among its source files."""
-    return "." if os.path.isdir(code.path) else os.path.basename(code.path)
+    return "." if os.path.isdir(code.path) else os.path.basename(code.path) or f"job{PICKLED_JOB}"
 
 
-def sendable(sources: Mapping[str, Path]) -> Iterator[tuple[str, Path]]:
+def sendable(
+    sources: Mapping[str, Path], code: JobCode, scratch: str
+) -> Iterator[tuple[str, Path]]:
+    if code.pickled:
+        with naming("write in", scratch):
+            (pickled := Path(scratch, entry_of(code))).write_bytes(code.pickled)
+        sources = {pickled.name: pickled, **sources}
     size = 0
     for name, path in sources.items():
         if (size := size + path.stat().st_size) > MAX_CODE_BYTES:

@@ -4,13 +4,14 @@ import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import fields
+from fnmatch import fnmatchcase
 from typing import Any
 
 from sqlalchemy import Connection, case, delete, func, insert, select, update
 
 from mapmill.server.accounts import Caller, hold_user, new_id, require_admin
 from mapmill.server.database import Database
-from mapmill.server.errors import conflict, not_found, over_limit
+from mapmill.server.errors import conflict, invalid, not_found, over_limit
 from mapmill.server.files import require_unneeded
 from mapmill.server.orders import WrittenAs, resolve
 from mapmill.server.paging import page
@@ -91,6 +92,9 @@ class Jobs:
         self._database, self._vault, self._quota, self._changed = database, vault, quota, changed
 
     def submit(self, caller: Caller, job: NewJob, key: str | None) -> Job:
+        if job.image and not any(fnmatchcase(job.image, each) for each in self._quota.images):
+            allowed = ", ".join(self._quota.images) or "none"
+            raise invalid(f"the image {job.image} is not allowed here (allowed: {allowed})")
         digest, mine = hashlib.sha256(wire.encode(job)).hexdigest(), jobs.c.owner == caller.id
         with self._database.write() as connection:
             hold_user(connection, caller.id)

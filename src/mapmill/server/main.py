@@ -6,6 +6,7 @@ import secrets
 import time
 from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
 from mapmill.executors.endpoint import Endpoint, token_digest
 from mapmill.executors.listener import Listener
@@ -32,6 +33,9 @@ from mapmill.spec.errors import StorageError
 from mapmill.storage.local import naming
 from mapmill.storage.private import announce_local_server, secret_in
 
+if TYPE_CHECKING:
+    from mapmill.server.pods.launcher import Launcher
+
 _log = logging.getLogger(__name__)
 
 
@@ -45,7 +49,9 @@ class Server:
         with naming("write", str(settings.data)):
             settings.data.mkdir(0o700, parents=True, exist_ok=True)
         self._database = Database(settings.database_url, settings.data)
-        self._bucket = BucketVault(settings.storage) if settings.storage else None
+        self._bucket = (
+            BucketVault(settings.storage, settings.storage_public_url) if settings.storage else None
+        )
         self._endpoint, self._pool = Endpoint(), Pool()
 
     def run(self) -> None:
@@ -83,6 +89,14 @@ class Server:
         _log.info("the token is in a file", extra={"path": path})
         return token
 
+    def _launcher(self) -> "Launcher | None":
+        if self._settings.pods is None:
+            return None
+        from mapmill.server.pods.launcher import Launcher
+
+        # Servers with other databases may share the namespace.
+        return Launcher(self._settings.pods, token_digest(self._database.secret)[:12])
+
     def _lead(self, stack: ExitStack) -> Service:
         settings, database, quota = self._settings, self._database, self._settings.quota
         vault: Vault = self._bucket or FolderVault(settings.data / "storage", database.secret)
@@ -96,9 +110,13 @@ class Server:
             self._metrics.jobs_ended.labels(state).inc()
             changed()
 
-        dispatcher = Dispatcher(Workshop(database, vault, quota, self._endpoint, self._pool), ended)
+        launcher = self._launcher()
+        staffing = launcher or self._pool
+        dispatcher = Dispatcher(Workshop(database, vault, quota, self._endpoint, staffing), ended)
         # Before workers can ask, so that those of a running job are not turned away.
         dispatcher.dispatch()
+        if launcher:
+            launcher.start(dispatcher.running)
         dispatching.start(dispatcher.dispatch)
         sweeping.start(partial(janitor.sweep, database, vault, dispatcher.running))
         Chore("expire uploads", 3600).start(partial(janitor.expire_uploads, database))
@@ -109,7 +127,7 @@ class Server:
             Accounts(database, quota, self._authority()),
             Files(database, vault, quota, sweeping.soon),
             Jobs(database, vault, quota, changed),
-            self._pool.slots,
+            staffing.slots,
         )
 
     def _admit_workers(self, stack: ExitStack) -> None:

@@ -35,6 +35,7 @@ class Order(Struct, frozen=True):
     files: dict[str, str]
     given: JobOptions
     single: bool
+    image: str | None
 
     def options(self) -> Options:
         return Options(None if self.single else "results", files=self.files, **asdict(self.given))
@@ -107,7 +108,13 @@ def resolve(connection: Connection, owner: str, job: NewJob) -> tuple[Order, str
     if len(files) < len(job.files):
         raise invalid("two side files have one name")
     order = Order(
-        _inputs(connection, owner, job.inputs), parcels, code, files, job.options, job.single
+        _inputs(connection, owner, job.inputs),
+        parcels,
+        code,
+        files,
+        job.options,
+        job.single,
+        job.image,
     )
     order.options()
     return order, job.name or (rows[job.code].name if job.entry == "." else name)

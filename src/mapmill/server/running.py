@@ -36,7 +36,7 @@ class Staffing(Protocol):
 
     def planned_slots(self) -> int: ...
 
-    def enrol(self, desk: Desk, owner: str, token: str) -> None: ...
+    def enrol(self, desk: Desk, owner: str, token: str, image: str | None) -> None: ...
 
     def tend(self, desk: Desk) -> str:
         """Called whenever the desk's demand may have changed. Says what keeps workers from it."""
@@ -77,7 +77,7 @@ class _Executor(PullExecutor):
         parcels, blobs = zip(*self._order.parcels, strict=True)
         self.desk.open(Welcome(books.id, engagement.spec, parcels, None), blobs, engagement.store)
         shop.endpoint.desks[token_digest(token)] = self.desk
-        shop.staffing.enrol(self.desk, books.owner, token)
+        shop.staffing.enrol(self.desk, books.owner, token, self._order.image)
 
     def wait(self, waiting_tasks: int) -> list[Event]:
         self.desk.waiting_tasks = waiting_tasks
@@ -101,8 +101,10 @@ def _run_once(shop: Workshop, books: Books) -> None:
     if not resumed:
         journal.begin(versions)
     executor = _Executor(shop, books, order)
-    engagement = Engagement(order.spec(), {}, "", shop.vault.store(), journal)
-    course = Course(books, order.inputs, order.options(), executor, engagement)
+    engagement = Engagement(
+        order.spec(), {}, order.inputs, books.work_folder, "", shop.vault.store(), journal
+    )
+    course = Course(books, order.options(), executor, engagement)
     state: State = "failed"
     try:
         summary, output = course.complete(books.chronicle, books, time.time())

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import UsageError
@@ -24,8 +25,25 @@ class Quota:
     running_jobs: int
     stored_bytes: int
     requests_per_s: int
+    # Patterns of the images that a job may ask for.
+    images: tuple[str, ...] = ()
     unfinished_jobs = 1000
     files = 1_000_000
+
+
+@dataclass(frozen=True)
+class PodSettings:
+    image: str
+    namespace: str | None
+    worker_url: str
+    per_task: bool
+    max_pods: int
+    cpu: int
+    memory_bytes: int
+    scratch_bytes: int
+    wait_s: float
+    # Part of a pod's spec, merged into each worker's.
+    template: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,6 +55,8 @@ class Settings:
     public_url: str | None
     database_url: str | None = field(repr=False)
     storage: str | None
+    storage_public_url: str | None
+    pods: PodSettings | None
     oidc: OidcSettings | None
     quota: Quota
     # Slots on this machine. None is one for each core.
@@ -49,10 +69,16 @@ class Settings:
     def __post_init__(self) -> None:
         if self.storage and not is_s3(self.storage):
             raise UsageError(f"--storage takes s3://BUCKET/FOLDER, not {self.storage}")
+        if self.pods and (self.workers or self.worker_token):
+            raise UsageError("with --pod-image all workers are pods: leave out the other kinds")
+        if self.pods and not (self.worker_listen and self.pods.worker_url):
+            raise UsageError("--pod-image needs --worker-listen, and --worker-url to reach that")
+        if self.quota.images and not self.pods:
+            raise UsageError("--allowed-images needs --pod-image")
         if self.oidc and not self.trust_users and (self.workers != 0 or self.worker_token):
             raise UsageError(
                 "with --oidc-issuer, users' jobs would share worker processes, where one can read "
-                "another's data: pass --trust-users if that is acceptable"
+                "another's data: pass --trust-users if that is acceptable, or --pod-image"
             )
         if self.worker_token and not self.worker_listen:
             raise UsageError("MAPMILL_WORKER_TOKEN needs --worker-listen, where workers reach us")

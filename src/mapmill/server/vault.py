@@ -142,12 +142,15 @@ class FolderVault:
 
 
 class BucketVault:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, public_endpoint: str | None) -> None:
         self.root, self._store = url.rstrip("/"), Anywhere()
         # Also settles the client, which every fork then shares.
         self._store.s3.stat(f"{self.root}/users")
         # A client that is told at once can wait for itself, and holds none of our threads.
         self._s3 = self._store.s3.fork(patience_s=0)
+        self._signing = (
+            self._s3.signing_for(self.root, public_endpoint) if public_endpoint else self._s3
+        )
 
     def store(self) -> Anywhere:
         store = Anywhere()
@@ -164,7 +167,7 @@ class BucketVault:
         return self._s3.part_tags(f"{self.root}/{location}", upload)
 
     def part_url(self, location: str, upload: str, number: int, span: range) -> str:
-        return self._s3.part_url(f"{self.root}/{location}", upload, number, len(span))
+        return self._signing.part_url(f"{self.root}/{location}", upload, number, len(span))
 
     def finish(self, location: str, upload: str, tags: Sequence[str]) -> None:
         self._s3.finish_upload(f"{self.root}/{location}", upload, tags)
@@ -174,7 +177,7 @@ class BucketVault:
         return blob.size if blob else None
 
     def download_url(self, location: str, name: str, size: int) -> str:
-        return self._s3.download_url(f"{self.root}/{location}", disposition(name))
+        return self._signing.download_url(f"{self.root}/{location}", disposition(name))
 
     def sweep(self, prefix: str, kept: Collection[str]) -> None:
         self._s3.abort_uploads(top := f"{self.root}/{prefix}")

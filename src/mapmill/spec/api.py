@@ -189,6 +189,8 @@ class NewJob(_Request):
     # The parts, laid end to end, are to make one file.
     single: bool = False
     name: str | None = _given(_NAME, default=None)
+    # For its pods, if the operator allows it.
+    image: str | None = _given({"max_length": 300, "pattern": "^[a-zA-Z0-9_.:/@-]+$"}, default=None)
 
 
 @dataclass(frozen=True)

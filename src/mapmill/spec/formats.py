@@ -27,7 +27,7 @@ READ_AS = {"text": "lines", "mr-out": "lines"}
 TABLE_FORMATS = ("csv", "tsv", "parquet")
 
 # What --on takes.
-PLACES = ("local", "server")
+PLACES = ("local", "ray", "server")
 
 MAX_REDUCERS = 100_000
 MAX_WORKERS = 4096

@@ -1,10 +1,13 @@
 """A job without its code, and what every worker must know about a run."""
 
+from posixpath import normpath
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob
 
-# The extension of a job that was pickled to be sent to a server.
+# The extension of a job that was pickled to be sent to other machines.
 PICKLED_JOB = ".pickle"
 
 
@@ -61,6 +64,8 @@ class JobCode(Struct, frozen=True):
     import_paths: tuple[str, ...] = ()
     # The same for equal pickled jobs.
     digest: str = ""
+    # The user's own top-level modules that the pickle names, each with the folder that it is in.
+    modules: tuple[tuple[str, str], ...] = ()
 
 
 class RunSpec(Struct, frozen=True):
@@ -73,6 +78,12 @@ class RunSpec(Struct, frozen=True):
     output_format: str
     compression: str | None
     skip_bad_records: int
+
+    def under(self, folder: str) -> "RunSpec":
+        """With its relative paths placed in a worker's folder."""
+        code = replace(self.code, path=normpath(f"{folder}/{self.code.path}"))
+        files = {name: f"{folder}/{path}" for name, path in self.files.items()}
+        return replace(self, code=code, files=files)
 
 
 class Access(Struct, frozen=True):
@@ -91,3 +102,5 @@ class WorkerSetup(Struct, frozen=True):
     scratch: str
     # Set if all data goes through URLs that a coordinator gives.
     access: Access | None = None
+    # It may be on another machine than its user, so it installs the packages that the job names.
+    remote: bool = False

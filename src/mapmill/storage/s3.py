@@ -94,6 +94,15 @@ class S3:
         other._uploads, other.patience_s = {}, patience_s
         return other
 
+    def signing_for(self, location: str, endpoint: str) -> "S3":
+        """One whose URLs lead to the location's bucket by another address."""
+        bucket, other = split_url(location)[0], S3()
+        region = self._client(bucket).meta.region_name
+        other._clients[bucket] = boto3.Session().client(
+            "s3", region, endpoint_url=endpoint, config=_CONFIG
+        )
+        return other
+
     def _client(self, bucket: str) -> Any:
         """A URL must be signed for the bucket's own region, which the bucket is asked for."""
         with self._lock:

@@ -7,8 +7,6 @@ import threading
 from dataclasses import dataclass, field
 from functools import partial
 
-from msgspec.structs import replace
-
 from mapmill.spec.job import RunSpec
 from mapmill.spec.pull import Welcome
 from mapmill.storage.archives import unzip
@@ -33,7 +31,7 @@ class Shelf:
             return self.spec
 
     def _fetch(self, link: Link, welcome: Welcome) -> RunSpec | None:
-        download, spec = f"{self.folder}/download", welcome.spec
+        download = f"{self.folder}/download"
         for number, parcel in enumerate(welcome.parcels):
             if not link.insist(partial(link.fetch_parcel, number, download)):
                 return None
@@ -47,9 +45,7 @@ class Shelf:
                     # A side file may be a script, and a server does not keep modes.
                     os.chmod(download, 0o700)
                     os.replace(download, path)
-        files = {name: f"{self.folder}/{path}" for name, path in spec.files.items()}
-        code = replace(spec.code, path=os.path.normpath(f"{self.folder}/{spec.code.path}"))
-        return replace(spec, code=code, files=files)
+        return welcome.spec.under(self.folder)
 
 
 class Depot:

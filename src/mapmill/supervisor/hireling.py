@@ -54,7 +54,9 @@ class Hireling:
                 raise
             except (StorageError, UsageError) as error:
                 spec, trouble = None, Failure(str(error), usage=isinstance(error, UsageError))
-            setup = WorkerSetup(spec or welcome.spec, self._buffer_bytes, shelf.folder, link.access)
+            setup = WorkerSetup(
+                spec or welcome.spec, self._buffer_bytes, shelf.folder, link.access, True
+            )
             self._slot = Slot(link, welcome.run, self._join.worker, setup, self._process, trouble)
             self._slot.stays = True
             orders = self._slot.work() or orders

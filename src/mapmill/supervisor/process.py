@@ -3,6 +3,7 @@
 import mmap
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,9 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from mapmill.spec.events import BlockCut, Event, Logged, Lost, Progressed
+from msgspec.structs import replace
+
+from mapmill.spec.events import BlockCut, Event, Failed, Logged, Lost, Progressed
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task
 from mapmill.supervisor import beacon, resources
@@ -43,6 +46,15 @@ def _describe_exit(status: int) -> str:
     with suppress(ValueError):
         return f"was killed by {signal.Signals(-status).name} ({signal.strsignal(-status)})"
     return f"was killed by signal {-status}"
+
+
+def without_folder(event: Event, folder: str) -> Event:
+    """A remote failure names its machine, and files as their user knows them."""
+    if not isinstance(event, Failed):
+        return event
+    texts = (f"{event.failure.message} (on {socket.gethostname()})", event.failure.traceback)
+    message, traceback = (text.replace(f"{folder}/code/", "") for text in texts)
+    return Failed(event.attempt, replace(event.failure, message=message, traceback=traceback))
 
 
 class WorkerProcess:

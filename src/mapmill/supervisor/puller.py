@@ -32,7 +32,9 @@ class Puller:
         self, link: Link, workers: int | None, memory_bytes: int | None, say: Callable[[str], None]
     ) -> None:
         self._link, self._workers, self._memory_bytes, self._say = link, workers, memory_bytes, say
-        self._name = f"{socket.gethostname()[:100]}-{os.getpid()}-{os.urandom(3).hex()}"
+        # In a pod this is the pod's name, by which the server knows whose attempts a death ends.
+        name = os.environ.get("MAPMILL_WORKER_NAME") or socket.gethostname()
+        self._name = f"{name[:100]}-{os.getpid()}-{os.urandom(3).hex()}"
 
     def work(self) -> State:
         """Return only once the output is published, or a server has no more use for us."""
@@ -83,7 +85,7 @@ class Puller:
             return []
         memory_bytes = self._memory_bytes or welcome.memory_bytes
         share = share_out(len(processes), memory_bytes, networked=True)
-        setup = WorkerSetup(spec, share.buffer_bytes, scratch, link.access)
+        setup = WorkerSetup(spec, share.buffer_bytes, scratch, link.access, remote=True)
         return [
             Slot(link, welcome.run, name, setup, processes.pop(), trouble)
             for name in self._names(share)

@@ -3,13 +3,10 @@
 Heartbeats come from here, so user code that holds the interpreter's lock cannot silence them.
 """
 
-import socket
 import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import wait
-
-from msgspec.structs import replace
 
 from mapmill.spec.errors import JobFailed, StorageError
 from mapmill.spec.events import BlockCut, Event, Failed, HandedBack, Lost, Progressed
@@ -19,7 +16,7 @@ from mapmill.spec.pull import Orders, Report
 from mapmill.spec.tasks import Describe, Task
 from mapmill.storage.http import Transient
 from mapmill.supervisor.link import Link
-from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
+from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess, without_folder
 
 
 class Slot:
@@ -127,13 +124,11 @@ class Slot:
     def _as_reported(self, event: Event, task: Task) -> Event:
         if isinstance(event, Lost) and self._leaving.is_set():
             return HandedBack(event.attempt)
-        if not isinstance(event, Failed):
+        if not isinstance(event := without_folder(event, self._setup.scratch), Failed):
             return event
-        texts = (f"{event.failure.message} (on {socket.gethostname()})", event.failure.traceback)
-        message, traceback = (text.replace(f"{self._setup.scratch}/code/", "") for text in texts)
-        failure = replace(event.failure, message=message, traceback=traceback)
+        failure = event.failure
         # Another worker has loaded the job, so it is this machine that lacks something.
         if failure.unloaded and not self.stays and not isinstance(task.work, Describe):
             self._unfit = failure
             return HandedBack(event.attempt)
-        return Failed(event.attempt, failure)
+        return event

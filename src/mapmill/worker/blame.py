@@ -33,7 +33,8 @@ def failure_of(error: BaseException, who: str, place: Place | None) -> Failure:
     name, text = type(error).__name__, str(shown).partition("\n")[0]
     message = f"{who} raised {name}: {text}" if text else f"{who} raised {name}"
     worth_showing = shown.stack or isinstance(error, SyntaxError)
-    return Failure(message, place, "".join(shown.format()) if worth_showing else "")
+    final = isinstance(error, ModuleNotFoundError) and place is None
+    return Failure(message, place, "".join(shown.format()) if worth_showing else "", final)
 
 
 class Blame:

@@ -49,7 +49,7 @@ class Session:
     def __init__(self, setup: WorkerSetup, beacon: Beacon, job: Job | None = None) -> None:
         self._setup, self._beacon, self._job = setup, beacon, job
         self._store: Store | None = None
-        self._modules = None if setup.access else LoadedModules(setup.scratch)
+        self._modules = None if setup.remote else LoadedModules(setup.scratch)
         self._sides: dict[Blob, SideTable] = {}
         # What the last failed attempt raised, for a caller in the same process.
         self.last_error: BaseException | None = None
@@ -90,7 +90,7 @@ class Session:
         with context.active():
             if self._job is None:
                 with Blame("loading the job"):
-                    self._job = load(run.code, self._setup.scratch)
+                    self._job = load(run.code, self._setup.scratch, self._setup.remote)
                 # Loading happens once per worker, so what it counts would depend on the workers.
                 context.counters.clear()
             context.sides = self._sides_of(task, store)

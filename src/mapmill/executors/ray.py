@@ -1,0 +1,188 @@
+"""A Ray task for each attempt. Ray places them; retrying is the scheduler's."""
+
+import logging
+import os
+import secrets
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mapmill.executors.bundle import write_bundle
+from mapmill.runner.loop import Engagement
+from mapmill.runner.options import Options
+from mapmill.spec.blob import is_s3
+from mapmill.spec.errors import JobFailed, UsageError, needing
+from mapmill.spec.events import Event, Logged, Lost, News, Progressed
+from mapmill.spec.failure import Failure, printable, shorten
+from mapmill.spec.tasks import Task
+from mapmill.spec.version import VERSION
+from mapmill.storage.local import naming
+from mapmill.supervisor import ray_task
+from mapmill.supervisor.process import POLL_S
+
+with needing("ray", "--on ray"):
+    import ray
+    from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_S3_PLACE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REGION")
+_INPUT_FOLDERS_CHECKED, _CHECK_S, _STOP_S = 20, 30, 5
+
+
+def _attempt(charter: ray_task.Charter, bundle: list[Any], task: Task) -> Iterator[list[Event]]:
+    """The bundle's reference is in a list, so that Ray fetches it only when asked."""
+    yield from ray_task.attempt(charter, lambda: ray.get(bundle[0]), task)
+
+
+def _checker() -> Any:
+    # An inner function is sent by value, so it runs on a node that lacks Mapmill.
+    def check(version: str, pickled: bytes) -> str:
+        import importlib.util
+        import pickle
+
+        found = importlib.util.find_spec("mapmill") and importlib.import_module("mapmill")
+        if getattr(found, "__version__", None) != version:
+            return f"a Ray node lacks Mapmill {version}: install it on every node"
+        unseen, charter = pickle.loads(pickled)
+        return str(unseen(charter))
+
+    return ray.remote(num_cpus=0, max_retries=0)(check)
+
+
+def _connect() -> None:
+    if (address := os.environ.get("RAY_ADDRESS", "")).startswith("ray://"):
+        raise UsageError(
+            "Ray Client cannot stream a task's progress: run mr on a node of the cluster"
+        )
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        # Ray would print to standard output, where results go.
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, include_dashboard=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise JobFailed(
+            Failure(f"cannot reach Ray at {address or 'this machine'}: {error}")
+        ) from None
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _landmarks(engagement: Engagement) -> list[str]:
+    by_folder = {os.path.dirname(f.blob.location): f.blob.location for f in engagement.files}
+    found = list(by_folder.values())[:_INPUT_FOLDERS_CHECKED]
+    if is_s3(engagement.work_folder):
+        return [*found, f"{engagement.work_folder}/lock"]
+    # A folder of the same name on another disk would not have this.
+    with naming("write in", engagement.scratch):
+        (mark := Path(engagement.scratch, secrets.token_hex(8))).touch()
+    return [*found, str(mark)]
+
+
+@dataclass
+class _Running:
+    attempt: str
+    begun: bool = False
+
+
+class RayExecutor:
+    remote = True
+    notes: tuple[str, ...] = ()
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._connected = options, False
+        self._running: dict[Any, _Running] = {}
+        self._cancelled: list[Any] = []
+        self._counted_s, self.workers = 0.0, 1
+
+    def prepare(self, engagement: Engagement) -> None:
+        spec = write_bundle(engagement, bundle := f"{engagement.scratch}/job.zip")
+        place = {name: os.environ[name] for name in _S3_PLACE if name in os.environ}
+        self._charter = ray_task.Charter(
+            secrets.token_hex(8), spec, self._options.memory_bytes, place, _landmarks(engagement)
+        )
+        if not ray.is_initialized():
+            self._connected = True
+            _connect()
+        self._check_nodes()
+        self._bundle = [ray.put(Path(bundle).read_bytes())]
+        self._task = ray.remote(num_cpus=1, max_retries=0)(_attempt)
+        self._count()
+
+    def _check_nodes(self) -> None:
+        checker, question = _checker(), ray.cloudpickle.dumps((ray_task.unseen, self._charter))
+        asked = [
+            checker.options(
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            ).remote(VERSION, question)
+            for node in ray.nodes()
+            if node["Alive"] and node["Resources"].get("CPU")
+        ]
+        for answer in ray.wait(asked, num_returns=len(asked), timeout=_CHECK_S)[0] if asked else ():
+            with suppress(RayError):  # The node has died since.
+                if problem := ray.get(answer):
+                    raise UsageError(problem)
+
+    def _count(self) -> None:
+        self._counted_s = time.monotonic()
+        self.workers = self._options.workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
+
+    def has_room(self) -> bool:
+        return len(self._running) < self.workers
+
+    def start(self, task: Task) -> str:
+        stream = self._task.remote(self._charter, self._bundle, task)
+        self._running[stream] = _Running(task.attempt)
+        return "Ray"
+
+    def cancel(self, attempt: str) -> None:
+        for stream in [stream for stream, each in self._running.items() if each.attempt == attempt]:
+            ray.cancel(stream)
+            self._cancelled.append(stream.completed())
+            del self._running[stream]
+
+    def wait(self, waiting_tasks: int) -> list[Event]:
+        events: list[Event] = []
+        if time.monotonic() - self._counted_s > 1:
+            self._count()
+            # One that waits in Ray's queue has not gone silent.
+            events += (
+                Progressed(each.attempt, 0) for each in self._running.values() if not each.begun
+            )
+        if streams := list(self._running):
+            ray.wait(streams, timeout=POLL_S)
+            for stream in ray.wait(streams, num_returns=len(streams), timeout=0)[0]:
+                events += self._news_of(stream)
+        else:
+            time.sleep(POLL_S)
+        sys.stderr.write("".join(event.text for event in events if isinstance(event, Logged)))
+        return events
+
+    def _news_of(self, stream: Any) -> list[Event]:
+        running = self._running[stream]
+        events: list[Event]
+        try:
+            events, running.begun = ray.get(next(stream)), True
+        except (RayError, StopIteration) as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            why = printable(shorten(str(cause).partition("\n")[0], 200))
+            how = f"ended on Ray with {type(cause).__name__}: {why}"
+            events = [Lost(running.attempt, how, isinstance(error, OutOfMemoryError))]
+        if not all(isinstance(event, News) for event in events):
+            del self._running[stream]
+        return events
+
+    def stop(self) -> None:
+        for running in list(self._running.values()):
+            self.cancel(running.attempt)
+        if cancelled := self._cancelled:
+            self._cancelled = []
+            ray.wait(cancelled, num_returns=len(cancelled), timeout=_STOP_S)
+        if self._connected:
+            self._connected = False
+            ray.shutdown()

@@ -1,0 +1,1 @@
+"""Workers as Kubernetes Jobs. A pod serves one job only."""

@@ -1,0 +1,130 @@
+"""The body of a Ray task. Like any supervisor, it runs the attempt in a process of ours.
+
+That process has our hash seed and is kept from task to task, and its death is traced to a record.
+"""
+
+import os
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import wait
+
+from msgspec import Struct
+
+from mapmill.spec.blob import is_s3
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.events import Event, Progressed
+from mapmill.spec.job import RunSpec, WorkerSetup
+from mapmill.spec.tasks import Task
+from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.archives import unzip
+from mapmill.supervisor.process import POLL_S, WorkerProcess, without_folder
+from mapmill.supervisor.resources import share_out
+
+_BEAT_S = 0.5
+# Ray may keep its worker long after our run.
+_IDLE_S = 5
+
+
+class Charter(Struct, frozen=True):
+    """What is the same for all attempts of a run."""
+
+    run: str
+    # Its paths are relative to the bundle.
+    spec: RunSpec
+    memory_bytes: int | None
+    # Where S3 is. Credentials are each node's own.
+    environment: dict[str, str]
+    # What a node must be able to see.
+    landmarks: Sequence[str]
+
+
+def unseen(charter: Charter) -> str:
+    """Why this node cannot work for the run, if it cannot."""
+    os.environ.update(charter.environment)
+    where, store = f"the Ray node {socket.gethostname()}", Anywhere()
+    for location in charter.landmarks:
+        try:
+            if not store.find(location):
+                advice = (
+                    "put input and output on S3, or in a folder that every node has at that path"
+                )
+                return f"{where} cannot see {location.partition('/scratch/')[0]}: {advice}"
+        except (StorageError, UsageError) as error:
+            return f"{where} needs its own access to S3: {error}" if is_s3(location) else str(error)
+    return ""
+
+
+class _Bench:
+    def __init__(self, charter: Charter, bundle: bytes) -> None:
+        os.environ.update(charter.environment)
+        self.run, self.process = charter.run, WorkerProcess(captured=True)
+        self.process.echoes = False
+        self._folder = tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True)
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(bundle)
+            file.flush()
+            unzip(file.name, folder := self._folder.name, "the job")
+        buffer_bytes = share_out(None, charter.memory_bytes, networked=True).buffer_bytes
+        self.setup = WorkerSetup(charter.spec.under(folder), buffer_bytes, folder, remote=True)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+
+_idle: list[_Bench] = []
+
+
+def _close_if_idle(bench: _Bench) -> None:
+    try:
+        _idle.remove(bench)
+    except ValueError:
+        return
+    bench.close()
+
+
+_timer: threading.Timer | None = None
+
+
+def _bench_for(charter: Charter, bundle: Callable[[], bytes]) -> _Bench:
+    if _timer:
+        _timer.cancel()
+    try:
+        bench = _idle.pop()
+    except IndexError:
+        return _Bench(charter, bundle())
+    bench.process.events(True)
+    if bench.run == charter.run and not bench.process.dead:
+        return bench
+    bench.close()
+    return _Bench(charter, bundle())
+
+
+def attempt(charter: Charter, bundle: Callable[[], bytes], task: Task) -> Iterator[list[Event]]:
+    global _timer
+    yield [beat := Progressed(task.attempt, 0)]
+    bench = _bench_for(charter, bundle)
+    process, due_s, events = bench.process, time.monotonic() + _BEAT_S, list[Event]()
+    try:
+        process.start(bench.setup, task)
+        while process.attempt and not process.dead:
+            for event in process.events(bool(wait(process.ends, POLL_S))):
+                if isinstance(event, Progressed):
+                    beat = event
+                else:
+                    events.append(without_folder(event, bench.setup.scratch))
+            if events or time.monotonic() >= due_s:
+                yield [beat, *events]
+                due_s, events = time.monotonic() + _BEAT_S, []
+    finally:
+        if process.attempt:
+            bench.close()
+        else:
+            _idle.append(bench)
+            _timer = threading.Timer(_IDLE_S, _close_if_idle, [bench])
+            _timer.daemon = True
+            _timer.start()

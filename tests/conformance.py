@@ -1,0 +1,62 @@
+"""Jobs that must give the same output, byte for byte, wherever they run."""
+
+import gzip
+from pathlib import Path
+
+from support import cli, job_file, tree, write
+
+PIPELINE = """
+    import mapmill as mr
+    import helper
+
+    def parse(source, line):
+        mr.increment("lines")
+        for word in line.split():
+            yield helper.key_of(word), (hash(word) % 7, int(mr.param("n")) // (len(line) - 3))
+
+    def listed(key, values):
+        yield key, list(values)
+
+    def sizes(key, values):
+        yield "all", len(values)
+
+    def shares(key, values):
+        yield (len(values) / mr.side("total")["all"], open(mr.file("side.txt")).read()), (key, values[:3])
+
+    job = mr.Job(
+        mr.Step(parse, reducer=listed, reducers=2, name="groups"),
+        mr.Step(sizes, reducer=mr.sum, reducers=1, name="total"),
+        mr.Step(shares, input="groups", side="total", total_order=True, descending=True, reducers=1),
+    )
+"""
+TABLE = """
+    def mapper(source, row):
+        yield None, {"twice": 2 * int(row["n"]), "note": row["note"]}
+"""
+
+
+def check(run, folder):
+    """`run(job, arguments, output)` runs one job, whose output is compared with a local run's."""
+    at = Path(folder)
+    write(
+        at / "helper.py", "def key_of(word): return {'1': 1, '1.0': 1.0, '-': None}.get(word, word)"
+    )
+    (
+        write(at / "in/a.txt", "1 é 1.0 - b\nbad\n" + "b 1 b c\n" * 50),
+        write(at / "in/b.gz", gzip.compress(b"- b c\n")),
+    )
+    side = write(at / "side.txt", "side")
+    table = write(at / "table.csv", 'n;note\n1;"two\nlines"\n2;=x\n')
+    cases = {
+        "pipeline": (
+            PIPELINE,
+            [at / "in", "--param", "n=60", "--file", side, "--skip-bad-records", 1],
+        ),
+        "table": (TABLE, [table, "--output-format", "parquet"]),
+    }
+    for name, (code, arguments) in cases.items():
+        job, arguments = job_file(code, at / f"{name}.py"), list(map(str, arguments))
+        cli("run", job, *arguments, "-o", at / f"{name}-expected")
+        run(job, arguments, str(at / f"{name}-out"))
+        expected = tree(at / f"{name}-expected")
+        assert tree(at / f"{name}-out") == expected and len(expected) > 1
