@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Arguments for the benchmark, as in: make bench ARGS="sort --runs 1"
+# Arguments for the benchmark or the cluster tests, as in: make bench ARGS="sort --runs 1"
 ARGS ?=
 
-.PHONY: demo test test-slow lint services bench lock
+.PHONY: demo test test-slow test-cluster lint services bench lock
 
 demo: .venv/base.installed
 	$(BIN)/mr run examples/wordcount.py examples/data/books -o out --overwrite
@@ -17,19 +17,24 @@ test: .venv/dev.installed
 test-slow: .venv/dev.installed
 	$(BIN)/pytest -n 4 --dist worksteal -ra -m slow
 
+# Kubernetes and Ray, one test at a time. Needs root, and `make services` first.
+test-cluster: .venv/dev.installed
+	MAPMILL_TEST_NO_SKIPS=1 $(BIN)/pytest -ra -m cluster $(ARGS)
+
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The real services that some tests need, on Debian or Ubuntu. Needs root.
+# The real services that some tests need, on Debian 12. Needs root and micromamba.
 services:
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 		ceph-mon ceph-osd radosgw iproute2 openssl procps postgresql
 	command -v npm || DEBIAN_FRONTEND=noninteractive apt-get install -y -qq nodejs npm
 	npm ci --silent --prefix tests/realm
+	tests/k8s/install.sh
 
 bench: .venv/bench.installed
 	$(BIN)/python -m compileall -q src
