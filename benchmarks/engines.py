@@ -35,6 +35,9 @@ PYSPARK = Engine("pyspark", _peer("spark"), package="pyspark")
 PLAIN = Engine("plain", _peer("plain"))
 DUCKDB = Engine("duckdb", _peer("duck"), package="duckdb")
 CLUSTER = Engine("cluster", _peer("cluster"), package="uvicorn")
+RAY_DATA = Engine("ray-data", _peer("ray_data"), package="ray")
 FLOOR = Engine("floor", _peer("floor"), writes_output=False)
 
-ENGINES = {engine.name: engine for engine in (MAPMILL, PYSPARK, PLAIN, DUCKDB, CLUSTER, FLOOR)}
+ENGINES = {
+    engine.name: engine for engine in (MAPMILL, PYSPARK, PLAIN, DUCKDB, CLUSTER, RAY_DATA, FLOOR)
+}

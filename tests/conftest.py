@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from browsing import browser, tab  # noqa: F401
 from hypothesis import HealthCheck, settings
 from identity import realm  # noqa: F401
 from postgres import postgres  # noqa: F401

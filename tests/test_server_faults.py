@@ -156,3 +156,8 @@ def test_s3_goes_away_for_a_minute(start, gated, s3_server):
 def test_a_wrong_setting_is_named(option, value, words):
     said = cli("server", "--listen", "127.0.0.1:0", option, value, status=2).stderr
     assert words in said and "hunter2" not in said
+
+
+def test_a_database_that_does_not_exist_is_not_waited_for(postgres):
+    call = ["--listen", "127.0.0.1:0", "--database-url", postgres.new_database() + "x"]
+    assert "does not exist" in cli("server", *call, status=1).stderr

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+import zipfile
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -171,11 +172,11 @@ def test_ctrl_c_cancels_and_stops_the_task(server, user, start):
 
 
 def test_an_upload_resumes_and_is_not_repeated(server, user):
-    data = os.urandom(33 << 20)
+    data = os.urandom(17 << 20)
     (upload,) = user.client.begin_uploads(
         [api.NewFile("big.bin", len(data), xxh3_128(data).hexdigest())]
     )
-    assert [part.size >> 20 for part in upload.parts] == [16, 16, 1]
+    assert [part.size >> 20 for part in upload.parts] == [8, 8, 1]
     second = upload.parts[1]
     assert httpx.put(upload.parts[2].url, content=b"short", trust_env=False).status_code in (
         403,
@@ -186,8 +187,8 @@ def test_an_upload_resumes_and_is_not_repeated(server, user):
     ).raise_for_status()
     with pytest.raises(mr.UsageError, match="have not arrived"):
         user.client.complete_uploads([upload.file.id])
-    assert "Sent 17 MB of 33 MB" in user.cli("upload", write("big.bin", data)).stderr
-    assert "Sent 0 B of 33 MB" in user.cli("upload", "big.bin").stderr
+    assert "Sent 9 MB of 17 MB" in user.cli("upload", write("big.bin", data)).stderr
+    assert "Sent 0 B of 17 MB" in user.cli("upload", "big.bin").stderr
     assert httpx.put(second.url, content=bytes(second.size), trust_env=False).status_code >= 400
     assert httpx.get(user.client.download(upload.file.id).url, trust_env=False).content == data
     assert server.stored(upload.file.id) == [
@@ -197,8 +198,16 @@ def test_an_upload_resumes_and_is_not_repeated(server, user):
 
 
 def test_submitting_is_safe_to_repeat(user):
-    call = [job_file(WORDCOUNT), write("a", "x"), "--key", os.urandom(8).hex()]
-    assert user.submit(*call) == user.submit(*call)
+    call = [
+        job_file("import helper\nreducer = None"),
+        write("a", "x"),
+        "--key",
+        os.urandom(8).hex(),
+    ]
+    write("helper.py", "")
+    first = user.submit(*call)
+    os.utime("helper.py", (1e9, 1e9))
+    assert user.submit(*call) == first
     assert "another request" in user.cli("submit", *call, "-r", 2, status=2).stderr
 
 
@@ -321,3 +330,41 @@ def test_the_client_example_of_the_manual(user, monkeypatch, capsys):
     id = user.finished().id
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/server.md").read_text(), re.S)[1], {})
     assert id in capsys.readouterr().out
+
+
+def test_a_damaged_zip_fails_only_its_own_job(server, user):
+    with zipfile.ZipFile("side.zip", "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("a", os.urandom(500))
+    whole = Path("side.zip").read_bytes()
+    names = job_file(WORDCOUNT), write("side.zip", whole[:45] + bytes(range(200)) + whole[245:])
+    code, side = (user.json("upload", name)[0]["id"] for name in names)
+    job = api.NewJob(code, [api.Input(code)], files=[api.SideFile("side", side, unpack=True)])
+    assert "not a readable zip" in user.client.wait(user.client.submit(job).id).error.message
+    assert [entry["event"] for entry in server.log()].count("local workers started") == 1
+
+
+def test_results_are_not_saved_under_a_name_that_lies(user):
+    id = user.finished().id
+    for name in ("out.txt.gz", "out.csv"):
+        assert "are .txt files" in user.cli("results", id, "-o", name, status=2).stderr
+    user.cli("results", id, "-o", "out.txt")
+    assert Path("out.txt").read_text() == "a\t2\nb\t1\n"
+
+
+def test_a_file_that_storage_has_lost_is_sent_again(server, user):
+    (location,) = server.stored(user.json("upload", write("lost.txt", "lost"))[0]["id"])
+    if server.bucket:
+        server.bucket.client.delete_object(Bucket=server.bucket.name, Key=f"team/{location}")
+    else:
+        os.unlink(server.data / "storage" / location)
+    assert user.cli("run", job_file(WORDCOUNT), "lost.txt", "--on", "server").stdout == "lost\t1\n"
+
+
+@pytest.mark.slow
+def test_endless_tasks_do_not_starve_another_user(team):
+    greedy = team.user()
+    job_file("import time\ndef mapper(source, line): time.sleep(600)", "endless.py")
+    id = greedy.submit("endless.py", write("a", "x"), write("b", "x"))
+    wait_until(lambda: [each.state for each in greedy.client.attempts(id)].count("running") == 2)
+    team.user().finished()
+    assert greedy.client.cancel(id).state == "cancelled"

@@ -12,8 +12,8 @@ from mapmill.spec.failure import printable
 from mapmill.spec.units import format_size, plural
 
 if TYPE_CHECKING:
-    from mapmill.client.oauth import Login
     from mapmill.client.server import Client
+    from mapmill.identity.oauth import Login
 
 
 def _secret(prompt: str) -> str:
@@ -21,7 +21,7 @@ def _secret(prompt: str) -> str:
 
 
 def _log_in(client: "Client", password: bool, client_id: str | None) -> "Login":
-    from mapmill.client import oauth
+    from mapmill.identity import oauth
 
     if (provider := client.about().oidc) is None:
         if password or client_id:
@@ -75,8 +75,8 @@ def login(url: str | None, password: bool, client_id: str | None, as_json: bool)
 @json_option
 def logout(url: str | None, as_json: bool) -> None:
     """Forget the login to the server at URL, and have its provider revoke it."""
-    from mapmill.client import oauth
     from mapmill.client.credentials import forget, server_url
+    from mapmill.identity import oauth
 
     forgotten = forget(url := server_url(url))
     try:

@@ -40,6 +40,7 @@ def coordinator(listen: str, tls_cert: str | None, tls_key: str | None, **given:
     def announce() -> None:
         shown = f"{TOKEN_VARIABLE}={token.text} " if token.is_new else ""
         say(f"Listening on {listener.url}. Start workers with:\n  {shown}mr worker {listener.url}")
+        say(f"Watch the job at {listener.url}{executor.page_path}")
         if not tls_cert and not is_loopback(host):
             say("Without --tls-cert, the token, code and data cross the network unencrypted.")
 

@@ -18,7 +18,7 @@ from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size
 
 if TYPE_CHECKING:
-    from mapmill.runner.loop import Executor
+    from mapmill.executors.coordinator import Coordinator
 
 Command = Callable[..., Any]
 
@@ -113,6 +113,7 @@ _OUTPUT_PARAMETERS = (
     ),
     click.option("--overwrite", is_flag=True, help="Replace an existing output."),
     click.option("--resume", is_flag=True, help="Go on with an unfinished run to this output."),
+    click.option("--report", metavar="FILE", help="Write the job's page as one HTML file."),
 )
 
 
@@ -151,13 +152,13 @@ class JobCall:
             raise UsageError("this output is not text: name a file with -o, or redirect it")
         self.code, self.inputs, self.as_json = job_at(job), inputs, as_json
 
-    def run(self, executor: "Executor | None" = None) -> None:
-        """Without an executor, where --on says."""
+    def run(self, coordinator: "Coordinator | None" = None) -> None:
+        """Without a coordinator, where --on says."""
         # Whoever reads our output, such as `head`, may have had enough.
         with suppress(BrokenPipeError):
             to_errors = self.options.output is None
             try:
-                done = self._summary(executor)
+                done = self._summary(coordinator)
             except JobFailed as error:
                 if self.as_json:
                     click.echo(summary.failure_json(error.failure), err=to_errors)
@@ -167,13 +168,11 @@ class JobCall:
             else:
                 click.echo(summary.as_text(done), err=True)
 
-    def _summary(self, executor: "Executor | None") -> Summary:
+    def _summary(self, coordinator: "Coordinator | None") -> Summary:
         from mapmill.client.places import run_where_asked
 
         advice = _resume_command(self.options.resume)
         with watching() as watch:
-            if executor is None:
-                return run_where_asked(self.code, self.inputs, self.options, watch, advice)[0]
-            from mapmill.runner.run import Run
-
-            return Run(self.code, self.inputs, self.options, watch, advice).on(executor)[0]
+            return run_where_asked(
+                self.code, self.inputs, self.options, watch, advice, coordinator
+            )[0]

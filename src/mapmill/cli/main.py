@@ -48,7 +48,7 @@ def _interrupt(number: int, frame: object) -> None:
     """A quick second Ctrl-C must not cut short the clean-up that the first begins."""
     if not _interrupted_s:
         _interrupted_s.append(time.monotonic())
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(number)
     if time.monotonic() - _interrupted_s[0] > _CLEAN_UP_S:
         os._exit(INTERRUPTED)
 

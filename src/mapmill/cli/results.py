@@ -17,7 +17,7 @@ from mapmill.cli.output import json_option, show, watching
 from mapmill.spec import failure
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import printable, shorten
-from mapmill.spec.formats import untrusted_pairs
+from mapmill.spec.formats import LINE_FORMATS, extension_of, output_kind, untrusted_pairs
 
 _LABEL_CELLS = 32
 
@@ -81,10 +81,15 @@ def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str
     summary_of(job := client.job(id))
     how = next(client.results(id))
     output = output or f"{scratch}/out"
+    format, packed = output_kind(output)
+    inside = None if how.output_format == "parquet" else how.compression
+    if format and (format, packed) != (how.output_format.replace("mr-out", "text"), inside):
+        ending = extension_of(how.output_format.replace("mr-out", "text"), how.compression)
+        raise UsageError(f"these results are {ending} files: -o must be named so, or be a folder")
     options = Options(
         output, output_format=how.output_format, compression=how.compression, overwrite=overwrite
     )
-    if options.single and not job.single and how.output_format not in ("text", "jsonl", "mr-out"):
+    if options.single and not job.single and how.output_format not in LINE_FORMATS:
         raise UsageError(f"these results are {how.output_format} parts: -o must name a folder")
     with watching() as watch:
         deliver(client, job, options, watch)

@@ -71,6 +71,7 @@ def _pods(given: dict[str, Any]) -> "PodSettings":
 @_setting("--oidc-issuer", "URL", "Let this provider's users in, instead of one with a token.")
 @_setting("--oidc-audience", "NAME", "What tokens must be for.", default="mapmill")
 @_setting("--oidc-client-id", "NAME", "The client that `mr login` uses.", default="mapmill-cli")
+@_setting("--oidc-console-id", "NAME", "The console's client.", default="mapmill-console")
 @_setting("--oidc-scope", "WORDS", "What a login asks for.", default="openid profile")
 @_setting("--oidc-roles-claim", "PATH", "Where roles are.", default="realm_access.roles")
 @_setting("--oidc-admin-role", "NAME", "The role of admins.", default="mapmill-admin")

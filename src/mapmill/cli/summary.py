@@ -38,4 +38,5 @@ def as_text(summary: Summary) -> str:
             f"Skipped {plural(summary.rejected, 'bad record')}: see {summary.rejected_file}"
         )
     lines += [f"Note: {note}." for note in summary.notes]
+    lines += [f"Finding: {finding}" for finding in summary.findings]
     return "\n".join(map(printable, lines))

@@ -80,6 +80,7 @@ def run(
     task_timeout: float | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    report: PathLike | None = None,
     progress: bool | None = None,
 ) -> Result:
     """Run a job on every core. The keywords are the options of `mr run`.
@@ -112,6 +113,7 @@ def run(
         task_timeout_s=task_timeout,
         overwrite=overwrite,
         resume=resume,
+        report=None if report is None else os.fspath(report),
     )
     classes = [kind for each in given if isinstance(each, Result) for kind in each._classes]
     if isinstance(job, str | os.PathLike):

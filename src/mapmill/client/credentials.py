@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct
 
-from mapmill.client import oauth
-from mapmill.client.oauth import Login
+from mapmill.identity import oauth
+from mapmill.identity.oauth import Login
+from mapmill.identity.private import config_folder, local_server, write_private
 from mapmill.spec.addresses import DEFAULT_SERVER, is_loopback, read_token
 from mapmill.spec.errors import UsageError
 from mapmill.storage.local import naming
-from mapmill.storage.private import config_folder, local_server, write_private
 
 # A token is renewed when it has less than this left.
 _MARGIN_S = 15
@@ -81,7 +81,7 @@ class Credentials:
     def __init__(self, url: str, token: str | None) -> None:
         token, local = token or read_token(), local_server()
         self._url, self._login = url, Login(token) if token else _read().logins.get(url)
-        if self._login is None and local and local[0] == url:
+        if self._login is None and local and local[0] == url and local[1]:
             self._login = Login(local[1])
 
     def token(self) -> str:

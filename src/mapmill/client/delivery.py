@@ -1,6 +1,8 @@
 """Follow a server's job, and put its results where a local run would have put them."""
 
 import posixpath
+import signal
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +22,7 @@ from mapmill.runner.site import Site
 from mapmill.spec import api
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
-from mapmill.spec.failure import Failure
+from mapmill.spec.failure import Failure, printable
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.manifest import FORMAT_VERSION, Manifest, Part, is_part_name
 from mapmill.spec.summary import DOWNLOADING, Progress, Summary
@@ -139,6 +141,21 @@ def deliver(client: Client, job: api.Job, options: Options, watch: Watcher | Non
         return _publish(client, job, site, options, watch)[0]
 
 
+def _echo_logs(client: Client, job: api.Job, watch: Watcher | None) -> None:
+    for log in client.logs(job.id):
+        if watch:
+            watch.close()
+        sys.stderr.write(printable(log.text, one_line=False))
+
+
+def _report(client: Client, job: api.Job, path: str) -> None:
+    from mapmill.client.reporting import write_report
+    from mapmill.report.page import Story, standalone
+
+    story = Story(job, list(client.attempts(job.id)), list(client.logs(job.id)))
+    write_report(path, standalone(story))
+
+
 def run_on_server(
     code: JobCode, inputs: Sequence[str | InputFile], options: Options, watch: Watcher | None
 ) -> tuple[Summary, Manifest]:
@@ -148,9 +165,14 @@ def run_on_server(
         try:
             job = submission.submit(client, site.scratch, watch, options.single)
             job = follow(client, job.id, watch)
+            _echo_logs(client, job, watch)
+            if options.report:
+                _report(client, job, options.report)
             summary, manifest = _publish(client, job, site, options, watch)
-        except KeyboardInterrupt:
-            if job:
+        except KeyboardInterrupt as error:
+            if job and error.args == (signal.SIGHUP,):
+                error.add_note(f"The job goes on: see mr status {job.id}")
+            elif job:
                 with suppress(StorageError, UsageError):
                     Client().cancel(job.id)
             raise

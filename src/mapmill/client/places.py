@@ -1,4 +1,4 @@
-"""What `--on` chooses."""
+"""Run a job where `--on` says, or on a given executor."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -7,9 +7,20 @@ from mapmill.runner.options import Options
 from mapmill.spec.job import InputFile, JobCode
 
 if TYPE_CHECKING:
+    from mapmill.executors.coordinator import Coordinator
     from mapmill.runner.loop import Executor, Watcher
     from mapmill.spec.manifest import Manifest
     from mapmill.spec.summary import Summary
+
+
+def _executor(inputs: Sequence[str | InputFile], options: Options) -> "Executor":
+    if options.on == "ray":
+        from mapmill.executors.ray import RayExecutor
+
+        return RayExecutor(options)
+    from mapmill.executors.local import LocalExecutor
+
+    return LocalExecutor(options, [e if isinstance(e, str) else e.blob.location for e in inputs])
 
 
 def run_where_asked(
@@ -18,22 +29,35 @@ def run_where_asked(
     options: Options,
     watch: "Watcher | None",
     how_to_resume: str | None,
+    coordinator: "Coordinator | None" = None,
 ) -> "tuple[Summary, Manifest]":
+    if options.report:
+        from mapmill.client.reporting import check_report
+
+        check_report(options)
     if options.on == "server":
         from mapmill.client.delivery import run_on_server
 
         return run_on_server(code, inputs, options, watch)
-    executor: Executor
-    if options.on == "ray":
-        from mapmill.executors.ray import RayExecutor
-
-        executor = RayExecutor(options)
-    else:
-        from mapmill.executors.local import LocalExecutor
-
-        names = [each if isinstance(each, str) else each.blob.location for each in inputs]
-        executor = LocalExecutor(options, names)
+    executor = coordinator or _executor(inputs, options)
     # Only now, so that workers load their libraries meanwhile.
     from mapmill.runner.run import Run
 
-    return Run(code, inputs, options, watch, how_to_resume).on(executor)
+    run = Run(code, inputs, options, watch, how_to_resume)
+    if not (options.report or coordinator):
+        return run.on(executor)
+    from mapmill.client.reporting import Narrator, write_report
+
+    narrator = Narrator(code, run.chronicle)
+    if coordinator:
+        coordinator.page = narrator.page
+    try:
+        done = run.on(executor)
+        narrator.ending = done[0]
+        return done
+    except BaseException as error:
+        narrator.ending = error
+        raise
+    finally:
+        if options.report and (run.chronicle.attempts or run.chronicle.stages):
+            write_report(options.report, narrator.page())

@@ -37,7 +37,8 @@ def _path(kind: str, id: str) -> str:
 class Client:
     """Without arguments it uses the server and the login that the `mr` command would.
 
-    Raises UsageError for what the server refuses. It waits out an outage of two minutes.
+    Raises UsageError for what the server refuses. Once that has answered, an outage of two
+    minutes is waited out.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:

@@ -65,10 +65,10 @@ class BlockWriter:
         self._file = file
         self._index = bytearray()
 
-    def write(self, columns: Sequence[Column], tag: int = 0) -> None:
+    def write(self, columns: Sequence[Column], tag: int = 0) -> int:
         data = _serialize(columns)
         self._index += struct.pack("<4Q", tag, self._file.size, len(data), checksum(data))
-        self._file.write(data)
+        return self._file.write(data)
 
     def finish(self) -> None:
         self._file.write(

@@ -1,10 +1,14 @@
 """The executor of `mr coordinator`: one run, with a listener of its own."""
 
 import os
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
 
 from mapmill.executors.bundle import write_bundle
 from mapmill.executors.desk import Desk
@@ -40,6 +44,13 @@ class Coordinator(PullExecutor):
         super().__init__(Desk(self._endpoint.tickets), workers)
         self._listener, self._token = listener, token
         self._memory_bytes, self._announce = memory_bytes, announce
+        self.page: Callable[[], str] = str
+        # Whoever knows it may look, and do nothing else.
+        self.page_path = f"/watch/{secrets.token_urlsafe(16)}"
+        self._endpoint.app.add_route(self.page_path, self._show)
+
+    def _show(self, request: Request) -> Response:
+        return HTMLResponse(self.page(), headers={"Cache-Control": "no-store"})
 
     def prepare(self, engagement: Engagement) -> None:
         super().prepare(engagement)

@@ -60,6 +60,10 @@ class Desk:
             if claim := self._claims.pop(slot, None):
                 self._tell(slot, claim, "released")
 
+    def hand_back_youngest(self) -> None:
+        for grant in list(self._by_attempt.values())[-1:]:
+            self._pass_on(grant, [HandedBack(grant.task.attempt)])
+
     def lose(self, slots: str, how: str, out_of_memory: bool) -> None:
         """The slots whose names begin like this are known to be gone."""
         for slot, grant in list(self._by_slot.items()):

@@ -43,8 +43,6 @@ class Grant:
     # What the URLs given out for local files stand for: a blob to read, or a place to write.
     targets: list[Blob | AskToWrite] = field(default_factory=list)
     _begun: set[str] = field(default_factory=set)
-    _parts: set[tuple[str, int, int]] = field(default_factory=set)
-    _asked_bytes: int = 0
     _complete: set[str] = field(default_factory=set)
 
     def revoke(self) -> None:
@@ -88,10 +86,7 @@ class Grant:
     def _write_url(self, ask: AskToWrite) -> str:
         self.require_open(ask.location)
         self._begun.add(ask.location)
-        if (part := (ask.location, ask.part, ask.size)) not in self._parts:
-            self._parts.add(part)
-            self._asked_bytes += ask.size
-        if self.limits and (excess := self.limits.of_files(len(self._begun), self._asked_bytes)):
+        if self.limits and (excess := self.limits.of_part(ask.location, ask.part, ask.size)):
             raise Forbidden(excess)
         if is_s3(ask.location):
             # Always a part: a URL for a whole object could overwrite it until it expires.

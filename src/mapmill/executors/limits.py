@@ -1,7 +1,7 @@
 """How much a server takes from the workers of one job, which run that job's own code."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterable, Iterator
 from math import isfinite
 
 from mapmill.spec.formats import JOB_INPUT, MAX_REDUCERS
@@ -30,17 +30,34 @@ def _flaws_of_job(job: JobSpec) -> Iterator[str | bool]:
     yield sum(map(len, job.notes)) + len(job.notes) > MB and "a job has too many notes"
 
 
-@dataclass(frozen=True)
 class Limits:
-    written_bytes: int
     urls = 1_000_000
 
-    def of_files(self, count: int, size: int) -> str | None:
-        if size > self.written_bytes:
-            return f"on this server a task may write {format_size(self.written_bytes)}"
-        return (
-            f"on this server a task may write {_MAX_FILES:,} files" if count > _MAX_FILES else None
-        )
+    def __init__(self, work_bytes: int) -> None:
+        self._work_bytes, self._live_bytes, self._lock = work_bytes, 0, threading.Lock()
+        # The sizes of the parts that may be written: by folder, file and number.
+        self._parts: dict[str, dict[str, dict[int, int]]] = {}
+
+    def of_part(self, location: str, number: int, size: int) -> str | None:
+        """Why it may not be written. Otherwise it counts from now on."""
+        folder, _, name = location.rpartition("/")
+        with self._lock:
+            parts = (files := self._parts.setdefault(folder, {})).setdefault(name, {})
+            more_bytes = max(size - parts.get(number, 0), 0)
+            if len(files) > _MAX_FILES:
+                return f"on this server a task may write {_MAX_FILES:,} files"
+            if self._live_bytes + more_bytes > self._work_bytes:
+                return f"on this server a job may write {format_size(self._work_bytes)}"
+            parts[number] = parts.get(number, 0) + more_bytes
+            self._live_bytes += more_bytes
+        return None
+
+    def free(self, locations: Iterable[str]) -> None:
+        with self._lock:
+            for folder, _, name in (location.rpartition("/") for location in locations):
+                files = self._parts.get(folder, {})
+                for each in [name] if name else list(files):
+                    self._live_bytes -= sum(files.pop(each, {}).values())
 
     def of(self, result: TaskResult) -> str | None:
         """Why the result is not taken."""

@@ -29,13 +29,13 @@ class LocalExecutor:
         self._share = share_out(options.workers, options.memory_bytes, networked)
         self.workers, self.notes = self._share.workers, self._share.notes
         self._processes: list[WorkerProcess] = []
-        self._false_starts = 0
+        self._false_starts, self._captured = 0, options.report is not None
         self._grow(_EAGER_WORKERS)
 
     def _grow(self, wanted: int) -> None:
         try:
             for _ in range(min(wanted, self.workers - len(self._processes))):
-                self._processes.append(WorkerProcess())
+                self._processes.append(WorkerProcess(self._captured))
         except OSError as error:
             self.stop()
             raise JobFailed(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from mapmill.executors.desk import Desk
 from mapmill.executors.pull import FEWEST_PLANNED_WORKERS
-from mapmill.scheduling.sharing import Share, must_yield, neediest
+from mapmill.scheduling.sharing import STARVED_S, Share, hoarder, must_yield, neediest
 from mapmill.spec.pull import LONG_POLL_S
 
 # Longer than the pause between two stages, in which a slot should stay where it is.
@@ -34,6 +34,8 @@ class Pool:
         self._free: dict[str, Future[str]] = {}
         self._borrowers: dict[Desk, _Borrower] = {}
         self._heard_s: dict[str, float] = {}
+        # When no user was last starved.
+        self._fed_s = 0.0
 
     def slots(self) -> dict[str, str | None]:
         """Those that are alive, each with the run that it serves."""
@@ -103,6 +105,11 @@ class Pool:
                     for slot, since_s in borrower.desk.parked().items():
                         if now_s - since_s > _IDLE_S:
                             borrower.desk.release(slot)
+            if (rich := hoarder(shares)) is None:
+                self._fed_s = now_s
+            elif now_s - self._fed_s > STARVED_S:
+                self._fed_s = now_s
+                shares[rich].desk.hand_back_youngest()
 
     def takes_back(self, desk: Desk, slot: str, between_tasks: bool) -> bool:
         """Called whenever a slot reports to a job."""

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from mapmill.scheduling.board import Attempt
 from mapmill.scheduling.effects import Effect, Stop
 from mapmill.spec.events import Event, Failed, Finished, HandedBack, Logged, Lost
+from mapmill.spec.job import JobSpec, LoopSpec, steps_of
 from mapmill.spec.journal import WHOLE
-from mapmill.spec.summary import AttemptRecord, AttemptState, Progress, StageRecord
+from mapmill.spec.summary import AttemptRecord, AttemptState, Progress, StageRecord, StepNode
 from mapmill.spec.units import KB, MB
 
 _ATTEMPT_LOG_CHARACTERS, _RUN_LOG_CHARACTERS = 128 * KB, 16 * MB
@@ -18,11 +19,22 @@ _LAST_WORDS = 2 * KB
 class Chronicle:
     def __init__(self, stages: Iterable[StageRecord] = ()) -> None:
         self.stages = {record.progress.stage: record for record in stages}
+        self.steps: list[StepNode] = []
         self.attempts: dict[str, AttemptRecord] = {}
         self.logs: dict[str, str] = {}
         # The attempts that whoever stores them has yet to see.
         self.changed: set[str] = set()
         self._log_room = _RUN_LOG_CHARACTERS
+
+    def describe(self, job: JobSpec) -> None:
+        self.steps = [
+            StepNode(step.name, step.inputs, step.sides, step.shuffles, isinstance(item, LoopSpec))
+            for item in job.items
+            for step in steps_of(item)
+        ]
+
+    def labelled_stages(self) -> list[StageRecord]:
+        return [each for _, each in sorted(dict(self.stages).items()) if each.progress.label]
 
     def advance(self, progress: Progress) -> None:
         now_s = time.time()

@@ -3,6 +3,7 @@
 import os
 import time
 
+from mapmill.report.findings import findings
 from mapmill.runner.chronicle import Chronicle
 from mapmill.runner.loop import Engagement, Executor, Loop, Watcher
 from mapmill.runner.options import Options
@@ -84,5 +85,6 @@ class Course:
             rejected_file=ground.rejected_path() if manifest.rejected else None,
             counters=manifest.counters,
             notes=[*executor.notes, *order.outcome.notes],
+            findings=findings(stage.progress for stage in chronicle.labelled_stages()),
         )
         return summary, output

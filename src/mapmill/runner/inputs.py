@@ -66,6 +66,8 @@ def _files_of(argument: str) -> list[Found]:
             found := {name: status for path in _matches(argument) for name, status in _expand(path)}
         ):
             problem = "matches no files" if glob.escape(argument) != argument else "does not exist"
+            if argument.startswith(("job:", "file:")):
+                problem += ": what is on a server is named by 12 digits, with --on server"
             raise UsageError(f"input {argument} {problem}")
     except OSError as error:
         raise UsageError(f"cannot read input {error.filename}: {error.strerror}") from None

@@ -104,6 +104,8 @@ class Loop:
         return effects
 
     def _show(self) -> None:
+        if not self.chronicle.steps and (job := self.scheduler.job):
+            self.chronicle.describe(job)
         for progress in self.scheduler.progress():
             self.chronicle.advance(progress)
             if self.watch:
@@ -129,7 +131,7 @@ class Loop:
                 case Stop(attempt):
                     self.executor.cancel(attempt)
                 case Free(locations):
-                    self.ground.confirm()
+                    self.ground.freeing(locations)
                     free(self.store, locations)
                 case Abort(failure):
                     raise UsageError(failure.message) if failure.usage else JobFailed(failure)

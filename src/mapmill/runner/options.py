@@ -88,6 +88,7 @@ class Options:
     task_timeout_s: float | None = None
     overwrite: bool = False
     resume: bool = False
+    report: str | None = None
     # The output is one file or stream, not a folder.
     single: bool = field(init=False)
     format: str = field(init=False)

@@ -8,7 +8,7 @@ from mapmill.runner.options import Options
 from mapmill.scheduling.effects import Publish
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
-from mapmill.spec.formats import COMPRESSION_EXTENSIONS, OUTPUT_EXTENSIONS
+from mapmill.spec.formats import extension_of
 from mapmill.spec.manifest import FORMAT_VERSION, REJECTED_NAME, Manifest, Part
 from mapmill.spec.version import VERSION
 
@@ -26,9 +26,7 @@ class Output:
 
 def name_parts(order: Publish, options: Options) -> Output:
     tasks = order.outcome.parts
-    extension = OUTPUT_EXTENSIONS[options.format]
-    if options.compression and options.format != "parquet":
-        extension += COMPRESSION_EXTENSIONS[options.compression]
+    extension = extension_of(options.format, options.compression)
     digits = max(len(str(len(tasks) - 1)), 5)
     parts = []
     for number, done in enumerate(tasks):

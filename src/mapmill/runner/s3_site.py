@@ -116,7 +116,7 @@ class S3Site:
         self._s3.delete(each for each in found if each.startswith(self._journal))
         self._segments = 0
 
-    def confirm(self) -> None:
+    def freeing(self, locations: Sequence[str]) -> None:
         self._lock.confirm()
 
     def has_output(self) -> bool:

@@ -1,5 +1,6 @@
 """Where a run keeps its work files and journal, and puts its output."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from mapmill.runner.parts import Output
@@ -18,8 +19,8 @@ class Ground(Protocol):
 
     def append_journal(self, data: bytes, sync: bool) -> None: ...
 
-    def confirm(self) -> None:
-        """Raise unless the work folder is still this runner's."""
+    def freeing(self, locations: Sequence[str]) -> None:
+        """These are about to go. Raise unless the work folder is still this runner's."""
 
     def publish(self, output: Output, journal: "Journal") -> None:
         """May be cut off at any point, and is then finished by a call with the same journal."""

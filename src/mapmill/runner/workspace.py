@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import posixpath
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,5 +73,5 @@ class Workspace:
             if (path := os.path.join(self.work_folder, name)) != self.scratch:
                 remove(path)
 
-    def confirm(self) -> None:
+    def freeing(self, locations: Sequence[str]) -> None:
         """The lock lasts as long as the process."""

@@ -141,4 +141,7 @@ class Board:
         )
         done_bytes = min(self._done_bytes + partial, self._total_bytes)
         counts = self._tasks - self.unfinished, self._tasks
-        return Progress(self.stage.number, self.stage.label, done_bytes, self._total_bytes, *counts)
+        stage = self.stage
+        return Progress(
+            stage.number, stage.label, done_bytes, self._total_bytes, *counts, stage.steps
+        )

@@ -66,6 +66,7 @@ class Stage:
     manifests: dict[str, bytes]
     # The earlier stages whose files this or a later one reads.
     keeps: frozenset[int]
+    steps: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -219,9 +220,9 @@ class Planner:
             label = (
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
-            first = pieces is None
+            first, names = pieces is None, tuple(each.name for each in (*reducing, *mapping))
             pieces = self._splitting.pieces(sources, partitions) if pieces is None else pieces
-            product = yield from self._stage(label, pieces, route, chain[-1].name, reading)
+            product = yield from self._stage(label, pieces, route, chain[-1].name, reading, names)
             if first and reads_input and not self._input_read:
                 self._input_read = True
                 self._outcome.records = sum(done.result.records for done in product.tasks)
@@ -298,11 +299,12 @@ class Planner:
         route: Route,
         step_name: str,
         reading: frozenset[int] = frozenset(),
+        steps: tuple[str, ...] = (),
     ) -> Planning[Product]:
         number, manifests, self._manifests = self._stages, self._manifests, {}
         self._stages += 1
         keeps = reading | {product.stage for product in self._named.values()}
-        tasks = yield Stage(number, label, pieces, route, manifests, keeps)
+        tasks = yield Stage(number, label, pieces, route, manifests, keeps, steps)
         for done in tasks:
             self._outcome.counters.update(done.result.counters)
             self._counted.update(done.result.counters)

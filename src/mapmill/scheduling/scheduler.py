@@ -5,6 +5,7 @@ every accepted attempt has read only what is still accepted. Together they make 
 exactly-once, even for code that gives different pairs each time it runs.
 """
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from mapmill.spec.events import (
     Progressed,
 )
 from mapmill.spec.failure import Failure, too_many_rejected
+from mapmill.spec.figures import merge
+from mapmill.spec.job import JobSpec
 from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry
 from mapmill.spec.summary import Progress
 from mapmill.spec.tasks import Block, Task, TaskResult
@@ -86,6 +89,10 @@ class Scheduler:
 
     def attempt(self, name: str) -> Attempt:
         return self._board.running[name]
+
+    @property
+    def job(self) -> JobSpec | None:
+        return next((entry.result.job for entry in self._ledger.entries()), None)
 
     @property
     def stage(self) -> int:
@@ -201,7 +208,8 @@ class Scheduler:
     def _advance(self, results: list[Done] | None) -> list[Effect]:
         while True:
             if results is not None:
-                self._finished.append(self._board.progress())
+                figures = merge([done.result.figures for done in results if done.result.figures])
+                self._finished.append(dataclasses.replace(self._board.progress(), figures=figures))
                 self.tasks += len(results) * bool(self._board.stage.label)
             try:
                 stage = next(self._plan) if results is None else self._plan.send(results)

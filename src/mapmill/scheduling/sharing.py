@@ -1,6 +1,6 @@
 """Which job a shared worker's slot serves: equal shares for users, then for each user's jobs.
 
-A slot changes jobs only between tasks.
+A slot changes jobs between tasks, unless a user would starve.
 """
 
 from collections import Counter
@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 # A change costs a new process, so slots take turns only when someone would else have none.
 TURN_S = 5
+# After this long with no slot, a user gets one even though a task is lost for it.
+STARVED_S = 15
 
 
 @dataclass(eq=False)
@@ -50,3 +52,12 @@ def must_yield(holder: Share, held_for_s: float, shares: Collection[Share]) -> b
         held = _held_by_owner(shares)
         ours, theirs = held[holder.owner], held[rival.owner]
     return ours - theirs > 1 or (not theirs and held_for_s >= TURN_S)
+
+
+def hoarder(shares: Collection[Share]) -> Share | None:
+    """The job that must give up a running task, for a user who has no slot."""
+    held, needy = _held_by_owner(shares), neediest(shares)
+    richest = max(shares, key=lambda each: (held[each.owner], each.holds), default=None)
+    return (
+        richest if needy and richest and not held[needy.owner] and held[richest.owner] > 1 else None
+    )

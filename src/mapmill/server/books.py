@@ -6,13 +6,13 @@ Results stay where their attempts wrote them. Publishing is the one transaction 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from mapmill.executors.limits import MAX_COUNTERS
+from mapmill.executors.limits import MAX_COUNTERS, Limits
 from mapmill.runner.chronicle import Chronicle
 from mapmill.runner.journal import Journal
 from mapmill.runner.parts import Output
@@ -81,6 +81,7 @@ class Books:
         job = connection.execute(select(jobs).where(self._this)).first()
         if job is None or job.state not in UNFINISHED:
             raise Ended
+        self.limits = Limits(self._quota.stored_bytes)
         self.started_s = job.started_s
         self.chronicle = Chronicle(wire.decode(job.stages, list[StageRecord]))
         stop_attempts(connection, self.id, "the server started again")
@@ -107,8 +108,9 @@ class Books:
             self._save(data)
             self._segments += 1
 
-    def confirm(self) -> None:
+    def freeing(self, locations: Sequence[str]) -> None:
         """A successor's files are freed only after a save, which a deposed server cannot make."""
+        self.limits.free(locations)
 
     def rejected_path(self) -> str:
         return REJECTED_NAME
@@ -128,7 +130,7 @@ class Books:
         chronicle = self.chronicle
         if chronicle.attempts and self.started_s is None:
             self.started_s = time.time()
-        stages = [each for _, each in sorted(chronicle.stages.items()) if each.progress.label]
+        stages = chronicle.labelled_stages()
         doing = "starting" if self.started_s else "waiting for a worker"
         if stages:
             at = stages[-1].progress
@@ -137,6 +139,7 @@ class Books:
             "state": "running" if self.started_s else "queued",
             "started_s": self.started_s,
             "activity": printable(shorten("; ".join(filter(None, [doing, self.hindrance])), 1000)),
+            "steps": as_text(chronicle.steps),
             "stages": as_text(stages[-_KEPT_STAGES:]),
         }
 

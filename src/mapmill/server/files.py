@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -18,12 +19,12 @@ from mapmill.server.schema import files, litter, needs
 from mapmill.server.settings import Quota
 from mapmill.server.vault import Vault, file_location
 from mapmill.spec import wire
-from mapmill.spec.api import Download, File, NewFile, Page, Part, Upload
+from mapmill.spec.api import MAX_BODY_BYTES, Download, File, NewFile, Page, Part, Upload
 from mapmill.spec.formats import MAX_CODE_BYTES
-from mapmill.spec.units import MB, format_size
+from mapmill.spec.units import format_size
 
-# S3 takes 10,000 parts.
-_PART_BYTES, _MAX_PARTS = 16 * MB, 10_000
+# The console sends a part as one request. S3 takes 10,000 parts.
+_PART_BYTES, _MAX_PARTS = MAX_BODY_BYTES, 10_000
 _URLS_AT_ONCE = 16
 # SQLite and PostgreSQL both limit a statement's parameters.
 _IDS_AT_ONCE = 5_000
@@ -105,10 +106,9 @@ class Files:
         connection.execute(insert(files), [row | common for row in rows])
 
     def _upload(self, row: Any) -> Upload:
-        if row.ready:
-            return Upload(_file(row), 0, [])
         vault, location, upload = self._vault, location_of(row), row.upload
-        received = vault.received(location, upload) if upload else None
+        # One that the storage has lost, as after a restore, is sent again.
+        received = vault.received(location, upload) if upload and not row.ready else None
         if received is None:
             if upload and vault.size(location) == row.size:
                 return Upload(_file(row), 0, [])
@@ -120,15 +120,24 @@ class Files:
             Part(span.start, len(span), vault.part_url(location, upload, number, span))
             for number, span in islice(missing.items(), _URLS_AT_ONCE)
         ]
-        return Upload(_file(row), sum(map(len, missing.values())), parts)
+        return Upload(replace(_file(row), ready=False), sum(map(len, missing.values())), parts)
 
     def _note_upload(self, row: Any, upload: str) -> str:
         """Of two requests that begin one at once, the first counts for both."""
         this = files.c.id == row.id
         with self._database.write() as connection:
             unchanged = files.c.upload.is_not_distinct_from(row.upload)
-            connection.execute(update(files).where(this, unchanged).values(upload=upload))
+            connection.execute(
+                update(files).where(this, unchanged).values(upload=upload, ready=False)
+            )
             return connection.scalar(select(files.c.upload).where(this)) or upload
+
+    def put_part(self, caller: Caller, id: str, offset: int, data: bytes) -> None:
+        row, span = self._row(caller, id), range(offset, offset + len(data))
+        number = next((at for at, each in _spans(row.size).items() if each == span), None)
+        if row.ready or not row.upload or number is None:
+            raise conflict(f"file {id} does not wait for this part")
+        self._vault.put_part(location_of(row), row.upload, number, offset, data)
 
     def complete(self, caller: Caller, ids: Sequence[str]) -> list[File]:
         with self._database.read() as connection:

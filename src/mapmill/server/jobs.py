@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -31,14 +31,15 @@ from mapmill.spec.api import (
     Results,
     Task,
 )
-from mapmill.spec.summary import AttemptRecord, AttemptState, Fault, StageRecord, Summary
+from mapmill.spec.blob import Blob
+from mapmill.spec.summary import AttemptRecord, AttemptState, Fault, StageRecord, StepNode, Summary
 
 _BRIEF = [
     users.c.name.label(each.name) if each.name == "owner_name" else jobs.c[each.name]
     for each in fields(JobBrief)
 ]
 _BRIEFS = select(*_BRIEF).join_from(jobs, users)
-_WHOLE = _BRIEFS.add_columns(*jobs.c["single", "stages", "summary", "error", "written_as"])
+_WHOLE = _BRIEFS.add_columns(*jobs.c["single", "steps", "stages", "summary", "error", "written_as"])
 _ATTEMPT = [attempts.c[each.name] for each in fields(AttemptRecord)]
 # A task is in the best state that one of its attempts is in.
 _TASK_STATES: tuple[AttemptState, ...] = ("succeeded", "running", "failed", "lost", "stopped")
@@ -68,14 +69,19 @@ def stop_attempts(connection: Connection, id: str, why: str) -> None:
     connection.execute(running.values(state="stopped", message=why, ended_s=time.time()))
 
 
-def _job(row: Any) -> Job:
-    return Job(  # type: ignore[misc]
+def _job(row: Any, caller: Caller) -> Job:
+    job = Job(  # type: ignore[misc]
         *row[: len(_BRIEF)],
         single=row.single,
+        steps=wire.decode(row.steps, list[StepNode]),
         stages=wire.decode(row.stages, list[StageRecord]),
         summary=row.summary and wire.decode(row.summary, Summary),
         error=row.error and wire.decode(row.error, Fault),
     )
+    for stage in job.stages if job.owner != caller.id else ():
+        if figures := stage.progress.figures:
+            stage.progress = replace(stage.progress, figures=replace(figures, preview=None))
+    return job
 
 
 def _visible(connection: Connection, caller: Caller, id: str, to_admins: bool = True) -> Any:
@@ -83,6 +89,13 @@ def _visible(connection: Connection, caller: Caller, id: str, to_admins: bool = 
     if row is None or not (row.owner == caller.id or (caller.admin and to_admins)):
         raise not_found(f"job: {id}")
     return row
+
+
+def _written_as(connection: Connection, caller: Caller, id: str) -> WrittenAs:
+    job = _visible(connection, caller, id, to_admins=False)
+    if job.written_as is None:
+        raise conflict(f"job {id} has no results: its state is {job.state}")
+    return wire.decode(job.written_as, WrittenAs)  # type: ignore[no-any-return]
 
 
 class Jobs:
@@ -104,19 +117,25 @@ class Jobs:
             if key and (earlier := connection.execute(same).first()):
                 if earlier.request_digest != digest:
                     raise conflict("this Idempotency-Key was used for another request")
-                return _job(_visible(connection, caller, earlier.id))
+                return _job(_visible(connection, caller, earlier.id), caller)
             unfinished = select(func.count()).where(mine, jobs.c.state.in_(UNFINISHED))
             if (connection.scalar(unfinished) or 0) >= self._quota.unfinished_jobs:
                 raise over_limit(f"a user may have {self._quota.unfinished_jobs:,} unfinished jobs")
             id = self._record(connection, caller, job, idempotency_key=key, request_digest=digest)
-            submitted = _job(_visible(connection, caller, id))
+            submitted = _job(_visible(connection, caller, id), caller)
         self._changed()
         return submitted
 
     def _record(self, connection: Connection, caller: Caller, job: NewJob, **values: Any) -> str:
         (order, name), id = resolve(connection, caller.id, job), new_id()
         values |= {"id": id, "owner": caller.id, "name": name, "single": job.single}
-        values |= {"state": "initializing", "activity": "", "stages": "[]", "result_bytes": 0}
+        values |= {
+            "state": "initializing",
+            "activity": "",
+            "steps": "[]",
+            "stages": "[]",
+            "result_bytes": 0,
+        }
         connection.execute(insert(jobs).values(created_s=time.time(), **values))
         connection.execute(insert(orders).values(job=id, content=as_text(order)))
         needed = {job.code, *(side.file for side in job.files)}
@@ -147,29 +166,21 @@ class Jobs:
 
     def get(self, caller: Caller, id: str) -> Job:
         with self._database.read() as connection:
-            return _job(_visible(connection, caller, id))
+            return _job(_visible(connection, caller, id), caller)
 
-    def _of_job(
-        self,
-        caller: Caller,
-        id: str,
-        query: Any,
-        order: Any,
-        cursor: int | None,
-        limit: int,
-        make: Any,
-    ) -> Page[Any]:
+    def _of_job(self, caller: Caller, id: str, *paging: Any) -> Page[Any]:
         with self._database.read() as connection:
             _visible(connection, caller, id)
-            return page(connection, query, order, cursor, limit, make)
+            return page(connection, *paging)
 
     def attempts(
-        self, caller: Caller, id: str, cursor: int | None, limit: int
+        self, caller: Caller, id: str, cursor: int | None, limit: int, newest_first: bool = False
     ) -> Page[AttemptRecord]:
+        def make(row: Any) -> AttemptRecord:
+            return AttemptRecord(*row[:-1])
+
         query = select(*_ATTEMPT).where(attempts.c.job == id)
-        return self._of_job(
-            caller, id, query, attempts.c.seq, cursor, limit, lambda row: AttemptRecord(*row[:-1])
-        )
+        return self._of_job(caller, id, query, attempts.c.seq, cursor, limit, make, newest_first)
 
     def tasks(self, caller: Caller, id: str, cursor: int | None, limit: int) -> Page[Task]:
         rank = case({state: at for at, state in enumerate(_TASK_STATES)}, value=attempts.c.state)
@@ -205,18 +216,22 @@ class Jobs:
             return ResultFile(row.name, row.size, url, row.pairs, row.rejected)
 
         with self._database.read() as connection:
-            job = _visible(connection, caller, id, to_admins=False)
-            if job.written_as is None:
-                raise conflict(f"job {id} has no results: its state is {job.state}")
+            how = _written_as(connection, caller, id)
             query = select(results).where(results.c.job == id)
             found = page(connection, query, results.c.seq, cursor, limit, make)
-        how = wire.decode(job.written_as, WrittenAs)
         return Results(found.items, found.next, how.mapmill, how.output_format, how.compression)
+
+    def parts(self, caller: Caller, id: str) -> tuple[WrittenAs, list[Blob]]:
+        query = select(results).where(results.c.job == id, ~results.c.rejected)
+        with self._database.read() as connection:
+            how = _written_as(connection, caller, id)
+            rows = connection.execute(query.order_by(results.c.seq))
+            return how, [Blob(f"{self._vault.root}/{row.location}", row.size) for row in rows]
 
     def cancel(self, caller: Caller, id: str) -> Job:
         with self._database.write() as connection:
             conclude(connection, id, _visible(connection, caller, id).owner, "cancelled")
-            job = _job(_visible(connection, caller, id))
+            job = _job(_visible(connection, caller, id), caller)
         if job.state != "cancelled":
             raise conflict(f"job {id} has already {job.state}")
         self._changed()

@@ -2,16 +2,21 @@
 
 import fcntl
 import logging
+import re
 import time
 from contextlib import suppress
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
 from mapmill.server.database import AWAY, Database, reason_of
+from mapmill.spec.errors import StorageError
 
 _LOCK = int.from_bytes(b"mapmill", "big")
 # The holder speaks each second. A frozen or vanished one loses the lock after this long.
 _SILENCE_S = 20
+# The driver gives no code for what goes wrong while it connects.
+_WRONGLY_SET_UP = "authentication failed|no password supplied|does not exist|pg_hba"
 _log = logging.getLogger(__name__)
 
 
@@ -51,6 +56,10 @@ class Leadership:
             except AWAY as error:
                 self._let_go()
                 why = f"the database does not answer: {reason_of(error)}"
+                if self._database.is_sqlite or re.search(_WRONGLY_SET_UP, why):
+                    raise StorageError(f"cannot use the database: {reason_of(error)}") from None
+            except DBAPIError as error:
+                raise StorageError(f"cannot use the database: {reason_of(error)}") from None
             if why != said:
                 _log.warning("waiting", extra={"reason": (said := why)})
             time.sleep(0.5)

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 from mapmill.executors.endpoint import Endpoint, token_digest
 from mapmill.executors.listener import Listener
 from mapmill.executors.pool import Pool
+from mapmill.identity.private import announce_local_server, secret_in
 from mapmill.server import janitor
 from mapmill.server.accounts import Accounts
 from mapmill.server.api.app import make_app
 from mapmill.server.chores import Chore
+from mapmill.server.console.mount import mount
 from mapmill.server.database import Database
 from mapmill.server.dispatch import Dispatcher
 from mapmill.server.errors import Deposed
@@ -31,7 +33,6 @@ from mapmill.server.vault import BucketVault, FolderVault, Vault
 from mapmill.spec.addresses import is_loopback
 from mapmill.spec.errors import StorageError
 from mapmill.storage.local import naming
-from mapmill.storage.private import announce_local_server, secret_in
 
 if TYPE_CHECKING:
     from mapmill.server.pods.launcher import Launcher
@@ -57,7 +58,7 @@ class Server:
     def run(self) -> None:
         settings, public = self._settings, self._public
         log_to_standard_error()
-        app = make_app(settings, self._metrics)
+        mount(app := make_app(settings, self._metrics))
         public.serve(app)
         _log.info("listening", extra={"url": public.url})
         if not public.cert_file and not is_loopback(public.host):
@@ -82,12 +83,12 @@ class Server:
         if settings.oidc:
             (provider := Provider(settings.oidc)).refresh()
             return provider
+        path = settings.data / "token"
+        announce_local_server(self._public.url, None if settings.token else path)
         if settings.token:
             return settings.token
-        token = secret_in(path := settings.data / "token")
-        announce_local_server(self._public.url, path)
         _log.info("the token is in a file", extra={"path": path})
-        return token
+        return secret_in(path)
 
     def _launcher(self) -> "Launcher | None":
         if self._settings.pods is None:

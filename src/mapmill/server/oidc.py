@@ -7,10 +7,10 @@ from typing import Any
 
 import jwt
 
+from mapmill.identity.openid import discover, get_json
 from mapmill.server.errors import unauthorized, unavailable
 from mapmill.server.settings import OidcSettings
 from mapmill.spec.errors import StorageError
-from mapmill.storage.openid import discover, get_json
 
 # Never one with a shared secret: a public key would pass for that.
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA")

@@ -9,7 +9,6 @@ from typing import Protocol
 
 from mapmill.executors.desk import Desk
 from mapmill.executors.endpoint import Endpoint, token_digest
-from mapmill.executors.limits import Limits
 from mapmill.executors.pull import PullExecutor
 from mapmill.runner.course import Course
 from mapmill.runner.journal import Journal
@@ -64,7 +63,7 @@ class Workshop:
 class _Executor(PullExecutor):
     def __init__(self, shop: Workshop, books: Books, order: Order) -> None:
         desk = Desk(shop.endpoint.tickets, shop.staffing.takes_back)
-        super().__init__(desk, None, Limits(shop.quota.stored_bytes))
+        super().__init__(desk, None, books.limits)
         self._shop, self._books, self._order = shop, books, order
 
     @property

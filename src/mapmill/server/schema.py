@@ -47,6 +47,14 @@ users = Table(
     UniqueConstraint("issuer", "subject", name="users_identity"),
 )
 
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("login", LargeBinary, nullable=False),
+    Column("ends_s", Double, nullable=False),
+)
+
 files = Table(
     "files",
     metadata,
@@ -84,6 +92,7 @@ jobs = Table(
     Column("started_s", Double),
     Column("ended_s", Double),
     Column("result_bytes", BigInteger, nullable=False),
+    Column("steps", Text, nullable=False),
     Column("stages", Text, nullable=False),
     Column("summary", Text),
     Column("error", Text),

@@ -13,6 +13,7 @@ class OidcSettings:
     issuer: str
     audience: str
     client_id: str
+    console_id: str
     scope: str
     roles_claim: str
     admin_role: str

@@ -2,23 +2,24 @@
 
 import os
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 from urllib.parse import quote
 
 import jwt
 import msgspec
 
 from mapmill.runner.workfiles import remove
-from mapmill.server.errors import Refused
+from mapmill.server.errors import Refused, conflict
 from mapmill.spec.errors import StorageError
 from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.http import persist
 from mapmill.storage.local import naming
 from mapmill.storage.renames import sync
-from mapmill.storage.signed import URL_LIFE_S
+from mapmill.storage.signed import URL_LIFE_S, put_to
 
 SIGNED_PATH = "/storage"
 
@@ -34,6 +35,15 @@ def job_folder(owner: str, id: str) -> str:
 
 def disposition(name: str) -> str:
     return f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2][-200:], safe='')}"
+
+
+def download_headers(name: str) -> dict[str, str]:
+    """A browser saves it, and never shows it."""
+    return {
+        "Content-Type": "application/octet-stream",
+        "Content-Disposition": disposition(name),
+        "Content-Security-Policy": "sandbox; default-src 'none'",
+    }
 
 
 class Vault(Protocol):
@@ -52,6 +62,10 @@ class Vault(Protocol):
         """The parts' tags by their numbers. None if the upload is over."""
 
     def part_url(self, location: str, upload: str, number: int, span: range) -> str: ...
+
+    def put_part(
+        self, location: str, upload: str, number: int, offset: int, data: bytes
+    ) -> None: ...
 
     def finish(self, location: str, upload: str, tags: Sequence[str]) -> None: ...
 
@@ -116,6 +130,21 @@ class FolderVault:
     def part_url(self, location: str, upload: str, number: int, span: range) -> str:
         return self._url(Permit(location, len(span), number, span.start))
 
+    @contextmanager
+    def writing(self, location: str, number: int, offset: int) -> Iterator[BinaryIO]:
+        if not self.marks(location).exists():
+            raise conflict("this upload is over")
+        with naming("write", location), open(f"{self.root}/{location}", "r+b") as file:
+            file.seek(offset)
+            yield file
+            (self.marks(location) / str(number)).touch()
+
+    def put_part(self, location: str, upload: str, number: int, offset: int, data: bytes) -> None:
+        with self.writing(location, number, offset) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
     def finish(self, location: str, upload: str, tags: Sequence[str]) -> None:
         with naming("write", location):
             sync(str(self.marks(location).parent))
@@ -168,6 +197,10 @@ class BucketVault:
 
     def part_url(self, location: str, upload: str, number: int, span: range) -> str:
         return self._signing.part_url(f"{self.root}/{location}", upload, number, len(span))
+
+    def put_part(self, location: str, upload: str, number: int, offset: int, data: bytes) -> None:
+        url = self._s3.part_url(f"{self.root}/{location}", upload, number, len(data))
+        persist(f"write {location}", lambda: put_to(url, [data], location), patience_s=0)
 
     def finish(self, location: str, upload: str, tags: Sequence[str]) -> None:
         self._s3.finish_upload(f"{self.root}/{location}", upload, tags)

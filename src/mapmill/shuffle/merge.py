@@ -50,7 +50,7 @@ class Sorter:
 
     def __init__(self, limits: Limits, descending: bool) -> None:
         self._limits, self._descending = limits, descending
-        self.total_values = 0
+        self.total_values = self.spills = 0
 
     def sort(self, fetched: Iterable[Groups]) -> Iterator[Groups]:
         with ExitStack() as files:
@@ -64,7 +64,7 @@ class Sorter:
                 if buffered_bytes >= self._limits.buffer_bytes:
                     file = file or files.enter_context(closing(SpillFile(self._limits.scratch)))
                     runs.append(self._spill(file, [self._sort_and_clear(buffer)]))
-                    buffered_bytes = 0
+                    buffered_bytes, self.spills = 0, self.spills + 1
             if file is None:
                 if buffer:
                     yield self._sort_and_clear(buffer)

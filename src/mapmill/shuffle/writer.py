@@ -15,6 +15,7 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
 from mapmill.keys.ordinals import kinds_of
+from mapmill.shuffle.census import Census
 from mapmill.shuffle.groups import Coded, Groups, weigh
 from mapmill.shuffle.limits import Limits
 from mapmill.shuffle.ranges import RangeIndex
@@ -52,7 +53,8 @@ class ShuffleWriter:
         self._combiner, self._limits = combiner, limits
         self._fresh: list[Pairs] = []
         self._buffer: list[Coded] = []
-        self._fresh_bytes = self._buffered_bytes = self._written_pairs = 0
+        self._fresh_bytes = self._buffered_bytes = 0
+        self.census = Census(partitioning.count)
         self._sorts_only = not partitioning.assign and not combiner
         self._keys_repeat = not self._sorts_only
         self._ranges = RangeIndex(partitioning.descending)
@@ -70,7 +72,7 @@ class ShuffleWriter:
         self._write_run()
         if not self._partitioning.assign:
             self._ranges.write(self._file)
-        return self._file.commit(self._written_pairs)
+        return self._file.commit(self.census.pairs)
 
     def _buffer_fresh(self, last: bool = False) -> None:
         """Hash keys while their table fits the CPU's cache, as long as that thins them out."""
@@ -116,7 +118,7 @@ class ShuffleWriter:
         for partition in np.flatnonzero(counts).tolist():
             share = groups.slice(starts[partition], starts[partition + 1])
             for piece in share.cut(self._limits.block_bytes):
-                self._file.write(piece.to_block(), partition)
+                self.census.count_bytes(partition, self._file.write(piece.to_block(), partition))
 
     def _write_ranges(self, groups: Groups) -> None:
         groups = groups.sorted(self._partitioning.descending)
@@ -130,4 +132,4 @@ class ShuffleWriter:
 
     def _account(self, groups: Groups) -> None:
         self.key_kinds |= kinds_of(groups.keys)
-        self._written_pairs += len(groups.values)
+        self.census.count_run(groups)

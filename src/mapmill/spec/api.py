@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from mapmill.spec.formats import MAX_REDUCERS
-from mapmill.spec.summary import AttemptState, Fault, StageRecord, Summary
+from mapmill.spec.summary import AttemptState, Fault, StageRecord, StepNode, Summary
 from mapmill.spec.units import GB, MB
 
 T = TypeVar("T")
@@ -210,6 +210,7 @@ class JobBrief:
 @dataclass(frozen=True)
 class Job(JobBrief):
     single: bool
+    steps: list[StepNode]
     # The latest 100.
     stages: list[StageRecord]
     summary: Summary | None

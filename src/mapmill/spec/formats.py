@@ -23,6 +23,8 @@ OUTPUT_COMPRESSIONS = ("gzip", "zstd")
 
 # The input format in which an output is read back, where that has another name.
 READ_AS = {"text": "lines", "mr-out": "lines"}
+# Outputs whose parts make one file when they are laid end to end.
+LINE_FORMATS = ("text", "jsonl", "mr-out")
 # Outputs whose columns must be known before the first row is written.
 TABLE_FORMATS = ("csv", "tsv", "parquet")
 
@@ -64,6 +66,11 @@ def output_kind(name: str) -> tuple[str | None, str | None]:
     extension, compression = _split_name(name)
     format = "text" if extension == ".txt" else _FORMAT_BY_EXTENSION.get(extension)
     return format, compression
+
+
+def extension_of(format: str, compression: str | None) -> str:
+    packed = COMPRESSION_EXTENSIONS[compression] if compression and format != "parquet" else ""
+    return OUTPUT_EXTENSIONS[format] + packed
 
 
 def untrusted_pairs(name: str) -> UsageError:

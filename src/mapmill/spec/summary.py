@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mapmill.spec.failure import Failure, Place
+from mapmill.spec.figures import Figures
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Summary:
     rejected_file: str | None
     counters: dict[str, int | float]
     notes: list[str]
+    findings: list[str]
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,26 @@ class Progress:
     total_bytes: int
     done_tasks: int
     total_tasks: int
+    # Those whose reducer or mapper it runs.
+    steps: tuple[str, ...] = ()
+    # Once it has finished.
+    figures: Figures | None = None
+
+    @property
+    def share(self) -> float:
+        return (
+            1 if self.done_tasks == self.total_tasks else self.done_bytes / (self.total_bytes or 1)
+        )
+
+
+@dataclass(frozen=True)
+class StepNode:
+    name: str
+    # Empty means the step before.
+    inputs: tuple[str, ...]
+    sides: tuple[str, ...]
+    shuffles: bool
+    looped: bool
 
 
 @dataclass

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.failure import Failure
+from mapmill.spec.figures import Figures
 from mapmill.spec.job import JobSpec
 
 
@@ -171,3 +172,4 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     job: JobSpec | None = None
     # With the job: how many workers the run is planned for. The runner fills this in.
     workers: int = 0
+    figures: Figures | None = None

@@ -1,8 +1,8 @@
 """Pack files into a zip, and unpack it as it was packed."""
 
 import os
+import shutil
 import zipfile
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,16 +10,24 @@ from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import SURROGATE
 from mapmill.storage.local import naming
 
+# Equal files give an equal zip, which a server then has already.
+_ANY_TIME = (2000, 1, 1, 0, 0, 0)
+
 
 def write_zip(location: str, members: Iterable[tuple[str, Path]]) -> None:
     with (
         naming("write", location),
-        zipfile.ZipFile(location, "w", strict_timestamps=False) as archive,
+        zipfile.ZipFile(location, "w") as archive,
     ):
         for name, path in members:
             if SURROGATE.search(name):
                 raise UsageError(f"{path} cannot be sent to workers: give it a name in UTF-8")
-            archive.write(path, name)
+            member = zipfile.ZipInfo.from_file(path, name, strict_timestamps=False)
+            member.date_time = _ANY_TIME
+            with archive.open(member, "w") as sink:
+                if not member.is_dir():
+                    with naming("read", str(path)), path.open("rb") as source:
+                        shutil.copyfileobj(source, sink)
 
 
 def unzip(archive: str | os.PathLike[str], folder: str | os.PathLike[str], what: str) -> None:
@@ -30,5 +38,7 @@ def unzip(archive: str | os.PathLike[str], folder: str | os.PathLike[str], what:
             for member in opened.infolist():
                 path = opened.extract(member, folder)
                 os.chmod(path, os.stat(path).st_mode | (member.external_attr >> 16) & 0o111)
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except Exception as error:  # Each way of compressing has errors of its own.
+        if isinstance(error, OSError) and error.errno:
+            raise
         raise UsageError(f"{what} is not a readable zip file: {error}") from None

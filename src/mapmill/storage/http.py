@@ -1,6 +1,7 @@
 """HTTP requests that outlast a server's or a network's bad minutes."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -82,6 +83,7 @@ def send(
             reason = f"it hung up; is {parts.scheme}:// right?"
         raise Transient(f"{parts.netloc} does not answer ({reason})") from None
     if response.status in TRANSIENT_STATUSES:
-        response.drain_conn()
-        raise Transient(f"{parts.netloc} answers {response.status} {response.reason}")
+        said = re.match(rb'{"error":{"code":"\w+","message":"([ -~]*)"}}', response.data)
+        why = said[1].decode() if said else response.reason
+        raise Transient(f"{parts.netloc} answers {response.status}: {why}")
     return response

@@ -18,7 +18,7 @@ _NETWORK_BYTES = 50 * MB
 _BUFFER_COPIES = 6
 _SMALLEST_USEFUL_BUFFER = 4 * MB
 # Beyond this, hash tables and sorts miss the cache more than they save in spills.
-_LARGEST_BUFFER = 128 * MB
+LARGEST_BUFFER = 128 * MB
 
 
 def _cgroup_values(controller: str, *names: str) -> Iterator[list[str]]:
@@ -87,4 +87,4 @@ def share_out(workers: int | None, memory_bytes: int | None, networked: bool = F
         notes.append(f"one worker needs about {needed} MB, which is more than --memory allows")
     elif count < wanted:
         notes.append(f"--memory has room for {count} of {wanted} workers")
-    return Share(count, min(buffer_bytes, _LARGEST_BUFFER), tuple(notes))
+    return Share(count, min(buffer_bytes, LARGEST_BUFFER), tuple(notes))

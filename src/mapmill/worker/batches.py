@@ -116,7 +116,8 @@ class BatchMapper:
         return failure
 
     def _drain(self, source: str, batch: pa.RecordBatch) -> list[Pairs]:
-        return list(_columns(self._function(source, batch)))
+        with self._scope.gauges.user:
+            return list(_columns(self._function(source, batch)))
 
     def close(self) -> None:
         if finish := finish_of(self._function):

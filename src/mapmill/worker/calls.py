@@ -132,7 +132,7 @@ class Caller:
 
     def _collect(self, pairs: Iterator[Any], blame: Blame) -> None:
         while True:
-            with blame:
+            with blame, self._scope.gauges.user:
                 if not self._collector.take(pairs):
                     return
             # Outside the blame: what happens further on is not this function's doing.

@@ -63,6 +63,7 @@ class Reduction:
                     self._emit(pairs)
         else:
             self._run_function(pieces)
+        self._scope.gauges.spills = self._sorter.spills
         return self._sorter.total_values
 
     def _counted(self, pieces: Iterable[Groups]) -> Iterator[Groups]:

@@ -13,6 +13,7 @@ from mapmill.spec.tasks import Rejected, Task
 from mapmill.storage.base import Store
 from mapmill.storage.outbox import Outbox, OutFile
 from mapmill.supervisor.beacon import Beacon
+from mapmill.worker.gauges import Gauges
 
 
 class Rejects:
@@ -56,6 +57,7 @@ class Scope:
     beacon: Beacon
     context: Context
     rejects: Rejects
+    gauges: Gauges = field(default_factory=Gauges)
     # Numbers the user functions of the attempt, alike in every attempt of a task.
     sites: "count[int]" = field(default_factory=count)
 

@@ -23,6 +23,7 @@ from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.base import Store, read_listing
 from mapmill.storage.outbox import Outbox
 from mapmill.supervisor.beacon import Beacon
+from mapmill.supervisor.resources import LARGEST_BUFFER
 from mapmill.worker.attempt import run_attempt
 from mapmill.worker.blame import Blame
 from mapmill.worker.scope import Rejects, Scope
@@ -93,8 +94,9 @@ class Session:
                     self._job = load(run.code, self._setup.scratch, self._setup.remote)
                 # Loading happens once per worker, so what it counts would depend on the workers.
                 context.counters.clear()
-            context.sides = self._sides_of(task, store)
-            result = run_attempt(scope, self._job, report)
+            with scope.gauges.whole:
+                context.sides = self._sides_of(task, store)
+                result = run_attempt(scope, self._job, report)
         counters = Counter[str]()
         for name, amount in context.counters.items():
             counters.update({escape_surrogates(name): amount})
@@ -102,6 +104,7 @@ class Session:
             result,
             counters=dict(counters),
             modules=self._modules.digests() if self._modules else {},
+            figures=scope.gauges.figures(cramped=limits.buffer_bytes < LARGEST_BUFFER),
             rejected=rejects.commit(),
         )
 

@@ -55,6 +55,8 @@ class ShuffleSink:
             assign = partial(hash_partitions, partitions=partitions)
         self._builtin = step.builtin
         combiner = step.builtin or (step.combiner if step.reducer is not None else None)
+        self._gauges = scope.gauges
+        self._combinable = not (combiner or step.sort_values) and step.reducer is not None
         self._writer = ShuffleWriter(
             BlockWriter(scope.outbox.create("shuffle")),
             Partitioning(partitions, assign, step.descending),
@@ -69,6 +71,7 @@ class ShuffleSink:
 
     def commit(self) -> TaskResult:
         file = self._writer.commit()
+        self._gauges.shuffled = self._writer.census.result(self._combinable)
         return TaskResult((file,), key_kinds=tuple(sorted(self._writer.key_kinds)))
 
 
@@ -92,10 +95,12 @@ class FileSink:
             )
         )
         self._survey = Survey(run.output_format) if survey else None
-        self._pairs = 0
+        self._pairs, self._gauges = 0, None if output is None else scope.gauges
 
     def add(self, pairs: Pairs) -> None:
         self._pairs += len(pairs)
+        if self._gauges:
+            self._gauges.see_output(pairs)
         for piece in pairs.cut(2 * self._limits.batch_bytes):
             self._writer.write(piece)
             if self._survey:

@@ -20,7 +20,7 @@ from mapmill.spec.version import VERSION
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return refusal(error)
+    return refusal(error, request.scope)
 
 
 class _App(FastAPI):
@@ -41,7 +41,8 @@ def make_app(settings: Settings, metrics: Metrics) -> FastAPI:
         exception_handlers={HTTPException: _refuse, RequestValidationError: _refuse},
     )
     app.state.public_url = settings.public_url
-    app.add_middleware(Gate, Throttle(settings.quota.requests_per_s), metrics)
+    app.state.throttle = Throttle(settings.quota.requests_per_s)
+    app.add_middleware(Gate, app.state.throttle, metrics)
     app.include_router(routes.router)
     app.include_router(signed.router)
     oidc = settings.oidc

@@ -63,8 +63,12 @@ def as_refused(error: Exception) -> Refused:
     return Refused(500, "internal", "the server failed: see its log")
 
 
-def refusal(error: Exception) -> Response:
+def refusal(error: Exception, scope: Scope) -> Response:
     refused = as_refused(error)
+    if not scope["path"].startswith(PREFIX) and "text/html" in Headers(scope=scope).get(
+        "Accept", ""
+    ):
+        return scope["app"].state.refusal_page(refused)  # type: ignore[no-any-return]
     problem = Problem(refused.code, printable(shorten(str(refused), 1000)))
     response = answer(Refusal(problem), refused.status)
     response.headers.update(refused.headers or {})
@@ -147,7 +151,7 @@ class Gate:
             if status:
                 raise
             with suppress(OSError):
-                await refusal(error)(scope, receive, sending)
+                await refusal(error, scope)(scope, receive, sending)
         finally:
             self._note(scope, status, time.perf_counter() - started_s)
 

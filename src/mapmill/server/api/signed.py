@@ -8,9 +8,8 @@ from starlette.concurrency import run_in_threadpool
 from mapmill.executors.bodies import blob_response, pour
 from mapmill.server.api.gate import service_of
 from mapmill.server.errors import Refused, conflict, not_found
-from mapmill.server.vault import SIGNED_PATH, FolderVault, Permit, disposition
+from mapmill.server.vault import SIGNED_PATH, FolderVault, Permit, download_headers
 from mapmill.spec.blob import Blob
-from mapmill.storage.local import naming
 
 router = APIRouter(prefix=SIGNED_PATH, include_in_schema=False)
 
@@ -27,13 +26,8 @@ def _permitted(request: Request, signed: str) -> tuple[FolderVault, Permit]:
 @router.get("/{signed}")
 async def read(request: Request, signed: str) -> Response:
     vault, permit = _permitted(request, signed)
-    headers = {
-        "Content-Type": "application/octet-stream",
-        "Content-Disposition": disposition(permit.name),
-        "Content-Security-Policy": "sandbox; default-src 'none'",
-    }
     blob = Blob(f"{vault.root}/{permit.location}", permit.size)
-    return blob_response(request, vault.store(), blob, headers)
+    return blob_response(request, vault.store(), blob, download_headers(permit.name))
 
 
 @router.put("/{signed}")
@@ -42,7 +36,6 @@ async def write(request: Request, signed: str) -> Response:
     if request.headers.get("Content-Length", "0") != str(permit.size):
         raise Refused(413, "too_large", f"this part has {permit.size:,} bytes")
     marks, room = vault.marks(permit.location), permit.size
-    mark = marks / str(permit.part)
 
     def put(piece: bytes) -> None:
         nonlocal room
@@ -50,12 +43,8 @@ async def write(request: Request, signed: str) -> Response:
             raise conflict("this upload is over")
         file.write(piece)
 
-    if not marks.exists():
-        raise conflict("this upload is over")
-    with naming("write", permit.location), open(f"{vault.root}/{permit.location}", "r+b") as file:
-        file.seek(permit.offset)
+    with vault.writing(permit.location, permit.part, permit.offset) as file:
         await pour(request, put)
         file.flush()
         await run_in_threadpool(os.fsync, file.fileno())
-        mark.touch()
     return Response()

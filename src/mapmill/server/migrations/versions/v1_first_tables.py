@@ -22,6 +22,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("secret"),
     )
     op.create_table(
+        "sessions",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("login", sa.LargeBinary(), nullable=False),
+        sa.Column("ends_s", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "users",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("issuer", sa.Text(), nullable=False),
@@ -67,6 +74,7 @@ def upgrade() -> None:
         sa.Column("started_s", sa.Double(), nullable=True),
         sa.Column("ended_s", sa.Double(), nullable=True),
         sa.Column("result_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("steps", sa.Text(), nullable=False),
         sa.Column("stages", sa.Text(), nullable=False),
         sa.Column("summary", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),

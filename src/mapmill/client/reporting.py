@@ -1,0 +1,74 @@
+"""Tell the story of a run that this process drives, and write `--report`."""
+
+import os
+import time
+from pathlib import Path
+
+from mapmill.runner.chronicle import Chronicle
+from mapmill.runner.options import Options
+from mapmill.spec import api
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.failure import Failure
+from mapmill.spec.job import JobCode
+from mapmill.spec.summary import Fault, Summary
+from mapmill.storage.local import naming
+
+_OUR_MARK = b'<meta name="generator" content="Mapmill">'
+
+
+def check_report(options: Options) -> None:
+    path = Path(options.report or "").resolve()
+    if options.output and path.is_relative_to(os.path.realpath(options.output)):
+        raise UsageError("--report must lie outside the output")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write the report {options.report}: name a file in a folder")
+    if path.exists():
+        with naming("read", str(path)), path.open("rb") as file:
+            if (head := file.read(500)) and _OUR_MARK not in head:
+                raise UsageError(f"{options.report} exists, and is not a report: not replacing it")
+
+
+def write_report(path: str, page: str) -> None:
+    with naming("write", path):
+        Path(path).write_text(page, "utf-8")
+
+
+class Narrator:
+    def __init__(self, code: JobCode, chronicle: Chronicle) -> None:
+        self._name, self._started_s = os.path.basename(code.path) or "job", time.time()
+        self._chronicle = chronicle
+        self.ending: Summary | BaseException | None = None
+
+    def page(self) -> str:
+        from mapmill.report.page import Story, standalone
+
+        chronicle, ending = self._chronicle, self.ending
+        state: api.JobState = "running" if ending is None else "cancelled"
+        summary, fault = None, None
+        if isinstance(ending, Summary):
+            state, summary = "succeeded", ending
+        elif isinstance(ending, Exception):
+            failure = ending.failure if isinstance(ending, JobFailed) else Failure(str(ending))
+            state, fault = "failed", Fault.of(failure)
+        times = self._started_s, self._started_s, None if ending is None else time.time()
+        stages, attempts = chronicle.labelled_stages(), dict(chronicle.attempts)
+        job = api.Job(
+            "",
+            self._name,
+            "",
+            "",
+            state,
+            "",
+            *times,
+            False,
+            chronicle.steps,
+            stages,
+            summary,
+            fault,
+        )
+        logs = [
+            api.Log(name, each.stage, each.task, each.state, chronicle.logs[name])
+            for name, each in attempts.items()
+            if name in chronicle.logs
+        ]
+        return standalone(Story(job, list(attempts.values()), logs))

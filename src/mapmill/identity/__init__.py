@@ -1,0 +1,1 @@
+"""Tokens: getting them from an OpenID provider, and keeping them."""

@@ -1,0 +1,53 @@
+"""Small files that only their user may read: tokens, and where the local server is."""
+
+import json
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_config_path
+
+from mapmill.spec.errors import StorageError
+from mapmill.storage.local import naming
+
+
+def config_folder() -> Path:
+    return user_config_path("mapmill")
+
+
+def write_private(path: Path, text: str) -> None:
+    with naming("write", str(path)):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        with open(descriptor, "w") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+
+
+def secret_in(path: Path) -> str:
+    """Made if it is not there."""
+    with naming("read", str(path)):
+        if not path.exists() or not path.read_text().strip():
+            write_private(path, secrets.token_urlsafe() + "\n")
+        return path.read_text().strip()
+
+
+def announce_local_server(url: str, token_file: Path | None) -> None:
+    url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+    # A server in a container may have no home, and then no local client either.
+    with suppress(StorageError):
+        write_private(
+            config_folder() / "local-server.json", json.dumps([url, str(token_file or "")])
+        )
+
+
+def local_server() -> tuple[str, str] | None:
+    """The URL and token of the server that this user last started. The token may be empty."""
+    with suppress(OSError, ValueError):
+        url, token_file = json.loads((config_folder() / "local-server.json").read_text())
+        return url, Path(token_file).read_text().strip() if token_file else ""
+    return None

@@ -1,0 +1,127 @@
+"""Where the marks of the page's charts go. Horizontal places are in percent."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from mapmill.spec.formats import JOB_INPUT
+from mapmill.spec.summary import AttemptRecord, StageRecord, StepNode
+from mapmill.spec.units import format_seconds
+
+_MAX_LANES, _MAX_MARKS = 48, 3000
+# Attempts that went well are drawn as one where each would be narrower than this.
+_NARROWEST = 0.4
+
+
+@dataclass
+class Mark:
+    left: float
+    right: float
+    state: str
+    backup: bool
+    stage: int
+    title: str
+    count: int = 1
+
+
+def _lanes(attempts: Sequence[AttemptRecord], now_s: float) -> dict[str, list[AttemptRecord]]:
+    """One for each worker, or several for one that runs attempts side by side."""
+    by_worker = defaultdict[str, list[list[AttemptRecord]]](list)
+    for attempt in attempts:
+        lanes = by_worker[attempt.worker]
+        free = (lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s)
+        if (lane := next(free, None)) is None and len(lanes) < _MAX_LANES:
+            lanes.append(lane := [])
+        (lanes[-1] if lane is None else lane).append(attempt)
+    return {
+        worker + (f" {at}" if lanes[1:] else ""): lane
+        for worker, lanes in by_worker.items()
+        for at, lane in enumerate(lanes, 1)
+    }
+
+
+def _marks(
+    lane: list[AttemptRecord], labels: dict[int, str], start_s: float, end_s: float
+) -> list[Mark]:
+    marks, scale = list[Mark](), 100 / max(end_s - start_s, 1e-3)
+    for each in lane:
+        ended_s, label = each.ended_s or end_s, labels.get(each.stage, "planning")
+        left, right = (each.started_s - start_s) * scale, (ended_s - start_s) * scale
+        last = marks[-1] if marks else None
+        plain = each.state == "succeeded" and not each.backup
+        alike = last and (last.state, last.backup, last.stage) == ("succeeded", False, each.stage)
+        if last and plain and alike and max(right - left, left - last.right) < _NARROWEST:
+            last.right, last.count = right, last.count + 1
+            last.title = f"{label}: {last.count:,} short tasks"
+            continue
+        title = f"{label}, task {each.task}{', backup' * each.backup}: {each.state}"
+        title += f", {format_seconds(ended_s - each.started_s)}. {each.message}"
+        marks.append(Mark(left, right, each.state, each.backup, each.stage, title))
+    return marks
+
+
+@dataclass(frozen=True)
+class Timeline:
+    lanes: dict[str, list[Mark]]
+    seconds: float
+    hidden_lanes: int
+
+
+def timeline(
+    attempts: Sequence[AttemptRecord], stages: Sequence[StageRecord], now_s: float
+) -> Timeline:
+    start_s = min(each.started_s for each in attempts)
+    end_s = max(each.ended_s or now_s for each in attempts)
+    labels = {stage.progress.stage: stage.progress.label for stage in stages}
+    lanes = _lanes(sorted(attempts, key=lambda each: each.started_s), now_s)
+    troubled = [
+        name for name, lane in lanes.items() if any(a.state in ("failed", "lost") for a in lane)
+    ]
+    shown, room = {}, _MAX_MARKS
+    for name in list(dict.fromkeys([*troubled, *lanes]))[:_MAX_LANES]:
+        if room > 0:
+            shown[name] = _marks(lanes[name], labels, start_s, end_s)[-_MAX_MARKS:]
+            room -= len(shown[name])
+    return Timeline(dict(sorted(shown.items())), end_s - start_s, len(lanes) - len(shown))
+
+
+@dataclass(frozen=True)
+class Node:
+    step: StepNode
+    column: int
+    row: int
+    # From 0 to 1; None if it has not begun.
+    done: float | None
+
+
+def _done(step: StepNode, stages: Sequence[StageRecord]) -> float | None:
+    """A step that shuffles has two stages in each round."""
+    own = [stage.progress for stage in stages if step.name in stage.progress.steps]
+    halves = 2 if step.shuffles else 1
+    return ((len(own) - 1) % halves + own[-1].share) / halves if own else None
+
+
+def graph(
+    steps: Sequence[StepNode], stages: Sequence[StageRecord]
+) -> tuple[list[Node], list[tuple[Node, Node, bool]]]:
+    """The nodes, and the edges with whether each is a side input."""
+    nodes = [Node(StepNode(JOB_INPUT, (), (), False, False), 0, 0, None)]
+    by_name, rows, edges = {JOB_INPUT: nodes[0]}, Counter([0]), []
+    for step in steps:
+        sources = [(by_name[name], False) for name in step.inputs] or [(nodes[-1], False)]
+        sources += [(by_name[name], True) for name in step.sides]
+        column = 1 + max(node.column for node, _ in sources)
+        nodes.append(node := Node(step, column, rows[column], _done(step, stages)))
+        by_name[step.name], rows[column] = node, rows[column] + 1
+        edges += [(source, node, side) for source, side in sources]
+    return nodes, edges
+
+
+def bins(sizes: Sequence[int], reducers: int) -> Iterator[tuple[str, int]]:
+    """Each with the partitions that it stands for."""
+    firsts = [-(-at * reducers // len(sizes)) for at in range(len(sizes) + 1)]
+    for first, end, size in zip(firsts, firsts[1:], sizes, strict=False):
+        yield (
+            (f"partition {first}" if end - first < 2 else f"partitions {first} to {end - 1}"),
+            size,
+        )

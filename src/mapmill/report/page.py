@@ -1,0 +1,96 @@
+"""Render pages. Every value is escaped, and what would not show is spelt out."""
+
+import base64
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from mapmill.report import charts
+from mapmill.report.findings import findings
+from mapmill.spec.api import UNFINISHED, Job, Log
+from mapmill.spec.failure import printable, shorten
+from mapmill.spec.figures import merge
+from mapmill.spec.summary import AttemptRecord
+from mapmill.spec.units import format_seconds, format_size, plural
+
+STATIC = Path(__file__).with_name("static")
+SHOWN_LOGS = 50
+
+
+@dataclass(frozen=True)
+class Story:
+    """All that a job's page shows."""
+
+    job: Job
+    attempts: Sequence[AttemptRecord]
+    logs: Sequence[Log]
+
+    def context(self) -> dict[str, Any]:
+        job, now_s = self.job, self.job.ended_s or time.time()
+        progress = [stage.progress for stage in job.stages]
+        logs = sorted(self.logs, key=lambda log: log.state not in ("failed", "lost"))
+        return {
+            "job": job,
+            "now_s": now_s,
+            "live": job.state in UNFINISHED,
+            "findings": job.summary.findings if job.summary else findings(progress),
+            "total": merge([each.figures for each in progress if each.figures]),
+            "graph": charts.graph(job.steps, job.stages) if job.steps else None,
+            "timeline": charts.timeline(self.attempts, job.stages, now_s)
+            if self.attempts
+            else None,
+            "attempts": self.attempts,
+            "mishaps": [each for each in self.attempts if each.state in ("failed", "lost")],
+            "logs": logs[:SHOWN_LOGS],
+            "more_logs": len(logs) > SHOWN_LOGS,
+        }
+
+
+def _visible(value: Any) -> Any:
+    return printable(value, one_line=False) if type(value) is str else value
+
+
+def _moment(time_s: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(time_s))
+
+
+def _number(value: float) -> str:
+    return f"{int(value):,}" if abs(value) < 1e18 and value == int(value) else f"{value:,.6g}"
+
+
+@cache
+def templates(*more_folders: Path) -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader([Path(__file__).with_name("templates"), *more_folders]),
+        autoescape=True,
+        finalize=_visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        size=format_size,
+        seconds=format_seconds,
+        plural=plural,
+        moment=_moment,
+        number=_number,
+        shorten=shorten,
+        bins=charts.bins,
+    )
+    return environment
+
+
+def standalone(story: Story) -> str:
+    """One file that needs nothing else, and runs no script."""
+    style = (STATIC / "page.css").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    page = templates().get_template("report.html")
+    return page.render(story.context(), style=Markup(style), style_digest=digest)
