@@ -2,5 +2,4 @@ apiVersion: v2
 name: mapmill
 description: A Mapmill server that runs its workers as Kubernetes Jobs
 type: application
-version: 0.2.0
-appVersion: "0.2.0"
+version: 0.1.0
