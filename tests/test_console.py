@@ -44,7 +44,7 @@ def test_sign_in_upload_submit_watch_and_download(tab, server):
         "[name=chosen]",
         [write("count.py", slow), write("words.txt", "to be or not to be\n" + " " * (9 << 20))],
     )
-    page.get_by_role("button", name="Upload").click()
+    page.get_by_role("button", name="Upload", exact=True).click()
     page.get_by_role("link", name="words.txt").wait_for()
     tab_to(page, "[href='/submit']"), page.keyboard.press("Enter")
     page.wait_for_url("**/submit")

@@ -11,6 +11,8 @@ from mapmill.spec.units import format_seconds
 _MAX_LANES, _MAX_MARKS = 48, 3000
 # Attempts that went well are drawn as one where each would be narrower than this.
 _NARROWEST = 0.4
+# A worker may be given its next task just before the end of its last is noted.
+_LATE_S = 0.1
 
 
 @dataclass
@@ -29,7 +31,7 @@ def _lanes(attempts: Sequence[AttemptRecord], now_s: float) -> dict[str, list[At
     by_worker = defaultdict[str, list[list[AttemptRecord]]](list)
     for attempt in attempts:
         lanes = by_worker[attempt.worker]
-        free = (lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s)
+        free = (lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s + _LATE_S)
         if (lane := next(free, None)) is None and len(lanes) < _MAX_LANES:
             lanes.append(lane := [])
         (lanes[-1] if lane is None else lane).append(attempt)
