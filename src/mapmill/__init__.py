@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from mapmill.job.builtins import count, distinct, max, mean, min, sum, top
+from mapmill.job.command import command
 from mapmill.job.context import file, increment, param, side
 from mapmill.job.model import Job, Loop, Step, batch
 from mapmill.spec.errors import JobFailed, UsageError
@@ -37,6 +38,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "batch",
+    "command",
     "count",
     "distinct",
     "file",

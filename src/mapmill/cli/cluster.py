@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import click
 
+from mapmill.cli.commands import JobCommand
 from mapmill.cli.job_options import JobCall, run_options, size_option
 from mapmill.cli.output import say
 from mapmill.spec.addresses import TOKEN_VARIABLE, address, is_loopback, read_token
@@ -14,7 +15,7 @@ from mapmill.spec.errors import JobFailed, UsageError, needing
 from mapmill.spec.formats import MAX_WORKERS
 
 
-@click.command(short_help="Run a job on workers that ask for its tasks.")
+@click.command(cls=JobCommand, short_help="Run a job on workers that ask for its tasks.")
 @run_options
 @click.option(
     "--listen", default="127.0.0.1:8471", metavar="HOST:PORT", help="Default: 127.0.0.1:8471."

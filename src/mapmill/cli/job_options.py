@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mapmill.cli import summary
+from mapmill.cli import commands, summary
 from mapmill.cli.output import json_option, watching
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mapmill.executors.coordinator import Coordinator
 
 Command = Callable[..., Any]
+_STREAMING = ("mapper", "combiner", "reducer", "key_fields", "partition_fields")
 
 
 def size_option(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], Command]:
@@ -39,9 +40,7 @@ def _params(context: click.Context, option: click.Parameter, given: list[str]) -
 
 _PARAMETERS = (
     click.argument("job", type=click.Path(readable=False)),
-    click.argument(
-        "inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False)
-    ),
+    click.argument("inputs", metavar="INPUT...", nargs=-1, type=click.Path(readable=False)),
     click.option(
         "-r", "--reducers", type=int, metavar="N", help="Reduce tasks. Default: by input size."
     ),
@@ -102,6 +101,7 @@ _PARAMETERS = (
         metavar="SECONDS",
         help="Fail an attempt that runs longer. Default: never.",
     ),
+    *commands.PARAMETERS,
     json_option,
 )
 _OUTPUT_PARAMETERS = (
@@ -146,11 +146,18 @@ class JobCall:
     ) -> None:
         from mapmill.runner.options import Options, job_at, name_files
 
-        self.options = Options(None if output == "-" else output, files=name_files(files), **given)
+        named = name_files(files)
+        streaming = {name: given.pop(name) for name in _STREAMING}
+        if code := commands.streaming_job(named, **streaming):
+            inputs = (job, *inputs)
+        if not inputs:
+            raise UsageError("Missing argument 'INPUT...'.")
+        given |= {"arguments": commands.job_arguments(named), "files": named}
+        self.options = Options(None if output == "-" else output, **given)
         binary = self.options.compression or self.options.format in ("parquet", "pairs")
         if self.options.output is None and binary and os.isatty(1):
             raise UsageError("this output is not text: name a file with -o, or redirect it")
-        self.code, self.inputs, self.as_json = job_at(job), inputs, as_json
+        self.code, self.inputs, self.as_json = code or job_at(job), inputs, as_json
 
     def run(self, coordinator: "Coordinator | None" = None) -> None:
         """Without a coordinator, where --on says."""

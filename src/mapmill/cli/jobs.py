@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from mapmill.cli.commands import JobCommand
 from mapmill.cli.job_options import JobCall, image_option, job_options
 from mapmill.cli.output import json_option, moment, say, show, show_json, show_table, watching
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
@@ -34,7 +35,7 @@ def _bare(context: click.Context, parameter: click.Parameter, id: str | None) ->
 _job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, callback=_bare)
 
 
-@click.command(short_help="Upload a job and its input, and start it on the server.")
+@click.command(cls=JobCommand, short_help="Upload a job and its input, and start it on the server.")
 @job_options
 @image_option
 @click.option("--name", metavar="TEXT", help="For lists. Default: the job's file name.")

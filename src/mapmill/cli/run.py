@@ -4,11 +4,12 @@ from typing import Any
 
 import click
 
+from mapmill.cli.commands import JobCommand
 from mapmill.cli.job_options import JobCall, image_option, run_options, size_option
 from mapmill.spec.formats import PLACES
 
 
-@click.command(short_help="Run a job on every core of this machine.")
+@click.command(cls=JobCommand, short_help="Run a job on every core of this machine.")
 @run_options
 @click.option(
     "--workers", type=int, metavar="N", help="Worker processes. Default: one for each core."

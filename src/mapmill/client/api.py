@@ -74,6 +74,7 @@ def run(
     compress: str | None = None,
     params: Mapping[str, object] | None = None,
     files: Files = (),
+    arguments: Iterable[str] = (),
     skip_bad_records: int = 0,
     split_size: int | str | None = None,
     max_attempts: int | None = None,
@@ -107,6 +108,7 @@ def run(
         compression=compress,
         params=_params(params),
         files=_files(files),
+        arguments=list(arguments),
         skip_bad_records=skip_bad_records,
         split_bytes=None if split_size is None else parse_size(split_size, "split_size"),
         max_attempts=max_attempts,
@@ -120,10 +122,9 @@ def run(
         code = job_at(os.fspath(job))
     else:
         code, classes = ship(as_job(job), classes, resumable=not temporary)
-    arguments = list(_arguments(given))
     display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
     advice = None if temporary else "call mr.run again with resume=True"
-    summary, manifest = run_where_asked(code, arguments, options, display, advice)
+    summary, manifest = run_where_asked(code, list(_arguments(given)), options, display, advice)
     return Result(*_stored(options, manifest), summary, code, classes, temporary)
 
 

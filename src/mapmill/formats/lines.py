@@ -1,8 +1,10 @@
 """Readers of lines, JSON Lines and whole files."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from functools import partial
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import msgspec
@@ -11,13 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mapmill.columns import arrays
-from mapmill.formats.records import BLANK, BadRecord, Reading, Records
+from mapmill.formats.records import BLANK, BadRecord, Lines, Reading, Records
 from mapmill.formats.text import Text, decode, require_decoded, stored_bytes, with_line_feeds
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import SHOWN_CHARACTERS, Failure, Place
 from mapmill.spec.formats import MAX_WHOLE_FILE_BYTES
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import format_size
+from mapmill.storage.local import naming
 
 _decode_json = msgspec.json.Decoder().decode
 
@@ -56,8 +59,36 @@ def _is_utf8(data: bytes) -> bool:
     return True
 
 
+def _undecoded_lines(reading: Reading, split: Split) -> Iterator[Records]:
+    def place(first: int, data: bytes, row: int) -> Place:
+        return text.place(first + row, data.split(b"\n")[row].decode(errors="surrogateescape"))
+
+    text = Text(reading, split)
+    for chunk in text.chunks():
+        data = with_line_feeds(chunk)
+        data = data if data.endswith(b"\n") else data + b"\n"
+        items = Lines(data, data.count(b"\n")) if reading.wants_table else data.split(b"\n")[:-1]
+        yield Records(split.source, items, partial(place, text.seen, data))
+        text.seen += len(items)
+
+
 def read_lines(reading: Reading, split: Split) -> Iterator[Records]:
+    if reading.undecoded:
+        return _undecoded_lines(reading, split)
     return _lines(reading, split, reading.wants_table)
+
+
+def read_path(reading: Reading, split: Split) -> Iterator[Records]:
+    """A local copy of the file, unpacked, with its name's ending."""
+    name = os.path.basename(split.source)[-50:]
+    suffix = f"-{os.path.splitext(name)[0] if split.compression else name}"
+    with (
+        naming("copy", split.source),
+        NamedTemporaryFile(suffix=suffix, dir=reading.scratch) as copy,
+    ):
+        copy.writelines(stored_bytes(reading, split, 0, split.end))
+        copy.flush()
+        yield Records(split.source, [copy.name], lambda _: Place("", split.source))
 
 
 def _parse_json(line: str) -> Any:

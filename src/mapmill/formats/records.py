@@ -27,6 +27,20 @@ class Reading:
     advance: Callable[[int], None]
     # A batch mapper is waiting, so give Arrow batches where that is cheaper than objects.
     wants_table: bool = False
+    # Lines are wanted as bytes; with `wants_table`, as `Lines`.
+    undecoded: bool = False
+    scratch: str | None = None
+
+
+@dataclass(slots=True)
+class Lines:
+    """Each ends with LF."""
+
+    data: bytes
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.json_text import TEXTUAL, as_text, to_json, to_json_lines_quickly
 from mapmill.spec.errors import BadValue
+from mapmill.spec.formats import RAW
 
 _LINE_ENDS = "\n\r"
 
@@ -79,6 +80,9 @@ def _nones(column: Column) -> arrays.Numbers:
 
 def _by_kind(pairs: Pairs, line: Callable[[Column | None, Column | None], Column]) -> Column:
     """Render bare records, lone keys and whole pairs apart, then restore their order."""
+    plain = (arrays.STR, arrays.BYTES, arrays.INT)
+    if pairs.keys.type in plain and pairs.values.type in plain:
+        return line(pairs.keys, pairs.values)
     kinds = np.where(_nones(pairs.keys), 0, np.where(_nones(pairs.values), 1, 2))
     rows = [rows for kind in range(3) if len(rows := np.flatnonzero(kinds == kind))]
     lines = []
@@ -88,11 +92,25 @@ def _by_kind(pairs: Pairs, line: Callable[[Column | None, Column | None], Column
     return values.interleave(lines, rows)
 
 
-def _text_line(separator: bytes, keys: Column | None, items: Column | None) -> Column:
+def _text_line(
+    separator: bytes,
+    cells: Callable[[Column, str], Column],
+    keys: Column | None,
+    items: Column | None,
+) -> Column:
     if keys is None or items is None:
-        return arrays.join(_cells(items if keys is None else keys, _LINE_ENDS), b"\n")
+        return arrays.join(cells(items if keys is None else keys, _LINE_ENDS), b"\n")
     breaking = _LINE_ENDS + ("\t" if separator == b"\t" else "")
-    return arrays.join(_cells(keys, breaking), separator, _cells(items, _LINE_ENDS), b"\n")
+    return arrays.join(cells(keys, breaking), separator, cells(items, _LINE_ENDS), b"\n")
+
+
+def _raw_cells(column: Column, breaking: str) -> Column:
+    if column.type == arrays.BYTES:
+        return column
+    if not values.is_mixed(column):
+        return _cells(column, breaking).view(arrays.BYTES)
+    rows, members = zip(*values.unmix(column), strict=True)
+    return values.interleave([_raw_cells(member, breaking) for member in members], rows)
 
 
 def _json_line(keys: Column | None, items: Column | None) -> Column:
@@ -103,8 +121,9 @@ def _json_line(keys: Column | None, items: Column | None) -> Column:
 
 
 _LINES = {
-    "text": partial(_text_line, b"\t"),
-    "mr-out": partial(_text_line, b" "),
+    "text": partial(_text_line, b"\t", _cells),
+    "mr-out": partial(_text_line, b" ", _cells),
+    RAW: partial(_text_line, b"\t", _raw_cells),
     "jsonl": _json_line,
 }
 

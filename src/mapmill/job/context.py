@@ -1,8 +1,8 @@
 """What user code can reach from inside a task: counters, parameters, files and side steps."""
 
 import numbers
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TypeVar, overload
 
 from mapmill.spec.errors import BadValue, NotGiven
@@ -25,23 +25,47 @@ class SideTable(dict[Any, Any]):
 
 
 class Context:
-    def __init__(self, params: Mapping[str, str], files: Mapping[str, str]) -> None:
-        self.params, self.files = params, files
+    def __init__(
+        self,
+        params: Mapping[str, str],
+        files: Mapping[str, str],
+        arguments: Sequence[str] = (),
+        scratch: str | None = None,
+    ) -> None:
+        self.params, self.files, self.arguments, self.scratch = params, files, arguments, scratch
         self.sides: dict[str, SideTable] = {}
         self.counters: dict[str, int | float] = {}
+        # The variables that Hadoop would give this task.
+        self.task: dict[str, str] = {}
+        self.cleanups = ExitStack()
+
+    @contextmanager
+    def cleaning(self) -> Iterator[None]:
+        """What is left for cleaning up inside this is cleaned up at its end."""
+        outer = self.cleanups
+        try:
+            with ExitStack() as self.cleanups:
+                yield
+        finally:
+            self.cleanups = outer
 
     @contextmanager
     def active(self) -> Iterator[None]:
         global _current
         previous, _current = _current, self
         try:
-            yield
+            with self.cleaning():
+                yield
         finally:
             _current = previous
 
 
 # Outside a task, so that a unit test can call a mapper directly.
 _current = Context({}, {})
+
+
+def current() -> Context:
+    return _current
 
 
 def increment(name: str, by: float = 1) -> None:

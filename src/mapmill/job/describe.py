@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from mapmill.job.model import Job, Loop
+from mapmill.job.model import Job, Loop, streams
 from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
 
 
@@ -29,4 +29,5 @@ def describe(job: Job) -> JobSpec:
         for number, step in enumerate(job.steps)
         if step.combiner is not None and step.reducer is None
     ]
-    return JobSpec(tuple(items), job.input_format, job.output_folder is not None, tuple(notes))
+    input_format = job.input_format or ("lines" if streams(job.steps[0].mapper) else None)
+    return JobSpec(tuple(items), input_format, job.output_folder is not None, tuple(notes))

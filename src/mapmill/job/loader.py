@@ -10,7 +10,7 @@ from types import ModuleType
 
 from mapmill.job.model import Job
 from mapmill.job.namespace import as_job
-from mapmill.spec.errors import UsageError
+from mapmill.spec.errors import UsageError, needing
 from mapmill.spec.job import PICKLED_JOB, JobCode
 
 ENTRY_POINT_GROUP = "mapmill.jobs"
@@ -69,12 +69,22 @@ def _from_pickle(data: bytes) -> Job:
 def _from_file(path: Path, install: bool) -> Job:
     if install:
         _provide_packages(path)
-    _import_from(path.resolve().parent)
+    try:
+        return as_job(module_of(str(path)))
+    except ModuleNotFoundError as error:
+        if error.name in ("mrjob", "distutils", "pipes") and b"mrjob" in path.read_bytes():
+            with needing("mrjob", "an MRJob"):
+                raise
+        raise
+
+
+def module_of(path: str) -> ModuleType:
+    _import_from(Path(path).resolve().parent)
     module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
-    module.__file__ = str(path)
+    module.__file__ = path
     # Compiled afresh: cached bytecode would miss an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    return as_job(module)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
 
 
 def _unpack(archive: Path, scratch: str) -> Path:

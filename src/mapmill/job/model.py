@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from mapmill.job.builtins import Builtin, top
+from mapmill.job.command import Command
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
 
@@ -23,6 +24,11 @@ def is_batch(function: Any) -> bool:
     if any(hasattr(each, _BATCH_MARK) for each in marked):
         return True
     return hasattr(function, "func") and is_batch(function.func)
+
+
+def streams(function: Any) -> bool:
+    """Whether it reads and gives lines of bytes, and starts anew for each input file."""
+    return getattr(getattr(function, "func", function), "streams", None) is True
 
 
 def _require(condition: object, message: str) -> None:
@@ -85,11 +91,24 @@ class Step:
             not hasattr(self.combiner, "finish") or isinstance(self.combiner, Builtin),
             "a combiner cannot have finish(): it may run any number of times",
         )
+        _require(
+            None in (self.combiner, self.reducer)
+            or isinstance(self.combiner, Command) == isinstance(self.reducer, Command),
+            "a combiner and its reducer must both be commands, or neither",
+        )
+        _require(
+            not (self.partition_fields and (self.partitioner or self.total_order)),
+            "partition_fields leaves no room for a partitioner or total_order",
+        )
         if isinstance(self.combiner, Builtin) and self.combiner.name in ("count", "mean"):
             _require(
                 self.builtin,
                 f"{self.combiner} as a combiner would change the answer: give it as the reducer",
             )
+
+    @property
+    def partition_fields(self) -> int | None:
+        return self.mapper.partition_fields if isinstance(self.mapper, Command) else None
 
     @property
     def shuffles(self) -> bool:
@@ -140,6 +159,7 @@ class Job:
         )
         _require(output_folder is None or callable(output_folder), "output_folder takes a function")
         self.items, self.input_format, self.output_folder = items, input_format, output_folder
+        self.takes_arguments = False
         self.steps: list[Step] = []
         for item in items:
             for step in item.steps if isinstance(item, Loop) else [item]:
@@ -155,6 +175,11 @@ class Job:
                 f"no earlier step is named {name!r} (known: {', '.join([JOB_INPUT, *known])})",
             )
         _require(in_loop or step.name not in known, f"two steps are named {step.name!r}")
+
+    @property
+    def gives_lines(self) -> bool:
+        last = self.steps[-1]
+        return streams(last.mapper if last.reducer is None else last.reducer)
 
     def step_name(self, number: int) -> str:
         return self.steps[number].name or f"step {number + 1}"

@@ -1,6 +1,7 @@
 """Find the job among the names that a job file defines."""
 
 import difflib
+import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any
@@ -34,12 +35,29 @@ def _from_names(names: Mapping[str, Any], where: str) -> Job:
     for name, value in names.items():
         if isinstance(value, Job):
             raise UsageError(f"{where} calls its mr.Job {name!r}: name it 'job'")
+    if kind := _mrjob_class(names, where):
+        from mapmill.job.mrjob_steps import adapt
+
+        return adapt(kind)
     _refuse_misnamed(names, where)
     if not any(role in names for role in _ROLES):
         raise UsageError(f"{where} defines no mapper, reducer or job = mr.Job(...)")
     step = Step(**{name: names[name] for name in (*_ROLES, *_OPTIONS) if _is_set(names, name)})
     extras = {name: names[name] for name in ("input_format", "output_folder") if name in names}
     return Job(step, **extras)
+
+
+def _mrjob_class(names: Mapping[str, Any], where: str) -> type | None:
+    """The file's own subclass of MRJob that no other of them extends."""
+    if (module := sys.modules.get("mrjob.job")) is None:
+        return None
+    classes = {each for each in names.values() if isinstance(each, type)}
+    own = [k for k in classes if issubclass(k, module.MRJob) and k.__module__ == names["__name__"]]
+    last = [kind for kind in own if sum(issubclass(other, kind) for other in own) == 1]
+    if last[1:]:
+        listed = " and ".join(sorted(kind.__name__ for kind in last))
+        raise UsageError(f"{where} defines {listed}: keep one MRJob in a file")
+    return next(iter(last), None)
 
 
 def _is_set(names: Mapping[str, Any], name: str) -> bool:

@@ -31,7 +31,9 @@ def _lanes(attempts: Sequence[AttemptRecord], now_s: float) -> dict[str, list[At
     by_worker = defaultdict[str, list[list[AttemptRecord]]](list)
     for attempt in attempts:
         lanes = by_worker[attempt.worker]
-        free = (lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s + _LATE_S)
+        free = (
+            lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s + _LATE_S
+        )
         if (lane := next(free, None)) is None and len(lanes) < _MAX_LANES:
             lanes.append(lane := [])
         (lanes[-1] if lane is None else lane).append(attempt)

@@ -31,6 +31,7 @@ def fingerprint(
         "Mapmill's version": VERSION,
         "Python's version": sys.version_info[:2],
         "the job": code.digest or os.path.basename(code.path),
+        "the job's arguments": options.arguments,
         "--reducers": options.reducers,
         "--split-size": options.split_bytes,
         "--input-format": options.input_format,

@@ -82,6 +82,7 @@ class Options:
     compression: str | None = None
     params: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    arguments: list[str] = field(default_factory=list)
     skip_bad_records: int = 0
     split_bytes: int | None = None
     max_attempts: int | None = None
@@ -131,6 +132,7 @@ class Options:
             self.format,
             self.compression,
             self.skip_bad_records,
+            tuple(self.arguments),
         )
 
     def _settle_format(self) -> None:

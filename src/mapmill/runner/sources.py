@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -49,14 +50,34 @@ def _files_under(folder: Path) -> Iterator[Path]:
     return filter(Path.is_file, everything_under(folder, _may_be_code))
 
 
-def _names_in(path: Path) -> Iterator[tuple[str, bool]]:
-    """Top-level names that a module may import, each with whether it surely does."""
+def _nodes_of(path: Path) -> Iterator[ast.AST]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(path.read_bytes())
+            return ast.walk(ast.parse(path.read_bytes()))
     except (SyntaxError, ValueError, OSError, RecursionError):
-        return  # Loading the job will say what is wrong.
-    for node in ast.walk(tree):
+        return iter(())  # Loading the job will say what is wrong.
+
+
+def _listed_files(path: Path) -> dict[str, Path]:
+    """Those beside it that an MRJob names in FILES or DIRS."""
+    lists = [
+        node.value
+        for node in _nodes_of(path)
+        if isinstance(node, ast.Assign)
+        and re.search(r"\b(FILES|DIRS)\b", ast.unparse(node.targets[0]))
+    ]
+    texts = [
+        node.value for each in lists for node in ast.walk(each) if isinstance(node, ast.Constant)
+    ]
+    names = [os.path.normpath(text.partition("#")[0]) for text in texts if isinstance(text, str)]
+    inside = [name for name in names if not name.startswith((".", "/")) and len(name) < 255]
+    found = (file for name in inside for file in everything_under(path.parent / name))
+    return {str(file.relative_to(path.parent)): file for file in found if file.is_file()}
+
+
+def _names_in(path: Path) -> Iterator[tuple[str, bool]]:
+    """Top-level names that a module may import, each with whether it surely does."""
+    for node in _nodes_of(path):
         if isinstance(node, ast.Import):
             yield from ((alias.name.partition(".")[0], True) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -104,7 +125,9 @@ def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
         return {str(file.relative_to(path)): file for file in files}
     if path.suffix.lower() in (".zip", ".whl"):
         return {path.name: path}
-    return {path.name: path, **_imported(_names_in(path), path.resolve().parent)}
+    names = list(_names_in(path))
+    listed = _listed_files(path) if ("mrjob", True) in names else {}
+    return {path.name: path, **_imported(names, path.resolve().parent), **listed}
 
 
 def entry_of(code: JobCode) -> str:

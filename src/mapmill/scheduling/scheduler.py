@@ -105,7 +105,13 @@ class Scheduler:
         attempt = self._board.begin(f"{self._epoch}-{self._claims}", slot, now_s)
         watch, skip = (slot.history.watch, slot.history.skip) if slot.history else (False, ())
         return Task(
-            attempt.name, attempt.folder, slot.piece.work, self._board.stage.route, watch, skip
+            attempt.name,
+            attempt.folder,
+            slot.piece.work,
+            self._board.stage.route,
+            watch,
+            skip,
+            slot.order[0],
         )
 
     def handle(self, event: Event, now_s: float) -> list[Effect]:

@@ -172,6 +172,7 @@ class JobOptions(_Request):
     output_format: str | None = _given(_WORD, default=None)
     compression: str | None = _given(_WORD, default=None)
     params: dict[str, str] = _given({"max_length": 1000}, default_factory=dict)
+    arguments: list[str] = _given({"max_length": 1000}, default_factory=list)
     skip_bad_records: int = _given({"ge": 0, "le": 2**53}, default=0)
     split_bytes: int | None = _given({"ge": 1, "le": 2**53}, default=None)
     max_attempts: int | None = _given({"ge": 1, "le": 100}, default=None)

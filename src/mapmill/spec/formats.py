@@ -9,6 +9,8 @@ from mapmill.spec.units import MB
 JOB_INPUT = "input"
 
 INPUT_FORMATS = ("lines", "jsonl", "csv", "tsv", "parquet", "files", "bytes", "pairs")
+# For adapters only: an input whose record is a local path to it, and text of bytes as they are.
+PATHS, RAW = "paths", "raw"
 OUTPUT_EXTENSIONS = {
     "text": ".txt",
     "jsonl": ".jsonl",

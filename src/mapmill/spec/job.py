@@ -78,6 +78,7 @@ class RunSpec(Struct, frozen=True):
     output_format: str
     compression: str | None
     skip_bad_records: int
+    arguments: tuple[str, ...] = ()
 
     def under(self, folder: str) -> "RunSpec":
         """With its relative paths placed in a worker's folder."""

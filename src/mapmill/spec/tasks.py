@@ -115,6 +115,8 @@ class Task(Struct, frozen=True):
     watch: bool = False
     # Calls that kill the process: reject a single record unseen, and halve a batch.
     skip: tuple[Call, ...] = ()
+    # Its place in its stage. The blocks of a cut file share one.
+    number: int = 0
 
     def blobs(self) -> list[Blob]:
         """What it reads, apart from the files that its manifests list."""

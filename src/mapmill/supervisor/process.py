@@ -40,7 +40,7 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _describe_exit(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     with suppress(ValueError):
@@ -136,7 +136,7 @@ class WorkerProcess:
             self._process.wait(1)
         self.kill()
         status = self.wait()
-        self.how_it_died = _describe_exit(status)
+        self.how_it_died = describe_exit(status)
         if not self.attempt:
             return []
         out_of_memory = status == -signal.SIGKILL and resources.oom_kills() > self._oom_kills

@@ -1,6 +1,7 @@
 """The task body: read or fetch, pass through the route's mappers, write to its sink."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from msgspec.structs import replace
@@ -9,9 +10,10 @@ from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.formats.cutting import cut
 from mapmill.formats.readers import read
-from mapmill.formats.records import Reading
+from mapmill.formats.records import Reading, Records
+from mapmill.job.command import Command
 from mapmill.job.describe import describe
-from mapmill.job.model import Job, is_batch
+from mapmill.job.model import Job, is_batch, streams
 from mapmill.shuffle.ranges import choose_bounds
 from mapmill.spec.events import BlockCut, Event
 from mapmill.spec.failure import Failure
@@ -31,6 +33,7 @@ from mapmill.worker.mapping import Mapper, make_mapper
 from mapmill.worker.reducing import Reduction
 from mapmill.worker.scope import Scope
 from mapmill.worker.sinks import FileSink, ShuffleSink, Sink
+from mapmill.worker.streaming import variables_of
 
 
 def run_attempt(scope: Scope, job: Job, report: Callable[[Event], None]) -> TaskResult:
@@ -69,6 +72,7 @@ def _reading(scope: Scope) -> Reading:
         scope.limits.batch_bytes,
         reject,
         lambda _: None,
+        scratch=scope.limits.scratch,
     )
 
 
@@ -89,43 +93,56 @@ def _make_sink(scope: Scope, job: Job) -> Sink:
     )
 
 
-def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
-    sink, numbers = _make_sink(scope, job), scope.task.route.mappers
+@contextmanager
+def _mappers(scope: Scope, job: Job, sink: Sink) -> Iterator[tuple[Mapper, Emit]]:
+    """The route's first mapper, and the way to give it the pairs of a reducer."""
     emit: Emit = sink.add
     mappers: list[Mapper] = []
-    for number in reversed(numbers):
-        mappers.insert(
-            0, make_mapper(scope, job.steps[number].mapper, _who(job, "mapper", number), emit)
-        )
-        # Steps share a task only with the step right before them.
-        emit = partial(mappers[0].map_pairs, job.step_name(number - 1))
+    with scope.context.cleaning():
+        for number in reversed(scope.task.route.mappers):
+            function, who = job.steps[number].mapper, _who(job, "mapper", number)
+            mappers.insert(0, make_mapper(scope, function, who, emit))
+            # Steps share a task only with the step right before them.
+            emit = partial(mappers[0].map_pairs, job.step_name(number - 1))
+        yield mappers[0] if mappers else make_mapper(scope, None, "", emit), emit
+        for mapper in mappers:
+            mapper.close()
+
+
+def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
+    scope.gives_lines, scope.context.task = job.gives_lines, variables_of(scope.task)
+    sink = _make_sink(scope, job)
     if isinstance(work, Reduce):
-        who = _who(job, "reducer", work.step)
-        records = Reduction(scope, job.steps[work.step], who, emit).run(work)
+        with _mappers(scope, job, sink) as (_, emit):
+            who = _who(job, "reducer", work.step)
+            records = Reduction(scope, job.steps[work.step], who, emit).run(work)
     else:
-        first = mappers[0] if mappers else make_mapper(scope, None, "", emit)
-        records = _read(
-            scope, work, first, bool(numbers) and is_batch(job.steps[numbers[0]].mapper)
-        )
-    for mapper in mappers:
-        mapper.close()
+        records = _read(scope, job, work, sink)
     return replace(sink.commit(), records=records)
 
 
-def _read(scope: Scope, work: Read, mapper: Mapper, wants_table: bool) -> int:
+def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:
+    first = next((job.steps[number].mapper for number in scope.task.route.mappers), None)
     total_bytes = sum(split.end - split.start for split in work.splits) or 1
     earlier_bytes = records = 0
     reading = _reading(scope)
-    reading.wants_table = wants_table
+    reading.undecoded = streams(first)
     reading.advance = lambda done: scope.beacon.set_fraction((earlier_bytes + done) / total_bytes)
     scope.store.expect(scope.task.blobs())
-    for split in work.splits:
-        for batch in read(reading, split):
-            if isinstance(batch, Pairs):
-                records += len(batch)
-                mapper.map_pairs(split.source, batch)
-            else:
-                records += len(batch.items)
-                mapper.map_records(batch)
-        earlier_bytes += split.end - split.start
+    for splits in [(split,) for split in work.splits] if streams(first) else [work.splits]:
+        scope.context.task = variables_of(scope.task, *splits[:1])
+        with _mappers(scope, job, sink) as (mapper, _):
+            for split in splits:
+                in_blocks = isinstance(first, Command) and split.format == "lines"
+                reading.wants_table = in_blocks or is_batch(first)
+                records += sum(_map(mapper, split.source, batch) for batch in read(reading, split))
+                earlier_bytes += split.end - split.start
     return records
+
+
+def _map(mapper: Mapper, source: str, batch: Records | Pairs) -> int:
+    if isinstance(batch, Pairs):
+        mapper.map_pairs(source, batch)
+        return len(batch)
+    mapper.map_records(batch)
+    return len(batch.items)

@@ -37,6 +37,7 @@ class Stopwatch:
 
 
 def _text(value: Any) -> str:
+    value = value.decode(errors="backslashreplace") if type(value) is bytes else value
     return shorten(value if type(value) is str else show(value), SHOWN_CHARACTERS)
 
 

@@ -7,10 +7,12 @@ from typing import Protocol
 from mapmill.columns import values
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.formats.records import Records
+from mapmill.job.command import Command
 from mapmill.job.model import Function, is_batch
 from mapmill.worker.batches import BatchMapper
 from mapmill.worker.calls import Caller, Site, instantiate
 from mapmill.worker.scope import Scope
+from mapmill.worker.streaming import CommandFunction
 
 
 class Mapper(Protocol):
@@ -57,6 +59,8 @@ class _PassThrough:
 def make_mapper(scope: Scope, function: Function | None, who: str, emit: Emit) -> Mapper:
     if function is None:
         return _PassThrough(emit)
+    if isinstance(function, Command):
+        return CommandFunction(scope, function, who, emit)
     instance, site = instantiate(function, who), Site(scope, who, skippable=True)
     if is_batch(function):
         return BatchMapper(scope, site, instance, emit)

@@ -9,6 +9,7 @@ from mapmill.columns.blocks import BlockReader
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.job import builtins
 from mapmill.job.builtins import Builtin
+from mapmill.job.command import Command
 from mapmill.job.model import Step
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.merge import Sorter
@@ -23,6 +24,7 @@ from mapmill.worker import folds
 from mapmill.worker.calls import Caller, Site, instantiate
 from mapmill.worker.grouped import deliver_item
 from mapmill.worker.scope import Scope
+from mapmill.worker.streaming import CommandFunction
 
 
 def _fetch(scope: Scope, work: Reduce, descending: bool) -> Iterator[Groups]:
@@ -45,24 +47,34 @@ def _each(key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         yield key, value
 
 
+def _bytes_or_empty(value: bytes | None) -> bytes:
+    return value or b""
+
+
 class Reduction:
     def __init__(self, scope: Scope, step: Step, who: str, emit: Emit) -> None:
         self._scope, self._step, self._who, self._emit = scope, step, who, emit
         self._sorter = Sorter(scope.limits, step.descending)
-        self._done_values = 0
+        self._reducer, self._done_values = step.reducer, 0
 
     def run(self, work: Reduce) -> int:
         """Return how many values were reduced."""
         step = self._step
         pieces = self._sorter.sort(_fetch(self._scope, work, step.descending))
+        command = None
+        if isinstance(step.reducer, Command):
+            command = CommandFunction(self._scope, step.reducer, self._who, self._emit)
+            self._reducer, self._emit = None, command.add
         if step.builtin:
             self._run_builtin(step.builtin, pieces)
-        elif step.reducer is None and not step.sort_values:
+        elif self._reducer is None and not step.sort_values:
             for groups in self._counted(pieces):
                 for pairs in groups.to_pairs(self._scope.limits.batch_bytes):
                     self._emit(pairs)
         else:
             self._run_function(pieces)
+        if command:
+            command.close()
         self._scope.gauges.spills = self._sorter.spills
         return self._sorter.total_values
 
@@ -79,7 +91,7 @@ class Reduction:
 
     def _run_function(self, pieces: Iterable[Groups]) -> None:
         step, limits = self._step, self._scope.limits
-        function = _each if step.reducer is None else instantiate(step.reducer, self._who)
+        function = _each if self._reducer is None else instantiate(self._reducer, self._who)
         caller = self._caller(
             function, f"sort_values or {self._who}" if step.sort_values else self._who
         )
@@ -87,6 +99,8 @@ class Reduction:
             self._deliver(pieces, caller)
             return
         key = None if step.sort_values is True else step.sort_values
+        if key is None and isinstance(step.reducer, Command):
+            key = _bytes_or_empty
         self._deliver(
             pieces, caller, partial(sorted, key=key), partial(sorted_values, key=key, limits=limits)
         )

@@ -57,6 +57,8 @@ class Scope:
     beacon: Beacon
     context: Context
     rejects: Rejects
+    # The job's last function gives lines of bytes, which text output takes as they are.
+    gives_lines: bool = False
     gauges: Gauges = field(default_factory=Gauges)
     # Numbers the user functions of the attempt, alike in every attempt of a task.
     sites: "count[int]" = field(default_factory=count)

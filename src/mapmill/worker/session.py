@@ -84,7 +84,7 @@ class Session:
         self, task: Task, store: Store, outbox: Outbox, report: Callable[[Event], None]
     ) -> TaskResult:
         run = self._setup.run
-        context = Context(run.params, run.files)
+        context = Context(run.params, run.files, run.arguments, self._setup.scratch)
         rejects = Rejects(run.skip_bad_records, outbox)
         limits = Limits(self._setup.buffer_bytes, self._setup.scratch)
         scope = Scope(run, task, store, limits, outbox, self._beacon, context, rejects)
@@ -92,6 +92,9 @@ class Session:
             if self._job is None:
                 with Blame("loading the job"):
                     self._job = load(run.code, self._setup.scratch, self._setup.remote)
+                if run.arguments and not self._job.takes_arguments:
+                    message = "only an MRJob takes arguments after --: use --param"
+                    raise TaskError(Failure(message, final=True, usage=True))
                 # Loading happens once per worker, so what it counts would depend on the workers.
                 context.counters.clear()
             with scope.gauges.whole:

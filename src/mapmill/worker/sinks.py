@@ -12,16 +12,19 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.writers import Survey, open_writer
+from mapmill.job.command import Command
 from mapmill.job.model import Step
 from mapmill.keys.ordinals import hash_partitions
-from mapmill.shuffle.writer import Partitioning, ShuffleWriter
+from mapmill.shuffle.writer import Combining, Partitioning, ShuffleWriter
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
+from mapmill.spec.formats import RAW
 from mapmill.spec.tasks import TaskResult, ToOutput
 from mapmill.worker import folds
 from mapmill.worker.blame import Blame
 from mapmill.worker.combining import Combiner
 from mapmill.worker.scope import Scope
+from mapmill.worker.streaming import CommandCombiner, as_fields, field_partitions
 
 _PARTITIONED_AT_ONCE = 8192
 
@@ -46,25 +49,36 @@ def _custom_partitions(partitioner: Callable[[Any, int], int], count: int, keys:
     return numbers
 
 
+def _combining(scope: Scope, step: Step, combiner: Any, who: str) -> Combining | None:
+    if isinstance(combiner, Command):
+        return CommandCombiner(scope, combiner, getattr(step.mapper, "key_fields", 1), who)
+    return None if combiner is None else Combiner(scope, combiner, who)
+
+
 class ShuffleSink:
     def __init__(self, scope: Scope, step: Step, partitions: int, who: str) -> None:
         assign: Callable[[Column], Numbers] | None = None
         if step.partitioner:
             assign = partial(_custom_partitions, step.partitioner, partitions)
+        elif fields := step.partition_fields:
+            assign = partial(field_partitions, fields=fields, partitions=partitions)
         elif not step.total_order or partitions == 1:
             assign = partial(hash_partitions, partitions=partitions)
         self._builtin = step.builtin
         combiner = step.builtin or (step.combiner if step.reducer is not None else None)
         self._gauges = scope.gauges
+        self._as_fields = isinstance(step.reducer, Command) and not isinstance(step.mapper, Command)
         self._combinable = not (combiner or step.sort_values) and step.reducer is not None
         self._writer = ShuffleWriter(
             BlockWriter(scope.outbox.create("shuffle")),
             Partitioning(partitions, assign, step.descending),
-            None if combiner is None else Combiner(scope, combiner, who),
+            _combining(scope, step, combiner, who),
             scope.limits,
         )
 
     def add(self, pairs: Pairs) -> None:
+        if self._as_fields:
+            pairs = as_fields(pairs)
         if self._builtin:
             pairs = Pairs(pairs.keys, folds.partials(self._builtin, pairs.values))
         self._writer.add(pairs)
@@ -88,7 +102,7 @@ class FileSink:
             if output is None
             else open_writer(
                 self._file,
-                run.output_format,
+                RAW if scope.gives_lines and run.output_format == "text" else run.output_format,
                 run.compression,
                 output.layouts,
                 scope.limits.buffer_bytes,

@@ -1,0 +1,80 @@
+"""A program as a mapper, combiner or reducer, and the folder and variables that it runs with."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from mapmill.job.context import current
+from mapmill.spec.errors import BadValue, UsageError
+
+_SHELL_WORDS = ("|", "||", "&&", ";", "<", ">", ">>")
+
+
+@dataclass(frozen=True, eq=False)
+class Command:
+    words: tuple[str, ...]
+    key_fields: int = 1
+    partition_fields: int | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # More files for its folder, by name.
+    files: Mapping[str, str] = field(default_factory=dict)
+    keeps_keys: bool = True
+    # Each input file gets a run of its own, and what it gives are lines of bytes.
+    streams = True
+
+    def __call__(self, key: Any, value: Any) -> NoReturn:
+        raise BadValue("an mr.command is given to a Step, not called")
+
+    def __str__(self) -> str:
+        return shlex.join(self.words)
+
+
+def words_of(text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"the command {text} cannot be split into words: {error}") from None
+    for operator in _SHELL_WORDS:
+        if operator in words and f" {operator} " in text:
+            raise UsageError(f"a command runs without a shell: for {operator}, use sh -c '...'")
+    return words
+
+
+def command(
+    program: str | Sequence[str], *, key_fields: int = 1, partition_fields: int | None = None
+) -> Command:
+    """A function of a Step that speaks Hadoop Streaming's protocol. No shell is involved.
+
+    The key of a line that it prints is its first `key_fields` fields, of which the first
+    `partition_fields` choose the reducer.
+    """
+    words = words_of(program) if isinstance(program, str) else list(map(os.fspath, program))
+    if not words:
+        raise UsageError("a command cannot be empty")
+    if not (type(key_fields) is int and 0 < (partition_fields or key_fields) <= key_fields <= 1000):
+        raise UsageError("key fields must be from 1 to 1,000, and partition fields no more")
+    return Command(tuple(words), key_fields, partition_fields)
+
+
+def task_variables(own: Mapping[str, str]) -> dict[str, str]:
+    """As Hadoop passes its configuration: dots become underscores."""
+    context = current()
+    settings = {**own, **context.params, **context.task}
+    return {name.replace(".", "_").replace("=", "_"): value for name, value in settings.items()}
+
+
+def task_folder(own: Mapping[str, str]) -> str:
+    """A new folder with a link to each side file. It lasts as long as the attempt."""
+    context = current()
+    made = tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True)
+    folder = context.cleanups.enter_context(made)
+    # Longer names first, so that no link is made inside a linked folder.
+    for name, path in sorted({**own, **context.files}.items(), key=lambda each: -len(each[0])):
+        link = os.path.normpath(os.path.join(folder, name))
+        if link.startswith(f"{folder}/") and not os.path.lexists(link):
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            os.symlink(path, link)
+    return folder

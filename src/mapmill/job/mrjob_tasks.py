@@ -1,0 +1,150 @@
+"""An MRJob's own methods as Mapmill's functions. As under mrjob, each has its own instance."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii
+from typing import Any, ClassVar
+
+from mapmill.job.command import task_folder, task_variables
+from mapmill.job.context import current, increment
+
+Pairs = Iterator[tuple[Any, Any]]
+# JSON gives these back as they are.
+_UNCHANGED = frozenset({int, str, float, bool, type(None)})
+
+
+@dataclass(frozen=True)
+class Stage:
+    kind: type
+    arguments: list[str]
+    number: int
+    variables: dict[str, str]
+    files: dict[str, str]
+
+
+def _count(group: object, counter: object, amount: int = 1) -> None:
+    if not isinstance(amount, int):
+        raise TypeError(f"a counter's amount must be an integer, not {amount!r}")
+    increment(f"{group}.{counter}".replace(",", ";"), amount)
+
+
+def _as_json(pairs: Iterable[Any]) -> Pairs:
+    for key, value in pairs:
+        yield json.dumps(key), value if type(value) in _UNCHANGED else json.loads(json.dumps(value))
+
+
+def _restore(folder: str, environment: dict[str, str]) -> None:
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    _Task.active = None
+
+
+class _Task:
+    # Whose variables and folder the process has now. One task may run two steps.
+    active: ClassVar["_Task | None"] = None
+    streams = True
+
+    def __init__(self, stage: Stage, role: str, has_role: bool = True) -> None:
+        if _Task.active is None:
+            current().cleanups.callback(_restore, os.getcwd(), dict(os.environ))
+        self._folder, self._variables = task_folder(stage.files), task_variables(stage.variables)
+        self._activate()
+        job = stage.kind(stage.arguments)
+        job.increment_counter = _count
+        job.set_status = lambda text: print(f"reporter:status:{text}", file=sys.stderr)
+        self._step, self._role, self._begun = job.steps()[stage.number], role, False
+        self._function = self._step[role]
+        self._read, self._write = job.pick_protocols(stage.number, role if has_role else "reducer")
+
+    def _activate(self) -> None:
+        for name in _Task.active._variables if _Task.active else ():
+            os.environ.pop(name, None)
+        os.environ.update(self._variables)
+        os.chdir(self._folder)
+        _Task.active = self
+
+    def _encoded(self, pairs: Iterable[Any]) -> Pairs:
+        return ((None, self._write(key, value)) for key, value in pairs)
+
+    def _hook(self, when: str) -> Pairs:
+        hook = self._step[f"{self._role}_{when}"]
+        return self._encoded((hook and hook()) or ())
+
+    def _begin(self) -> Pairs:
+        self._activate()
+        if not self._begun:
+            self._begun = True
+            yield from self._hook("init")
+
+    def _finish(self) -> Pairs:
+        yield from self._begin()
+        yield from self._hook("final")
+
+
+class Mapper(_Task):
+    def __init__(self, stage: Stage, plain: bool, has_mapper: bool) -> None:
+        super().__init__(stage, "mapper", has_mapper)
+        self._plain, self._raw = plain, self._step["mapper_raw"]
+
+    def _encoded(self, pairs: Iterable[Any]) -> Pairs:
+        return _as_json(pairs) if self._plain else super()._encoded(pairs)
+
+    def __call__(self, source: Any, line: Any) -> Pairs:
+        if _Task.active is not self or not self._begun:
+            yield from self._begin()
+        if self._raw:
+            yield from self._encoded(self._raw(line, source) or ())
+            return
+        # A command's lines come as their key and value.
+        if type(source) is bytes:
+            line = source if line is None else source + b"\t" + line
+        pairs = self._function(*self._read(line)) or ()
+        if not self._plain:
+            yield from self._encoded(pairs)
+            return
+        for pair in pairs:
+            key, value = pair
+            if type(key) is str and type(value) in _UNCHANGED:
+                yield encode_basestring_ascii(key), value
+            else:
+                yield from _as_json([pair])
+
+    def finish(self) -> Pairs:
+        return self._finish()
+
+
+def _key_of(text: str) -> Any:
+    return text[1:-1] if text[0] == '"' and "\\" not in text else json.loads(text)
+
+
+class Combiner(_Task):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage, "combiner")
+
+    def __call__(self, text: str, values: Iterable[Any]) -> Pairs:
+        if _Task.active is not self:
+            self._activate()
+        key = _key_of(text)
+        for pair in self._function(key, iter(values)) or ():
+            if type(key) is str and pair[0] is key and type(pair[1]) in _UNCHANGED:
+                yield text, pair[1]
+            else:
+                yield from _as_json([pair])
+
+
+class Reducer(_Task):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage, "reducer")
+
+    def __call__(self, text: str, values: Iterable[Any]) -> Pairs:
+        if _Task.active is not self or not self._begun:
+            yield from self._begin()
+        for key, value in self._function(_key_of(text), iter(values)) or ():
+            yield None, self._write(key, value)
+
+    def finish(self) -> Pairs:
+        return self._finish()

@@ -1,0 +1,101 @@
+"""Commands as mappers, combiners and reducers."""
+
+import pyarrow.compute as pc
+
+from mapmill.columns import values
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.pairs import Emit, Pairs
+from mapmill.formats.fields import leading_fields, split_lines
+from mapmill.formats.records import Lines, Records
+from mapmill.formats.render import render_lines
+from mapmill.job.command import Command
+from mapmill.keys.ordinals import hash_partitions
+from mapmill.shuffle.groups import Coded
+from mapmill.spec.errors import TaskError
+from mapmill.spec.failure import Failure, Place, show
+from mapmill.spec.formats import RAW
+from mapmill.spec.tasks import Reduce, Split, Task
+from mapmill.worker.piping import Pipe
+from mapmill.worker.scope import Scope
+
+
+def variables_of(task: Task, split: Split | None = None) -> dict[str, str]:
+    """Under Hadoop's names, the old ones too."""
+    is_map, run = not isinstance(task.work, Reduce), task.attempt.partition("-")[0]
+    name = f"{run}_{'m' if is_map else 'r'}_{task.number:06}"
+    variables = {
+        "mapreduce_job_id": f"job_{run}",
+        "mapreduce_task_id": f"task_{name}",
+        "mapreduce_task_attempt_id": f"attempt_{name}_{task.attempt.rpartition('-')[2]}",
+        "mapreduce_task_ismap": str(is_map).lower(),
+        "mapreduce_task_partition": str(task.number),
+    }
+    if split:
+        place = {"file": split.source, "start": split.start, "length": split.end - split.start}
+        for prefix in ("mapreduce_map", "map"):
+            variables |= {f"{prefix}_input_{what}": str(value) for what, value in place.items()}
+    return variables
+
+
+class CommandFunction:
+    """Takes pairs or records as lines, and gives what the command prints as pairs."""
+
+    def __init__(self, scope: Scope, command: Command, who: str, emit: Emit) -> None:
+        self._who = who
+        self._pipe = Pipe(
+            scope, command, who, lambda data: emit(split_lines(data, command.key_fields))
+        )
+
+    def add(self, pairs: Pairs) -> None:
+        self._pipe.feed(render_lines(RAW, pairs))
+
+    def map_pairs(self, source: str, pairs: Pairs) -> None:
+        self.add(pairs)
+
+    def map_records(self, records: Records) -> None:
+        if isinstance(items := records.items, Lines):
+            self._pipe.feed(items.data)
+        elif items:
+            self.add(Pairs(values.constant(None, len(items)), values.encode(items)))
+
+    def close(self) -> None:
+        self._pipe.close()
+
+
+def as_fields(pairs: Pairs) -> Pairs:
+    """A Python function's pairs as a command will see them, so that they sort by their bytes."""
+    return split_lines(render_lines(RAW, pairs), 1)
+
+
+def field_partitions(keys: Column, fields: int, partitions: int) -> Numbers:
+    return hash_partitions(leading_fields(keys, fields), partitions)
+
+
+class CommandCombiner:
+    def __init__(self, scope: Scope, command: Command, key_fields: int, who: str) -> None:
+        self._scope, self._command, self._key_fields, self._who = scope, command, key_fields, who
+
+    def fold(self, coded: Coded) -> None:
+        return None
+
+    def combine(self, coded: Coded) -> Coded:
+        printed: list[Pairs] = []
+        scope, limit_bytes = self._scope, self._scope.limits.batch_bytes
+
+        def take(data: bytes) -> None:
+            printed.append(split_lines(data, self._key_fields))
+
+        with scope.context.cleaning():
+            pipe = Pipe(scope, self._command, self._who, take)
+            for groups in coded.to_groups().sorted(descending=False).cut(limit_bytes):
+                for pairs in groups.to_pairs(limit_bytes):
+                    pipe.feed(render_lines(RAW, pairs))
+            pipe.close()
+        if not printed:
+            return Coded(coded.keys[:0], coded.codes[:0], coded.values[:0])
+        combined = Coded.of(Pairs.concat(printed))
+        if self._command.keeps_keys:
+            for key in combined.keys.filter(pc.invert(pc.is_in(combined.keys, coded.keys)))[:1]:
+                message = f"{self._who} must keep its keys, and printed a new one"
+                raise TaskError(Failure(message, Place(show(key.as_py())), final=True))
+        return combined
