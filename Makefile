@@ -31,7 +31,8 @@ lint: .venv/dev.installed
 services:
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-		ceph-mon ceph-osd radosgw iproute2 openssl procps postgresql
+		ceph-mon ceph-osd radosgw iproute2 openssl procps postgresql chromium
+	command -v javac || DEBIAN_FRONTEND=noninteractive apt-get install -y -qq default-jdk-headless
 	command -v npm || DEBIAN_FRONTEND=noninteractive apt-get install -y -qq nodejs npm
 	npm ci --silent --prefix tests/realm
 	tests/k8s/install.sh
@@ -41,6 +42,7 @@ bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.scheduling)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.server)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.on_ray)
 
 # Needs uv. Pins every package that the targets above install.
 lock:

@@ -24,6 +24,10 @@ def example(name):
     return ROOT / "examples" / f"{name}.py"
 
 
+def check(name, *arguments):
+    assert "Nothing found" in cli("check", example(name), *arguments).stdout
+
+
 def words_of(path):
     return [
         "".join(run) for letters, run in groupby(Path(path).read_text(), str.isalpha) if letters
@@ -33,12 +37,14 @@ def words_of(path):
 def test_wordcount():
     expected = Counter(word for book in BOOKS for word in words_of(book))
     assert dict(mr.run(example("wordcount"), BOOKS, split_size=300).pairs()) == expected
+    check("wordcount", *BOOKS)
 
 
 def test_grep():
     expected = subprocess.check_output(["grep", "-E", "r(ye|ain)", *BOOKS], text=True)
     found = cli("run", example("grep"), *BOOKS, "--param", "pattern=r(ye|ain)").stdout
     assert found.replace(".txt\t", ".txt:") == expected
+    check("grep", *BOOKS, "--param", "pattern=rain")
 
 
 def test_inverted_index():
@@ -48,6 +54,7 @@ def test_inverted_index():
         for word in set().union(*vocabulary.values())
     }
     assert dict(mr.run(example("inverted_index"), BOOKS, "index.jsonl").pairs()) == expected
+    check("inverted_index", *BOOKS)
 
 
 def test_sort():
@@ -60,6 +67,7 @@ def test_sort():
     assert Path("sorted.txt").read_bytes() == subprocess.check_output(
         ["sort", path], env={**os.environ, "LC_ALL": "C"}
     )
+    check("sort", path)
 
 
 def test_join():
@@ -77,6 +85,7 @@ def test_join():
         pd.read_parquet("joined.parquet").sort_values("order", ignore_index=True), expected
     )
     assert result.counters == {"orders without a customer": expected["name"].isna().sum()}
+    check("join", "customers.csv", "orders.parquet")
 
 
 def test_sessions():
@@ -104,6 +113,7 @@ def test_sessions():
         for line in part.read_text().splitlines()
     ]
     assert sorted(found) == sorted(expected)
+    check("sessions", path)
 
 
 def test_tfidf():
@@ -112,6 +122,7 @@ def test_tfidf():
     assert dict(mr.run(example("tfidf"), BOOKS).pairs()) == pytest.approx(
         scores.stack().dropna().to_dict()
     )
+    check("tfidf", *BOOKS)
 
 
 def test_pagerank():
@@ -122,6 +133,7 @@ def test_pagerank():
     exact = np.linalg.solve(np.eye(30) - 0.85 * shares.T, np.full(30, 0.15))
     ranks = dict(mr.run(example("pagerank"), path, params={"tolerance": 1e-7}, reducers=2).pairs())
     assert [ranks[str(page)] for page in range(30)] == pytest.approx(exact, abs=1e-5)
+    check("pagerank", path)
 
 
 def test_kmeans():
@@ -143,6 +155,7 @@ def test_kmeans():
         nearest = np.linalg.norm(points[:, None] - centres, axis=2).argmin(axis=1)
         centres = np.array([points[nearest == number].mean(axis=0) for number in range(3)])
     assert np.allclose(found, centres[::-1])
+    check("kmeans", "points.txt", "--param", "k=3")
 
 
 def test_minhash():
@@ -174,3 +187,4 @@ def test_minhash():
         list(map(json.loads, pa.input_stream("unique.jsonl.zst").read().splitlines())) == expected
     )
     assert len(expected) == 80
+    check("minhash", "corpus.jsonl.zst")

@@ -38,7 +38,7 @@ def _params(context: click.Context, option: click.Parameter, given: list[str]) -
     return {name: value for name, _, value in (text.partition("=") for text in given)}
 
 
-_PARAMETERS = (
+_READING = (
     click.argument("job", type=click.Path(readable=False)),
     click.argument("inputs", metavar="INPUT...", nargs=-1, type=click.Path(readable=False)),
     click.option(
@@ -53,17 +53,6 @@ _PARAMETERS = (
         type=click.Choice(["strict", "replace"]),
         default="strict",
         help="Fail on undecodable bytes (default), or replace them.",
-    ),
-    click.option(
-        "--output-format",
-        type=click.Choice(list(OUTPUT_EXTENSIONS)),
-        help="Default: by OUT's extension, or text.",
-    ),
-    click.option(
-        "--compress",
-        "compression",
-        type=click.Choice(OUTPUT_COMPRESSIONS),
-        help="Compress the output.",
     ),
     click.option(
         "--param",
@@ -87,6 +76,21 @@ _PARAMETERS = (
         metavar="N",
         help="Skip and list up to N records that cannot be read or mapped.",
     ),
+    *commands.PARAMETERS,
+    json_option,
+)
+_RUNNING = (
+    click.option(
+        "--output-format",
+        type=click.Choice(list(OUTPUT_EXTENSIONS)),
+        help="Default: by OUT's extension, or text.",
+    ),
+    click.option(
+        "--compress",
+        "compression",
+        type=click.Choice(OUTPUT_COMPRESSIONS),
+        help="Compress the output.",
+    ),
     size_option("--split-size", "split_bytes", "Input for one map task. Default: by input size."),
     click.option(
         "--max-attempts",
@@ -101,10 +105,8 @@ _PARAMETERS = (
         metavar="SECONDS",
         help="Fail an attempt that runs longer. Default: never.",
     ),
-    *commands.PARAMETERS,
-    json_option,
 )
-_OUTPUT_PARAMETERS = (
+_OUTPUT = (
     click.option(
         "-o",
         "--output",
@@ -113,6 +115,9 @@ _OUTPUT_PARAMETERS = (
     ),
     click.option("--overwrite", is_flag=True, help="Replace an existing output."),
     click.option("--resume", is_flag=True, help="Go on with an unfinished run to this output."),
+    click.option(
+        "--keep", metavar="STEP", help="With --resume and changed code: keep its map output."
+    ),
     click.option("--report", metavar="FILE", help="Write the job's page as one HTML file."),
 )
 
@@ -124,14 +129,21 @@ def with_all(parameters: Sequence[Callable[[Command], Command]]) -> Callable[[Co
 image_option = click.option(
     "--image", metavar="IMAGE", help="For a server's pods, if it allows it."
 )
-job_options = with_all(_PARAMETERS)
-run_options = with_all([*_PARAMETERS[:2], *_OUTPUT_PARAMETERS, *_PARAMETERS[2:]])
+reading_options = with_all(_READING)
+job_options = with_all([*_READING, *_RUNNING])
+run_options = with_all([*_OUTPUT, *_READING, *_RUNNING])
 
 
-def _resume_command(resuming: bool) -> str:
-    arguments = sys.argv[1:]
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    return shlex.join(["mr", *arguments[:end], *["--resume"] * (not resuming), *arguments[end:]])
+def _resume_command(step: str | None) -> str:
+    arguments, rest = sys.argv[1:], []
+    if "--" in arguments:
+        arguments, rest = arguments[: arguments.index("--")], arguments[arguments.index("--") :]
+    own = [
+        word
+        for before, word in zip(["", *arguments], arguments, strict=False)
+        if "--keep" not in (before, word.partition("=")[0]) and word != "--resume"
+    ]
+    return shlex.join(["mr", *own, "--resume", *(["--keep", step] if step else []), *rest])
 
 
 class JobCall:
@@ -178,8 +190,7 @@ class JobCall:
     def _summary(self, coordinator: "Coordinator | None") -> Summary:
         from mapmill.client.places import run_where_asked
 
-        advice = _resume_command(self.options.resume)
         with watching() as watch:
             return run_where_asked(
-                self.code, self.inputs, self.options, watch, advice, coordinator
+                self.code, self.inputs, self.options, watch, _resume_command, coordinator
             )[0]

@@ -91,6 +91,8 @@ def _describe(job: "Job") -> None:
         show(as_text(job.summary))
     if job.error:
         show(job.error.failure().render())
+    if job.error and job.error.replayable:
+        show(f"\nTo stop there in the debugger:\n  mr debug {job.id}")
 
 
 @click.command(short_help="Show how far a server's job is.")

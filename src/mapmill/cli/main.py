@@ -13,6 +13,7 @@ from mapmill.cli.account import login, logout, whoami
 from mapmill.cli.cluster import coordinator, worker
 from mapmill.cli.files import delete, files, upload
 from mapmill.cli.jobs import cancel, jobs, logs, status, submit
+from mapmill.cli.mending import cache, check, debug
 from mapmill.cli.results import results
 from mapmill.cli.run import run
 from mapmill.cli.server import server
@@ -27,7 +28,7 @@ _interrupted_s: list[float] = []
 
 @click.group(
     commands=[
-        *(run, results, coordinator, worker, server, shell),
+        *(run, check, debug, cache, results, coordinator, worker, server, shell),
         *(login, logout, whoami),
         *(upload, files, submit, jobs, status, logs, cancel, delete),
     ],

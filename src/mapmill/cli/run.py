@@ -17,6 +17,9 @@ from mapmill.spec.formats import PLACES
 @size_option("--memory", "memory_bytes", "Limit for the whole run. Default: half of the memory.")
 @click.option("--on", type=click.Choice(PLACES), default="local", help="Where to run.")
 @image_option
+@click.option("--incremental", is_flag=True, help="Map only files that are new or have changed.")
+@click.option("--cache", metavar="PLACE", help="Where --incremental keeps map output.")
+@size_option("--cache-size", "cache_bytes", "Its limit. Default: 10GB.")
 def run(**given: Any) -> None:
     """Run JOB (a .py file, folder, zip or wheel) on each INPUT (a file, folder, glob, s3:// or -).
 

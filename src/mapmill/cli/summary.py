@@ -31,6 +31,8 @@ def as_text(summary: Summary) -> str:
         lines.append(f"  and {plural(len(more), 'more counter')}, which --json lists")
     if summary.resumed_tasks:
         lines.append(f"Went on from {plural(summary.resumed_tasks, 'finished task')}.")
+    if summary.reused_tasks:
+        lines.append(f"Took {plural(summary.reused_tasks, 'map task')} from the cache.")
     if summary.retries:
         lines.append(f"Retried {plural(summary.retries, 'attempt')}.")
     if summary.rejected:

@@ -15,7 +15,7 @@ from mapmill.job.namespace import as_job
 from mapmill.runner.options import Options, job_at, name_files
 from mapmill.runner.run import Run
 from mapmill.spec.blob import Blob, is_s3
-from mapmill.spec.errors import BadValue, JobFailed, UsageError
+from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.manifest import Manifest
 from mapmill.spec.units import parse_size
@@ -57,6 +57,10 @@ def _stored(options: Options, manifest: Manifest) -> tuple[str, Stored]:
     return path, Stored(options.format, options.compression, [whole])
 
 
+def _how_to_resume(step: str | None) -> str:
+    return "call mr.run again with resume=True" + (f", keep={step!r}" if step else "")
+
+
 def run(
     job: JobLike,
     inputs: Iterable[PathLike | Result] | PathLike | Result,
@@ -81,6 +85,10 @@ def run(
     task_timeout: float | None = None,
     overwrite: bool = False,
     resume: bool = False,
+    keep: str | int | None = None,
+    incremental: bool = False,
+    cache: PathLike | None = None,
+    cache_size: int | str | None = None,
     report: PathLike | None = None,
     progress: bool | None = None,
 ) -> Result:
@@ -115,34 +123,21 @@ def run(
         task_timeout_s=task_timeout,
         overwrite=overwrite,
         resume=resume,
+        keep=None if keep is None else str(keep),
+        incremental=incremental,
+        cache=None if cache is None else os.fspath(cache),
+        cache_bytes=None if cache_size is None else parse_size(cache_size, "cache_size"),
         report=None if report is None else os.fspath(report),
     )
     classes = [kind for each in given if isinstance(each, Result) for kind in each._classes]
     if isinstance(job, str | os.PathLike):
         code = job_at(os.fspath(job))
     else:
-        code, classes = ship(as_job(job), classes, resumable=not temporary)
+        code, classes = ship(as_job(job), classes, resumable=incremental or not temporary)
     display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
-    advice = None if temporary else "call mr.run again with resume=True"
+    advice = None if temporary else _how_to_resume
     summary, manifest = run_where_asked(code, list(_arguments(given)), options, display, advice)
     return Result(*_stored(options, manifest), summary, code, classes, temporary)
-
-
-def _store_records(source: str, records: Iterable[Any], folder: str) -> InputFile:
-    from mapmill.columns import values
-    from mapmill.columns.blocks import BlockWriter
-    from mapmill.storage.local import LocalStore
-    from mapmill.storage.outbox import Outbox
-
-    if isinstance(records, str | bytes):
-        raise UsageError("records must be a list, such as text.splitlines()")
-    try:
-        frozen = list(map(values.snapshot, records))
-    except BadValue as error:
-        raise UsageError(f"a record of {source}: {error}") from None
-    file = BlockWriter(Outbox(LocalStore(), folder).create("records"))
-    file.write([values.constant(None, len(frozen)), values.encode(frozen)])
-    return InputFile(source, file.commit().blob(folder), "given")
 
 
 def test(
@@ -156,12 +151,12 @@ def test(
 
     The mapper's source is "records", or each key if `records` is a dict of lists.
     """
-    from mapmill.client.inline import InlineExecutor
+    from mapmill.client.inline import InlineExecutor, stored_records
 
     temporary = TemporaryFolder()
     by_source = records if isinstance(records, Mapping) else {"records": records}
     inputs = [
-        _store_records(str(source), some, f"{temporary.path}/records-{at}")
+        stored_records(str(source), some, f"{temporary.path}/records-{at}")
         for at, (source, some) in enumerate(by_source.items())
     ]
     output = os.path.join(temporary.path, "out")

@@ -57,6 +57,8 @@ def summary_of(job: api.Job) -> Summary:
         raise UsageError(job.error.message)
     failed = JobFailed(job.error.failure() if job.error else Failure("the job was cancelled"))
     failed.add_note(f"What the job printed: mr logs {job.id}")
+    if job.error and job.error.replayable:
+        failed.add_note(f"To stop there in the debugger:\n  mr debug {job.id}")
     raise failed
 
 
@@ -72,7 +74,7 @@ def _opened(options: Options, listing: Listing, store: Anywhere) -> Iterator[Sit
         site.close(keep=False, in_a_hurry=False)
 
 
-def _fetch(store: Anywhere, location: str, files: Sequence[api.ResultFile]) -> Blob:
+def fetch(store: Anywhere, location: str, files: Sequence[api.Download]) -> Blob:
     upload = store.create(location, durable=True)
     try:
         for file in files:
@@ -88,14 +90,14 @@ def _fetch(store: Anywhere, location: str, files: Sequence[api.ResultFile]) -> B
 def _downloaded(
     client: Client, job: api.Job, site: Site, single: bool, watch: Watcher | None
 ) -> Output:
-    summary, fetch = summary_of(job), partial(_fetch, Anywhere())
+    summary, get = summary_of(job), partial(fetch, Anywhere())
     files, blobs = list[api.ResultFile](), list[Blob]()
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         for page in client.results(job.id):
             wanted = [] if single else [[file] for file in page.items if not file.rejected]
             places = [f"{site.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
             files += page.items
-            for blob in pool.map(fetch, places, wanted):
+            for blob in pool.map(get, places, wanted):
                 blobs.append(blob)
                 if watch:
                     sizes = sum(each.size for each in blobs), summary.output_bytes
@@ -106,7 +108,7 @@ def _downloaded(
     if not all(is_part_name(part.name) for part in parts):
         raise StorageError("the server lists a result whose name is not a part's")
     if single:
-        blobs = [fetch(posixpath.join(site.work_folder, "whole"), parts)]
+        blobs = [get(posixpath.join(site.work_folder, "whole"), parts)]
     rejected = [file for file in files if file.rejected]
     manifest = Manifest(
         page.mapmill,
@@ -117,7 +119,7 @@ def _downloaded(
         summary.counters,
         summary.rejected,
     )
-    lists = [fetch(f"{site.work_folder}/rejected", rejected)] if rejected else []
+    lists = [get(f"{site.work_folder}/rejected", rejected)] if rejected else []
     return Output(manifest, blobs, lists)
 
 

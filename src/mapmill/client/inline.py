@@ -1,33 +1,65 @@
 """An executor that runs each attempt in the calling process, where a debugger can follow it."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mapmill.columns import values
+from mapmill.columns.blocks import BlockWriter
 from mapmill.job.model import Job
 from mapmill.runner.loop import Engagement
+from mapmill.spec.errors import BadValue, UsageError
 from mapmill.spec.events import Event
-from mapmill.spec.job import WorkerSetup
+from mapmill.spec.job import InputFile, WorkerSetup
 from mapmill.spec.tasks import Task
 from mapmill.spec.units import MB
+from mapmill.storage.local import LocalStore
+from mapmill.storage.outbox import Outbox
 from mapmill.supervisor import beacon
 from mapmill.worker.session import Session
+
+
+def stored_records(
+    source: str, records: Iterable[Any], folder: str, as_pairs: bool = False
+) -> InputFile:
+    if isinstance(records, str | bytes):
+        raise UsageError("records must be a list, such as text.splitlines()")
+    try:
+        frozen = list(map(values.snapshot, records))
+    except BadValue as error:
+        raise UsageError(f"a record of {source}: {error}") from None
+    file, column = (
+        BlockWriter(Outbox(LocalStore(), folder).create("records")),
+        values.encode(frozen),
+    )
+    file.write(values.fields(column) if as_pairs else [values.constant(None, len(frozen)), column])
+    return InputFile(source, file.commit().blob(folder), "pairs" if as_pairs else "given")
 
 
 class InlineExecutor:
     remote, workers = False, 1
     notes: tuple[str, ...] = ()
 
-    def __init__(self, job: Job | None, buffer_bytes: int = 64 * MB) -> None:
-        self._job, self._buffer_bytes = job, buffer_bytes
+    def __init__(
+        self,
+        job: Job | None,
+        buffer_bytes: int = 64 * MB,
+        afresh: Callable[[Job], None] | None = None,
+    ) -> None:
+        """With `afresh`, each task loads the job as a new worker would, and that may change it."""
+        self._job, self._buffer_bytes, self._afresh = job, buffer_bytes, afresh
         self._events: list[Event] = []
         self.session: Session | None = None
 
     def prepare(self, engagement: Engagement) -> None:
-        setup = WorkerSetup(engagement.spec, self._buffer_bytes, engagement.scratch)
-        self.session = Session(setup, beacon.Beacon(bytearray(beacon.SIZE)), self._job)
+        self._setup = WorkerSetup(engagement.spec, self._buffer_bytes, engagement.scratch)
 
     def has_room(self) -> bool:
         return not self._events
 
     def start(self, task: Task) -> str:
-        assert self.session
+        if self.session is None or self._afresh:
+            page = beacon.Beacon(bytearray(beacon.SIZE))
+            self.session = Session(self._setup, page, self._job, self._afresh)
         self.session.run(task, self._events.append)
         return "this process"
 

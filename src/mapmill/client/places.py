@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mapmill.runner.options import Options
+from mapmill.spec.errors import UsageError
 from mapmill.spec.job import InputFile, JobCode
 
 if TYPE_CHECKING:
     from mapmill.executors.coordinator import Coordinator
     from mapmill.runner.loop import Executor, Watcher
+    from mapmill.runner.run import HowToResume
     from mapmill.spec.manifest import Manifest
     from mapmill.spec.summary import Summary
 
@@ -28,9 +30,11 @@ def run_where_asked(
     inputs: Sequence[str | InputFile],
     options: Options,
     watch: "Watcher | None",
-    how_to_resume: str | None,
+    how_to_resume: "HowToResume | None",
     coordinator: "Coordinator | None" = None,
 ) -> "tuple[Summary, Manifest]":
+    if options.incremental and (coordinator or options.on != "local"):
+        raise UsageError("--incremental is for local runs: other workers' packages cannot be seen")
     if options.report:
         from mapmill.client.reporting import check_report
 
@@ -44,6 +48,7 @@ def run_where_asked(
     from mapmill.runner.run import Run
 
     run = Run(code, inputs, options, watch, how_to_resume)
+    run.debug_name = (how_to_resume and options.output) or ""
     if not (options.report or coordinator):
         return run.on(executor)
     from mapmill.client.reporting import Narrator, write_report

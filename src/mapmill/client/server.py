@@ -155,6 +155,9 @@ class Client:
         """Page by page, each signed only when it is asked for."""
         return self._pages(f"{_path('jobs', job)}/results", api.Results, 100)
 
+    def replay(self, job: str) -> api.Replay:
+        return self._get(f"{_path('jobs', job)}/replay", api.Replay)
+
     def cancel(self, job: str) -> api.Job:
         return self._call("POST", f"{_path('jobs', job)}/cancel", api.Job)  # type: ignore[no-any-return]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
@@ -26,9 +27,12 @@ class Pairs:
     def slice(self, start: int, end: int) -> "Pairs":
         return Pairs(self.keys[start:end], self.values[start:end])
 
-    def place(self, source: str, row: int) -> Place:
+    def pair(self, row: int) -> tuple[Any, Any]:
         pair = self.slice(row, row + 1)
-        return Place(show((*values.decode(pair.keys), *values.decode(pair.values))), source)
+        return values.decode(pair.keys)[0], values.decode(pair.values)[0]
+
+    def place(self, source: str, row: int) -> Place:
+        return Place(show(self.pair(row)), source)
 
     def cut(self, limit_bytes: int) -> Iterator["Pairs"]:
         """Pieces of about this size."""

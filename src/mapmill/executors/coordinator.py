@@ -64,7 +64,9 @@ class Coordinator(PullExecutor):
             digests |= {entry.token_digest for entry in journal.all(Admitted)}
         bundle = f"{engagement.scratch}/job.zip"
         spec = write_bundle(engagement, bundle, listener.key_file or listener.cert_file)
-        welcome = Welcome(journal.all(Began)[0].run, spec, (Parcel(".", True),), self._memory_bytes)
+        welcome = Welcome(
+            journal.all(Began)[-1].run, spec, (Parcel(".", True),), self._memory_bytes
+        )
         self.desk.open(welcome, [Blob(bundle, os.path.getsize(bundle))], engagement.store)
         self._endpoint.desks.update(dict.fromkeys(digests, self.desk))
         listener.serve(self._endpoint.app)

@@ -42,7 +42,8 @@ class Grant:
     lock: threading.Lock = field(default_factory=threading.Lock)
     # What the URLs given out for local files stand for: a blob to read, or a place to write.
     targets: list[Blob | AskToWrite] = field(default_factory=list)
-    _begun: set[str] = field(default_factory=set)
+    # How far each file has been begun.
+    _ends: dict[str, int] = field(default_factory=dict)
     _complete: set[str] = field(default_factory=set)
 
     def revoke(self) -> None:
@@ -85,7 +86,7 @@ class Grant:
 
     def _write_url(self, ask: AskToWrite) -> str:
         self.require_open(ask.location)
-        self._begun.add(ask.location)
+        self._ends[ask.location] = ask.offset + ask.size
         if self.limits and (excess := self.limits.of_part(ask.location, ask.part, ask.size)):
             raise Forbidden(excess)
         if is_s3(ask.location):
@@ -98,7 +99,7 @@ class Grant:
             raise Forbidden("that file can no longer be written")
 
     def _finish(self, ask: AskToComplete) -> None:
-        if ask.location not in self._begun:
+        if ask.location not in self._ends:
             raise Forbidden("that file was never begun")
         if is_s3(ask.location):
             self.store.s3.complete(ask.location, ask.tags, ask.durable)
@@ -118,6 +119,11 @@ class Grant:
             or os.path.getsize(location) == file.size
         )
 
+    def _holds(self, blob: Blob | None) -> bool:
+        return bool(
+            blob and blob.location in self._complete and blob.size == self._ends[blob.location]
+        )
+
     def _fits(self, result: TaskResult) -> bool:
         work = self.task.work
         files = [*result.files, *(block.file for block in result.blocks)]
@@ -134,9 +140,9 @@ class Grant:
         match event:
             case Failed(attempt, failure):
                 known = failure.damaged and (self._blob(failure.damaged) is not None)
-                return Failed(
-                    attempt, replace(failure.shown(), damaged=failure.damaged if known else "")
-                )
+                capsule = failure.capsule if self._holds(failure.capsule) else None
+                damaged = failure.damaged if known else ""
+                return Failed(attempt, replace(failure.shown(), damaged=damaged, capsule=capsule))
             case Lost(how=how, place=place):
                 return replace(event, how=printable(shorten(how)), place=place and place.shown())
             case Finished(attempt, result) if self.limits and (excess := self.limits.of(result)):

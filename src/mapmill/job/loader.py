@@ -5,8 +5,15 @@ import os
 import pickle
 import sys
 import tempfile
+from importlib.machinery import (
+    EXTENSION_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    SourceFileLoader,
+)
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 from mapmill.job.model import Job
 from mapmill.job.namespace import as_job
@@ -23,6 +30,23 @@ _roots: list[str] = []
 _earlier_modules: set[str] = set()
 
 
+class _Uncached(SourceFileLoader):
+    """Cached bytecode would miss an edit made within the same second."""
+
+    def path_stats(self, path: str) -> NoReturn:
+        raise OSError
+
+
+def _finder_for(folder: str) -> FileFinder:
+    if "-packages" in folder or not any(f"{folder}/".startswith(f"{root}/") for root in _roots):
+        raise ImportError
+    if folder.startswith((sys.prefix + "/lib", sys.base_prefix + "/lib")) or not os.path.isdir(
+        folder
+    ):
+        raise ImportError
+    return FileFinder(folder, (ExtensionFileLoader, EXTENSION_SUFFIXES), (_Uncached, [".py"]))
+
+
 def _import_from(*folders: Path) -> None:
     """One process may load several jobs, and each must get its own `helper`."""
     inside = tuple(f"{root}/" for root in _roots)
@@ -34,6 +58,10 @@ def _import_from(*folders: Path) -> None:
         sys.path.remove(root)
     _earlier_modules.update(sys.modules)
     sys.path[:0] = _roots[:] = [str(folder.resolve()) for folder in folders if folder.is_dir()]
+    if _finder_for not in sys.path_hooks:
+        sys.path_hooks.insert(0, _finder_for)
+    for root in _roots:
+        sys.path_importer_cache.pop(root, None)
 
 
 def _provide_packages(path: Path) -> None:
@@ -82,7 +110,6 @@ def module_of(path: str) -> ModuleType:
     _import_from(Path(path).resolve().parent)
     module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
     module.__file__ = path
-    # Compiled afresh: cached bytecode would miss an edit made within the same second.
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 

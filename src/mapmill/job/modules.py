@@ -19,13 +19,14 @@ def own_file(module: object) -> str | None:
 class LoadedModules:
     def __init__(self, scratch: str) -> None:
         self._scratch = f"{scratch}/"
-        self._seen = set(sys.modules)
+        self._seen = dict(sys.modules)
         self._digests: dict[str, str] = {}
 
     def digests(self) -> dict[str, str]:
         """By path. Installed packages are not among them."""
-        for name in sys.modules.keys() - self._seen if len(sys.modules) != len(self._seen) else ():
-            self._seen.add(name)
-            if (path := own_file(sys.modules[name])) and not path.startswith(self._scratch):
+        loaded, seen = dict(sys.modules), self._seen
+        self._seen = loaded
+        for module in [module for name, module in loaded.items() if seen.get(name) is not module]:
+            if (path := own_file(module)) and not path.startswith(self._scratch):
                 self._digests[path] = content_digest(Path(path))
         return dict(self._digests)

@@ -16,11 +16,10 @@ from importlib.metadata import PackageNotFoundError, distributions, version
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
-from platformdirs import user_cache_path
 
 from mapmill.spec.errors import TaskError, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.storage.local import naming
+from mapmill.storage.local import cache_folder, naming
 
 _SCRIPT_BLOCK = re.compile(r"^# /// script\n((?:#(?: .*)?\n)*?)# ///$", re.M)
 # A worker has loaded these before it reads the job, so no other version can take their place.
@@ -97,7 +96,7 @@ def provide(requirements: Iterable[Requirement]) -> None:
     wanted = sorted({str(each) for each in requirements if not _is_there(each) or each.specifier})
     pins = [f"{name}=={version(name)}" for name in _LOADED]
     name = hashlib.sha256(ascii((wanted, pins, sys.version)).encode()).hexdigest()[:24]
-    folder = user_cache_path("mapmill") / "packages" / name
+    folder = cache_folder("packages") / name
     with naming("write in", str(folder.parent)):
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:

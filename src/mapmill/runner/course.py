@@ -16,35 +16,34 @@ from mapmill.spec.journal import Published
 from mapmill.spec.summary import Summary
 
 
+def make_scheduler(
+    ground: Ground, options: Options, engagement: Engagement, remote: bool
+) -> Scheduler:
+    settings = Settings(
+        ground.work_folder,
+        Splitting(options.split_bytes, options.encoding, file_by_file=options.incremental),
+        options.reducers,
+        options.input_format,
+        options.format,
+        options.single,
+        ground.joins_parts,
+    )
+    return Scheduler(
+        lambda: Planner(engagement.files, settings).plan(),
+        ground.work_folder,
+        Policy(options.max_attempts, options.skip_bad_records, options.task_timeout_s, remote),
+        os.urandom(4).hex(),
+        engagement.journal.entries,
+    )
+
+
 class Course:
     def __init__(
-        self,
-        ground: Ground,
-        options: Options,
-        executor: Executor,
-        engagement: Engagement,
+        self, ground: Ground, options: Options, executor: Executor, engagement: Engagement
     ) -> None:
         self._ground, self._files, self._options = ground, engagement.files, options
         self._executor, self._engagement = executor, engagement
-        settings = Settings(
-            ground.work_folder,
-            Splitting(options.split_bytes, options.encoding),
-            options.reducers,
-            options.input_format,
-            options.format,
-            options.single,
-            ground.joins_parts,
-        )
-        policy = Policy(
-            options.max_attempts, options.skip_bad_records, options.task_timeout_s, executor.remote
-        )
-        self.scheduler = Scheduler(
-            lambda: Planner(engagement.files, settings).plan(),
-            ground.work_folder,
-            policy,
-            os.urandom(4).hex(),
-            engagement.journal.entries,
-        )
+        self.scheduler = make_scheduler(ground, options, engagement, executor.remote)
 
     def complete(
         self, chronicle: Chronicle, watch: Watcher | None, started_s: float
@@ -80,6 +79,7 @@ class Course:
             output_pairs=sum(part.pairs for part in manifest.parts),
             tasks=scheduler.tasks,
             resumed_tasks=resumed_tasks,
+            reused_tasks=0,
             retries=scheduler.retries,
             rejected=manifest.rejected,
             rejected_file=ground.rejected_path() if manifest.rejected else None,

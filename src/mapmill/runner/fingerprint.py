@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mapmill.runner.options import Options
@@ -13,21 +13,45 @@ from mapmill.spec.version import VERSION
 from mapmill.storage.local import content_digest
 
 
-def _digest(text: object) -> str:
+def digest(text: object) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:32]
 
 
 def _side_file(given: Path) -> str:
-    return _digest(
+    return digest(
         [(name, path.is_dir() or content_digest(path)) for name, path in members_of(given)]
     )
 
 
-def fingerprint(
-    code: JobCode, sources: Mapping[str, Path], files: Sequence[InputFile], options: Options
-) -> dict[str, str]:
-    """Parameters may be secrets, so only their digests are kept."""
-    settings = {
+def is_code(name: str) -> bool:
+    """Whether `--keep` vouches for this part of a fingerprint."""
+    return name == "the job" or name.startswith("the code in ")
+
+
+def changed_modules(loaded: Iterable[tuple[str, str]]) -> list[str]:
+    """Of the paths and digests of modules that a worker had loaded, however it found them."""
+    return sorted(
+        {
+            path
+            for path, was in loaded
+            if not os.path.isfile(path) or content_digest(Path(path)) != was
+        }
+    )
+
+
+def mark_of(file: InputFile) -> str:
+    return f"{file.blob.size} {file.blob.version} {file.stamp}"
+
+
+def _installed_packages() -> list[str]:
+    """Their folders' names hold their versions."""
+    folders = (Path(folder) for folder in sys.path if folder)
+    return sorted(each.name for folder in folders for each in folder.glob("*.*-info"))
+
+
+def setting_of(code: JobCode, sources: Mapping[str, Path], options: Options) -> dict[str, str]:
+    """All but the inputs. Parameters may be secrets, so only their digests are kept."""
+    settings: dict[str, object] = {
         "Mapmill's version": VERSION,
         "Python's version": sys.version_info[:2],
         "the job": code.digest or os.path.basename(code.path),
@@ -39,15 +63,19 @@ def fingerprint(
         "--encoding-errors": options.encoding_errors,
         "--output-format": options.format,
         "--compress": options.compression,
+        "--incremental": options.incremental,
         **{f"--param {name}": value for name, value in options.params.items()},
     }
+    if options.incremental:
+        # A resumed run does without: installing a package may be what mends it.
+        settings |= {"the code in installed packages": (sys.version, _installed_packages())}
     return {
-        **{name: _digest(value) for name, value in settings.items()},
+        **{name: digest(value) for name, value in settings.items()},
         **{f"the code in {name}": content_digest(path) for name, path in sources.items()},
         **{f"--file {name}": _side_file(Path(path)) for name, path in options.files.items()},
-        **{
-            f"input {file.name}": f"{file.blob.size} {file.blob.version} {file.stamp}"
-            for file in files
-        },
-        "the list of inputs": _digest([file.name for file in files]),
     }
+
+
+def inputs_of(files: Sequence[InputFile]) -> dict[str, str]:
+    marks = {f"input {file.name}": mark_of(file) for file in files}
+    return {**marks, "the list of inputs": digest([file.name for file in files])}

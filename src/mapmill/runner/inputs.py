@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
@@ -74,6 +75,12 @@ def _files_of(argument: str) -> list[Found]:
     return sorted(found.items())
 
 
+def _stamp(status: os.stat_result) -> str:
+    """The change time, which no program can set. A coarse one may hide the next change."""
+    too_fresh = status.st_ctime_ns % 10**9 == 0 and time.time() - status.st_ctime < 2
+    return "" if too_fresh else str(status.st_ctime_ns)
+
+
 def _spool(name: str, stream: BinaryIO, path: str) -> InputFile:
     """A pipe can be read only once, and a task may need several attempts."""
     with naming(f"copy {name} to", path), open(path, "wb") as file:
@@ -129,7 +136,7 @@ class Listing:
                 ("/dev/std", "/dev/fd/", "/proc/")
             ):
                 blob = Blob(os.path.join(here, name), status.st_size, version_of(status))
-                self._entries.append(InputFile(name, blob, stamp=str(status.st_ctime_ns)))
+                self._entries.append(InputFile(name, blob, stamp=_stamp(status)))
             else:
                 self._entries.append(name)
 

@@ -2,15 +2,14 @@
 
 import json
 import os
-from pathlib import Path
 from typing import TypeVar
 
+from mapmill.runner.fingerprint import changed_modules, is_code
 from mapmill.runner.site import Ground
 from mapmill.spec import wire
 from mapmill.spec.errors import UsageError
-from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Began, Dropped, Entry
+from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Began, Dropped, Entry, Kept
 from mapmill.spec.units import plural
-from mapmill.storage.local import content_digest
 
 E = TypeVar("E", bound=Entry)
 _NAMED_CHANGES = 5
@@ -57,7 +56,7 @@ class Journal:
         # What earlier runners wrote, and this one's own entries other than tasks.
         self.entries: list[Entry] = []
 
-    def resume(self, fingerprint: dict[str, str]) -> bool:
+    def resume(self, fingerprint: dict[str, str], any_code: bool = False) -> bool:
         """Take up an earlier run's journal. False if there is none."""
         data = self._site.read_journal()
         if data and not data.endswith(b"\n"):
@@ -65,21 +64,26 @@ class Journal:
             self._pending.append(_TORN + b"\n")
         self.entries = _parse(data)
         if began := self.last(Began):
-            _refuse_changes(began.fingerprint, fingerprint)
-            # Also what the job has imported in ways that reading its code cannot show.
-            loaded = {pair for each in self.all(Accepted) for pair in each.result.modules.items()}
-            for path, digest in sorted(loaded):
-                now = (
-                    {f"the code in {path}": content_digest(Path(path))}
-                    if os.path.isfile(path)
-                    else {}
-                )
-                _refuse_changes({f"the code in {path}": digest}, now)
+            old, new = (
+                {name: mark for name, mark in marks.items() if not (any_code and is_code(name))}
+                for marks in (began.fingerprint, fingerprint)
+            )
+            since = self.entries[self.entries.index(began) :] if not any_code else []
+            loaded = {
+                pair for e in since if isinstance(e, Accepted) for pair in e.result.modules.items()
+            }
+            changed = [f"the code in {path}" for path in changed_modules(loaded)]
+            _refuse_changes(old, new)
+            _refuse_changes(dict.fromkeys(changed, "then"), dict.fromkeys(changed, "now"))
         return began is not None
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self._pending, self.entries = [], []
         self.add(Began(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint))
+
+    def keep(self, fingerprint: dict[str, str], kept: Kept) -> None:
+        """Go on under a new name, so that workers which hold the old code start again."""
+        self.commit(Began(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint, kept))
 
     def all(self, kind: type[E]) -> list[E]:
         return [entry for entry in self.entries if isinstance(entry, kind)]

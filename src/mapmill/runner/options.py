@@ -89,6 +89,10 @@ class Options:
     task_timeout_s: float | None = None
     overwrite: bool = False
     resume: bool = False
+    keep: str | None = None
+    incremental: bool = False
+    cache: str | None = None
+    cache_bytes: int | None = None
     report: str | None = None
     # The output is one file or stream, not a folder.
     single: bool = field(init=False)
@@ -111,6 +115,10 @@ class Options:
             raise UsageError("--resume needs the -o of the run to go on with")
         if re.match(r"(?!s3://)\w+://", self.output or ""):
             raise UsageError(f"output {self.output} is neither a path nor an s3:// URL")
+        if self.keep is not None and not (self.resume and self.keep):
+            raise UsageError("--keep takes a step, and goes with --resume")
+        if (self.cache or self.cache_bytes) and not self.incremental:
+            raise UsageError("--cache and --cache-size go with --incremental")
         if self.image and self.on != "server":
             raise UsageError("--image is for a server that runs pods")
         if self.output == "":

@@ -1,13 +1,15 @@
 """One run from beginning to end: list inputs, check the output, drive, publish, clean up."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
+from mapmill.runner.cache import DEFAULT_LIMIT_BYTES, Cache, default_cache
 from mapmill.runner.chronicle import Chronicle
-from mapmill.runner.course import Course
-from mapmill.runner.fingerprint import fingerprint
+from mapmill.runner.course import Course, make_scheduler
+from mapmill.runner.failures import forget_failure, keep_failure
+from mapmill.runner.fingerprint import inputs_of, setting_of
+from mapmill.runner.incremental import Incremental
 from mapmill.runner.inputs import Listing
 from mapmill.runner.journal import Journal
 from mapmill.runner.local_site import LocalSite, StdoutSite
@@ -25,6 +27,9 @@ from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import plural
 from mapmill.storage.anywhere import Anywhere
+
+# Given the step to keep, if any.
+HowToResume = Callable[[str | None], str]
 
 
 def find_site(options: Options, listing: Listing, store: Anywhere) -> Site:
@@ -62,7 +67,7 @@ class Run:
         inputs: Sequence[str | InputFile],
         options: Options,
         watch: Watcher | None = None,
-        how_to_resume: str | None = None,
+        how_to_resume: HowToResume | None = None,
     ) -> None:
         """Without `how_to_resume`, a run that fails keeps nothing."""
         self._started_s = time.time()
@@ -70,6 +75,8 @@ class Run:
         self._code, self._inputs, self._options, self._watch = code, inputs, options, watch
         self._how_to_resume = how_to_resume if options.output else None
         self._store = Anywhere()
+        # What `mr debug` is to call the run if it fails. None keeps nothing.
+        self.debug_name: str | None = None
         self._scheduler: Scheduler | None = None
         self._notes: list[str] = []
         # Until this run has made the work folder its own, what is in it is another run's.
@@ -104,21 +111,32 @@ class Run:
             if _is_past_resuming(error, site):
                 kept, self._owns_work = 0, True
             keep, failed = kept > 0 or not self._owns_work, True
-            if kept:
-                error.add_note(
-                    f"Kept {plural(kept, 'finished task')} in {site.work_folder}. "
-                    f"To go on:\n  {self._how_to_resume}"
-                )
+            for advice in self._advice(error, site, kept):
+                error.add_note(advice)
             raise
         finally:
             site.close(keep, in_a_hurry=failed)
 
-    def _open_journal(
-        self, site: Site, sources: dict[str, Path], files: Sequence[InputFile]
-    ) -> Journal:
+    def _advice(self, error: BaseException, site: Site, kept: int) -> Iterator[str]:
+        failure = error.failure if isinstance(error, JobFailed) else None
+        if kept and (how := self._how_to_resume) and self._scheduler:
+            yield (
+                f"Kept {plural(kept, 'finished task')} in {site.work_folder}. To go on:\n  "
+                + how(None)
+            )
+            in_code = failure and (failure.traceback or failure.place)
+            if in_code and (step := self._scheduler.step_to_keep()):
+                yield f"Or, after mending code that comes after what is kept:\n  {how(step)}"
+        if failure and failure.capsule and self.debug_name is not None:
+            spec = self._options.run_spec(self._code)
+            if command := keep_failure(self.debug_name, spec, self._store, failure.capsule):
+                yield f"To stop there in the debugger:\n  {command}"
+
+    def _open_journal(self, site: Site, fingerprint: dict[str, str]) -> Journal:
         journal, options = Journal(site), self._options
-        found = fingerprint(self._code, sources, files, options) if self._how_to_resume else {}
-        resumed = options.resume and journal.resume(found)
+        resumed = options.resume and journal.resume(fingerprint, any_code=options.keep is not None)
+        if options.keep and journal.last(Publishing):
+            raise UsageError("that run has come to its end: leave out --keep")
         if journal.last(Published) and not site.has_output():
             resumed = False
         if not resumed or not journal.last(Publishing):
@@ -127,26 +145,36 @@ class Run:
             self._notes += ["there was nothing to resume, so the run began afresh"] * options.resume
             site.clear()
             self._owns_work = True
-            journal.begin(found)
+            journal.begin(fingerprint)
         return journal
 
     def _work(
         self, site: Site, files: Sequence[InputFile], executor: Executor
     ) -> tuple[Summary, Manifest]:
-        options = self._options
+        options, code, store = self._options, self._code, self._store
         data = [*(file.blob.location for file in files), options.output or "", site.rejected_path()]
-        sources = source_files(self._code, data) if self._how_to_resume or executor.remote else {}
-        journal = self._open_journal(site, sources, files)
+        recorded = self._how_to_resume or options.incremental
+        sources = source_files(code, data) if recorded or executor.remote else {}
+        setting = setting_of(code, sources, options) if recorded else {}
+        fingerprint = setting | inputs_of(files) if self._how_to_resume else {}
+        journal = self._open_journal(site, fingerprint)
         engagement = Engagement(
-            options.run_spec(self._code),
-            sources,
-            files,
-            site.work_folder,
-            site.scratch,
-            self._store,
-            journal,
+            options.run_spec(code), sources, files, site.work_folder, site.scratch, store, journal
         )
+        if options.keep and not self._owns_work:
+            (earlier := make_scheduler(site, options, engagement, executor.remote)).start()
+            journal.keep(fingerprint, earlier.keeping(options.keep))
+        if options.incremental:
+            cache = Cache(options.cache or default_cache(options.output), store)
+            executor = Incremental(
+                executor, cache, options.cache_bytes or DEFAULT_LIMIT_BYTES, setting
+            )
         course = Course(site, options, executor, engagement)
         self._scheduler = course.scheduler
         summary, output = course.complete(self.chronicle, self._watch, self._started_s)
-        return replace(summary, notes=[*self._notes, *summary.notes]), output.manifest
+        if self.debug_name:
+            forget_failure(self.debug_name)
+        reused = len(executor.reused) if isinstance(executor, Incremental) else 0
+        return replace(
+            summary, notes=[*self._notes, *summary.notes], reused_tasks=reused
+        ), output.manifest

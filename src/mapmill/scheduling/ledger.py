@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from mapmill.scheduling.plan import Done, Stage
 from mapmill.spec.blob import Blob
-from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Order
+from mapmill.spec.journal import WHOLE, Accepted, Began, Dropped, Entry, Kept, Order
 from mapmill.spec.tasks import Cut
 
 
@@ -14,11 +14,17 @@ class Ledger:
         self._work_folder = work_folder
         self._stages: defaultdict[int, dict[Order, Accepted]] = defaultdict(dict)
         self.rejected_count = 0
+        self.kept: Kept | None = None
         for entry in entries:
             if isinstance(entry, Accepted):
                 self.accept(entry)
             elif isinstance(entry, Dropped):
                 self.drop(entry)
+            elif isinstance(entry, Began) and entry.kept:
+                self.kept = entry.kept
+                self.drop(Dropped(len(entry.kept.shapes) + 1, None))
+                # The new code describes itself anew.
+                self._stages[0].clear()
 
     def _count(self, entry: Accepted, sign: int) -> None:
         self.rejected_count += sign * (entry.result.rejected.count if entry.result.rejected else 0)

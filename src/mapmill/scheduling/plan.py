@@ -10,12 +10,12 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from mapmill.scheduling.splits import Piece, Source, Splitting, default_reducers
+from mapmill.scheduling.splits import Piece, Source, Splitting, default_reducers, source_of
 from mapmill.spec.blob import Blob, encode_listing
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.formats import JOB_INPUT, TABLE_FORMATS, input_kind, untrusted_pairs
-from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec, steps_of
+from mapmill.spec.formats import JOB_INPUT, TABLE_FORMATS
+from mapmill.spec.job import InputFile, LoopSpec, StepSpec, steps_of
 from mapmill.spec.tasks import (
     Describe,
     FindBounds,
@@ -124,7 +124,10 @@ class Planner:
             raise UsageError("this job has an output_folder, so -o must name a folder")
         self._outcome.notes += job.notes
         self._one_step = len(job.steps()) == 1
-        self._sources = [self._source(file, job) for file in self._inputs]
+        self._sources = [
+            source_of(file, self._settings.input_format or job.input_format)
+            for file in self._inputs
+        ]
         self._reducers = self._settings.reducers or default_reducers(self._sources)
         table = self._settings.output_format in TABLE_FORMATS
         last_sink: Sink = ToPairs(survey=True) if table else ToOutput()
@@ -142,13 +145,6 @@ class Planner:
             )
         self._outcome.parts = self._last.tasks
         return self._outcome
-
-    def _source(self, file: InputFile, job: JobSpec) -> Source:
-        by_name, compression = input_kind(file.name)
-        chosen = file.format or self._settings.input_format or job.input_format
-        if by_name == "pairs" and not chosen:
-            raise untrusted_pairs(file.name)
-        return Source(file.name, file.blob, chosen or by_name, compression, bool(file.format))
 
     def _items(self, items: Sequence[StepSpec | LoopSpec], last_sink: Sink) -> Planning[None]:
         straight: list[StepSpec] = []
@@ -221,7 +217,11 @@ class Planner:
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
             first, names = pieces is None, tuple(each.name for each in (*reducing, *mapping))
-            pieces = self._splitting.pieces(sources, partitions) if pieces is None else pieces
+            pieces = (
+                self._splitting.pieces(sources, partitions, reads_input)
+                if pieces is None
+                else pieces
+            )
             product = yield from self._stage(label, pieces, route, chain[-1].name, reading, names)
             if first and reads_input and not self._input_read:
                 self._input_read = True

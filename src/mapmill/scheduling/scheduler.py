@@ -6,6 +6,7 @@ exactly-once, even for code that gives different pairs each time it runs.
 """
 
 import dataclasses
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from mapmill.scheduling.board import Attempt, Board
 from mapmill.scheduling.effects import Abort, Effect, Free, Publish, Save, Stop, Write
+from mapmill.scheduling.keeping import Passed, stages_kept, step_number
 from mapmill.scheduling.ledger import Ledger
 from mapmill.scheduling.plan import Done, Outcome, Planning
 from mapmill.scheduling.retries import FAILED_TRIES, History
@@ -31,7 +33,7 @@ from mapmill.spec.events import (
 from mapmill.spec.failure import Failure, too_many_rejected
 from mapmill.spec.figures import merge
 from mapmill.spec.job import JobSpec
-from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry
+from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Kept
 from mapmill.spec.summary import Progress
 from mapmill.spec.tasks import Block, Task, TaskResult
 
@@ -71,7 +73,7 @@ class Scheduler:
         """Go to the first stage that the ledger does not complete."""
         self._plan, self._over, self.tasks = self._make_plan(), False, 0
         self._finished: list[Progress] = []
-        self._keeps: list[frozenset[int]] = []
+        self._passed: list[Passed] = []
         return self._advance(None) + self._check_rejected()
 
     @property
@@ -93,6 +95,31 @@ class Scheduler:
     @property
     def job(self) -> JobSpec | None:
         return next((entry.result.job for entry in self._ledger.entries()), None)
+
+    def keeping(self, step: str) -> Kept:
+        """What `--keep` would keep of the stages that have been reached."""
+        if not (described := next(self._ledger.entries(), None)) or not described.result.job:
+            raise UsageError("there is no finished work to keep: leave out --keep")
+        count = stages_kept(self._passed, self._freed, step_number(described.result.job, step))
+        if not count:
+            better = (
+                f"try --keep {shlex.quote(name)}"
+                if (name := self.step_to_keep())
+                else "start afresh"
+            )
+            raise UsageError(f"the map output of {step} is not there to keep: {better}")
+        return Kept(tuple(each.shape for each in self._passed[1:count]), described.result.workers)
+
+    def step_to_keep(self) -> str | None:
+        """The name or number of the one that keeps all but the current stage, if any does."""
+        current, job = self._passed[-1], self.job
+        step = (
+            current.reducer if current.reducer is not None else min(current.mappers, default=None)
+        )
+        if job is None or step is None or not stages_kept(self._passed, self._freed, step):
+            return None
+        name = job.steps()[step].name
+        return str(step + 1) if name == f"step {step + 1}" else name
 
     @property
     def stage(self) -> int:
@@ -181,13 +208,15 @@ class Scheduler:
         else:
             failure = history.lost(event, self._policy.max_attempts)
         if failure:
-            return effects + self._abort(failure)
+            return ([] if failure.capsule else effects) + self._abort(failure)
         self.retries += 1
         self._board.requeue(slot)
         return effects
 
     def _accept(self, attempt: Attempt, result: TaskResult, now_s: float) -> list[Effect]:
         board, slot = self._board, attempt.slot
+        if result.job and self._ledger.kept:
+            result = replace(result, workers=self._ledger.kept.workers)
         entry = Accepted(board.stage.number, slot.order, attempt.name, result)
         self._ledger.accept(entry)
         board.end(attempt)
@@ -229,7 +258,11 @@ class Scheduler:
                 return self._abort(error.failure)
             except UsageError as error:
                 return self._abort(Failure(str(error), usage=True))
-            self._keeps.append(stage.keeps)
+            self._passed.append(passed := Passed.of(stage))
+            vouched = self._ledger.kept.shapes if self._ledger.kept else ()
+            if 0 < stage.number <= len(vouched) and vouched[stage.number - 1] != passed.shape:
+                message = "--keep cannot be used, since the steps to keep have changed their shape"
+                return self._abort(Failure(message, usage=True))
             self._board = Board(stage, self._ledger)
             if self._board.unfinished:
                 break
@@ -263,7 +296,7 @@ class Scheduler:
             return self._abort(failure)
         if dropped.stage in self._freed:
             dropped = Dropped(dropped.stage, None)
-        while gone := self._keeps[dropped.stage] & self._freed:
+        while gone := self._passed[dropped.stage].keeps & self._freed:
             dropped = Dropped(min(gone), None)
         self._freed = {number for number in self._freed if number < dropped.stage}
         self.retries += 1

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import ceil
 
 from mapmill.spec.blob import Blob
+from mapmill.spec.formats import input_kind, untrusted_pairs
+from mapmill.spec.job import InputFile
 from mapmill.spec.tasks import Cut, Read, Split, Work
 from mapmill.spec.units import KB, MB
 
@@ -57,13 +59,26 @@ class Splitting:
     workers: int = 1
     # Every reducer opens every map output, so splits grow to keep the product below this.
     max_fetches: int = 4_000_000
+    # An input's tasks do not depend on the other inputs, so that a later run can reuse them.
+    file_by_file: bool = False
 
-    def _seekable(self, source: Source) -> bool:
+    def is_seekable(self, source: Source) -> bool:
         if source.format in ("lines", "jsonl"):
             return not source.compression and self.encoding == "utf-8"
         return source.format in ("parquet", "pairs")
 
-    def pieces(self, sources: Sequence[Source], partitions: int) -> list[Piece]:
+    def _alone(self, source: Source) -> Iterator[Piece]:
+        even = min(max(source.weight // 8, _LARGEST_SPLIT // 8), _LARGEST_SPLIT)
+        whole = source.weight + 1
+        return self._divide(
+            source, (self.split_bytes or even) if self.is_seekable(source) else whole, 0
+        )
+
+    def pieces(
+        self, sources: Sequence[Source], partitions: int, of_input: bool = False
+    ) -> list[Piece]:
+        if self.file_by_file and of_input and sources:
+            return [piece for source in sources for piece in self._alone(source)]
         total = sum(source.weight + _FILE_COST_BYTES for source in sources)
         even = ceil(total / (_TASKS_PER_WORKER * self.workers))
         target = self.split_bytes or min(max(even, _SMALLEST_SPLIT), _LARGEST_SPLIT)
@@ -75,7 +90,7 @@ class Splitting:
 
     def _divide(self, source: Source, target: int, total: int) -> Iterator[Piece]:
         size, weight = source.blob.size, source.weight
-        if weight > target and self._seekable(source):
+        if weight > target and self.is_seekable(source):
             step = ceil(size / ceil(weight / target))
             for start in range(0, size, step):
                 end = min(start + step, size)
@@ -106,6 +121,19 @@ def _pack(pieces: Sequence[Piece], target: int) -> Iterator[Piece]:
 
 
 def default_reducers(sources: Sequence[Source]) -> int:
-    """From the size of the job's input alone, so that parts are the same on every machine."""
+    """From the size of the job's input alone, so that parts are the same on every machine.
+
+    A power of two, so that a growing input seldom makes cached map output useless.
+    """
     total = sum(source.weight for source in sources)
-    return min(max(min(ceil(total / (4 * MB)), 32), ceil(total / (64 * MB)), 1), 1024)
+    wanted = min(max(min(ceil(total / (4 * MB)), 32), ceil(total / (64 * MB)), 1), 1024)
+    return 1 << (wanted - 1).bit_length()
+
+
+def source_of(file: InputFile, format: str | None) -> Source:
+    by_name, compression = input_kind(file.name)
+    if by_name == "pairs" and not (file.format or format):
+        raise untrusted_pairs(file.name)
+    return Source(
+        file.name, file.blob, file.format or format or by_name, compression, bool(file.format)
+    )

@@ -26,6 +26,7 @@ from mapmill.server.settings import Quota
 from mapmill.server.vault import job_folder
 from mapmill.spec import wire
 from mapmill.spec.api import UNFINISHED
+from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed
 from mapmill.spec.failure import Failure, printable, shorten
 from mapmill.spec.manifest import REJECTED_NAME
@@ -180,19 +181,20 @@ class Books:
     def publish(self, output: Output, journal: Journal) -> None:
         """`succeed` does it, together with the summary."""
 
+    def _rows(self, named: Sequence[tuple[str, int, bool]], blobs: Sequence[Blob]) -> list[Any]:
+        return [
+            {"job": self.id, "seq": at, "name": name, "pairs": pairs, "rejected": rejected}
+            | {"location": blob.location.removeprefix(f"{self._root}/"), "size": blob.size}
+            for at, ((name, pairs, rejected), blob) in enumerate(zip(named, blobs, strict=True))
+        ]
+
     def succeed(self, summary: Summary, output: Output) -> None:
         manifest = output.manifest
         if len(manifest.counters) > MAX_COUNTERS:
             raise JobFailed(Failure(f"on this server a job may have {MAX_COUNTERS:,} counters"))
         named = [(part.name, part.pairs, False) for part in manifest.parts]
         named += [(REJECTED_NAME, 0, True)] * len(output.rejected)
-        rows = [
-            {"job": self.id, "seq": at, "name": name, "pairs": pairs, "rejected": rejected}
-            | {"location": blob.location.removeprefix(f"{self._root}/"), "size": blob.size}
-            for at, ((name, pairs, rejected), blob) in enumerate(
-                zip(named, [*output.parts, *output.rejected], strict=True)
-            )
-        ]
+        rows = self._rows(named, [*output.parts, *output.rejected])
         size = sum(blob.size for blob in (*output.parts, *output.rejected))
         how = WrittenAs(manifest.mapmill, manifest.output_format, manifest.compression)
         values = {"summary": as_text(summary), "written_as": as_text(how), "result_bytes": size}
@@ -211,10 +213,13 @@ class Books:
             raise JobFailed(Failure(str(error))) from None
 
     def fail(self, failure: Failure) -> None:
+        capsule, error = failure.capsule, as_text(Fault.of(failure.shown()))
+
         def fail(connection: Connection) -> None:
             self._store(connection, self._standing(), self._attempt_rows())
-            conclude(
-                connection, self.id, self.owner, "failed", error=as_text(Fault.of(failure.shown()))
-            )
+            size = capsule.size if capsule else 0
+            conclude(connection, self.id, self.owner, "failed", error=error, result_bytes=size)
+            if capsule:
+                connection.execute(insert(results), self._rows([("capsule", 0, False)], [capsule]))
 
         self._write(fail)

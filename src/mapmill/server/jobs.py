@@ -13,7 +13,7 @@ from mapmill.server.accounts import Caller, hold_user, new_id, require_admin
 from mapmill.server.database import Database
 from mapmill.server.errors import conflict, invalid, not_found, over_limit
 from mapmill.server.files import require_unneeded
-from mapmill.server.orders import WrittenAs, resolve
+from mapmill.server.orders import Order, WrittenAs, resolve
 from mapmill.server.paging import page
 from mapmill.server.schema import attempts, jobs, journals, litter, needs, orders, results, users
 from mapmill.server.settings import Quota
@@ -21,12 +21,15 @@ from mapmill.server.vault import Vault, job_folder
 from mapmill.spec import wire
 from mapmill.spec.api import (
     UNFINISHED,
+    Download,
     Job,
     JobBrief,
     JobState,
     Log,
     NewJob,
     Page,
+    Replay,
+    ReplayFile,
     ResultFile,
     Results,
     Task,
@@ -220,6 +223,23 @@ class Jobs:
             query = select(results).where(results.c.job == id)
             found = page(connection, query, results.c.seq, cursor, limit, make)
         return Results(found.items, found.next, how.mapmill, how.output_format, how.compression)
+
+    def replay(self, caller: Caller, id: str) -> Replay:
+        with self._database.read() as connection:
+            failed = _visible(connection, caller, id, to_admins=False).state == "failed"
+            kept = connection.execute(select(results).where(results.c.job == id).limit(1)).first()
+            content = connection.scalar(select(orders.c.content).where(orders.c.job == id))
+        if not (failed and kept and content):
+            raise conflict(f"job {id} has not failed at a record or key")
+        order, url = wire.decode(content, Order), self._vault.download_url
+        parcels = [
+            ReplayFile(parcel.path, blob.size, url(blob.location, "", blob.size), parcel.unpack)
+            for parcel, blob in order.parcels
+        ]
+        capsule = Download(kept.name, kept.size, url(kept.location, kept.name, kept.size))
+        return Replay(
+            order.code, order.files, order.given.params, order.given.arguments, parcels, capsule
+        )
 
     def parts(self, caller: Caller, id: str) -> tuple[WrittenAs, list[Blob]]:
         query = select(results).where(results.c.job == id, ~results.c.rejected)

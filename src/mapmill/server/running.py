@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from msgspec import structs
+
 from mapmill.executors.desk import Desk
 from mapmill.executors.endpoint import Endpoint, token_digest
 from mapmill.executors.pull import PullExecutor
@@ -146,7 +148,7 @@ def run_job(shop: Workshop, books: Books) -> str:
             if (failure := _failure_of(shop, books)) is None:
                 return "succeeded"
             message = failure.message.replace(f"{shop.vault.root}/", "")
-            books.fail(Failure(message, failure.place, failure.traceback, usage=failure.usage))
+            books.fail(structs.replace(failure, message=message))
             return "failed"
         return "cancelled"
     finally:

@@ -248,3 +248,22 @@ class Results(Page[ResultFile]):
     mapmill: str
     output_format: str
     compression: str | None
+
+
+@dataclass(frozen=True)
+class ReplayFile(Download):
+    """Its name is its path in the folder where the job is to run."""
+
+    unpack: bool
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What `mr debug` needs. The capsule holds pickles that the job wrote."""
+
+    code: str
+    files: dict[str, str]
+    params: dict[str, str]
+    arguments: list[str]
+    parcels: list[ReplayFile]
+    capsule: Download

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mapmill.spec.failure import Failure
@@ -31,6 +31,8 @@ class TaskError(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
+        # The call of user code that is to blame, if it can be made again.
+        self.culprit: Any = None
 
 
 class StorageError(Exception):

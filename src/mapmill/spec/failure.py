@@ -5,6 +5,8 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mapmill.spec.blob import Blob
+
 SHOWN_CHARACTERS = 300
 SURROGATE = re.compile(r"[\ud800-\udfff]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -62,6 +64,8 @@ class Failure(Struct, frozen=True):
     damaged: str = ""
     # The worker could not load the job.
     unloaded: bool = False
+    # A file with the call that failed.
+    capsule: Blob | None = None
 
     def shown(self) -> "Failure":
         """A copy of bounded size whose texts are safe to encode and to print."""
@@ -72,6 +76,7 @@ class Failure(Struct, frozen=True):
             self.final,
             self.usage,
             self.damaged,
+            capsule=self.capsule,
         )
 
     def render(self) -> str:

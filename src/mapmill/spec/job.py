@@ -5,7 +5,7 @@ from posixpath import normpath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mapmill.spec.blob import Blob
+from mapmill.spec.blob import Blob, is_s3
 
 # The extension of a job that was pickled to be sent to other machines.
 PICKLED_JOB = ".pickle"
@@ -54,6 +54,11 @@ class InputFile(Struct, frozen=True, array_like=True):
     format: str | None = None
     # Changes whenever the content may have, even if size and version do not.
     stamp: str = ""
+
+    @property
+    def is_traceable(self) -> bool:
+        """Whether a change to it would show in a later run."""
+        return bool(self.stamp or (is_s3(self.blob.location) and self.blob.version))
 
 
 class JobCode(Struct, frozen=True):

@@ -10,11 +10,20 @@ Order = tuple[int, int]
 WHOLE = -1
 
 
+class Kept(Struct, frozen=True):
+    """The code has changed, and the user vouches for the stages from 1 on with these shapes."""
+
+    shapes: tuple[str, ...]
+    # What those stages were planned for.
+    workers: int
+
+
 class Began(Struct, frozen=True, tag=True):
     format_version: int
     run: str = ""
     # A digest of each thing that the results depend on, by a name that can be shown.
     fingerprint: dict[str, str] = {}
+    kept: Kept | None = None
 
 
 class Admitted(Struct, frozen=True, tag=True):

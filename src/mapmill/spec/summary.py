@@ -23,6 +23,7 @@ class Summary:
     output_pairs: int
     tasks: int
     resumed_tasks: int
+    reused_tasks: int
     retries: int
     rejected: int
     rejected_file: str | None
@@ -41,6 +42,8 @@ class Fault:
     record: str | None
     traceback: str | None
     wrong_call: bool
+    # `mr debug` can make the failing call again.
+    replayable: bool
 
     @staticmethod
     def of(failure: Failure) -> "Fault":
@@ -52,6 +55,7 @@ class Fault:
             place.text or None,
             failure.traceback or None,
             failure.usage,
+            failure.capsule is not None,
         )
 
     def failure(self) -> Failure:

@@ -137,7 +137,7 @@ class Written(Struct, frozen=True, array_like=True):
     pairs: int = 0
     # Where in the output it belongs, for jobs with `output_folder`.
     subfolder: str = ""
-    # The XXH3-64 of a file that goes into the output.
+    # The XXH3-64 of a part, or of a list of skipped records.
     checksum: int | None = None
 
     def blob(self, folder: str) -> Blob:

@@ -23,6 +23,12 @@ def naming(action: str, path: str) -> Iterator[None]:
         raise StorageError(f"cannot {action} {path}: {error.strerror or error}") from error
 
 
+def cache_folder(name: str) -> Path:
+    from platformdirs import user_cache_path
+
+    return user_cache_path("mapmill") / name
+
+
 def version_of(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_mtime_ns}"
 

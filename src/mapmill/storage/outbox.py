@@ -57,7 +57,7 @@ class Outbox:
     def create(self, kind: str, *, durable: bool = False) -> OutFile:
         name = f"{kind}-{len(self._files)}"
         upload = self._store.create(f"{self._folder}/{name}", durable=durable)
-        self._files.append(OutFile(name, upload, checksummed=durable))
+        self._files.append(OutFile(name, upload, checksummed=kind in ("part", "rejected")))
         return self._files[-1]
 
     def discard_unfinished(self) -> None:

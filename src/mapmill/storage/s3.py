@@ -138,12 +138,16 @@ class S3:
 
         return list(self._do("list", location, pages))
 
-    def under(self, prefix: str) -> Iterator[Blob]:
-        """Every object whose location begins like this."""
+    def dated_under(self, prefix: str) -> Iterator[tuple[Blob, float]]:
+        """Every object whose location begins like this, with when it was written."""
         bucket = split_url(prefix)[0]
         for page in self._pages(prefix, "list_objects_v2"):
             for item in page.get("Contents", ()):
-                yield Blob(f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"].strip('"'))
+                blob = Blob(f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"].strip('"'))
+                yield blob, item["LastModified"].timestamp()
+
+    def under(self, prefix: str) -> Iterator[Blob]:
+        return (blob for blob, _ in self.dated_under(prefix))
 
     def _if_found(self, location: str, request: Callable[[Any, dict[str, str]], Any]) -> Any:
         try:

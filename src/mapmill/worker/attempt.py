@@ -1,8 +1,10 @@
 """The task body: read or fetch, pass through the route's mappers, write to its sink."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -23,6 +25,7 @@ from mapmill.spec.tasks import (
     FindBounds,
     Read,
     Reduce,
+    Split,
     TaskResult,
     ToPairs,
     ToShuffle,
@@ -56,8 +59,10 @@ def run_attempt(scope: Scope, job: Job, report: Callable[[Event], None]) -> Task
             return _run_route(scope, job, work)
 
 
-def _who(job: Job, role: str, number: int) -> str:
-    return f"the {role} of {job.step_name(number)}" if job.steps[1:] else f"the {role}"
+def _who(scope: Scope, job: Job, role: str, number: int) -> str:
+    who = f"the {role} of {job.step_name(number)}" if job.steps[1:] else f"the {role}"
+    scope.roles[who] = number, role
+    return who
 
 
 def _reading(scope: Scope) -> Reading:
@@ -84,7 +89,7 @@ def _make_sink(scope: Scope, job: Job) -> Sink:
     sink = scope.task.route.sink
     if isinstance(sink, ToShuffle):
         return ShuffleSink(
-            scope, job.steps[sink.step], sink.partitions, _who(job, "combiner", sink.step)
+            scope, job.steps[sink.step], sink.partitions, _who(scope, job, "combiner", sink.step)
         )
     if isinstance(sink, ToPairs):
         return FileSink(scope, None, sink.survey)
@@ -100,7 +105,7 @@ def _mappers(scope: Scope, job: Job, sink: Sink) -> Iterator[tuple[Mapper, Emit]
     mappers: list[Mapper] = []
     with scope.context.cleaning():
         for number in reversed(scope.task.route.mappers):
-            function, who = job.steps[number].mapper, _who(job, "mapper", number)
+            function, who = job.steps[number].mapper, _who(scope, job, "mapper", number)
             mappers.insert(0, make_mapper(scope, function, who, emit))
             # Steps share a task only with the step right before them.
             emit = partial(mappers[0].map_pairs, job.step_name(number - 1))
@@ -114,7 +119,7 @@ def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
     sink = _make_sink(scope, job)
     if isinstance(work, Reduce):
         with _mappers(scope, job, sink) as (_, emit):
-            who = _who(job, "reducer", work.step)
+            who = _who(scope, job, "reducer", work.step)
             records = Reduction(scope, job.steps[work.step], who, emit).run(work)
     else:
         records = _read(scope, job, work, sink)
@@ -135,14 +140,23 @@ def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:
             for split in splits:
                 in_blocks = isinstance(first, Command) and split.format == "lines"
                 reading.wants_table = in_blocks or is_batch(first)
-                records += sum(_map(mapper, split.source, batch) for batch in read(reading, split))
+                for at, batch in enumerate(read(reading, split)):
+                    records += _map(
+                        mapper, split.source, batch, partial(_reread, reading, split, at)
+                    )
                 earlier_bytes += split.end - split.start
     return records
 
 
-def _map(mapper: Mapper, source: str, batch: Records | Pairs) -> int:
+def _reread(reading: Reading, split: Split, number: int) -> Records | Pairs:
+    quiet = dataclasses.replace(reading, reject=_already_listed)
+    return next(islice(read(quiet, split), number, None))
+
+
+def _map(mapper: Mapper, source: str, batch: Records | Pairs, again: Callable[[], object]) -> int:
     if isinstance(batch, Pairs):
         mapper.map_pairs(source, batch)
         return len(batch)
+    batch.again = again
     mapper.map_records(batch)
     return len(batch.items)

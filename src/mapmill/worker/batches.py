@@ -113,7 +113,7 @@ class BatchMapper:
         )
         failure = TaskError(failure_of(error, who, place(start)))
         failure.__cause__ = error
-        return failure
+        return self._site.accuse(failure, lambda: (source, batch))
 
     def _drain(self, source: str, batch: pa.RecordBatch) -> list[Pairs]:
         with self._scope.gauges.user:

@@ -8,13 +8,13 @@ from types import TracebackType
 from mapmill.spec.errors import BadValue, StorageError, TaskError, UsageError
 from mapmill.spec.failure import Failure, Place
 
-_OUR_FILES = (f"{Path(__file__).parents[1]}/", "<mapmill", "<frozen importlib")
+OUR_FILES = (f"{Path(__file__).parents[1]}/", "<mapmill", "<frozen importlib")
 # Raised through user code, but not its doing.
 NOT_THE_USERS = (TaskError, StorageError, KeyboardInterrupt)
 
 
 def _strip_our_frames(shown: traceback.TracebackException) -> None:
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(_OUR_FILES)]
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(OUR_FILES)]
     for linked in (shown.__cause__, shown.__context__, *(shown.exceptions or ())):
         if linked:
             _strip_our_frames(linked)

@@ -11,9 +11,10 @@ from typing import Any
 from mapmill.columns.pairs import Emit
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function
-from mapmill.spec.errors import NotGiven
+from mapmill.spec.errors import NotGiven, TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
+from mapmill.worker.capsule import Culprit, Recall
 from mapmill.worker.collector import Collector, freeze, require_iterable
 from mapmill.worker.scope import Scope
 
@@ -47,6 +48,12 @@ class Site:
         if self._scope.task.watch:
             self._scope.beacon.set_place(here())
         self._scope.beacon.enter(self._number, first, count, self.skips)
+
+    def accuse(self, error: TaskError, recall: Recall) -> TaskError:
+        role = self._scope.roles.get(self.who.removeprefix("sort_values or "))
+        if role and error.failure.place and not error.culprit:
+            error.culprit = Culprit(*role, recall)
+        return error
 
     def is_fatal(self, first: int, count: int) -> bool:
         return (first, count) in self._fatal
@@ -83,7 +90,11 @@ class Caller:
         self._calls = 0
 
     def call_each(
-        self, keys: Iterator[Any], values: Iterable[Any], place: Callable[[int], Place]
+        self,
+        keys: Iterator[Any],
+        values: Iterable[Any],
+        place: Callable[[int], Place],
+        recall: Callable[[int], tuple[Any, Any]],
     ) -> None:
         """`keys` must know how many are left: that tells, at no cost, which call has failed."""
         count = length_hint(keys)
@@ -98,7 +109,8 @@ class Caller:
             results = map(self._function, keys, values)
         else:
             results = self._checked(keys, values)
-        self._collect(chain.from_iterable(results), Blame(self._site.who, here))
+        pairs, blame = chain.from_iterable(results), Blame(self._site.who, here)
+        self._collect(pairs, blame, lambda: recall(count - length_hint(keys) - 1))
 
     def _checked(self, keys: Iterator[Any], values: Iterable[Any]) -> Iterator[Iterable[Any]]:
         """Not `map`, which would take a StopIteration from the function for the end of input."""
@@ -130,11 +142,16 @@ class Caller:
                 site.reject(outcome, here)
         self._scope.beacon.leave()
 
-    def _collect(self, pairs: Iterator[Any], blame: Blame) -> None:
+    def _collect(self, pairs: Iterator[Any], blame: Blame, recall: Recall | None = None) -> None:
         while True:
-            with blame, self._scope.gauges.user:
-                if not self._collector.take(pairs):
-                    return
+            try:
+                with blame, self._scope.gauges.user:
+                    if not self._collector.take(pairs):
+                        return
+            except TaskError as error:
+                if recall:
+                    self._site.accuse(error, recall)
+                raise
             # Outside the blame: what happens further on is not this function's doing.
             saved = self._scope.beacon.suspend() if self._scope.traced else None
             self.flush()

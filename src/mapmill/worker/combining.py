@@ -1,6 +1,7 @@
 """Shrink a buffer of pairs on the map side, with a user's combiner or a built-in one."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -60,8 +61,9 @@ class Combiner:
     def combine(self, coded: Coded) -> Coded:
         keys = coded.keys
         self._numbers = count()
-        for item in whole_keys(coded.to_groups().cut(self._batch_bytes)):
-            deliver_item(item, self._caller.call_each)
+        pieces = partial(coded.to_groups().cut, self._batch_bytes)
+        for item in whole_keys(pieces()):
+            deliver_item(item, self._caller.call_each, pieces)
         self._caller.flush()
         if not self._results:
             return Coded(keys[:0], coded.codes[:0], coded.values[:0])

@@ -7,12 +7,17 @@ from typing import Any, NoReturn
 
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
+from mapmill.keys.check import same_key
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.stream import LongGroup
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
 
-Deliver = Callable[[Iterator[Any], Iterable[Any], Callable[[int], Place]], None]
+Deliver = Callable[
+    [Iterator[Any], Iterable[Any], Callable[[int], Place], Callable[[int], Any]], None
+]
+# Gives the pieces that are being delivered once more, from their beginning.
+Again = Callable[[], Iterable[Groups]]
 
 
 class Values:
@@ -43,8 +48,18 @@ def decoded(pieces: Iterable[Column]) -> Iterator[Any]:
     return chain.from_iterable(map(values.decode, pieces))
 
 
+def _values_of(key: Any, again: Again) -> Iterator[Column]:
+    for groups in again():
+        for row, found in enumerate(values.decode(groups.keys)):
+            if same_key(found, key):
+                yield groups.slice(row, row + 1).values
+
+
 def _deliver_long(
-    group: LongGroup, deliver: Deliver, arrange: Callable[[Iterable[Column]], Iterable[Any]]
+    group: LongGroup,
+    deliver: Deliver,
+    again: Again,
+    arrange: Callable[[Iterable[Column]], Iterable[Any]],
 ) -> None:
     passed = False
 
@@ -56,22 +71,33 @@ def _deliver_long(
             raise BadValue("a key's values were read after its call: keep them with list(values)")
 
     (key,) = values.decode(group.key)
-    deliver(iter([key]), [Values(arrange(pieces()))], lambda _: Place(show(key)))
+    deliver(
+        iter([key]),
+        [Values(arrange(pieces()))],
+        lambda _: Place(show(key)),
+        lambda _: (key, _values_of(key, again)),
+    )
     passed = True
 
 
 def deliver_item(
     item: Groups | LongGroup,
     deliver: Deliver,
+    again: Again,
     arrange: Callable[[list[Any]], Iterable[Any]] | None = None,
     arrange_long: Callable[[Iterable[Column]], Iterable[Any]] = decoded,
 ) -> None:
     """The two ways to arrange a key's values are for a list and for a stream of columns."""
     if isinstance(item, LongGroup):
-        _deliver_long(item, deliver, arrange_long)
+        _deliver_long(item, deliver, again, arrange_long)
         return
     keys, flat = values.decode(item.keys), values.decode(item.values)
     lists: Iterable[Any] = map(flat.__getitem__, starmap(slice, pairwise(item.offsets.tolist())))
     if arrange:
         lists = map(arrange, lists)
-    deliver(iter(keys), map(Values, lists), lambda row: Place(show(keys[row])))
+    deliver(
+        iter(keys),
+        map(Values, lists),
+        lambda row: Place(show(keys[row])),
+        lambda row: (keys[row], [item.slice(row, row + 1).values]),
+    )

@@ -30,12 +30,12 @@ class _RecordMapper:
 
     def map_records(self, records: Records) -> None:
         keys = repeat(records.source, len(records.items))
-        self._caller.call_each(keys, records.items, records.place)
+        self._caller.call_each(keys, records.items, records.place, records.recall)
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
         for piece in pairs.cut(self._batch_bytes):
             keys, items = iter(values.decode(piece.keys)), values.decode(piece.values)
-            self._caller.call_each(keys, items, partial(piece.place, source))
+            self._caller.call_each(keys, items, partial(piece.place, source), piece.pair)
 
     def close(self) -> None:
         self._caller.close()

@@ -59,7 +59,7 @@ class Reduction:
 
     def run(self, work: Reduce) -> int:
         """Return how many values were reduced."""
-        step = self._step
+        step, self._work = self._step, work
         pieces = self._sorter.sort(_fetch(self._scope, work, step.descending))
         command = None
         if isinstance(step.reducer, Command):
@@ -77,6 +77,10 @@ class Reduction:
             command.close()
         self._scope.gauges.spills = self._sorter.spills
         return self._sorter.total_values
+
+    def _again(self) -> Iterator[Groups]:
+        for groups in _fetch(self._scope, self._work, self._step.descending):
+            yield from groups.cut(self._scope.limits.batch_bytes)
 
     def _counted(self, pieces: Iterable[Groups]) -> Iterator[Groups]:
         """Only a batch of values is Python objects at a time; a longer key's are streamed."""
@@ -107,7 +111,7 @@ class Reduction:
 
     def _deliver(self, pieces: Iterable[Groups], caller: Caller, *arrangements: Any) -> None:
         for item in whole_keys(self._counted(pieces)):
-            deliver_item(item, caller.call_each, *arrangements)
+            deliver_item(item, caller.call_each, self._again, *arrangements)
         caller.close()
 
     def _run_builtin(self, builtin: Builtin, pieces: Iterable[Groups]) -> None:
@@ -124,5 +128,5 @@ class Reduction:
                     caller.flush()
                     self._emit(Pairs(item.keys, folded))
                     continue
-            deliver_item(item, caller.call_each)
+            deliver_item(item, caller.call_each, self._again)
         caller.close()

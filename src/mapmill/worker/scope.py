@@ -59,6 +59,8 @@ class Scope:
     rejects: Rejects
     # The job's last function gives lines of bytes, which text output takes as they are.
     gives_lines: bool = False
+    # The step and role of each user function, by the name that messages give it.
+    roles: dict[str, tuple[int, str]] = field(default_factory=dict)
     gauges: Gauges = field(default_factory=Gauges)
     # Numbers the user functions of the attempt, alike in every attempt of a task.
     sites: "count[int]" = field(default_factory=count)

@@ -3,6 +3,7 @@
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ from mapmill.supervisor.beacon import Beacon
 from mapmill.supervisor.resources import LARGEST_BUFFER
 from mapmill.worker.attempt import run_attempt
 from mapmill.worker.blame import Blame
+from mapmill.worker.capsule import write_capsule
 from mapmill.worker.scope import Rejects, Scope
 
 
@@ -47,7 +49,14 @@ def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
 
 
 class Session:
-    def __init__(self, setup: WorkerSetup, beacon: Beacon, job: Job | None = None) -> None:
+    def __init__(
+        self,
+        setup: WorkerSetup,
+        beacon: Beacon,
+        job: Job | None = None,
+        adapt: Callable[[Job], None] | None = None,
+    ) -> None:
+        self._adapt = adapt
         self._setup, self._beacon, self._job = setup, beacon, job
         self._store: Store | None = None
         self._modules = None if setup.remote else LoadedModules(setup.scratch)
@@ -92,6 +101,8 @@ class Session:
             if self._job is None:
                 with Blame("loading the job"):
                     self._job = load(run.code, self._setup.scratch, self._setup.remote)
+                if self._adapt:
+                    self._adapt(self._job)
                 if run.arguments and not self._job.takes_arguments:
                     message = "only an MRJob takes arguments after --: use --param"
                     raise TaskError(Failure(message, final=True, usage=True))
@@ -99,7 +110,11 @@ class Session:
                 context.counters.clear()
             with scope.gauges.whole:
                 context.sides = self._sides_of(task, store)
-                result = run_attempt(scope, self._job, report)
+                try:
+                    result = run_attempt(scope, self._job, report)
+                except TaskError as error:
+                    _keep_call(error, scope)
+                    raise
         counters = Counter[str]()
         for name, amount in context.counters.items():
             counters.update({escape_surrogates(name): amount})
@@ -118,6 +133,14 @@ class Session:
             if blob not in self._sides:
                 self._sides[blob] = _load_side(store, name, blob)
         return {name: self._sides[blob] for name, blob in wanted.items()}
+
+
+def _keep_call(error: TaskError, scope: Scope) -> None:
+    # The failure itself matters more than the means to replay it.
+    with suppress(Exception):
+        if error.culprit:
+            file = write_capsule(error.culprit, scope.context.sides, scope.outbox)
+            error.failure = replace(error.failure, capsule=file.blob(scope.task.folder))
 
 
 def _failure(error: Exception) -> Failure:

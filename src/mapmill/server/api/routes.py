@@ -146,6 +146,15 @@ def list_results(call: Called, id: Id, cursor: Cursor = None, limit: Limit = 100
     return answer(replace(found, items=list(map(call.with_whole_url, found.items))))
 
 
+@router.get("/jobs/{id}/replay", response_model=api.Replay)
+def get_replay(call: Called, id: Id) -> Response:
+    """The code, and the call at which it failed."""
+    found, whole = call.service.jobs.replay(call.caller, id), call.with_whole_url
+    return answer(
+        replace(found, parcels=list(map(whole, found.parcels)), capsule=whole(found.capsule))
+    )
+
+
 @router.post("/jobs/{id}/cancel", response_model=api.Job)
 def cancel_job(call: Called, id: Id) -> Response:
     return answer(call.service.jobs.cancel(call.caller, id))

@@ -1,0 +1,187 @@
+"""Find what would make a job's answer depend on how it is run, with a small example."""
+
+import pickle
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from mapmill.client.checking.compare import Pair, differences
+from mapmill.client.checking.sample import Record, Sample, draw
+from mapmill.client.checking.trial import Outcome, Trials, Way
+from mapmill.columns.values import dumps
+from mapmill.job.context import Context
+from mapmill.job.describe import describe
+from mapmill.job.loader import load
+from mapmill.job.model import Job, streams
+from mapmill.runner.inputs import Listing
+from mapmill.runner.options import Options
+from mapmill.scheduling.splits import source_of
+from mapmill.spec.errors import JobFailed, TaskError, UsageError
+from mapmill.spec.failure import shorten, show
+from mapmill.spec.formats import PATHS
+from mapmill.spec.job import JobCode
+from mapmill.storage.anywhere import Anywhere
+from mapmill.supervisor.resources import cores
+from mapmill.worker.blame import Blame
+
+_FEWEST, _MOST = 12, 2000
+_TRIAL_S, _TIMING_S, _SHRINKING_S = 0.3, 1, 5
+_SHOWN = 5
+_PLAIN = Way()
+_COMPARISONS = (
+    ("chance", _PLAIN, "the result depends on chance: two equal runs differ"),
+    (
+        "boundaries",
+        Way(0, True),
+        "the result depends on where tasks begin, so state is kept across records",
+    ),
+    *(
+        ("combiner", way, "the combiner changes the answer")
+        for way in (Way(1), Way(1, True), Way(2), Way(2, True))
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    records: list[str]
+    # What each way gave that the other did not.
+    outputs: list[tuple[str, list[str]]] = field(default_factory=list)
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Checked:
+    records: int
+    findings: list[Finding]
+    pairs: list[str]
+    # For the full run.
+    shuffle_bytes: int | None = None
+    seconds: float | None = None
+
+
+def _shrunk(records: list[Record], shows: Callable[[list[Record]], bool]) -> list[Record]:
+    """Leave out ever smaller stretches, as long as the fault still shows."""
+    deadline_s, size = time.monotonic() + _SHRINKING_S, len(records)
+    while size > 1:
+        size, start = (size + 1) // 2, 0
+        while start < len(records) and time.monotonic() < deadline_s:
+            if (fewer := records[:start] + records[start + size :]) and shows(fewer):
+                records = fewer
+            else:
+                start += size
+    return records
+
+
+def _shown(records: Sequence[Record]) -> list[str]:
+    texts = [
+        f"{r.source}: {shorten(show(pickle.loads(dumps(r.value))), 200)}" for r in records[:10]
+    ]
+    return texts + [f"and {len(records) - 10:,} more"] * (len(records) > 10)
+
+
+def _pairs(pairs: Sequence[Pair]) -> list[str]:
+    return [shorten(show(pair), 200) for pair in pairs[:_SHOWN]]
+
+
+def _contrast(plain: Outcome, other: Outcome) -> tuple[list[str], list[str]] | None:
+    if plain.failure:
+        return None
+    if other.failure:
+        return _pairs(plain.pairs), [f"fails: {other.failure.message}"]
+    only_plain, only_other = differences(plain.pairs, other.pairs)
+    return (_pairs(only_plain), _pairs(only_other)) if only_plain or only_other else None
+
+
+def _failure(trials: Trials, records: list[Record], first: Outcome) -> Finding:
+    seen = first.failure
+
+    def fails(some: list[Record]) -> bool:
+        nonlocal seen
+        failure = trials.run(some, _PLAIN).failure
+        alike = failure and seen and failure.message[:30] == seen.message[:30]
+        seen = failure if alike else seen
+        return bool(alike)
+
+    records = _shrunk(records, fails)
+    assert seen
+    return Finding("failure", seen.message, _shown(records), traceback=seen.traceback)
+
+
+def _compared(
+    trials: Trials, records: list[Record], plain: Outcome, combines: bool
+) -> list[Finding]:
+    """Only the first, since it would also explain those after it."""
+    for kind, way, message in _COMPARISONS if combines else _COMPARISONS[:2]:
+        if not (seen := _contrast(plain, trials.run(records, way))):
+            continue
+
+        def differs(some: list[Record], way: Way = way) -> bool:
+            nonlocal seen
+            found = _contrast(trials.run(some, _PLAIN), trials.run(some, way))
+            seen = found or seen
+            return bool(found)
+
+        records = _shrunk(records, differs)
+        names = ("once", "again") if way == _PLAIN else (str(_PLAIN), str(way))
+        return [Finding(kind, message, _shown(records), list(zip(names, seen, strict=True)))]
+    return []
+
+
+def _busy_s(outcome: Outcome, user_only: bool = False) -> float:
+    figures = [stage.figures for stage in outcome.stages if stage.figures]
+    return sum(each.user_s + each.engine_s * (not user_only) for each in figures)
+
+
+def _estimate(trials: Trials, sample: Sample, count: int) -> tuple[int | None, float | None]:
+    """From the difference between a larger run and a tiny one, which takes out the fixed cost."""
+    few, many = sample.some(1), sample.some(count)
+    small, large = (trials.run(records, Way(1)) for records in (few, many))
+    if small.failure or large.failure:
+        return None, None
+    rest = max(sample.total_records - len(many), 0) / max(len(many) - len(few), 1)
+
+    def scaled(measure: Callable[[Outcome], float]) -> float:
+        return measure(large) + rest * max(measure(large) - measure(small), 0)
+
+    def shuffled(outcome: Outcome) -> float:
+        return sum(stage.total_bytes for stage in outcome.stages if "reduce" in stage.label)
+
+    return int(scaled(shuffled)), round(scaled(_busy_s) / cores(), 2)
+
+
+def _loaded(code: JobCode, options: Options, scratch: str) -> Job:
+    try:
+        with (
+            Context(options.params, options.files, options.arguments).active(),
+            Blame("loading the job"),
+        ):
+            return load(code, scratch)
+    except TaskError as error:
+        raise (
+            UsageError(str(error)) if error.failure.usage else JobFailed(error.failure)
+        ) from None
+
+
+def check(code: JobCode, inputs: Sequence[str], options: Options) -> Checked:
+    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
+        job, files = _loaded(code, options, scratch), Listing(inputs, Anywhere()).files(scratch)
+        if (format := options.input_format or describe(job).input_format) == PATHS:
+            raise UsageError("mr check cannot take a sample for mapper_raw")
+        sample = draw(
+            [source_of(file, format) for file in files], options, streams(job.steps[0].mapper)
+        )
+    trials, records = Trials(code, options), sample.some(_FEWEST)
+    if not records:
+        raise UsageError("the inputs hold no records to check with")
+    record_s = max(_busy_s(trials.run(records, _PLAIN), user_only=True) / len(records), 1e-6)
+    records = sample.some(min(max(int(_TRIAL_S / record_s), _FEWEST), _MOST))
+    if (plain := trials.run(records, _PLAIN)).failure:
+        return Checked(len(records), [_failure(trials, records, plain)], [])
+    combines = any(step.combiner is not None and not step.builtin for step in job.steps)
+    findings = _compared(trials, records, plain, combines)
+    estimate = _estimate(trials, sample, max(int(_TIMING_S / record_s), len(records)))
+    return Checked(len(records), findings, _pairs(plain.pairs), *estimate)
