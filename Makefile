@@ -39,7 +39,7 @@ services:
 
 bench: .venv/bench.installed
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks $(or $(ARGS),--chart docs/speed.svg)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.scheduling)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.server)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.on_ray)

@@ -9,10 +9,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import chart, report
 from benchmarks.cases import GROUPS
 from benchmarks.datasets import DataCache
-from benchmarks.engines import ENGINES, FLOOR, PYSPARK, ROOT
+from benchmarks.engines import ENGINES, PYSPARK, ROOT
 from benchmarks.isolation import isolate
 from benchmarks.measure import ON_LINUX
 from benchmarks.model import Group
@@ -35,8 +35,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--engines",
         type=lambda text: text.split(","),
-        default=[name for name in ENGINES if name != FLOOR.name],
-        help=f"some of {','.join(ENGINES)} (default: all but {FLOOR.name})",
+        default=list(ENGINES),
+        help=f"some of {','.join(ENGINES)} (default: all)",
     )
     add(
         "--data",
@@ -45,6 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="where generated data is kept (default: benchmarks/data)",
     )
+    add("--chart", type=Path, metavar="SVG", help="where to draw the headline")
     add("--generate-only", action="store_true", help="make the data and time nothing")
     return parser
 
@@ -75,13 +76,15 @@ def select(names: list[str], engines: list[str]) -> list[Group]:
     return groups
 
 
-def run_groups(groups: list[Group], data: DataCache, runs: int) -> bool:
+def run_groups(groups: list[Group], data: DataCache, runs: int, svg: Path | None) -> bool:
     """Print each group's tables as it ends. Return whether every run gave the right answer."""
     print(report.preamble(runs, data.scale, data.seed), flush=True)
     failed = False
     for group in groups:
         results = {case.name: run_case(case, data, runs) for case in group.cases}
         print(report.section(group, results), flush=True)
+        if svg and group.name == "headline":
+            svg.write_text(chart.draw(results))
         failed |= any(result.failure for case in results.values() for result in case.values())
     return not failed
 
@@ -104,7 +107,7 @@ def main() -> int:
             parser.error(f"install {engine.package}, or leave {engine.name} out of --engines")
     if ON_LINUX and not isolate() and PYSPARK in engines:
         parser.error("PySpark needs `unshare -rn`: allow that, or leave pyspark out of --engines")
-    return 0 if run_groups(groups, data, options.runs) else 1
+    return 0 if run_groups(groups, data, options.runs, options.chart) else 1
 
 
 if __name__ == "__main__":

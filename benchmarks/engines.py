@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+AWK_MAP, AWK_SUM = "awk -f benchmarks/jobs/words.awk", "awk -f benchmarks/jobs/sum.awk"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ def _mapmill(job: str, source: Path, output: Path) -> list[str]:
     return [sys.executable, "-m", "mapmill", "run", str(job_file), str(source), "-o", str(output)]
 
 
+def _streaming(job: str, source: Path, output: Path) -> list[str]:
+    commands = ["--mapper", AWK_MAP, "--reducer", AWK_SUM]
+    return [sys.executable, "-m", "mapmill", "run", *commands, str(source), "-o", str(output)]
+
+
+def _mrjob(job: str, source: Path, output: Path) -> list[str]:
+    runner = ["-r", "local", "--no-conf", "--no-bootstrap-mrjob", "--python-bin", sys.executable]
+    script = f"benchmarks/jobs/{job}.py"
+    return [sys.executable, script, *runner, "-q", str(source), "-o", str(output)]
+
+
 def _peer(module: str) -> Callable[[str, Path, Path], list[str]]:
     def command(job: str, source: Path, output: Path) -> list[str]:
         return [sys.executable, "-m", f"benchmarks.peers.{module}", job, str(source), str(output)]
@@ -38,6 +50,9 @@ CLUSTER = Engine("cluster", _peer("cluster"), package="uvicorn")
 RAY_DATA = Engine("ray-data", _peer("ray_data"), package="ray")
 FLOOR = Engine("floor", _peer("floor"), writes_output=False)
 
-ENGINES = {
-    engine.name: engine for engine in (MAPMILL, PYSPARK, PLAIN, DUCKDB, CLUSTER, RAY_DATA, FLOOR)
-}
+DASK = Engine("dask", _peer("dask_bag"), package="dask")
+MRJOB = Engine("mrjob", _mrjob, package="mrjob")
+STREAMING = Engine("streaming", _streaming, package="mapmill")
+PIPELINE = Engine("pipeline", _peer("pipeline"))
+
+ENGINES = {each.name: each for each in list(globals().values()) if isinstance(each, Engine)}

@@ -5,6 +5,7 @@ The harness runs one command at a time, so that tree is all of the harness's des
 
 import ctypes
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -33,6 +34,8 @@ class Measurement:
     wall_s: float
     cpu_s: float
     peak_pss_bytes: int | None
+    working_s: float | None
+    """By the command's own word, without its start-up."""
 
 
 def measure(command: list[str], cwd: Path, log: Path, *, sample_memory: bool) -> Measurement:
@@ -54,7 +57,9 @@ def measure(command: list[str], cwd: Path, log: Path, *, sample_memory: bool) ->
     if status:
         tail = log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         raise RunFailedError("\n".join([f"exit status {status}", " ".join(command), *tail]))
-    return Measurement(wall_s, _children_cpu_s() - cpu_before_s, peak.result() if peak else None)
+    said = re.search(rb"^worked for ([\d.]+) s$", log.read_bytes(), re.M)
+    cpu_s = _children_cpu_s() - cpu_before_s
+    return Measurement(wall_s, cpu_s, peak.result() if peak else None, said and float(said[1]))
 
 
 def _adopt_orphans() -> None:

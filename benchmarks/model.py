@@ -20,6 +20,13 @@ class Contender:
     job: str
     dataset: Dataset
     options: Sequence[str] = ()
+    """`{scratch}` stands for the run's own folder."""
+    once: bool = False
+    """It is too slow, or one of too many, to be run more often."""
+    prepare: Callable[[Path, Path], None] | None = None
+    """Given the input and the run's folder, before the clock starts."""
+    read: Callable[[Path], Iterable[bytes]] | None = None
+    """The output as text lines, if it is not that."""
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,14 @@ def run_case(case: Case, data: DataCache, runs: int) -> dict[str, Result]:
     for number in range(1, runs + 1):
         for contender in case.contenders:
             label, result = contender.label, results[contender.label]
-            if result.failure:
+            if result.failure or (contender.once and result.runs):
                 continue
             try:
                 with data.scratch() as scratch:
                     output = Path(scratch, "out")
                     run = _run(case, contender, sources[label], output)
                     if contender.engine.writes_output:
-                        judge.check(label, sources[label], output)
+                        judge.check(contender, sources[label], output)
                 result.runs.append(run)
                 outcome = f"{run.wall_s:.2f} s"
             except RunFailedError as error:
@@ -37,7 +37,10 @@ def run_case(case: Case, data: DataCache, runs: int) -> dict[str, Result]:
 
 def _run(case: Case, contender: Contender, source: Path, output: Path) -> Measurement:
     _load_page_cache(source)
-    command = [*contender.engine.command(contender.job, source, output), *contender.options]
+    if contender.prepare:
+        contender.prepare(source, output.parent)
+    options = [option.format(scratch=output.parent) for option in contender.options]
+    command = [*contender.engine.command(contender.job, source, output), *options]
     return measure(command, ROOT, output.with_name("log"), sample_memory=case.sample_memory)
 
 
@@ -55,20 +58,20 @@ class Judge:
     def __init__(self, case: Case, results: dict[str, Result]) -> None:
         self._answer = case.answer
         self._results = results
-        self._first: tuple[str, object] | None = None
+        self._first: dict[float, tuple[str, object]] = {}
         expected = case.expected
         self._expected = cache(lambda source: case.answer(expected(source))) if expected else None
 
-    def check(self, label: str, source: Path, output: Path) -> None:
+    def check(self, contender: Contender, source: Path, output: Path) -> None:
         if not any(path.stat().st_size for path in output.glob("part-*")):
             raise RunFailedError("no output")
-        answer = self._answer(read_lines(output, "part-*"))
+        label, read = contender.label, contender.read
+        answer = self._answer(read(output) if read else read_lines(output, "part-*"))
         if self._expected:
             _require_same(answer, self._expected(source), "the expected one")
             self._results[label].verified = True
             return
-        self._first = self._first or (label, answer)
-        first_label, first_answer = self._first
+        first_label, first_answer = self._first.setdefault(contender.dataset.scale, (label, answer))
         _require_same(answer, first_answer, f"that of {first_label}")
         if label != first_label:
             self._results[label].verified = self._results[first_label].verified = True

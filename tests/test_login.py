@@ -86,7 +86,8 @@ def test_a_login_goes_to_no_other_server(team):
     assert "not logged in" in cli("whoami", env=other, status=2).stderr
 
 
-def test_the_shell_completes_runs_and_remembers():
+def test_the_shell_completes_runs_and_remembers(monkeypatch):
+    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
     job_file(WORDCOUNT, "wordcount.py"), Path("in.txt").write_text("aa aa")
     screen = terminal()
     screen.expect("mr>")

@@ -41,6 +41,12 @@ FAULTY = {
         "boundaries",
         2,
     ),
+    "reducer state": (
+        PARSE + "n = iter(range(9))\ndef reducer(k, v): yield k, next(n)",
+        "boundaries",
+        2,
+    ),
+    "last line": ("def mapper(k, v): assert v != 'k2 8994001'", "failure", 1),
     "random key": ("import random\ndef mapper(k, v): yield random.random(), 1", "chance", 1),
     "unpicklable": (
         "import threading\ndef mapper(k, v): yield v, threading.Lock() if v == 'k2 25' else 1",

@@ -206,3 +206,16 @@ def test_other_jobs_take_no_arguments():
         "--param"
         in cli("run", job_file("reducer = None"), write("a", ""), "--", "-x", status=2).stderr
     )
+
+
+def test_hooks_do_not_run_for_empty_partitions_and_a_changed_file_counts():
+    body = """
+        def files(self): return [os.path.abspath(os.path.dirname(__file__) + "/../more.txt")]
+        def mapper(self, _, line): yield "key", open("more.txt").read()
+        def reducer(self, key, values): self.last = max(values)
+        def reducer_final(self): yield "last", self.last
+    """
+    call = ["run", save(body), "a.txt", "-r", 3, "--incremental"]
+    assert cli(*call).stdout == '"last"\t"cat"\n'
+    write("more.txt", "dog")
+    assert cli(*call).stdout == '"last"\t"dog"\n'

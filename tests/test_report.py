@@ -80,6 +80,7 @@ def test_a_failure_is_reported_and_only_a_report_is_replaced():
         and Path("a.html").read_text() == "mine"
     )
     os.mkdir("out")
+    assert "next run would read it" in cli(*call, "out/r.html", "out", status=2).stderr
     assert "outside the output" in cli(*call, "out/r.html", "-o", "out", status=2).stderr
 
 
@@ -113,3 +114,18 @@ def test_a_timeline_of_many_attempts_is_small_and_keeps_what_went_wrong():
     assert [mark.state for mark in marks].count("lost") == 1 and sum(
         mark.backup for mark in marks
     ) == 1
+
+
+def test_a_preview_runs_no_user_code_and_takes_any_number():
+    job_file("""
+        import sys, mapmill as mr
+        class Odd:
+            def __repr__(self): sys.exit(3)
+        def mapper(source, line):
+            nested = []
+            for _ in range(60): nested = [nested, nested]
+            mr.increment("huge", 10**400)
+            return [("a", Odd()), ("b", nested), ("int", 7), ("float", 7.5)]
+    """)
+    cli("run", "job.py", write("a", "x"), "-o", "out.pairs", "--report", "r.html")
+    assert re.search(r"float.*7\.5.*int.*>7<", Path("r.html").read_text(), re.S)

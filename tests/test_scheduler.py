@@ -151,9 +151,9 @@ def test_the_default_reducer_count_follows_the_size():
     assert [default_reducers([Source("a", Blob("a", size), "lines")]) for size in sizes] == [
         1,
         1,
-        5,
+        8,
         32,
-        160,
+        256,
         1024,
     ]
 

@@ -150,10 +150,7 @@ def test_variables_counters_and_names_that_are_no_code():
         ("exec <&-; echo closed", "closed\n"),
         ("yes | head -c 3000000 >&2; tail -n 1", "x\n"),
         ("yes y | head -n 2000000 | uniq; cat > /dev/null", "y\n"),
-        (
-            "exec 3<&0; (sleep 1; while cat /proc/$PPID/comm; do sleep 1; done) <&3 4>&1 >/dev/null & printf left",
-            "left\n",
-        ),
+        ("(while echo chatter >&2; do sleep 0.01; done) & printf left", "left\n"),
     ],
 )
 def test_no_command_can_deadlock(script, expected, capfd):
@@ -201,3 +198,39 @@ def test_a_changed_script_is_not_resumed():
     call = ["run", "--reducer", f"sh {write('r.sh', 'exit 1')}", write("a", "x"), "-o", "out"]
     cli(*call, status=1), write("r.sh", "cat")
     assert "r.sh has changed" in cli(*call, "--resume", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "command", ["sh {}/m.sh", "sh -c 'sh ./m.sh|cat'", "python3 m.py", "python3 {}/m.py"]
+)
+def test_an_edited_script_is_not_taken_from_the_cache(command):
+    write("a", "x"), write("m.py", "import helper")
+    for text in ("old", "newer"):
+        write("m.sh", f"echo {text}"), write("helper.py", f"print({text!r})")
+        call = [
+            "run",
+            "--mapper",
+            command.format(os.getcwd()),
+            "--reducer",
+            "cat",
+            "a",
+            "--incremental",
+        ]
+        assert cli(*call).stdout == f"{text}\n"
+
+
+def test_a_mended_reducer_goes_on_with_keep():
+    call = [
+        "run",
+        "--reducer",
+        f"sh {write('r.sh', 'exit 1')}",
+        write("a", "x"),
+        "-o",
+        "out.txt",
+        "-r",
+        3,
+    ]
+    assert "--keep 1" in cli(*call, status=1).stderr
+    write("r.sh", "wc -l")
+    assert "Went on from" in cli(*call, "--resume", "--keep", 1).stderr
+    assert Path("out.txt").read_text().split() == ["1"]

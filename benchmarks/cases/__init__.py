@@ -2,8 +2,18 @@
 
 import os
 
-from benchmarks.cases import cluster, headline, memory, on_ray, pipelines
+from benchmarks.cases import (
+    adapters,
+    cluster,
+    headline,
+    incremental,
+    memory,
+    on_ray,
+    pipelines,
+    width,
+)
 
 GROUPS = (headline.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
+GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from benchmarks.answers import sorted_digest
 from benchmarks.datasets import Dataset
-from benchmarks.engines import FLOOR, MAPMILL, PLAIN, PYSPARK
-from benchmarks.model import Case, Contender, Figure, Group, time_ratio
+from benchmarks.engines import DASK, FLOOR, MAPMILL, PLAIN, PYSPARK
+from benchmarks.model import Case, Contender, Figure, Group, Results, time_ratio
 
 
 def _case(name: str, job: str, generator: str, *mapmill_options: str) -> Case:
     dataset = Dataset(generator)
     peers = [Contender(peer.name, peer, job, dataset) for peer in (PYSPARK, PLAIN, FLOOR)]
+    peers += [Contender("dask", DASK, job, dataset, once=True)] * (job != "sort")
     return Case(name, [Contender("mapmill", MAPMILL, job, dataset, mapmill_options), *peers])
 
 
@@ -42,8 +43,20 @@ def _speedups(
     )
 
 
+def _without_start_up(case: str) -> Figure:
+    def ratio(results: Results) -> float:
+        spark = median(run.working_s or run.wall_s for run in results[case]["pyspark"].runs)
+        return spark / results[case]["mapmill"].wall_s
+
+    return Figure(f"{case}: pyspark without start-up / mapmill", ratio)
+
+
 GROUP = Group(
     "headline",
     [SMALL, *LARGE],
-    [*_speedups("pyspark", large=3, small=10, mean=4), *_speedups("plain", large=2)],
+    [
+        *_speedups("pyspark", large=4, small=15, mean=6),
+        *_speedups("plain", large=2),
+        *(_without_start_up(case.name) for case in (SMALL, *LARGE)),
+    ],
 )

@@ -41,6 +41,13 @@ CASES = (
         answer=Ranks,
     ),
     Case(
+        "figures",
+        [
+            Contender("without", MAPMILL, "index_unmeasured", Dataset("documents")),
+            Contender("with", MAPMILL, "index", Dataset("documents")),
+        ],
+    ),
+    Case(
         "gzip",
         [
             Contender("uncompressed", MAPMILL, "wordcount", Dataset("archive")),
@@ -57,8 +64,8 @@ CASES = (
 )
 
 FIGURES = (
-    Figure("batch: mapmill / duckdb", time_ratio("batch", "mapmill", "duckdb"), at_most=1.5),
-    Figure("combiner: python / mr.sum", time_ratio("combiner", "python", "mr.sum")),
+    Figure("batch: mapmill / duckdb", time_ratio("batch", "mapmill", "duckdb"), at_most=1.3),
+    Figure("combiner: python / mr.sum", time_ratio("combiner", "python", "mr.sum"), at_most=1.3),
     Figure("jsonl: json.loads / jsonl", time_ratio("jsonl", "json.loads", "jsonl"), at_least=1.3),
     Figure("pagerank: pyspark / mapmill", time_ratio("pagerank", "pyspark", "mapmill"), at_least=3),
     Figure("pagerank: plain / mapmill", time_ratio("pagerank", "plain", "mapmill")),
@@ -67,6 +74,7 @@ FIGURES = (
         lambda results: results["gzip"]["gzip"].busy_cores,
         at_least=TWO_BUSY_CORES,
     ),
+    Figure("figures: with / without", time_ratio("figures", "with", "without"), at_most=1.03),
     Figure("gzip: gzip / uncompressed", time_ratio("gzip", "gzip", "uncompressed")),
     Figure("many-files: many / one", time_ratio("many-files", "many files", "one file"), at_most=3),
 )

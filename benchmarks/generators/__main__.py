@@ -1,11 +1,12 @@
 """Fill a folder with one data set."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.generators import records, texts
+from benchmarks.generators import records, tables, texts
 
 GENERATORS = {
     "books": texts.books,
@@ -21,6 +22,8 @@ GENERATORS = {
     "clicks": records.clicks,
     "shop": records.shop,
     "edges": records.edges,
+    "daily-logs": tables.daily_logs,
+    **{f"edges-{ending}": partial(tables.edges_as, ending) for ending in tables.ENDINGS},
 }
 
 if __name__ == "__main__":

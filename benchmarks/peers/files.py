@@ -1,6 +1,7 @@
 """Read the input folder and write pairs in Mapmill's text format."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -29,3 +30,10 @@ def format_pair(pair: Pair) -> str:
 def write_pairs(pairs: Iterable[Pair], output: Path) -> None:
     with only_part(output).open("w", encoding="utf-8") as part:
         part.writelines(f"{format_pair(pair)}\n" for pair in pairs)
+
+
+def summed(pairs: Iterable[Pair]) -> dict[Any, Any]:
+    totals: dict[Any, Any] = defaultdict(int)
+    for key, value in pairs:
+        totals[key] += value
+    return totals

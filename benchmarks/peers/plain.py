@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from benchmarks.peers.files import Pair, input_files, write_pairs
+from benchmarks.peers.files import Pair, input_files, summed, write_pairs
 
 Mapper = Callable[[str, str], Iterable[Pair]]
 
@@ -27,13 +27,6 @@ def grouped(pairs: Iterable[Pair]) -> dict[Any, list[Any]]:
     for key, value in pairs:
         groups[key].append(value)
     return groups
-
-
-def summed(pairs: Iterable[Pair]) -> dict[Any, Any]:
-    totals: dict[Any, Any] = defaultdict(int)
-    for key, value in pairs:
-        totals[key] += value
-    return totals
 
 
 def map_reduce(job: ModuleType, folder: Path) -> Iterable[Pair]:

@@ -1,8 +1,10 @@
 """The same functions on PySpark's RDD API, on every core."""
 
+import json
 import math
 import os
 import sys
+import time
 from functools import partial
 from importlib import import_module
 from operator import add
@@ -10,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from pyspark import RDD, SparkConf, SparkContext
+from pyspark.sql import SparkSession
 
 from benchmarks.peers.files import format_pair, input_files
 
@@ -54,7 +57,31 @@ def pagerank(job: ModuleType, lines: RDD, partitions: int) -> RDD:
     return ranks
 
 
-PLANS = {"wordcount": wordcount, "sort": sort, "pagerank": pagerank}
+def small_rounds(job: ModuleType, lines: RDD, partitions: int) -> RDD:
+    pairs, spread = lines.flatMap(partial(job.start, None)), job.spread
+    for _ in range(job.ROUNDS):
+        pairs = pairs.flatMap(lambda pair: spread(*pair)).reduceByKey(add, partitions)
+    return pairs
+
+
+def kinds(kind: str, job: ModuleType, records: RDD, partitions: int) -> RDD:
+    groups = records.flatMap(partial(job.mapper_of(kind), None)).groupByKey(partitions)
+    if kind == "sort-values":
+        groups = groups.mapValues(sorted)
+    reducer = job.first if kind == "sort-values" else job.reducer
+    return groups.flatMap(lambda group: reducer(*group))
+
+
+PLANS = {plan.__name__: plan for plan in (wordcount, sort, pagerank, small_rounds)}
+
+
+def records_of(spark: SparkContext, folder: str, partitions: int, parse: bool) -> RDD:
+    ending = input_files(Path(folder))[0].suffix if parse else ""
+    if ending in (".csv", ".parquet"):
+        reader = SparkSession(spark).read
+        return (reader.csv(folder, header=True) if ending == ".csv" else reader.parquet(folder)).rdd
+    lines = spark.textFile(folder, partitions)
+    return lines.map(json.loads) if ending == ".jsonl" else lines
 
 
 def partition_count(folder: Path, cores: int) -> int:
@@ -63,15 +90,19 @@ def partition_count(folder: Path, cores: int) -> int:
     return cores * math.ceil(size_bytes / PARTITION_BYTES / cores)
 
 
-def main(name: str, folder: str, output: str) -> None:
+def main(name: str, folder: str, output: str, *options: str) -> None:
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
     job = import_module(f"benchmarks.jobs.{name}")
     conf = SparkConf().setAll(list(SETTINGS.items()))
     conf.set("spark.local.dir", str(Path(output).with_name("spark")))
     with SparkContext(conf=conf) as spark:
+        started_s = time.perf_counter()
         partitions = partition_count(Path(folder), spark.defaultParallelism)
-        pairs = PLANS.get(name, map_reduce)(job, spark.textFile(folder, partitions), partitions)
+        kind = "".join(each[5:] for each in options if each.startswith("kind="))
+        plan = partial(kinds, kind) if name == "kinds" else PLANS.get(name, map_reduce)
+        pairs = plan(job, records_of(spark, folder, partitions, name == "kinds"), partitions)
         pairs.map(format_pair).saveAsTextFile(output)
+        print(f"worked for {time.perf_counter() - started_s:.3f} s")
 
 
 if __name__ == "__main__":

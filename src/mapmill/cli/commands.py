@@ -32,18 +32,34 @@ class JobCommand(click.Command):
         return super().parse_args(context, given)
 
 
+def _attach(path: str, files: dict[str, str]) -> str:
+    """Return the path by which a task finds it."""
+    from mapmill.runner.sources import source_files
+    from mapmill.spec.job import JobCode
+
+    real, is_python = os.path.abspath(path), path.endswith(".py")
+    if not os.path.isfile(path) or (os.path.isabs(path) and not is_python):
+        return path
+    if os.path.normpath(path).startswith("../"):
+        path = f"./{os.path.basename(real)}"
+    imported = source_files(JobCode(real), ()) if is_python else {}
+    for name, file in {os.path.basename(real): real, **imported}.items():
+        name = os.path.normpath(os.path.join(os.path.dirname(path), name))
+        if files.setdefault(name, str(file)) != str(file):
+            raise UsageError(f"two of the job's files are named {name}")
+    return path
+
+
 def with_files(words: Iterable[str], files: dict[str, str]) -> list[str]:
     """A task runs in a folder of its own, so files named by a relative path go along."""
+    from mapmill.job.command import paths_in
+
     placed = []
     for word in words:
         option, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
-        if not os.path.isabs(path) and os.path.isfile(path):
-            real = os.path.abspath(path)
-            if os.path.normpath(path).startswith("../"):
-                path = f"./{os.path.basename(real)}"
-            if files.setdefault(os.path.normpath(path), real) != real:
-                raise UsageError(f"two of the job's files are named {path}")
-        placed.append(option + equals + path)
+        placed.append(option + equals + _attach(path, files))
+        for inner in paths_in([path]):
+            _attach(inner, files)
     return placed
 
 

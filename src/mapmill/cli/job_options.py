@@ -158,13 +158,18 @@ class JobCall:
     ) -> None:
         from mapmill.runner.options import Options, job_at, name_files
 
-        named = name_files(files)
+        scripts: dict[str, str] = {}
         streaming = {name: given.pop(name) for name in _STREAMING}
-        if code := commands.streaming_job(named, **streaming):
+        if code := commands.streaming_job(scripts, **streaming):
             inputs = (job, *inputs)
         if not inputs:
             raise UsageError("Missing argument 'INPUT...'.")
-        given |= {"arguments": commands.job_arguments(named), "files": named}
+        named = scripts | name_files(files)
+        given |= {
+            "scripts": frozenset(scripts),
+            "arguments": commands.job_arguments(named),
+            "files": named,
+        }
         self.options = Options(None if output == "-" else output, **given)
         binary = self.options.compression or self.options.format in ("parquet", "pairs")
         if self.options.output is None and binary and os.isatty(1):

@@ -38,7 +38,7 @@ def run_where_asked(
     if options.report:
         from mapmill.client.reporting import check_report
 
-        check_report(options)
+        check_report(options, inputs)
     if options.on == "server":
         from mapmill.client.delivery import run_on_server
 

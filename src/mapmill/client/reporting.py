@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from mapmill.runner.chronicle import Chronicle
@@ -10,16 +11,20 @@ from mapmill.spec import api
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import JobCode
+from mapmill.spec.manifest import HIDDEN
 from mapmill.spec.summary import Fault, Summary
 from mapmill.storage.local import naming
 
 _OUR_MARK = b'<meta name="generator" content="Mapmill">'
 
 
-def check_report(options: Options) -> None:
+def check_report(options: Options, inputs: Iterable[object]) -> None:
     path = Path(options.report or "").resolve()
     if options.output and path.is_relative_to(os.path.realpath(options.output)):
         raise UsageError("--report must lie outside the output")
+    for folder in (each for each in inputs if isinstance(each, str) and os.path.isdir(each)):
+        if path.is_relative_to(os.path.realpath(folder)) and not path.name.startswith(HIDDEN):
+            raise UsageError(f"--report must lie outside {folder}, or the next run would read it")
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"cannot write the report {options.report}: name a file in a folder")
     if path.exists():

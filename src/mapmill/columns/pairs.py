@@ -19,7 +19,7 @@ class Pairs:
 
     @property
     def nbytes(self) -> int:
-        return int(self.keys.nbytes + self.values.nbytes)
+        return values.size_of(self.keys) + values.size_of(self.values)
 
     def take(self, rows: Numbers) -> "Pairs":
         return Pairs(arrays.take(self.keys, rows), arrays.take(self.values, rows))

@@ -14,6 +14,7 @@ import pickle
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from types import NoneType
 from typing import Any
 
@@ -30,6 +31,7 @@ PICKLES = pa.struct([("pickle", arrays.BYTES)])
 MAX_TUPLE_ITEMS = 16
 MAX_TUPLE_DEPTH = 3
 MAX_MIXED_TYPES = 8
+_REPEATED_ROWS = 8192
 _PICKLED_NONE = pickle.dumps(None, 5)
 
 
@@ -122,7 +124,14 @@ def encode(values: Sequence[Any]) -> Column:
     return interleave(parts, kinds)
 
 
+@lru_cache(8)
+def _repeated(number: int) -> Column:
+    return arrays.from_numpy(np.full(_REPEATED_ROWS, number, np.int64))
+
+
 def constant(value: Any, count: int) -> Column:
+    if type(value) is int and abs(value) < 256 and count <= _REPEATED_ROWS:
+        return _repeated(value)[:count]
     return pa.repeat(encode([value])[0], count)
 
 
@@ -219,6 +228,24 @@ def interleave(columns: Sequence[Column], rows: Sequence[Sequence[int] | Numbers
         return columns[0]
     order = np.concatenate([np.asarray(part, np.int64) for part in rows])
     return arrays.take(concat(columns), arrays.inverse(order))
+
+
+def size_of(column: Column) -> int:
+    """As Arrow's `nbytes`, which takes as long as mapping hundreds of records."""
+    if (kind := column.type) in (arrays.INT, arrays.FLOAT):
+        return 8 * len(column)
+    if kind in (arrays.STR, arrays.BYTES):
+        offsets = arrays.offsets_of(column)
+        return int(offsets[-1] - offsets[0]) + 8 * len(column)
+    return int(column.nbytes)
+
+
+def is_constant(column: Column) -> bool:
+    """Only for the 1 or None that many jobs give with every key, so that it need not be moved."""
+    if column.type != arrays.INT or not len(column):
+        return bool(column.type == arrays.NONE)
+    numbers = arrays.to_numpy(column)
+    return bool(numbers[0] == numbers[-1] and (numbers == numbers[0]).all())
 
 
 def row_bytes(column: Column) -> Numbers:

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,7 @@ with needing("ray", "--on ray"):
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _S3_PLACE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REGION")
-_INPUT_FOLDERS_CHECKED, _CHECK_S, _STOP_S = 20, 30, 5
+_INPUT_FOLDERS_CHECKED, _CHECK_S, _STOP_S, _STARVED_S = 20, 30, 5, 10
 
 
 def _attempt(charter: ray_task.Charter, bundle: list[Any], task: Task) -> Iterator[list[Event]]:
@@ -98,6 +97,7 @@ class RayExecutor:
         self._options, self._connected = options, False
         self._running: dict[Any, _Running] = {}
         self._cancelled: list[Any] = []
+        self._starved_s = 0
         self._counted_s, self.workers = 0.0, 1
 
     def prepare(self, engagement: Engagement) -> None:
@@ -124,9 +124,14 @@ class RayExecutor:
             if node["Alive"] and node["Resources"].get("CPU")
         ]
         for answer in ray.wait(asked, num_returns=len(asked), timeout=_CHECK_S)[0] if asked else ():
-            with suppress(RayError):  # The node has died since.
-                if problem := ray.get(answer):
-                    raise UsageError(problem)
+            try:
+                problem = ray.get(answer)
+            except RayTaskError as error:
+                problem = f"a Ray node cannot load Mapmill: {error.cause!r}"
+            except RayError:  # The node has died since.
+                continue
+            if problem:
+                raise UsageError(problem)
 
     def _count(self) -> None:
         self._counted_s = time.monotonic()
@@ -150,6 +155,10 @@ class RayExecutor:
         events: list[Event] = []
         if time.monotonic() - self._counted_s > 1:
             self._count()
+            starved = self._running and not any(each.begun for each in self._running.values())
+            self._starved_s = self._starved_s + 1 if starved else 0
+            if self._starved_s == _STARVED_S:
+                print("Waiting for a free CPU on Ray.", file=sys.stderr)
             # One that waits in Ray's queue has not gone silent.
             events += (
                 Progressed(each.attempt, 0) for each in self._running.values() if not each.begun

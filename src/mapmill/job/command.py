@@ -1,16 +1,17 @@
 """A program as a mapper, combiner or reducer, and the folder and variables that it runs with."""
 
 import os
+import re
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from mapmill.job.context import current
 from mapmill.spec.errors import BadValue, UsageError
 
-_SHELL_WORDS = ("|", "||", "&&", ";", "<", ">", ">>")
+_QUOTED = re.compile(r"\\.|'[^']*'|\"[^\"]*\"")
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,7 @@ class Command:
     # More files for its folder, by name.
     files: Mapping[str, str] = field(default_factory=dict)
     keeps_keys: bool = True
+    label: str = ""
     # Each input file gets a run of its own, and what it gives are lines of bytes.
     streams = True
 
@@ -29,18 +31,25 @@ class Command:
         raise BadValue("an mr.command is given to a Step, not called")
 
     def __str__(self) -> str:
-        return shlex.join(self.words)
+        return self.label or shlex.join(self.words)
 
 
 def words_of(text: str) -> list[str]:
+    bare = shlex.shlex(_QUOTED.sub("x", text), punctuation_chars=True)
     try:
-        words = shlex.split(text)
+        words, operator = shlex.split(text), next((w for w in bare if w[0] in "|&;<>"), None)
     except ValueError as error:
         raise UsageError(f"the command {text} cannot be split into words: {error}") from None
-    for operator in _SHELL_WORDS:
-        if operator in words and f" {operator} " in text:
-            raise UsageError(f"a command runs without a shell: for {operator}, use sh -c '...'")
+    if operator:
+        raise UsageError(f"a command runs without a shell: for {operator}, use sh -c '...'")
     return words
+
+
+def paths_in(words: Iterable[str]) -> Iterator[str]:
+    """What might name a file, also within a word such as the script of `sh -c`."""
+    for word in words:
+        yield word
+        yield from filter(None, re.split(r"""[\s|&;<>()='"]+""", word))
 
 
 def command(
@@ -71,6 +80,9 @@ def task_folder(own: Mapping[str, str]) -> str:
     context = current()
     made = tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True)
     folder = context.cleanups.enter_context(made)
+    for path in own.values():
+        inside = (f"{at}/{name}" for at, _, names in os.walk(path) for name in names)
+        context.used_files |= {path, *inside}
     # Longer names first, so that no link is made inside a linked folder.
     for name, path in sorted({**own, **context.files}.items(), key=lambda each: -len(each[0])):
         link = os.path.normpath(os.path.join(folder, name))

@@ -37,6 +37,8 @@ class Context:
         self.counters: dict[str, int | float] = {}
         # The variables that Hadoop would give this task.
         self.task: dict[str, str] = {}
+        # Scripts and the like, which the results depend on as they do on modules.
+        self.used_files: set[str] = set()
         self.cleanups = ExitStack()
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from mapmill.storage.local import content_digest
@@ -22,11 +23,18 @@ class LoadedModules:
         self._seen = dict(sys.modules)
         self._digests: dict[str, str] = {}
 
-    def digests(self) -> dict[str, str]:
+    def digests(self, used_files: Iterable[str]) -> dict[str, str]:
         """By path. Installed packages are not among them."""
         loaded, seen = dict(sys.modules), self._seen
         self._seen = loaded
         for module in [module for name, module in loaded.items() if seen.get(name) is not module]:
             if (path := own_file(module)) and not path.startswith(self._scratch):
+                self._digests[path] = content_digest(Path(path))
+        for path in {os.path.realpath(each) for each in used_files} - self._digests.keys():
+            if (
+                os.path.isfile(path)
+                and os.access(path, os.R_OK)
+                and not path.startswith(self._scratch)
+            ):
                 self._digests[path] = content_digest(Path(path))
         return dict(self._digests)

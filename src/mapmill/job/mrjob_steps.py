@@ -65,7 +65,7 @@ def _by_mrjob(stage: Stage, role: str, described: dict[str, str]) -> Command:
     if "pre_filter" in described:
         piped = f'{{ {_filter(described["pre_filter"])}; }} | "$@"'
         words = ["bash", "-o", "pipefail", "-c", piped, "bash", *words]
-    return _as_command(stage, words)
+    return replace(_as_command(stage, words), label=stage.kind.__name__)
 
 
 def _is_plain(job: Any, number: int, step: Any, described: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
-from mapmill.job.command import task_folder, task_variables
+from mapmill.job.command import paths_in, task_folder, task_variables
 from mapmill.job.context import current, increment
 
 Pairs = Iterator[tuple[Any, Any]]
@@ -54,6 +54,7 @@ class _Task:
         self._folder, self._variables = task_folder(stage.files), task_variables(stage.variables)
         self._activate()
         job = stage.kind(stage.arguments)
+        current().used_files.update(map(os.path.abspath, paths_in(stage.arguments)))
         job.increment_counter = _count
         job.set_status = lambda text: print(f"reporter:status:{text}", file=sys.stderr)
         self._step, self._role, self._begun = job.steps()[stage.number], role, False

@@ -84,7 +84,8 @@ def _install(wanted: list[str], pins: list[str], folder: Path) -> None:
     )
     if done.returncode:
         why = " ".join(done.stderr.split())
-        raise TaskError(Failure(f"cannot install {', '.join(wanted)}: {why}", final=True))
+        passing = re.search("Failed to (fetch|download)", why)
+        raise TaskError(Failure(f"cannot install {', '.join(wanted)}: {why}", final=not passing))
     os.rename(draft, folder)
 
 

@@ -62,7 +62,9 @@ def _moment(time_s: float) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{int(value):,}" if abs(value) < 1e18 and value == int(value) else f"{value:,.6g}"
+    if isinstance(value, int):
+        return f"{value:,}" if value.bit_length() < 1000 else "too large to show"
+    return f"{value:,.0f}" if abs(value) < 2**53 and value.is_integer() else f"{value:,.6g}"
 
 
 @cache

@@ -72,7 +72,12 @@ def setting_of(code: JobCode, sources: Mapping[str, Path], options: Options) -> 
     return {
         **{name: digest(value) for name, value in settings.items()},
         **{f"the code in {name}": content_digest(path) for name, path in sources.items()},
-        **{f"--file {name}": _side_file(Path(path)) for name, path in options.files.items()},
+        **{
+            f"{'the code in' if name in options.scripts else '--file'} {name}": _side_file(
+                Path(path)
+            )
+            for name, path in options.files.items()
+        },
     }
 
 

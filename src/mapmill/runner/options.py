@@ -82,6 +82,8 @@ class Options:
     compression: str | None = None
     params: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+    # Those of the files that commands name, which count as code.
+    scripts: frozenset[str] = frozenset()
     arguments: list[str] = field(default_factory=list)
     skip_bad_records: int = 0
     split_bytes: int | None = None

@@ -124,7 +124,7 @@ class Run:
                 f"Kept {plural(kept, 'finished task')} in {site.work_folder}. To go on:\n  "
                 + how(None)
             )
-            in_code = failure and (failure.traceback or failure.place)
+            in_code = failure and not failure.message.startswith("cannot ")
             if in_code and (step := self._scheduler.step_to_keep()):
                 yield f"Or, after mending code that comes after what is kept:\n  {how(step)}"
         if failure and failure.capsule and self.debug_name is not None:

@@ -270,7 +270,10 @@ class Planner:
             # Each stage names the manifests that it reads, so that it can write them again.
             manifest = self._manifest(shuffle)
         weight = sum(blob.size for blob in shuffle.blobs()) // partitions
-        works = (Reduce(step.number, manifest, number, bounds) for number in range(partitions))
+        empty = not any(file.pairs for done in shuffle.tasks for file in done.result.files)
+        works = (
+            Reduce(step.number, manifest, at, bounds, empty and not at) for at in range(partitions)
+        )
         return [Piece(work, weight) for work in works], reading
 
     def _rewrite(self, label: str, sink: Sink, as_one: bool = False) -> Planning[None]:

@@ -98,6 +98,13 @@ class Scheduler:
 
     def keeping(self, step: str) -> Kept:
         """What `--keep` would keep of the stages that have been reached."""
+        # The code that was last vouched for may not have got as far as what was kept.
+        if (
+            (kept := self._ledger.kept)
+            and kept.step == step
+            and len(self._passed) <= len(kept.shapes) + 1
+        ):
+            return kept
         if not (described := next(self._ledger.entries(), None)) or not described.result.job:
             raise UsageError("there is no finished work to keep: leave out --keep")
         count = stages_kept(self._passed, self._freed, step_number(described.result.job, step))
@@ -108,7 +115,9 @@ class Scheduler:
                 else "start afresh"
             )
             raise UsageError(f"the map output of {step} is not there to keep: {better}")
-        return Kept(tuple(each.shape for each in self._passed[1:count]), described.result.workers)
+        return Kept(
+            step, tuple(each.shape for each in self._passed[1:count]), described.result.workers
+        )
 
     def step_to_keep(self) -> str | None:
         """The name or number of the one that keeps all but the current stage, if any does."""

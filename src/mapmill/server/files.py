@@ -157,8 +157,9 @@ class Files:
         if received is not None or self._vault.size(location) != row.size:
             raise conflict(f"parts of file {row.id} have not arrived")
 
-    def all(self, caller: Caller, cursor: int | None, limit: int) -> Page[File]:
+    def all(self, caller: Caller, cursor: int | None, limit: int, kind: str = "") -> Page[File]:
         query = select(files).where(files.c.owner == caller.id)
+        query = query.where(files.c.kind == kind) if kind else query
         with self._database.read() as connection:
             return page(connection, query, files.c.seq, cursor, limit, _file, newest_first=True)
 

@@ -16,7 +16,7 @@ ROW_OVERHEAD_BYTES = 16
 
 
 def weigh(*columns: Column) -> int:
-    return sum(int(column.nbytes) + ROW_OVERHEAD_BYTES * len(column) for column in columns)
+    return sum(values.size_of(column) + ROW_OVERHEAD_BYTES * len(column) for column in columns)
 
 
 @dataclass(slots=True)
@@ -146,4 +146,6 @@ class Coded:
 
     def to_groups(self) -> Groups:
         offsets = arrays.starts_from(np.bincount(self.codes, minlength=len(self.keys)))
+        if values.is_constant(self.values):
+            return Groups(self.keys, offsets, self.values)
         return Groups(self.keys, offsets, arrays.take(self.values, arrays.stable_order(self.codes)))

@@ -13,6 +13,7 @@ WHOLE = -1
 class Kept(Struct, frozen=True):
     """The code has changed, and the user vouches for the stages from 1 on with these shapes."""
 
+    step: str
     shapes: tuple[str, ...]
     # What those stages were planned for.
     workers: int

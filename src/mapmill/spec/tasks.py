@@ -58,6 +58,8 @@ class Reduce(Struct, frozen=True, tag=True):
     manifest: Blob
     partition: int
     bounds: Blob | None = None
+    # The whole shuffle is empty, and this is its first partition.
+    stands_in: bool = False
 
 
 Work = Describe | Cut | Read | FindBounds | Reduce

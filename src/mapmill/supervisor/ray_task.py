@@ -37,15 +37,15 @@ class Charter(Struct, frozen=True):
     memory_bytes: int | None
     # Where S3 is. Credentials are each node's own.
     environment: dict[str, str]
-    # What a node must be able to see.
+    # What a node must be able to see. The last is in the work folder.
     landmarks: Sequence[str]
 
 
-def unseen(charter: Charter) -> str:
+def unseen(charter: Charter, last_only: bool = False) -> str:
     """Why this node cannot work for the run, if it cannot."""
     os.environ.update(charter.environment)
     where, store = f"the Ray node {socket.gethostname()}", Anywhere()
-    for location in charter.landmarks:
+    for location in charter.landmarks[-last_only:]:
         try:
             if not store.find(location):
                 advice = (
@@ -59,7 +59,9 @@ def unseen(charter: Charter) -> str:
 
 class _Bench:
     def __init__(self, charter: Charter, bundle: bytes) -> None:
-        os.environ.update(charter.environment)
+        # The node may have joined since all were asked.
+        if problem := unseen(charter, last_only=True):
+            raise UsageError(problem)
         self.run, self.process = charter.run, WorkerProcess(captured=True)
         self.process.echoes = False
         self._folder = tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True)

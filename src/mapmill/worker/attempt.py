@@ -118,9 +118,10 @@ def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
     scope.gives_lines, scope.context.task = job.gives_lines, variables_of(scope.task)
     sink = _make_sink(scope, job)
     if isinstance(work, Reduce):
-        with _mappers(scope, job, sink) as (_, emit):
-            who = _who(scope, job, "reducer", work.step)
-            records = Reduction(scope, job.steps[work.step], who, emit).run(work)
+        who, records = _who(scope, job, "reducer", work.step), 0
+        if not (reduction := Reduction(scope, job.steps[work.step], who, work)).is_spare:
+            with _mappers(scope, job, sink) as (_, emit):
+                records = reduction.run(emit)
     else:
         records = _read(scope, job, work, sink)
     return replace(sink.commit(), records=records)

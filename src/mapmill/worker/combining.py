@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ class Combiner:
     def _numbered(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         """The combiner's values under the key's number, which is cheaper to carry than the key."""
         number = next(self._numbers)
-        for pair in require_iterable(self._function(key, values)):
+        result = self._function(key, values)
+        for pair in result if type(result) is GeneratorType else require_iterable(result):
             given, value = pair if type(pair) is tuple and len(pair) == 2 else require_pair(pair)
             if given is not key and not same_key(plain_key(given), key):
                 raise BadValue(

@@ -1,15 +1,19 @@
 """Take an attempt's figures. Each costs a few calls for a batch, and none for a record."""
 
+import io
+import pickle
+import reprlib
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from mapmill.columns import arrays, values
+from mapmill.columns.arrays import Column
 from mapmill.columns.pairs import Pairs
 from mapmill.spec.errors import BadValue
-from mapmill.spec.failure import shorten, show
+from mapmill.spec.failure import shorten
 from mapmill.spec.figures import (
     SHOWN_CHARACTERS,
     SHOWN_PAIRS,
@@ -20,6 +24,8 @@ from mapmill.spec.figures import (
 )
 
 _PREVIEWED_BYTES = 1 << 16
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel = 3
 
 
 class Stopwatch:
@@ -36,20 +42,38 @@ class Stopwatch:
         self.cpu_s += time.process_time() - self._since[1]
 
 
+class _PlainOnly(pickle.Unpickler):
+    """Showing a value must run none of the user's code."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise BadValue(name)
+
+
+def _texts(column: Column) -> list[str]:
+    if column.type == values.PICKLES:
+        return [_unpickled_text(data) for data in column.field(0).to_pylist()]
+    if values.is_mixed(column):
+        return [_texts(next(values.unmix(column[at : at + 1]))[1])[0] for at in range(len(column))]
+    if values.is_tuples(column):
+        rows = zip(*map(_texts, values.fields(column)), strict=True)
+        return [shorten(f"({', '.join(row)})", SHOWN_CHARACTERS) for row in rows]
+    return list(map(_text, values.decode(column)))
+
+
+def _unpickled_text(data: bytes) -> str:
+    try:
+        return _text(_PlainOnly(io.BytesIO(data)).load()) if len(data) < _PREVIEWED_BYTES else "…"
+    except (BadValue, ValueError) as error:
+        return f"<{shorten(str(error), 40)}>"
+
+
 def _text(value: Any) -> str:
-    value = value.decode(errors="backslashreplace") if type(value) is bytes else value
-    return shorten(value if type(value) is str else show(value), SHOWN_CHARACTERS)
-
-
-def _texts(pairs: Pairs) -> tuple[tuple[str, str], ...]:
-
-    columns = [
-        ["…"] * len(pairs)
-        if column.nbytes > _PREVIEWED_BYTES
-        else ["" if item is None else _text(item) for item in values.decode(column)]
-        for column in (pairs.keys, pairs.values)
-    ]
-    return tuple(zip(*columns, strict=True))
+    if type(value) is bytes:
+        value = value[:SHOWN_CHARACTERS].decode(errors="backslashreplace")
+    return shorten(
+        value if type(value) is str else "" if value is None else _BRIEF.repr(value),
+        SHOWN_CHARACTERS,
+    )
 
 
 @dataclass
@@ -62,21 +86,21 @@ class Gauges:
 
     def see_output(self, pairs: Pairs) -> None:
         seen = self.preview or Preview((), ())
-        first: tuple[tuple[str, str], ...] = ()
-        largest: tuple[tuple[str, float], ...] = ()
-        if wanted := SHOWN_PAIRS - len(seen.first):
-            try:
-                first = _texts(pairs.slice(0, wanted))
-            except BadValue:
-                first = (("…", "…"),)
-        if pairs.values.type in (arrays.INT, arrays.FLOAT):
-            numbers = arrays.to_numpy(pairs.values)
-            floor = seen.largest[-1][1] if len(seen.largest) == SHOWN_PAIRS else -1e300
-            rows = np.flatnonzero((numbers > floor) & (numbers < 1e300))
-            if len(rows := rows[np.argsort(-1.0 * numbers[rows], kind="stable")[:SHOWN_PAIRS]]):
-                labels = (key for key, _ in _texts(pairs.take(rows)))
-                largest = tuple(zip(labels, numbers[rows].astype(float).tolist(), strict=True))
-        self.preview = merge_previews([seen, Preview(first, largest)])
+        head = pairs.slice(0, SHOWN_PAIRS - len(seen.first))
+        first = zip(_texts(head.keys), _texts(head.values), strict=True) if len(head) else ()
+        parts = [seen, Preview(tuple(first), ())]
+        floor = seen.largest[-1][1] if len(seen.largest) == SHOWN_PAIRS else -1e300
+        for rows, member in values.unmix(pairs.values):
+            if member.type in (arrays.INT, arrays.FLOAT):
+                numbers = arrays.to_numpy(member)
+                best = np.flatnonzero((numbers > floor) & (numbers < 1e300))
+                if len(best := best[np.argsort(-1.0 * numbers[best], kind="stable")[:SHOWN_PAIRS]]):
+                    labels, amounts = (
+                        _texts(arrays.take(pairs.keys, rows[best])),
+                        numbers[best].astype(float),
+                    )
+                    parts.append(Preview((), tuple(zip(labels, amounts.tolist(), strict=True))))
+        self.preview = merge_previews(parts)
 
     def figures(self, cramped: bool) -> Figures:
         own_s = self.whole.wall_s - self.user.wall_s

@@ -23,25 +23,37 @@ Again = Callable[[], Iterable[Groups]]
 class Values:
     """A key's values, for one pass. A second pass would find nothing, so asking for it raises."""
 
-    __slots__ = ("_begun", "_end", "_iterator")
+    __slots__ = ("_begun", "_iterator")
 
     def __init__(self, items: Iterable[Any]) -> None:
-        # The chain swallows this None when the items run out. Loops thus stay in C.
-        self._end = iter((None,))
-        self._iterator = chain(items, filter(None, self._end))
-        self._begun = False
+        """The items are a list."""
+        self._iterator, self._begun = iter(items), False
 
     def __iter__(self) -> Iterator[Any]:
-        if self._begun and not length_hint(self._end):
+        if self._begun and self._is_spent():
             raise RuntimeError("a key's values can be read only once: keep them with list(values)")
         self._begun = True
         return self._iterator
+
+    def _is_spent(self) -> bool:
+        """A list's iterator gives its position only until it has run out."""
+        return len(self._iterator.__reduce__()) < 3
 
     def __next__(self) -> Any:
         return next(self._iterator)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("it is a one-pass iterator; yield list(values)")
+
+
+class _StreamedValues(Values):
+    def __init__(self, items: Iterable[Any]) -> None:
+        # The chain swallows this None when the items run out. Loops thus stay in C.
+        self._end = iter((None,))
+        super().__init__(chain(items, filter(None, self._end)))
+
+    def _is_spent(self) -> bool:
+        return not length_hint(self._end)
 
 
 def decoded(pieces: Iterable[Column]) -> Iterator[Any]:
@@ -73,7 +85,7 @@ def _deliver_long(
     (key,) = values.decode(group.key)
     deliver(
         iter([key]),
-        [Values(arrange(pieces()))],
+        [_StreamedValues(arrange(pieces()))],
         lambda _: Place(show(key)),
         lambda _: (key, _values_of(key, again)),
     )
@@ -84,7 +96,7 @@ def deliver_item(
     item: Groups | LongGroup,
     deliver: Deliver,
     again: Again,
-    arrange: Callable[[list[Any]], Iterable[Any]] | None = None,
+    arrange: Callable[[list[Any]], list[Any]] | None = None,
     arrange_long: Callable[[Iterable[Column]], Iterable[Any]] = decoded,
 ) -> None:
     """The two ways to arrange a key's values are for a list and for a stream of columns."""

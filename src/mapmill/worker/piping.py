@@ -8,13 +8,14 @@ import fcntl
 import os
 import re
 import select
+import shutil
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from mapmill.job.command import Command, task_folder, task_variables
+from mapmill.job.command import Command, paths_in, task_folder, task_variables
 from mapmill.job.context import increment
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, shorten
@@ -37,6 +38,9 @@ class Pipe:
         self._who = f"{who} ({shorten(str(command), 100)})"
         folder = task_folder(command.files)
         path = f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{folder}"
+        program = shutil.which(command.words[0], path=path) or ""
+        named = (program, *paths_in(command.words))
+        scope.context.used_files |= {os.path.join(folder, each) for each in named}
         try:
             self._process = process = subprocess.Popen(
                 command.words,
@@ -124,9 +128,10 @@ class Pipe:
     def close(self) -> None:
         self._input.close()
         ended = False
-        # What it has left running may hold its pipes open.
-        while self._readers and (self._listen() or not ended):
+        # What it has left running may hold its pipes open. One read takes all that a pipe holds.
+        while self._readers and not ended:
             ended = self._process.poll() is not None
+            self._listen()
         with self._scope.gauges.user:
             status = self._process.wait()
         self._errors(b"\n" * bool(self._said))

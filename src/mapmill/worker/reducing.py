@@ -1,8 +1,9 @@
 """Fetch one partition, put it in key order, and run the step's reducer over it."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from mapmill.columns.blocks import BlockReader
@@ -10,7 +11,7 @@ from mapmill.columns.pairs import Emit, Pairs
 from mapmill.job import builtins
 from mapmill.job.builtins import Builtin
 from mapmill.job.command import Command
-from mapmill.job.model import Step
+from mapmill.job.model import Step, streams
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.merge import Sorter
 from mapmill.shuffle.objects import distinct_values, sorted_values
@@ -52,15 +53,19 @@ def _bytes_or_empty(value: bytes | None) -> bytes:
 
 
 class Reduction:
-    def __init__(self, scope: Scope, step: Step, who: str, emit: Emit) -> None:
-        self._scope, self._step, self._who, self._emit = scope, step, who, emit
+    def __init__(self, scope: Scope, step: Step, who: str, work: Reduce) -> None:
+        self._scope, self._step, self._who, self._work = scope, step, who, work
         self._sorter = Sorter(scope.limits, step.descending)
         self._reducer, self._done_values = step.reducer, 0
+        pieces = self._sorter.sort(_fetch(scope, work, step.descending))
+        first = deque(islice(pieces, 1))
+        # A command or an MRJob expects no run on nothing, unless there is nothing at all.
+        self.is_spare = not first and streams(step.reducer) and not work.stands_in
+        self._pieces = chain((first.pop() for _ in range(len(first))), pieces)
 
-    def run(self, work: Reduce) -> int:
+    def run(self, emit: Emit) -> int:
         """Return how many values were reduced."""
-        step, self._work = self._step, work
-        pieces = self._sorter.sort(_fetch(self._scope, work, step.descending))
+        step, pieces, self._emit = self._step, self._pieces, emit
         command = None
         if isinstance(step.reducer, Command):
             command = CommandFunction(self._scope, step.reducer, self._who, self._emit)
@@ -118,7 +123,12 @@ class Reduction:
         limits = self._scope.limits
         if builtin is builtins.distinct:
             caller = self._caller(_each, repr(builtin))
-            self._deliver(pieces, caller, dict.fromkeys, partial(distinct_values, limits=limits))
+            self._deliver(
+                pieces,
+                caller,
+                lambda items: list(dict.fromkeys(items)),
+                partial(distinct_values, limits=limits),
+            )
             return
         caller = self._caller(Builtin(builtin.name, builtin.finish), repr(builtin))
         for item in whole_keys(self._counted(pieces)):

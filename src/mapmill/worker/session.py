@@ -121,7 +121,7 @@ class Session:
         return replace(
             result,
             counters=dict(counters),
-            modules=self._modules.digests() if self._modules else {},
+            modules=self._modules.digests(context.used_files) if self._modules else {},
             figures=scope.gauges.figures(cramped=limits.buffer_bytes < LARGEST_BUFFER),
             rejected=rejects.commit(),
         )

@@ -17,6 +17,7 @@ from mapmill.spec.units import KB, MB
 from mapmill.storage.anywhere import Anywhere
 
 _FILES, _PLACES, _SAMPLE_BYTES, _MOST_RECORDS = 12, 3, 12 * MB, 120_000
+_TAIL_BYTES = 30 * KB
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Sample:
 
     def some(self, count: int) -> list[Record]:
         each = -(-count // (len(self.stretches) or 1))
-        return [record for stretch in self.stretches for record in stretch[:each]]
+        head = each - each // 3
+        ends = (own[:head] + own[max(len(own) - each // 3, head) :] for own in self.stretches)
+        return [record for stretch in ends for record in stretch]
 
 
 def _refuse(failure: Failure) -> NoReturn:
@@ -66,7 +69,8 @@ def _stretch(
 def _splits(source: Source, splitting: Splitting) -> Iterator[Split]:
     size, places = source.blob.size, _PLACES if splitting.is_seekable(source) else 1
     for at in range(places):
-        yield source.split(at * size // places, (at + 1) * size // places)
+        start, end = at * size // places, (at + 1) * size // places
+        yield source.split(max(start, size - _TAIL_BYTES) if 0 < at == places - 1 else start, end)
 
 
 def draw(sources: Sequence[Source], options: Options, undecoded: bool) -> Sample:

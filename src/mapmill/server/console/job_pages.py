@@ -47,7 +47,8 @@ def list_jobs(
 
 def _submit_page(visit: Visit, problem: str = "") -> Response:
     service, caller = visit.service, visit.caller
-    files = [file for file in service.files.all(caller, None, api.MAX_PAGE).items if file.ready]
+    pages = [service.files.all(caller, None, api.MAX_PAGE, kind) for kind in ("code", "raw")]
+    files = [file for page in pages for file in page.items if file.ready]
     return visit.page(
         "submit.html",
         422 if problem else 200,

@@ -52,7 +52,12 @@ class Cluster:
         # By name. None until they have been listed.
         self.jobs: dict[str, Object] | None = None
         self.pods: dict[str, Object] | None = None
-        self.trouble = ""
+        self._troubles: dict[str, str] = {}
+
+    @property
+    def trouble(self) -> str:
+        """Why the copy is not up to date, if it is not."""
+        return max(self._troubles.values(), default="")
 
     def _open(self, method: Any, timeout_s: int = _REQUEST_S, **arguments: Any) -> Any:
         response = method(
@@ -103,7 +108,7 @@ class Cluster:
                 listing = self._call(lister, label_selector=self._selector)
                 items = {item["metadata"]["name"]: item for item in listing["items"]}
                 setattr(self, kind, items)
-                self.trouble = ""
+                self._troubles[kind] = ""
                 changed()
                 for line in self._open(
                     lister,
@@ -123,5 +128,5 @@ class Cluster:
                 trouble = str(error if isinstance(error, ApiFailed) else _failure(error))
                 if trouble != self.trouble:
                     _log.warning("cannot watch Kubernetes", extra={"kind": kind, "reason": trouble})
-                self.trouble = trouble
+                self._troubles[kind] = trouble
             time.sleep(1)

@@ -4,8 +4,9 @@ import time
 from dataclasses import dataclass, field
 
 from mapmill.executors.desk import Desk
+from mapmill.scheduling.scheduler import LEASE_S
 from mapmill.scheduling.sharing import Share
-from mapmill.server.pods.causes import DELETED, Hindrance, death_of, hindrance_of
+from mapmill.server.pods.causes import DELETED, Death, Hindrance, death_of, hindrance_of
 from mapmill.server.pods.manifests import Object
 
 # Kubernetes Jobs in a row whose pods may all die before they report.
@@ -21,6 +22,8 @@ class Hand:
     has_secret: bool = False
     # The pod that has reported.
     pod: str = ""
+    pod_seen: bool = False
+    heard_s: float = 0
     # It gets no further task.
     leaving: bool = False
     hindrance: Hindrance | None = None
@@ -35,6 +38,8 @@ class Crew:
     share: Share
     hands: dict[str, Hand] = field(default_factory=dict)
     refusal: Hindrance | None = None
+    # What has gone wrong with the API in the latest round.
+    outage: Hindrance | None = None
     false_starts: int = 0
     # Since when no pod has worked for it, although one should.
     stuck_s: float | None = None
@@ -49,13 +54,20 @@ class Crew:
     @property
     def hindrance(self) -> Hindrance | None:
         found = (hand.hindrance for hand in list(self.hands.values()))
-        return next(filter(None, found), self.refusal)
+        return next(filter(None, found), self.outage or self.refusal)
 
     def examine(self, hand: Hand, pods: dict[str, Object]) -> bool:
         """Whether its working pod has died. The pods are its own."""
         if hand.pod:
             hand.hindrance = None
-            if death := death_of(pods[hand.pod]) if hand.pod in pods else DELETED:
+            # A pod may report before the watch has brought it.
+            hand.pod_seen |= hand.pod in pods
+            death = (
+                death_of(pods[hand.pod]) if hand.pod in pods else DELETED if hand.pod_seen else None
+            )
+            if time.monotonic() - hand.heard_s > LEASE_S:
+                death = death or Death(f"was silent for {LEASE_S} s")
+            if death:
                 self.desk.lose(f"{hand.pod}-", f"pod {death.how}", death.out_of_memory)
             return death is not None
         for pod in sorted(pods.values(), key=lambda each: each["metadata"]["creationTimestamp"]):

@@ -70,6 +70,7 @@ class Launcher:
         if not (crew := self._crews.get(desk.run)) or not (found := crew.hand_of(slot)):
             return False
         name, hand = found
+        hand.heard_s = time.monotonic()
         hand.pod = f"{name}-{slot.removeprefix(f'{name}-').partition('-')[0]}"
         crew.false_starts = 0
         if between_tasks and not hand.leaving:
@@ -86,19 +87,14 @@ class Launcher:
 
     def _reconcile(self) -> None:
         crews = list(self._crews.values())
-        try:
-            if self._cluster.jobs is None or self._cluster.pods is None:
-                if self._cluster.trouble:
-                    raise ApiFailed(0, self._cluster.trouble)
-                return
-            self._survey(dict(self._cluster.jobs), dict(self._cluster.pods))
+        jobs, pods, trouble = self._cluster.jobs, self._cluster.pods, self._cluster.trouble
+        for crew in crews:
+            crew.outage = causes.refusal(trouble) if trouble else None
+        if not trouble and jobs is not None and pods is not None:
+            self._survey(dict(jobs), dict(pods))
             for owner in {crew.share.owner for crew in crews}:
                 self._staff(self._crews_of(owner))
-        except ApiFailed as error:
-            for crew in crews:
-                crew.refusal = causes.refusal(str(error))
-        finally:
-            self._judge(crews)
+        self._judge(crews)
 
     def _survey(self, jobs: dict[str, Object], pods: dict[str, Object]) -> None:
         pods_of = defaultdict[str, dict[str, Object]](dict)
@@ -107,10 +103,15 @@ class Launcher:
         self._deleted &= jobs.keys()
         for name in jobs.keys() - self._deleted:
             id = jobs[name]["metadata"]["labels"].get(JOB_LABEL)
-            if crew := self._crews.get(id):
-                self._look_after(crew, jobs[name], pods_of[name])
-            elif id not in self._running_jobs:
-                self._delete(name)
+            crew = self._crews.get(id)
+            try:
+                if crew:
+                    self._look_after(crew, jobs[name], pods_of[name])
+                elif id not in self._running_jobs:
+                    self._delete(name)
+            except ApiFailed as error:
+                if crew:
+                    crew.outage = causes.refusal(str(error))
         for crew in list(self._crews.values()):
             for name, hand in list(crew.hands.items()):
                 if name not in jobs and (hand.seen or time.monotonic() - hand.since_s > _UNSEEN_S):
