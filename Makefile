@@ -26,6 +26,7 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 # The real services that some tests need, on Debian 12. Needs root and micromamba.
 services:
