@@ -1,6 +1,7 @@
 import collections
 import enum
 import math
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,17 @@ def test_total_order_spreads_keys_evenly():
     )
     sizes = [len(part.read_text().split()) for part in sorted(Path("out").glob("part-*"))]
     assert len(sizes) == 4 and all(3500 < size < 6500 for size in sizes)
+
+
+def test_arrays_come_back_as_they_were(grouped):
+    square = np.arange(6.0).reshape(2, 3)
+    arrays = [square.astype(kind) for kind in (*"?bBhilLefdgFDO", ">i4", "U3", "M8[s]")]
+    arrays += [square.T, square[:, ::2], square[:0], np.array(2.5), np.arange(5000.0)]
+    arrays += [np.zeros(2, [("a", int)]), np.ma.masked_less(square, 2)]
+
+    def described(array):
+        return type(array), array.dtype, array.shape, array.tolist(), array.flags.writeable
+
+    for array in arrays:
+        assert described(pickle.loads(values.dumps(array))) == described(array)
+    assert grouped([("k", array) for array in arrays]) == repr([("k", arrays)])

@@ -32,10 +32,22 @@ MAX_TUPLE_ITEMS = 16
 MAX_TUPLE_DEPTH = 3
 MAX_MIXED_TYPES = 8
 _REPEATED_ROWS = 8192
+_SMALL_ARRAY_BYTES = 2**14
 _PICKLED_NONE = pickle.dumps(None, 5)
 
 
+class _SmallArray(tuple[Any, ...]):
+    """Unpickles as an array. numpy's own pickle spends most of its time on the dtype."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return np.ndarray, self[:]
+
+
 def dumps(value: object) -> bytes:
+    if type(value) is np.ndarray and value.nbytes <= _SMALL_ARRAY_BYTES and value.flags.carray:
+        kind = value.dtype
+        if kind.isbuiltin == 1 and kind.kind in "biufc":
+            value = _SmallArray((value.shape, kind.char, bytearray(value.data)))
     try:
         return pickle.dumps(value, 5)
     except Exception:
