@@ -186,7 +186,7 @@ def test_too_little_memory_means_fewer_workers():
 
 
 def test_the_command_and_the_import_load_no_heavy_library():
-    code = "import sys, mapmill, mapmill.cli.main; print({'numpy', 'pyarrow', 'rich'} & set(sys.modules))"
+    code = "import sys, mapmill, mapmill.cli.main; print({'numpy', 'pyarrow', 'rich', 'boto3', 'urllib3', 'jinja2', 'sqlalchemy', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"set()\n"
 
 

@@ -12,6 +12,8 @@ from support import is_running, leftovers, tree, wait_until, write
 
 from mapmill.scheduling.scheduler import LEASE_S
 
+pytestmark = pytest.mark.slow
+
 RESUME = ("job.py", "in", "-o", "out", "--overwrite", "--resume")
 
 

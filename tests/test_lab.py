@@ -10,6 +10,8 @@ import pytest
 from cluster import Cluster
 from support import job_file, tree, wait_until, write
 
+pytestmark = pytest.mark.slow
+
 RNG = random.Random(1)
 TEXTS = {f"in/{at}.txt": " ".join(f"w{RNG.randrange(400)}" for _ in range(2000)) for at in range(8)}
 COUNTS = sorted(

@@ -91,7 +91,11 @@ def test_the_shell_completes_runs_and_remembers(monkeypatch):
     job_file(WORDCOUNT, "wordcount.py"), Path("in.txt").write_text("aa aa")
     screen = terminal()
     screen.expect("mr>")
-    for typed, completed in (("ru\t", "n"), (" wordc\t", "ount.py"), (" in.txt --reduc\t", "ers")):
+    for typed, completed in (
+        ("ru\t", "n"),
+        (" wordc\t", "ount.py"),
+        (" in.txt --max-att\t", "empts"),
+    ):
         screen.send(typed), screen.expect(completed)
     screen.sendline(" 1"), screen.expect("aa\t2")
     screen.expect("mr>"), screen.sendline("nonsense")
@@ -99,7 +103,7 @@ def test_the_shell_completes_runs_and_remembers(monkeypatch):
     screen.expect(pexpect.EOF), screen.close()
     assert screen.exitstatus == 0
     assert (
-        "+run wordcount.py in.txt --reducers 1"
+        "+run wordcount.py in.txt --max-attempts 1"
         in Path(os.environ["XDG_STATE_HOME"], "mapmill/history").read_text()
     )
 

@@ -167,6 +167,7 @@ def test_resume_finishes_an_interrupted_publish(bucket, gated, start, moment):
     )
 
 
+@pytest.mark.slow
 def test_s3_unreachable_for_a_while(bucket, gated, start):
     relay = Relay(bucket.port)
     gated.hold("m2")

@@ -18,6 +18,8 @@ from mapmill.server.database import Database
 from mapmill.server.errors import Deposed
 from mapmill.server.schema import metadata
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def gated():
@@ -89,7 +91,6 @@ def test_a_second_server_waits_and_takes_over(own_server, gated):
     assert gated.calls("m") == 4
 
 
-@pytest.mark.slow
 def test_a_frozen_server_is_replaced_and_gives_up_when_it_wakes(start, postgres, gated):
     parts = {"database": postgres.new_database(), "env": gated.env}
     first = Server(start, **parts).launch()
@@ -129,7 +130,6 @@ def outlasts(server, gated, go_away, come_back):
     assert [entry for entry in server.log() if entry["level"] == "error"] == []
 
 
-@pytest.mark.slow
 def test_the_database_goes_away_for_a_minute(start, gated):
     require(PROGRAMS, "PostgreSQL")
     with ExitStack() as stack:
@@ -141,7 +141,6 @@ def test_the_database_goes_away_for_a_minute(start, gated):
     assert gated.calls("m") == 8
 
 
-@pytest.mark.slow
 def test_s3_goes_away_for_a_minute(start, gated, s3_server):
     relay = Relay(s3_server)
     env = {**gated.env, "AWS_ENDPOINT_URL": relay.url}

@@ -87,7 +87,7 @@ class Trials:
                 output=f"{folder}/out",
                 output_format="pairs",
                 max_attempts=1,
-                reducers=3 if way.divided else 1,
+                reducers=7 if way.divided else 1,
                 split_bytes=1 << 40,
             )
             run = Run(self.code, inputs, options)
