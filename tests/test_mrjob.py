@@ -8,7 +8,12 @@ import sys
 import textwrap
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from mrjob.protocol import StandardJSONProtocol
 from support import cli, job_file, write
+
+from mapmill.job.mrjob_tasks import _json_line, _round_trip
 
 HEAD = """
 import os
@@ -219,3 +224,12 @@ def test_hooks_do_not_run_for_empty_partitions_and_a_changed_file_counts():
     assert cli(*call).stdout == '"last"\t"cat"\n'
     write("more.txt", "dog")
     assert cli(*call).stdout == '"last"\t"dog"\n'
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
+
+
+@given(st.recursive(SCALARS, lambda inner: st.lists(inner) | st.tuples(inner, inner), max_leaves=6))
+def test_the_shortcuts_write_and_read_as_json_does(value):
+    assert _json_line(value, value) == StandardJSONProtocol().write(value, value)
+    assert repr(_round_trip(value)) == repr(json.loads(json.dumps(value)))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
+from mrjob.protocol import StandardJSONProtocol
+
 from mapmill.job.command import paths_in, task_folder, task_variables
 from mapmill.job.context import current, increment
 
@@ -31,9 +33,34 @@ def _count(group: object, counter: object, amount: int = 1) -> None:
     increment(f"{group}.{counter}".replace(",", ";"), amount)
 
 
+def _is_flat(value: Any) -> bool:
+    return type(value) in (tuple, list) and _UNCHANGED.issuperset(map(type, value))
+
+
+def _dumps(value: Any) -> str:
+    """As `json.dumps`, which builds an encoder for each call."""
+    if (kind := type(value)) is str:
+        return encode_basestring_ascii(value)
+    if kind is int:
+        return str(value)
+    if _is_flat(value) and len(value) < 4:
+        return f"[{', '.join(map(_dumps, value))}]"
+    return json.dumps(value)
+
+
+def _json_line(key: Any, value: Any) -> bytes:
+    return f"{_dumps(key)}\t{_dumps(value)}".encode()
+
+
+def _round_trip(value: Any) -> Any:
+    if type(value) in _UNCHANGED:
+        return value
+    return list(value) if _is_flat(value) else json.loads(json.dumps(value))
+
+
 def _as_json(pairs: Iterable[Any]) -> Pairs:
     for key, value in pairs:
-        yield json.dumps(key), value if type(value) in _UNCHANGED else json.loads(json.dumps(value))
+        yield _dumps(key), _round_trip(value)
 
 
 def _restore(folder: str, environment: dict[str, str]) -> None:
@@ -60,6 +87,8 @@ class _Task:
         self._step, self._role, self._begun = job.steps()[stage.number], role, False
         self._function = self._step[role]
         self._read, self._write = job.pick_protocols(stage.number, role if has_role else "reducer")
+        if type(getattr(self._write, "__self__", None)) is StandardJSONProtocol:
+            self._write = _json_line
 
     def _activate(self) -> None:
         for name in _Task.active._variables if _Task.active else ():
@@ -107,12 +136,11 @@ class Mapper(_Task):
         if not self._plain:
             yield from self._encoded(pairs)
             return
-        for pair in pairs:
-            key, value = pair
-            if type(key) is str and type(value) in _UNCHANGED:
+        for key, value in pairs:
+            if type(key) is str and type(value) is int:
                 yield encode_basestring_ascii(key), value
             else:
-                yield from _as_json([pair])
+                yield _dumps(key), _round_trip(value)
 
     def finish(self) -> Pairs:
         return self._finish()
