@@ -45,7 +45,7 @@ def _call(job: Job, number: int, role: str, key: Any, given: Any) -> None:
     function = instantiate(getattr(step, role), role)
     if role == "reducer" and step.sort_values:
         given = sorted(given, key=None if step.sort_values is True else step.sort_values)
-    results = require_iterable(function(key, given if role == "mapper" else Values(given)))
+    results = require_iterable(function(key, given if role == "mapper" else Values(iter(given))))
     if is_batch(getattr(step, role)):
         deque(results, maxlen=0)
         return

@@ -9,7 +9,7 @@ from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Pairs
 from mapmill.keys.ordinals import ordinals
-from mapmill.keys.sort import sort_ordinals
+from mapmill.keys.sort import sort_keys
 
 # What sorting or decoding a row needs beside the row's own bytes: a few 8-byte indexes.
 ROW_OVERHEAD_BYTES = 16
@@ -75,7 +75,7 @@ class Groups:
 
     def sorted(self, descending: bool) -> "Groups":
         """In key order, each key once and spelt as it came first, its values in their old order."""
-        order, firsts = sort_ordinals(ordinals(self.keys, descending))
+        order, firsts = sort_keys(self.keys, descending)
         if self.one_value_each:
             rows, offsets = order, self.offsets
         else:

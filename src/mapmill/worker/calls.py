@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from operator import length_hint
@@ -16,6 +17,7 @@ from mapmill.spec.failure import Failure, Place
 from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
 from mapmill.worker.capsule import Culprit, Recall
 from mapmill.worker.collector import Collector, freeze, require_iterable
+from mapmill.worker.inlining import Inlined
 from mapmill.worker.scope import Scope
 
 Here = Callable[[], Place]
@@ -80,6 +82,10 @@ class Site:
         self._scope.rejects.add(failure_of(error, self.who, here()))
 
 
+class _FurtherOn(BaseException):
+    """Carries an error out through an inlined function, whose doing it is not."""
+
+
 class Caller:
     def __init__(self, scope: Scope, site: Site, function: Function, emit: Emit) -> None:
         self._scope, self._site, self._function, self._emit = scope, site, function, emit
@@ -102,15 +108,22 @@ class Caller:
         def here() -> Place:
             return place(count - length_hint(keys) - 1)
 
+        blame = Blame(self._site.who, here)
+
+        def culprit() -> tuple[Any, Any]:
+            return recall(count - length_hint(keys) - 1)
+
         results: Iterable[Iterable[Any]]
         if self._scope.traced:
             results = self._traced(keys, values, here)
-        elif self._generates:
-            results = map(self._function, keys, values)
-        else:
+        elif not self._generates:
             results = self._checked(keys, values)
-        pairs, blame = chain.from_iterable(results), Blame(self._site.who, here)
-        self._collect(pairs, blame, lambda: recall(count - length_hint(keys) - 1))
+        elif inlined := self._collector.inline(self._function):
+            self._feed(inlined, zip(keys, values), blame, culprit)  # noqa: B905
+            return
+        else:
+            results = map(self._function, keys, values)
+        self._collect(chain.from_iterable(results), blame, culprit)
 
     def _checked(self, keys: Iterator[Any], values: Iterable[Any]) -> Iterator[Iterable[Any]]:
         """Not `map`, which would take a StopIteration from the function for the end of input."""
@@ -142,16 +155,36 @@ class Caller:
                 site.reject(outcome, here)
         self._scope.beacon.leave()
 
+    @contextmanager
+    def _as_the_user(self, blame: Blame, recall: Recall | None) -> Iterator[None]:
+        try:
+            with blame, self._scope.gauges.user:
+                yield
+        except TaskError as error:
+            if recall:
+                self._site.accuse(error, recall)
+            raise
+
+    def _feed(self, inlined: Inlined, calls: Iterable[Any], blame: Blame, recall: Recall) -> None:
+        def flush() -> None:
+            try:
+                with self._scope.gauges.user.paused():
+                    self.flush()
+            except BaseException as error:
+                raise _FurtherOn(error) from None
+
+        with self._as_the_user(blame, recall):
+            try:
+                return self._collector.feed(inlined, calls, flush)
+            except _FurtherOn as carrier:
+                error = carrier.args[0]
+        raise error
+
     def _collect(self, pairs: Iterator[Any], blame: Blame, recall: Recall | None = None) -> None:
         while True:
-            try:
-                with blame, self._scope.gauges.user:
-                    if not self._collector.take(pairs):
-                        return
-            except TaskError as error:
-                if recall:
-                    self._site.accuse(error, recall)
-                raise
+            with self._as_the_user(blame, recall):
+                if not self._collector.take(pairs):
+                    return
             # Outside the blame: what happens further on is not this function's doing.
             saved = self._scope.beacon.suspend() if self._scope.traced else None
             self.flush()

@@ -1,8 +1,9 @@
 """Take pairs from user code into columns, as they are at the moment they are yielded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from itertools import islice
+from itertools import islice, repeat
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from mapmill.keys.check import plain_key
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import shorten, show
 from mapmill.worker import shapes
+from mapmill.worker.inlining import Inlined, inline
+from mapmill.worker.loops import loop_for
 from mapmill.worker.shapes import Constant, Exact, Shape
 
 # Measured: fewer rows cost more in calls to Arrow, and more fall out of the CPU's cache.
@@ -51,12 +54,13 @@ class Collector:
         self._batch_bytes = batch_bytes
         self._batch_rows = min(max(batch_bytes // 32, 1), _BATCH_ROWS)
         self._shape: tuple[Shape, Shape] | None = None
+        self._pinned: tuple[Shape, Shape] | None = None
         self._clear()
 
     def _clear(self) -> None:
         # Until the first pairs have been seen, a shape that almost none will have.
-        self._looped = self._shape or (Exact(type(None)), Constant(type(None), None))
-        self._loop, lists = shapes.loop_for(*self._looped)
+        self._looped = self._pinned or self._shape or (Exact(NoneType), Constant(NoneType, None))
+        self._loop, lists = loop_for(self._looped)
         self._lists: list[list[Any]] = [[] for _ in range(lists)]
         self._misfits: list[tuple[int, Any, Any]] = []
         self._room = self._batch_bytes
@@ -67,13 +71,51 @@ class Collector:
     def _misfit(self, pair: Any) -> int:
         frozen = freeze(pair)
         self._misfits.append((len(self), *frozen))
-        return max(shapes.weigh(frozen), self._batch_bytes // _MISFITS + 1)
+        # Ending the batch early serves only to change its shape.
+        rows = self._batch_rows if self._pinned and self._pinned != self._shape else _MISFITS
+        return max(shapes.weigh(frozen), self._batch_bytes // rows + 1)
 
     def take(self, pairs: Iterator[Any]) -> bool:
         """Take pairs until they end or the batch is full, and say whether it is full."""
-        wanted = islice(pairs, self._batch_rows - len(self))
+        wanted = islice(pairs, max(self._batch_rows - len(self), 0))
         self._room = self._loop(wanted, self._misfit, self._room, *self._lists)
-        return self._room < 0 or len(self) == self._batch_rows
+        return self._room < 0 or len(self) >= self._batch_rows
+
+    def inline(self, function: Any) -> Inlined | None:
+        """The function with its pairs' taking built in, once their shape is known."""
+        return inline(function, self._looped) if self._shape == self._looped else None
+
+    def feed(self, inlined: Inlined, calls: Iterable[Any], flush: Callable[[], None]) -> None:
+        """Make the calls. A full batch is flushed from inside the function, in the same shape."""
+        cells, call, room = inlined.cells, inlined.call, inlined.cells["room"]
+
+        def begin() -> None:
+            room.cell_contents = self._room
+            cells["ticks"].cell_contents = repeat(None, self._batch_rows - len(self) - 1)
+            for at, items in enumerate(self._lists):
+                cells[f"column{at}"].cell_contents = items
+
+        def full() -> None:
+            flush()
+            begin()
+
+        def misfit(pair: Any) -> None:
+            room.cell_contents -= self._misfit(pair)
+            if room.cell_contents < 0:
+                full()
+
+        cells["full"].cell_contents, cells["misfit"].cell_contents = full, misfit
+        self._pinned = self._looped
+        begin()
+        try:
+            for key, value in calls:
+                call(key, value)
+            self._room = room.cell_contents
+        finally:
+            self._pinned = None
+            # The cells and these functions hold each other, and with them a batch.
+            for cell in cells.values():
+                cell.cell_contents = None
 
     def drain(self) -> Pairs:
         count, lists = len(self._lists[0]), iter(self._lists)

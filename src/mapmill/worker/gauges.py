@@ -4,6 +4,8 @@ import io
 import pickle
 import reprlib
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -40,6 +42,14 @@ class Stopwatch:
     def __exit__(self, *_: object) -> None:
         self.wall_s += time.perf_counter() - self._since[0]
         self.cpu_s += time.process_time() - self._since[1]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
 
 class _PlainOnly(pickle.Unpickler):

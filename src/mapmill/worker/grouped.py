@@ -1,9 +1,11 @@
 """Hand keys and their values to a reducer or combiner."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, pairwise, starmap
-from operator import length_hint
+from itertools import chain, repeat
+from operator import getitem, length_hint
 from typing import Any, NoReturn
+
+from msgspec import Struct
 
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
@@ -20,14 +22,15 @@ Deliver = Callable[
 Again = Callable[[], Iterable[Groups]]
 
 
-class Values:
-    """A key's values, for one pass. A second pass would find nothing, so asking for it raises."""
+class Values(Struct, eq=False):
+    """A key's values, for one pass. A second pass would find nothing, so asking for it raises.
 
-    __slots__ = ("_begun", "_iterator")
+    A Struct, because one is made for every key and that takes no Python call.
+    """
 
-    def __init__(self, items: Iterable[Any]) -> None:
-        """The items are a list."""
-        self._iterator, self._begun = iter(items), False
+    # Over a list.
+    _iterator: Iterator[Any]
+    _begun: bool = False
 
     def __iter__(self) -> Iterator[Any]:
         if self._begun and self._is_spent():
@@ -46,11 +49,14 @@ class Values:
         raise TypeError("it is a one-pass iterator; yield list(values)")
 
 
-class _StreamedValues(Values):
-    def __init__(self, items: Iterable[Any]) -> None:
+class _StreamedValues(Values, kw_only=True):
+    _end: Iterator[None]
+
+    @classmethod
+    def of(cls, items: Iterable[Any]) -> Values:
         # The chain swallows this None when the items run out. Loops thus stay in C.
-        self._end = iter((None,))
-        super().__init__(chain(items, filter(None, self._end)))
+        end = iter((None,))
+        return cls(chain(items, filter(None, end)), _end=end)
 
     def _is_spent(self) -> bool:
         return not length_hint(self._end)
@@ -85,7 +91,7 @@ def _deliver_long(
     (key,) = values.decode(group.key)
     deliver(
         iter([key]),
-        [_StreamedValues(arrange(pieces()))],
+        [_StreamedValues.of(arrange(pieces()))],
         lambda _: Place(show(key)),
         lambda _: (key, _values_of(key, again)),
     )
@@ -104,12 +110,13 @@ def deliver_item(
         _deliver_long(item, deliver, again, arrange_long)
         return
     keys, flat = values.decode(item.keys), values.decode(item.values)
-    lists: Iterable[Any] = map(flat.__getitem__, starmap(slice, pairwise(item.offsets.tolist())))
+    bounds = item.offsets.tolist()
+    lists: Iterable[Any] = map(getitem, repeat(flat), map(slice, bounds, bounds[1:]))
     if arrange:
         lists = map(arrange, lists)
     deliver(
         iter(keys),
-        map(Values, lists),
+        map(Values, map(iter, lists)),
         lambda row: Place(show(keys[row])),
         lambda row: (keys[row], [item.slice(row, row + 1).values]),
     )

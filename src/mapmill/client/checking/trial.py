@@ -51,7 +51,7 @@ class _Twice:
 
     def __call__(self, key: Any, values: Iterable[Any]) -> Any:
         once = [require_pair(pair)[1] for pair in require_iterable(self._combiner(key, values))]
-        return self._combiner(key, Values(once)) if once else None
+        return self._combiner(key, Values(iter(once))) if once else None
 
 
 def _adapted(way: Way, job: Job) -> None:

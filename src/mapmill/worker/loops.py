@@ -1,0 +1,117 @@
+"""Python source that takes a pair of one shape, and a loop around it.
+
+Python touches each pair once, here, so this is most of what Mapmill costs. It is generated so that
+it holds exactly the checks and appends that one shape needs. For `(word, 1)` it is:
+
+    for p in pairs:
+        if type(p) is tuple:
+            try: p_0, p_1, = p
+            except ValueError: pass
+            else:
+                if type(p_0) is str and len(p_0) < 128 and p_1 is constant_p_1:
+                    column0.append(p_0)
+                    continue
+        room -= misfit(p)
+        if room < 0: break
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from mapmill.columns import values
+from mapmill.columns.values import SCALARS, Pickled
+from mapmill.keys.check import plain_key
+from mapmill.worker.shapes import SHORT, Anything, Constant, Exact, Shape, weigh
+
+PAIR = "p"
+_KEY = f"{PAIR}_0"
+# Every name that the source uses, since a user's function may have its own `len` or `type`.
+_HELPERS: tuple[Any, ...] = (
+    *(type, len, tuple, ValueError, *SCALARS),
+    *(plain_key, weigh, values.dumps, Pickled),
+)
+
+
+def items_of(name: str, count: int) -> list[str]:
+    return [f"{name}_{at}" for at in range(count)]
+
+
+class Source:
+    """It holds nothing of the user's."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, Any] = {helper.__name__: helper for helper in _HELPERS}
+        self.names["FROZEN"] = SCALARS | {Pickled}
+        # Each is the unpackings that a level of tuples needs, and the checks on what they give.
+        self._levels: list[tuple[list[str], list[str]]] = [([], [])]
+        self._conversions: list[str] = []
+        self._leaves: list[str] = []
+        self._sizes: list[str] = []
+
+    @property
+    def columns(self) -> list[str]:
+        return [f"column{at}" for at in range(len(self._leaves))]
+
+    def add(self, name: str, shape: Shape, depth: int = 0) -> None:
+        """Take a variable: the pair, or else each of its parts in their order."""
+        checks = self._levels[depth][1]
+        if isinstance(shape, tuple):
+            checks.append(f"type({name}) is tuple")
+            items = items_of(name, len(shape))
+            if len(self._levels) == depth + 1:
+                self._levels.append(([], []))
+            self._levels[depth + 1][0].append(f"{', '.join(items)}, = {name}")
+            for item, inner in zip(items, shape, strict=True):
+                self.add(item, inner, depth + 1)
+        elif isinstance(shape, Constant):
+            checks.append(f"{name} is constant_{name}")
+            self.names[f"constant_{name}"] = shape.value
+        else:
+            self._add_leaf(name, shape, checks)
+
+    def _add_leaf(self, name: str, shape: Exact | Anything, checks: list[str]) -> None:
+        self._leaves.append(name)
+        if isinstance(shape, Exact):
+            checks.append(f"type({name}) is {shape.kind.__name__}")
+            if shape.long:
+                self._sizes.append(f"len({name})")
+            elif shape.kind in (str, bytes):
+                checks.append(f"len({name}) < {SHORT}")
+        elif name.startswith(_KEY):
+            self._conversions.append(f"{name} = plain_key({name})")
+            self._sizes.append(f"weigh({name})")
+        else:
+            self._conversions.append(
+                f"if type({name}) not in FROZEN: {name} = Pickled(dumps({name}))"
+            )
+            self._sizes.append(f"{name}.__sizeof__()")
+
+    def lines(self, when_full: str, *when_taken: str) -> list[str]:
+        """The body of a block. A pair of another shape falls through it."""
+        lines, indent = [], " "
+        for unpackings, checks in self._levels:
+            if unpackings:
+                lines += [f"{indent}try: {'; '.join(unpackings)}"]
+                lines += [f"{indent}except ValueError: pass", f"{indent}else:"]
+            indent += " " * bool(unpackings)
+            lines.append(f"{indent}if {' and '.join(checks) or True}:")
+            indent += " "
+        body = [*self._conversions, *map("{}.append({})".format, self.columns, self._leaves)]
+        if self._sizes:
+            body += [f"room -= {' + '.join(self._sizes)}", f"if room < 0: {when_full}"]
+        return lines + [indent + line for line in (*body, *when_taken)]
+
+
+@cache
+def loop_for(shape: Shape) -> tuple[Callable[..., int], int]:
+    """The loop, and how many lists it appends to."""
+    source = Source()
+    source.add(PAIR, shape)
+    # Defaults are local variables, which are quicker to reach than globals and built-ins.
+    parameters = [*source.columns, *(f"{name}={name}" for name in source.names)]
+    body = [*source.lines("break", "continue"), f" room -= misfit({PAIR})", " if room < 0: break"]
+    lines = [f"for {PAIR} in pairs:", *body, "return room"]
+    text = "\n ".join([f"def take(pairs, misfit, room, {', '.join(parameters)}):", *lines])
+    exec(compile(text, "<mapmill collector>", "exec"), source.names)
+    return source.names["take"], len(source.columns)

@@ -1,0 +1,199 @@
+"""A generator whose `yield`s are compiled away must behave as it did with them."""
+
+import runpy
+from collections import namedtuple
+
+import pytest
+from support import job_file, listed, pairs_of, write
+
+import mapmill as mr
+from mapmill.worker.collector import Collector
+
+COUNT = 3000
+Pair = namedtuple("Pair", "key value")
+
+
+@pytest.fixture(autouse=True)
+def fed(monkeypatch):
+    """The names of the functions that have run inlined."""
+    names, feed = set(), Collector.feed
+
+    def noting(self, inlined, *rest):
+        names.add(inlined.call.__name__)
+        return feed(self, inlined, *rest)
+
+    monkeypatch.setattr(Collector, "feed", noting)
+    write("in.txt", "".join(f"{number}\n" for number in range(COUNT)))
+    return names
+
+
+def run(job):
+    return pairs_of(job, "in.txt", buffer_bytes=1 << 16)
+
+
+def directly(mapper):
+    mapper = mapper() if isinstance(mapper, type) else mapper
+    return [repr(tuple(pair)) for number in range(COUNT) for pair in mapper("in.txt", str(number))]
+
+
+def with_closure():
+    calls = 0
+
+    def closure(source, line, step=2, *, tag="t"):
+        nonlocal calls
+        calls += step
+        yield tag + line, (calls, [n for n in range(2) if line][1])
+
+    return closure
+
+
+class Base:
+    def word(self, line):
+        return f"w{line}"
+
+
+class Methods(Base):
+    def __init__(self):
+        self.__calls = 0
+
+    def __call__(self, source, line):
+        self.__calls += 1
+        yield super().word(line), self.__calls
+
+
+def delegating(source, line):
+    def inner():
+        yield line, 2
+
+    yield from inner()
+    if line.endswith("7"):
+        return "ignored"
+    yield from [(line, 3), Pair(line, 4)]
+
+
+def changing_shape(source, line):
+    number = int(line)
+    yield line, 1
+    if number > COUNT / 2:
+        yield (number, None), True
+        yield line * 100, 1.0
+        yield (*[line], 2**70)
+
+
+def changing_length(source, line):
+    value = (line,) * (2 if int(line) < COUNT / 2 else 1 + int(line) % 3)
+    yield line, value
+
+
+def mutating(source, line):
+    items = [line]
+    yield line, items
+    items.append(0)
+    yield line, items
+
+
+def shadowing(source, line):
+    type, len, tuple, str, room, p = line, 1, 2, 3, 4, 5
+    yield type, (len + tuple + str, room + p)
+
+
+def looping(source, line):
+    for digit in line:
+        if digit == "3":
+            continue
+        yield digit, 1
+        if digit == "5":
+            break
+    else:
+        yield line, 1
+
+
+def in_order(source, line):
+    items = [line, line + "!"]
+    yield items.pop(), (items.pop(), len(items))
+
+
+def huge_record(source, line):
+    for number in range(50_000 if line == "2900" else 1):
+        yield line, number + 1000
+
+
+def catching(source, line):
+    try:
+        yield line, 1
+    except Exception:
+        yield "caught", 1
+
+
+def receiving(source, line):
+    given = yield line, 1
+    yield line, 1 if given is None else 2
+
+
+def looking_at_its_frame(source, line):
+    yield line, len(locals())
+
+
+INLINED = [delegating, changing_shape, changing_length, shadowing, looping, in_order, huge_record]
+
+
+@pytest.mark.parametrize("mapper", [*INLINED, Methods], ids=lambda each: each.__name__)
+def test_the_same_pairs(mapper, fed):
+    assert list(map(repr, run(mr.Step(mapper)))) == directly(mapper)
+    assert fed
+
+
+def test_closures_and_defaults_are_the_users(fed):
+    assert list(map(repr, run(mr.Step(with_closure())))) == directly(with_closure())
+    assert fed == {"closure"}
+
+
+def test_a_value_is_taken_as_it_is_when_yielded(fed):
+    assert run(mr.Step(mutating))[-2:] == [("2999", ["2999"]), ("2999", ["2999", 0])]
+    assert fed == {"mutating"}
+
+
+@pytest.mark.parametrize("mapper", [catching, receiving, looking_at_its_frame])
+def test_code_that_could_tell_is_left_alone(mapper, fed):
+    assert list(map(repr, run(mr.Step(mapper)))) == directly(mapper)
+    assert not fed
+
+
+@pytest.mark.parametrize("edited", ["yield line, 2", "yield line, ("])
+def test_an_edited_file_is_not_run(edited, fed):
+    code = "def mapper(source, line):\n    {}\n"
+    mapper = runpy.run_path(job_file(code.format("yield line, 1"), f"{len(edited)}.py"))["mapper"]
+    job_file(code.format(edited), f"{len(edited)}.py")
+    assert {value for _, value in run(mr.Step(mapper))} == {1}
+    assert not fed
+
+
+@pytest.mark.parametrize(
+    ("late", "said"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: next(iter(())), "StopIteration"),
+        (lambda: "no pair", "expected (key, value) pairs"),
+        (lambda: ([], 1), "list"),
+    ],
+)
+def test_a_late_failure_names_its_record(late, said, fed):
+    def mapper(source, line):
+        yield late() if line == "2900" else (line, 1)
+
+    with pytest.raises(mr.JobFailed) as raised:
+        run(mr.Step(mapper))
+    assert said in str(raised.value) and "in.txt:2901" in str(raised.value)
+    if said.endswith(("Error", "Iteration")):
+        assert 'yield late() if line == "2900"' in raised.value.failure.traceback
+    assert fed == {"mapper"}
+
+
+def test_a_failure_further_on_is_not_the_mappers(fed):
+    def partitioner(key, count):
+        return 1 // (key != "2900") - 1
+
+    with pytest.raises(mr.JobFailed) as raised:
+        run(mr.Step(huge_record, reducer=listed, partitioner=partitioner, reducers=2))
+    assert "the partitioner" in str(raised.value) and "the mapper" not in str(raised.value)
+    assert "huge_record" in fed
