@@ -85,6 +85,13 @@ def changing_length(source, line):
     yield line, value
 
 
+def naming(source, line):
+    class Local:
+        pass
+
+    yield Local.__qualname__, (lambda: 0).__qualname__
+
+
 def mutating(source, line):
     items = [line]
     yield line, items
@@ -134,7 +141,16 @@ def looking_at_its_frame(source, line):
     yield line, len(locals())
 
 
-INLINED = [delegating, changing_shape, changing_length, shadowing, looping, in_order, huge_record]
+INLINED = [
+    delegating,
+    changing_shape,
+    changing_length,
+    naming,
+    shadowing,
+    looping,
+    in_order,
+    huge_record,
+]
 
 
 @pytest.mark.parametrize("mapper", [*INLINED, Methods], ids=lambda each: each.__name__)

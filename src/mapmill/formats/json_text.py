@@ -7,7 +7,9 @@ import json
 import os
 import uuid
 from collections.abc import Sequence
+from functools import reduce
 from itertools import chain
+from operator import iadd
 from typing import Any
 
 import msgspec
@@ -68,8 +70,8 @@ def _spelt_alike(items: list[Any], depth: int = 0) -> bool:
             return False
         if kind is dict and set(map(type, chain.from_iterable(some))) - {str}:
             return False
-        inner = chain.from_iterable(map(dict.values, some) if kind is dict else some)
-        if not _spelt_alike(list(inner), depth + 1):
+        inner: list[Any] = reduce(iadd, map(dict.values, some) if kind is dict else some, [])
+        if not _spelt_alike(inner, depth + 1):
             return False
     return True
 

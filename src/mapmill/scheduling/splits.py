@@ -80,13 +80,24 @@ class Splitting:
         if self.file_by_file and of_input and sources:
             return [piece for source in sources for piece in self._alone(source)]
         total = sum(source.weight + _FILE_COST_BYTES for source in sources)
-        even = ceil(total / (_TASKS_PER_WORKER * self.workers))
-        target = self.split_bytes or min(max(even, _SMALLEST_SPLIT), _LARGEST_SPLIT)
+        target = self.split_bytes or self._even(sources, total)
         target = max(target, total // min(_MAX_TASKS, max(self.max_fetches // partitions, 64)))
         pieces = [piece for source in sources for piece in self._divide(source, target, total)]
         if len(pieces) > _PACK_BEYOND_TASKS:
             pieces = list(_pack(pieces, target))
         return pieces or [Piece(Read(()), 0)]
+
+    def _even(self, sources: Sequence[Source], total: int) -> int:
+        """A size that gives all workers as many tasks, so that none is left with one at the end."""
+        each = max(ceil(total / (_LARGEST_SPLIT * self.workers)), _TASKS_PER_WORKER)
+        size = max(ceil(total / (each * self.workers)), _SMALLEST_SPLIT)
+        if len(sources) > _PACK_BEYOND_TASKS:
+            return size
+        # Every file ends with a part of a task.
+        for larger in range(size, size * 3 // 2, size // 64):
+            if sum(ceil(source.weight / larger) for source in sources) <= each * self.workers:
+                return larger
+        return size
 
     def _divide(self, source: Source, target: int, total: int) -> Iterator[Piece]:
         size, weight = source.blob.size, source.weight

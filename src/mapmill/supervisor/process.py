@@ -24,7 +24,10 @@ POLL_S = 0.1
 # Processes in a row that may die before they are ready.
 FALSE_STARTS = 3
 # The path is a fallback for a Mapmill that only the calling program has on its own sys.path.
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from mapmill.worker.main import main; main()"
+_BOOT = (
+    "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); "
+    "from mapmill.worker.main import main; main()"
+)
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 # Workers are the parallelism; a thread pool in each would only compete with them.
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")

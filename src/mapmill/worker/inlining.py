@@ -18,7 +18,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from mapmill.worker.loops import PAIR, Source, items_of
-from mapmill.worker.shapes import Shape
+from mapmill.worker.shapes import Constant, Shape
 
 # Begins every name that is put into the user's function, since no name of theirs can.
 _OURS = "."
@@ -66,6 +66,10 @@ class _Yields(ast.NodeTransformer):
             starred = any(isinstance(item, ast.Starred) for item in items)
             if isinstance(shape, tuple) and len(shape) == len(items) and not starred:
                 return f"({', '.join(map(bind, items_of(name, len(items)), items, shape))},)"
+            if isinstance(value, ast.Constant) and shape == Constant(
+                type(value.value), value.value
+            ):
+                return repr(value.value)
             statements.append(_ours(f"{name} = None", place))
             statements[-1].value = value
             source.add(name, shape)
@@ -96,6 +100,14 @@ def _definition(tree: ast.Module, code: CodeType) -> ast.FunctionDef | None:
     return None
 
 
+def _renamed(item: Any, old: str, new: str) -> Any:
+    """What a function defines has that function's name within its own."""
+    if isinstance(item, CodeType):
+        constants = tuple(_renamed(each, old, new) for each in item.co_consts)
+        return item.replace(co_consts=constants, co_qualname=_renamed(item.co_qualname, old, new))
+    return item.replace(old, new) if isinstance(item, str) else item
+
+
 def _rewrite(code: CodeType, path: str, shape: Shape) -> tuple[CodeType, Source] | None:
     tree = ast.parse("".join(linecache.getlines(path)))
     if code not in _compiled(tree, path) or not (outer := _definition(tree, code)):
@@ -111,7 +123,7 @@ def _rewrite(code: CodeType, path: str, shape: Shape) -> tuple[CodeType, Source]
     new = next(each for each in _compiled(tree, path) if each.co_name == _INLINED)
     if new.co_flags & inspect.CO_GENERATOR:
         return None
-    return new.replace(co_name=code.co_name, co_qualname=code.co_qualname), source
+    return _renamed(new, new.co_qualname, code.co_qualname).replace(co_name=code.co_name), source
 
 
 @lru_cache(64)

@@ -30,7 +30,9 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     threading.Thread(target=_die_with_supervisor, args=(lifeline,), daemon=True).start()
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    # It has been off during the imports, which make no garbage.
     gc.freeze()
+    gc.enable()
     gc.set_threshold(_GC_THRESHOLD)
     connection = Connection(pipe)
 
