@@ -92,6 +92,12 @@ def naming(source, line):
     yield Local.__qualname__, (lambda: 0).__qualname__
 
 
+def literal_or_not(source, line):
+    yield line, int(bool(line))
+    yield line, True if line == "2900" else 1
+    yield line, 1
+
+
 def mutating(source, line):
     items = [line]
     yield line, items
@@ -141,16 +147,8 @@ def looking_at_its_frame(source, line):
     yield line, len(locals())
 
 
-INLINED = [
-    delegating,
-    changing_shape,
-    changing_length,
-    naming,
-    shadowing,
-    looping,
-    in_order,
-    huge_record,
-]
+INLINED = [delegating, changing_shape, changing_length, literal_or_not, naming, shadowing]
+INLINED += [looping, in_order, huge_record]
 
 
 @pytest.mark.parametrize("mapper", [*INLINED, Methods], ids=lambda each: each.__name__)

@@ -1,5 +1,6 @@
 """The `mr` command: its subcommands, and how every error ends it."""
 
+import gc
 import os
 import signal
 import sys
@@ -96,4 +97,5 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()  # Or Python looks for garbage among all its modules, only to exit.
     sys.exit(code)

@@ -41,15 +41,15 @@ def _attempt(charter: ray_task.Charter, bundle: list[Any], task: Task) -> Iterat
 
 def _checker() -> Any:
     # An inner function is sent by value, so it runs on a node that lacks Mapmill.
-    def check(version: str, pickled: bytes) -> str:
+    def check(version: str, pickled: bytes, bundle: list[Any]) -> str:
         import importlib.util
         import pickle
 
         found = importlib.util.find_spec("mapmill") and importlib.import_module("mapmill")
         if getattr(found, "__version__", None) != version:
             return f"a Ray node lacks Mapmill {version}: install it on every node"
-        unseen, charter = pickle.loads(pickled)
-        return str(unseen(charter))
+        greet, charter = pickle.loads(pickled)
+        return str(greet(charter, lambda: ray.get(bundle[0])))
 
     return ray.remote(num_cpus=0, max_retries=0)(check)
 
@@ -109,17 +109,18 @@ class RayExecutor:
         if not ray.is_initialized():
             self._connected = True
             _connect()
-        self._check_nodes()
         self._bundle = [ray.put(Path(bundle).read_bytes())]
-        self._task = ray.remote(num_cpus=1, max_retries=0)(_attempt)
+        self._check_nodes()
+        # By default, Ray may queue every task behind one busy worker while other nodes idle.
+        self._task = ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")(_attempt)
         self._count()
 
     def _check_nodes(self) -> None:
-        checker, question = _checker(), ray.cloudpickle.dumps((ray_task.unseen, self._charter))
+        checker, question = _checker(), ray.cloudpickle.dumps((ray_task.greet, self._charter))
         asked = [
             checker.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ).remote(VERSION, question)
+            ).remote(VERSION, question, self._bundle)
             for node in ray.nodes()
             if node["Alive"] and node["Resources"].get("CPU")
         ]

@@ -41,7 +41,7 @@ class Charter(Struct, frozen=True):
     landmarks: Sequence[str]
 
 
-def unseen(charter: Charter, last_only: bool = False) -> str:
+def _unseen(charter: Charter, last_only: bool = False) -> str:
     """Why this node cannot work for the run, if it cannot."""
     os.environ.update(charter.environment)
     where, store = f"the Ray node {socket.gethostname()}", Anywhere()
@@ -60,7 +60,7 @@ def unseen(charter: Charter, last_only: bool = False) -> str:
 class _Bench:
     def __init__(self, charter: Charter, bundle: bytes) -> None:
         # The node may have joined since all were asked.
-        if problem := unseen(charter, last_only=True):
+        if problem := _unseen(charter, last_only=True):
             raise UsageError(problem)
         self.run, self.process = charter.run, WorkerProcess(captured=True)
         self.process.echoes = False
@@ -106,8 +106,22 @@ def _bench_for(charter: Charter, bundle: Callable[[], bytes]) -> _Bench:
     return _Bench(charter, bundle())
 
 
-def attempt(charter: Charter, bundle: Callable[[], bytes], task: Task) -> Iterator[list[Event]]:
+def _park(bench: _Bench) -> None:
     global _timer
+    _idle.append(bench)
+    _timer = threading.Timer(_IDLE_S, _close_if_idle, [bench])
+    _timer.daemon = True
+    _timer.start()
+
+
+def greet(charter: Charter, bundle: Callable[[], bytes]) -> str:
+    """Say why this node cannot work for the run, or else start a process for its first task."""
+    if not (problem := _unseen(charter)):
+        _park(_bench_for(charter, bundle))
+    return problem
+
+
+def attempt(charter: Charter, bundle: Callable[[], bytes], task: Task) -> Iterator[list[Event]]:
     yield [beat := Progressed(task.attempt, 0)]
     bench = _bench_for(charter, bundle)
     process, due_s, events = bench.process, time.monotonic() + _BEAT_S, list[Event]()
@@ -126,7 +140,4 @@ def attempt(charter: Charter, bundle: Callable[[], bytes], task: Task) -> Iterat
         if process.attempt:
             bench.close()
         else:
-            _idle.append(bench)
-            _timer = threading.Timer(_IDLE_S, _close_if_idle, [bench])
-            _timer.daemon = True
-            _timer.start()
+            _park(bench)

@@ -43,7 +43,6 @@ def _ours(text: str, place: ast.AST) -> Any:
 class _Yields(ast.NodeTransformer):
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
-        self.source = Source()
 
     def visit(self, node: ast.AST) -> Any:
         match node:
@@ -57,8 +56,7 @@ class _Yields(ast.NodeTransformer):
         return self.generic_visit(node) if descend else node
 
     def _take(self, pair: ast.expr, place: ast.AST) -> list[ast.stmt]:
-        self.source = source = Source()
-        statements = []
+        source, statements = Source(), []
 
         def bind(name: str, value: ast.expr, shape: Shape) -> str:
             """A tuple that is written out is never built, unless it turns out not to fit."""
@@ -66,10 +64,9 @@ class _Yields(ast.NodeTransformer):
             starred = any(isinstance(item, ast.Starred) for item in items)
             if isinstance(shape, tuple) and len(shape) == len(items) and not starred:
                 return f"({', '.join(map(bind, items_of(name, len(items)), items, shape))},)"
-            if isinstance(value, ast.Constant) and shape == Constant(
-                type(value.value), value.value
-            ):
-                return repr(value.value)
+            literal = value.value if isinstance(value, ast.Constant) else ...
+            if shape == Constant(type(literal), literal):
+                return repr(literal)
             statements.append(_ours(f"{name} = None", place))
             statements[-1].value = value
             source.add(name, shape)
@@ -112,9 +109,10 @@ def _rewrite(code: CodeType, path: str, shape: Shape) -> tuple[CodeType, Source]
     tree = ast.parse("".join(linecache.getlines(path)))
     if code not in _compiled(tree, path) or not (outer := _definition(tree, code)):
         return None
-    yields, inner = _Yields(shape), copy.copy(outer)
-    yields.generic_visit(inner)
-    source, inner.name, inner.decorator_list = yields.source, _INLINED, []
+    source, inner = Source(), copy.copy(outer)
+    source.add(PAIR, shape)
+    _Yields(shape).generic_visit(inner)
+    inner.name, inner.decorator_list = _INLINED, []
     inner.body.insert(0, ast.copy_location(ast.Nonlocal([f"{_OURS}room"]), inner))
     # The old definition is never run. It makes our names free variables of the new one.
     names = [ast.arg(_OURS + name) for name in (*_SHARED, *source.names, *source.columns)]
