@@ -56,14 +56,15 @@ class ShuffleWriter:
         self._fresh_bytes = self._buffered_bytes = 0
         self.census = Census(partitioning.count)
         self._sorts_only = not partitioning.assign and not combiner
-        self._keys_repeat = not self._sorts_only
+        self._keys_repeat = True
         self._ranges = RangeIndex(partitioning.descending)
         self.key_kinds: set[str] = set()
 
     def add(self, pairs: Pairs) -> None:
         self._fresh.append(pairs)
         self._fresh_bytes += weigh(pairs.keys, pairs.values)
-        if self._fresh_bytes >= min(_CACHED_BYTES, self._limits.buffer_bytes):
+        cached_bytes = min(_CACHED_BYTES, self._limits.buffer_bytes)
+        if self._fresh_bytes >= cached_bytes and not self._sorts_only:
             self._buffer_fresh()
         if self._buffered_bytes + self._fresh_bytes >= self._limits.buffer_bytes:
             self._write_run()
@@ -97,8 +98,8 @@ class ShuffleWriter:
             return
         assign = self._partitioning.assign
         if self._sorts_only:
-            pairs = Pairs.concat([Pairs(part.keys, part.values) for part in self._drain()])
-            self._write_ranges(Groups(pairs.keys, np.arange(len(pairs) + 1), pairs.values))
+            (whole,) = self._drain()
+            self._write_ranges(Groups(whole.keys, np.arange(len(whole.keys) + 1), whole.values))
             return
         coded = Coded.merge(self._drain())
         if self._combiner:

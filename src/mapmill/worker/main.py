@@ -1,5 +1,6 @@
 """A worker process: take tasks from the supervisor until it goes away."""
 
+import ctypes
 import gc
 import mmap
 import os
@@ -12,15 +13,24 @@ from multiprocessing.connection import Connection
 from mapmill.spec.events import Event, Failed
 from mapmill.spec.failure import Failure
 from mapmill.supervisor import beacon
+from mapmill.supervisor.resources import LARGEST_BUFFER
 from mapmill.worker.session import Session
 
 # Above the objects that a batch holds, so the collector runs for garbage and not for data.
 _GC_THRESHOLD = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _die_with_supervisor(lifeline: int) -> None:
     os.read(lifeline, 1)
     os.killpg(0, signal.SIGKILL)
+
+
+def _keep_freed_memory(buffer_bytes: int) -> None:
+    """glibc gives large blocks back at once, and every task then faults them in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if buffer_bytes >= LARGEST_BUFFER and mallopt and mallopt(_M_MMAP_THRESHOLD, buffer_bytes):
+        mallopt(_M_TRIM_THRESHOLD, 3 * buffer_bytes)
 
 
 def main() -> None:
@@ -46,7 +56,8 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         connection.send(None)
         memory = mmap.mmap(page, beacon.SIZE)
-        session = Session(connection.recv(), beacon.Beacon(memory))
+        session = Session(setup := connection.recv(), beacon.Beacon(memory))
+        _keep_freed_memory(setup.buffer_bytes)
         while True:
             task, ticket = connection.recv()
             try:
