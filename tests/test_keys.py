@@ -10,6 +10,7 @@ from support import key_order, listed, pairs_of, run_inline, write
 
 import mapmill as mr
 from mapmill.columns import values
+from mapmill.keys.distinct import distinct_of_many
 from mapmill.keys.ordinals import hash_partitions
 
 Tagged = collections.namedtuple("Tagged", "tag number")
@@ -140,3 +141,16 @@ def test_arrays_come_back_as_they_were(grouped):
     for array in arrays:
         assert described(pickle.loads(values.dumps(array))) == described(array)
     assert grouped([("k", array) for array in arrays]) == repr([("k", arrays)])
+
+
+@pytest.mark.parametrize(
+    "key_of",
+    [lambda n: n - 5, lambda n: "é" * (n % 300) + str(n) * (n % 7 > 0), lambda n: b"", bytes],
+    ids=["int", "str", "empty", "bytes"],
+)
+def test_many_keys_are_numbered_like_a_few(key_of):
+    keys = [key_of(n * 7919 % (600 if key_of is bytes else 70_000)) for n in range(120_001)]
+    found, codes = distinct_of_many(values.encode(keys)[1:])
+    found = values.decode(found)
+    assert len(found) == len(set(found))
+    assert [found[code] for code in codes] == keys[1:]

@@ -8,7 +8,7 @@ import numpy as np
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Pairs
-from mapmill.keys.ordinals import ordinals
+from mapmill.keys.distinct import distinct, distinct_of_many
 from mapmill.keys.sort import sort_keys
 
 # What sorting or decoding a row needs beside the row's own bytes: a few 8-byte indexes.
@@ -105,18 +105,6 @@ class Groups:
             yield Groups(self.keys[first:last], offsets, self.values[start:end])
 
 
-def _distinct(keys: Column) -> tuple[Column, Numbers]:
-    """The distinct keys, each spelt as it came first, and each row's number among them."""
-    if keys.type in (arrays.STR, arrays.BYTES, arrays.INT):
-        coded = keys.dictionary_encode()
-        return coded.dictionary, arrays.to_numpy(coded.indices)
-    coded = ordinals(keys).dictionary_encode()
-    codes = arrays.to_numpy(coded.indices)
-    firsts = np.full(len(coded.dictionary), len(codes))
-    np.minimum.at(firsts, codes, np.arange(len(codes)))
-    return arrays.take(keys, firsts), codes
-
-
 @dataclass(slots=True)
 class Coded:
     """Values in their original order, each with the number of its key among the distinct keys."""
@@ -127,12 +115,12 @@ class Coded:
 
     @staticmethod
     def of(pairs: Pairs) -> "Coded":
-        return Coded(*_distinct(pairs.keys), pairs.values)
+        return Coded(*distinct(pairs.keys), pairs.values)
 
     @staticmethod
     def merge(parts: Sequence["Coded"]) -> "Coded":
         """Parts that were coded apart, as one. Within a part, a key may stand more than once."""
-        keys, renumbered = _distinct(values.concat([part.keys for part in parts]))
+        keys, renumbered = distinct_of_many(values.concat([part.keys for part in parts]))
         starts = arrays.starts_from(np.array([len(part.keys) for part in parts]))
         codes = [renumbered[start:][part.codes] for start, part in zip(starts, parts, strict=False)]
         return Coded(keys, np.concatenate(codes), values.concat([part.values for part in parts]))
