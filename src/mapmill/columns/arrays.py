@@ -72,10 +72,12 @@ def starts_from(lengths: Numbers) -> Numbers:
 
 def spans(sizes: Numbers, limit: int) -> list[tuple[int, int]]:
     """Consecutive ranges of rows whose sizes add up to about the limit."""
-    pieces = np.cumsum(sizes)
-    pieces //= limit
-    cuts = np.flatnonzero(pieces[1:] != pieces[:-1]) + 1
-    return list(pairwise([0, *cuts.tolist(), len(sizes)]))
+    totals = np.cumsum(sizes)
+    whole = int(totals[-1]) if len(totals) else 0
+    # No more marks than rows. A range then exceeds the limit by no more than one row does.
+    step = max(limit, whole // max(len(sizes), 1))
+    cuts = np.searchsorted(totals, np.arange(step, whole + 1, step)).tolist()
+    return list(pairwise(dict.fromkeys([0, *cuts, len(sizes)])))
 
 
 def from_bytes(items: Sequence[bytes], type: pa.DataType = BYTES) -> Column:
@@ -85,14 +87,13 @@ def from_bytes(items: Sequence[bytes], type: pa.DataType = BYTES) -> Column:
 
 def from_terminated(data: bytes, terminator: bytes) -> Column:
     """The strings in `data`, each of which ends with the one-byte terminator."""
-    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == terminator[0])
+    flags = (numbers := np.frombuffer(data, np.uint8)) == terminator[0]
+    ends = np.flatnonzero(flags)
     offsets = np.zeros(len(ends) + 1, np.int64)
     np.subtract(ends, np.arange(len(ends)), out=offsets[1:])
     # The one costs by the string and the other by the byte.
     joined = (
-        data.replace(terminator, b"")
-        if len(data) > 16 * len(ends)
-        else data.translate(None, terminator)
+        data.replace(terminator, b"") if len(data) > 12 * len(ends) else numbers.compress(~flags)
     )
     return from_offsets(joined, offsets, STR)
 

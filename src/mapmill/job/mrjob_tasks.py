@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar
 
+import msgspec
 from mrjob.protocol import StandardJSONProtocol
 
 from mapmill.job.command import paths_in, task_folder, task_variables
@@ -16,6 +17,7 @@ from mapmill.job.context import current, increment
 Pairs = Iterator[tuple[Any, Any]]
 # JSON gives these back as they are.
 _UNCHANGED = frozenset({int, str, float, bool, type(None)})
+_decode = msgspec.json.Decoder().decode
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,14 @@ def _dumps(value: Any) -> str:
     return json.dumps(value)
 
 
+def _loads(text: str | bytes) -> Any:
+    """As `json.loads`, which is left what is not strict JSON, such as NaN."""
+    try:
+        return _decode(text)
+    except (ValueError, msgspec.DecodeError):
+        return json.loads(text if isinstance(text, str) else text.decode())
+
+
 def _json_line(key: Any, value: Any) -> bytes:
     return f"{_dumps(key)}\t{_dumps(value)}".encode()
 
@@ -55,7 +65,7 @@ def _json_line(key: Any, value: Any) -> bytes:
 def _round_trip(value: Any) -> Any:
     if type(value) in _UNCHANGED:
         return value
-    return list(value) if _is_flat(value) else json.loads(json.dumps(value))
+    return list(value) if _is_flat(value) else _loads(json.dumps(value))
 
 
 def _as_json(pairs: Iterable[Any]) -> Pairs:
@@ -89,6 +99,8 @@ class _Task:
         self._read, self._write = job.pick_protocols(stage.number, role if has_role else "reducer")
         if type(getattr(self._write, "__self__", None)) is StandardJSONProtocol:
             self._write = _json_line
+        if type(getattr(self._read, "__self__", None)) is StandardJSONProtocol:
+            self._read.__self__._loads = _loads
 
     def _activate(self) -> None:
         for name in _Task.active._variables if _Task.active else ():
@@ -132,7 +144,9 @@ class Mapper(_Task):
         # A command's lines come as their key and value.
         if type(source) is bytes:
             line = source if line is None else source + b"\t" + line
-        pairs = self._function(*self._read(line)) or ()
+        # Not `*`, with which Python calls a function the slow way.
+        key, value = self._read(line)
+        pairs = self._function(key, value) or ()
         if not self._plain:
             yield from self._encoded(pairs)
             return
@@ -147,7 +161,7 @@ class Mapper(_Task):
 
 
 def _key_of(text: str) -> Any:
-    return text[1:-1] if text[0] == '"' and "\\" not in text else json.loads(text)
+    return text[1:-1] if text[0] == '"' and "\\" not in text else _loads(text)
 
 
 class Combiner(_Task):
@@ -158,11 +172,11 @@ class Combiner(_Task):
         if _Task.active is not self:
             self._activate()
         key = _key_of(text)
-        for pair in self._function(key, iter(values)) or ():
-            if type(key) is str and pair[0] is key and type(pair[1]) in _UNCHANGED:
-                yield text, pair[1]
+        for given, value in self._function(key, iter(values)) or ():
+            if given is key and type(key) is str and type(value) in _UNCHANGED:
+                yield text, value
             else:
-                yield from _as_json([pair])
+                yield _dumps(given), _round_trip(value)
 
 
 class Reducer(_Task):

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
-from operator import getitem, length_hint
+from operator import getitem, length_hint, mul
 from typing import Any, NoReturn
 
+import numpy as np
 from msgspec import Struct
 
 from mapmill.columns import values
@@ -98,6 +99,14 @@ def _deliver_long(
     passed = True
 
 
+def _lists_of(groups: Groups) -> Iterator[list[Any]]:
+    if values.is_constant(groups.values):
+        return map(mul, repeat(values.decode(groups.values[:1])), np.diff(groups.offsets).tolist())
+    flat, bounds = values.decode(groups.values), groups.offsets.tolist()
+    slices = map(slice, bounds, bounds[1:])
+    return map(getitem, repeat(flat), slices)  # type: ignore[arg-type]
+
+
 def deliver_item(
     item: Groups | LongGroup,
     deliver: Deliver,
@@ -109,9 +118,7 @@ def deliver_item(
     if isinstance(item, LongGroup):
         _deliver_long(item, deliver, again, arrange_long)
         return
-    keys, flat = values.decode(item.keys), values.decode(item.values)
-    bounds = item.offsets.tolist()
-    lists: Iterable[Any] = map(getitem, repeat(flat), map(slice, bounds, bounds[1:]))
+    keys, lists = values.decode(item.keys), _lists_of(item)
     if arrange:
         lists = map(arrange, lists)
     deliver(
