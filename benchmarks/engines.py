@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import bucket
+
 ROOT = Path(__file__).resolve().parent.parent
 AWK_MAP, AWK_SUM = "awk -f benchmarks/jobs/words.awk", "awk -f benchmarks/jobs/sum.awk"
 
@@ -19,9 +21,13 @@ class Engine:
     writes_output: bool = True
 
 
-def _mapmill(job: str, source: Path, output: Path) -> list[str]:
+def _mapmill(job: str, source: Path | str, output: Path | str) -> list[str]:
     job_file = ROOT / "benchmarks" / "jobs" / f"{job}.py"
     return [sys.executable, "-m", "mapmill", "run", str(job_file), str(source), "-o", str(output)]
+
+
+def _on_s3(job: str, source: Path, output: Path) -> list[str]:
+    return _mapmill(job, bucket.url_of(source), bucket.url_of(output))
 
 
 def _streaming(job: str, source: Path, output: Path) -> list[str]:
@@ -43,6 +49,8 @@ def _peer(module: str) -> Callable[[str, Path, Path], list[str]]:
 
 
 MAPMILL = Engine("mapmill", _mapmill, package="mapmill")
+API = Engine("api", _peer("api"), package="mapmill")
+ON_S3 = Engine("s3", _on_s3, package="boto3")
 PYSPARK = Engine("pyspark", _peer("spark"), package="pyspark")
 PLAIN = Engine("plain", _peer("plain"))
 DUCKDB = Engine("duckdb", _peer("duck"), package="duckdb")

@@ -63,7 +63,7 @@ class Judge:
         self._expected = cache(lambda source: case.answer(expected(source))) if expected else None
 
     def check(self, contender: Contender, source: Path, output: Path) -> None:
-        if not any(path.stat().st_size for path in output.glob("part-*")):
+        if not contender.read and not any(path.stat().st_size for path in output.glob("part-*")):
             raise RunFailedError("no output")
         label, read = contender.label, contender.read
         answer = self._answer(read(output) if read else read_lines(output, "part-*"))

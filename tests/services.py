@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -144,10 +145,10 @@ def bucket(s3_server, monkeypatch):
 
 
 class Relay:
-    """Passes TCP on to a loopback port, counts the bytes, and can be cut."""
+    """Passes TCP on to a loopback port, counts the bytes, and can be cut or slowed."""
 
-    def __init__(self, target_port):
-        self._target_port, self._open = target_port, []
+    def __init__(self, target_port, delay_s=0):
+        self._target_port, self._delay_s, self._open = target_port, delay_s, []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.passed_bytes = self.refused = 0
@@ -167,12 +168,15 @@ class Relay:
                 continue
             self._open += [client, server]
             for ends in ((client, server), (server, client)):
+                ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink):
         with suppress(OSError):
-            while data := source.recv(1 << 16):
+            while data := source.recv(1 << 20):
                 self.passed_bytes += len(data)
+                if data.startswith(b"HTTP/1.1 "):  # An answer begins.
+                    time.sleep(self._delay_s)
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -4,7 +4,7 @@ from benchmarks.datasets import Dataset
 from benchmarks.engines import MAPMILL, MRJOB, PIPELINE, STREAMING
 from benchmarks.model import Case, Contender, Figure, Group, time_ratio
 
-TEXT = Dataset("corpus", 0.25)
+TEXT = Dataset("corpus")
 MRJOBS = {"mrjob-wordcount": "mrjob_wordcount", "mrjob-two-steps": "mrjob_two_steps"}
 CASES = [
     *(

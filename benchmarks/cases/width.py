@@ -1,11 +1,13 @@
 """Every kind of key, value, shape and format, beside PySpark and at a tenth of the size."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks import bucket
 from benchmarks.datasets import Dataset
-from benchmarks.engines import MAPMILL, PYSPARK
+from benchmarks.engines import API, CLUSTER, MAPMILL, ON_S3, PYSPARK
 from benchmarks.jobs.kinds import KINDS
 from benchmarks.model import Case, Contender, Figure, Group, time_ratio
 
@@ -18,14 +20,22 @@ def _as_text(output: Path) -> Iterator[bytes]:
     return (f"{key}\t{value}\n".encode() for key, value in Stored.at(str(output)).pairs())
 
 
+def _other_interfaces(ours: Contender) -> Iterator[Contender]:
+    if bucket.BUCKET in os.environ and "--memory" not in ours.options:
+        yield replace(ours, label="api", engine=API)
+        yield replace(ours, label="coordinator", engine=CLUSTER)
+        for place in ("server", "ray"):
+            yield replace(ours, label=place, options=[*ours.options, "--on", place])
+        yield replace(ours, label="s3", engine=ON_S3, prepare=bucket.upload, read=bucket.lines)
+
+
 def _case(
     name: str, job: str, dataset: Dataset, *options: str, more: tuple[Contender, ...] = ()
 ) -> Case:
     ours = Contender("mapmill", MAPMILL, job, dataset, options, once=True)
     tenth = replace(ours, label="tenth", dataset=replace(dataset, scale=dataset.scale / 10))
-    return Case(
-        f"wide-{name}", [ours, replace(ours, label="pyspark", engine=PYSPARK), tenth, *more]
-    )
+    spark = replace(ours, label="pyspark", engine=PYSPARK)
+    return Case(f"wide-{name}", [ours, spark, tenth, *more, *_other_interfaces(ours)])
 
 
 def _plain(label: str, *options: str, dataset: Dataset = LINKS) -> Contender:
@@ -56,6 +66,8 @@ CASES = [
         for end in ("jsonl", "csv", "parquet", "gz", "bz2")
     ),
     _case("ten-times-memory", "hot_key", Dataset("numbered-lines"), "--memory", "100MB"),
+    _case("small", "wordcount", Dataset("books")),
+    _case("one-large-file", "wordcount", Dataset("corpus")),
     _case("tiny-files", "wordcount", Dataset("notes", 0.02)),
     _case("small-rounds", "small_rounds", Dataset("edges", 0.002)),
 ]
