@@ -14,6 +14,8 @@ from support import WORDCOUNT, Processes, cli, free_port, job_file, wait_until, 
 
 import mapmill as mr
 
+KINDS = ["embedded", pytest.param("real", marks=pytest.mark.slow)]
+
 
 class User:
     def __init__(self, server, token):
@@ -126,7 +128,7 @@ def servers(tmp_path_factory):
             assert [entry for entry in each.log() if entry["level"] == "error"] == []
 
 
-@pytest.fixture(params=["embedded", "real"])
+@pytest.fixture(params=KINDS)
 def server(request, servers):
     return servers(request.param, request)
 
@@ -141,7 +143,7 @@ def user(server):
     return server.user()
 
 
-@pytest.fixture(params=["embedded", "real"])
+@pytest.fixture(params=KINDS)
 def own_server(request, start):
     """Makes a server that is this test's alone."""
     parts = real_parts(request) if request.param == "real" else {}

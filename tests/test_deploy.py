@@ -14,6 +14,7 @@ from support import ROOT, write
 
 from mapmill.cli.server import server
 
+pytestmark = pytest.mark.slow
 LEAST = {"image": "mapmill:1", "secret": "credentials", "storage": {"url": "s3://bucket/folder"}}
 EVERYTHING = LEAST | {
     "publicUrl": "https://mapmill.example",

@@ -68,6 +68,19 @@ def test_every_kind_of_input(bucket):
     assert found == ["ab", "cdefgh", "i", {"x": "1"}, *({"a": at} for at in range(4))]
 
 
+def test_what_is_fetched_ahead_arrives_in_order(bucket):
+    texts = {f"in/{at:02}": f"{at}\n" * (at % 3) for at in range(80)}
+    texts["in/40"] = "".join(f"{at:0999}\n" for at in range(20_000))
+    for key, text in texts.items():
+        bucket.put(key, text)
+    found = pairs_of(mr.Step(), f"{bucket.url}/in", split_bytes=1 << 30)
+    assert [line for _, line in found] == "".join(texts.values()).split()
+
+    step = mr.Step(lambda source, _: [(source.endswith("01") and bucket.put("in/70", "xx\n"), 1)])
+    with pytest.raises(mr.JobFailed, match="in/70 changed while the job was running"):
+        pairs_of(step, f"{bucket.url}/in", split_bytes=1 << 30)
+
+
 def test_an_object_replaced_during_the_run_fails_it(bucket):
     step = mr.Step(lambda *_: [(bucket.put("in", "x\ny\n"), 1)])
     with pytest.raises(mr.JobFailed, match="changed while the job was running"):

@@ -67,7 +67,8 @@ def stored_bytes(reading: Reading, split: Split, start: int, end: int) -> Iterat
     """A range of a plain file, or all of a compressed one."""
     if not split.compression:
         done_bytes = 0
-        for chunk in read_chunks(reading.store, split.blob, start, end, reading.batch_bytes):
+        size = reading.batch_bytes
+        for chunk in read_chunks(reading.store, split.blob, start, end, size, ahead=True):
             yield chunk
             done_bytes += len(chunk)
             reading.advance(done_bytes)

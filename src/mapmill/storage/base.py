@@ -2,9 +2,11 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 from mapmill.spec.blob import Blob, decode_listing
+from mapmill.storage.ahead import chain_ahead
 
 Bytes = bytes | bytearray | memoryview
 
@@ -31,11 +33,15 @@ class Store(Protocol):
     def create(self, location: str, *, durable: bool = False) -> Upload: ...
 
 
-def read_chunks(store: Store, blob: Blob, start: int, end: int, size: int) -> Iterator[bytes]:
+def read_chunks(
+    store: Store, blob: Blob, start: int, end: int, size: int, ahead: bool = False
+) -> Iterator[bytes]:
+    """With `ahead`, a remote store's next requests are on their way while chunks are used."""
     # A whole number of chunks, so that they are the same from every store.
     step = max(store.request_bytes(blob) // size, 1) * size
-    for offset in range(start, end, step):
-        data = store.read(blob, offset, min(offset + step, end))
+    reads = (map(store.read, [blob], [at], [min(at + step, end)]) for at in range(start, end, step))
+    overlap = ahead and size < step < end - start
+    for data in chain_ahead(reads, 2) if overlap else chain.from_iterable(reads):
         for at in range(0, len(data), size):
             yield data[at : at + size]
 

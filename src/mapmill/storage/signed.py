@@ -15,6 +15,7 @@ from urllib3 import BaseHTTPResponse
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.units import KB, MB
+from mapmill.storage.ahead import SmallObjects
 from mapmill.storage.base import Bytes
 from mapmill.storage.http import Transient, persist, send
 
@@ -140,13 +141,13 @@ class SignedUpload:
 class _Listing:
     """The objects that are expected to be read, and the small reads made since they were named."""
 
-    locations: list[str]
+    blobs: Sequence[Blob]
     reads: dict[tuple[Blob, int, int], bytes] = field(default_factory=dict)
     read_bytes: int = 0
 
     @cached_property
     def places(self) -> dict[str, int]:
-        return {location: at for at, location in enumerate(self.locations)}
+        return {blob.location: at for at, blob in enumerate(self.blobs)}
 
 
 class SignedStore:
@@ -158,12 +159,16 @@ class SignedStore:
         self._signing = threading.Lock()
         self._listing: _Listing = earlier._listing if earlier else _Listing([])
 
+    @cached_property
+    def _small(self) -> SmallObjects:
+        return SmallObjects(lambda blob: self._read(blob, 0, blob.size))
+
     def request_bytes(self, blob: Blob) -> int:
         return _REQUEST_BYTES
 
     def expect(self, blobs: Sequence[Blob]) -> None:
-        if (locations := [blob.location for blob in blobs]) != self._listing.locations:
-            self._listing = _Listing(locations)
+        if list(blobs) != self._listing.blobs:
+            self._listing = _Listing(list(blobs))
 
     def _url(self, location: str) -> str:
         with self._signing:
@@ -174,7 +179,8 @@ class SignedStore:
         if time.monotonic() < stale_s:
             return url
         at = self._listing.places.get(location)
-        wanted = [location] if at is None else self._listing.locations[at : at + _SIGNED_AT_ONCE]
+        following = [] if at is None else self._listing.blobs[at + 1 : at + _SIGNED_AT_ONCE]
+        wanted = [location, *(blob.location for blob in following)]
         # Early, since a URL ends with the temporary credentials that signed it.
         stale_s = time.monotonic() + URL_LIFE_S / 12
         urls = self._signer.read_urls(wanted)
@@ -186,7 +192,10 @@ class SignedStore:
             return b""
         listing = self._listing
         if (data := listing.reads.get((blob, start, end))) is None:
-            data = persist(f"read {blob.location}", lambda: self._read(blob, start, end))
+            at = listing.places.get(blob.location)
+            if at is not None and end - start == blob.size and listing.blobs[at] == blob:
+                data = self._small.take(listing.blobs, at)
+            data = data or persist(f"read {blob.location}", lambda: self._read(blob, start, end))
             if len(data) <= _SMALL_READ_BYTES and listing.read_bytes < _REMEMBERED_BYTES:
                 listing.reads[blob, start, end] = data
                 listing.read_bytes += len(data)

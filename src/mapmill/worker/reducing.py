@@ -39,8 +39,11 @@ def _fetch(scope: Scope, work: Reduce, descending: bool) -> Iterator[Groups]:
             yield from read_range(file, bounds, work.partition, descending)
 
     blobs = read_listing(scope.store, work.manifest)
-    remote = blobs and scope.store.request_bytes(blobs[0]) > 1
-    return (chain_ahead if remote else chain.from_iterable)(map(groups_in, blobs))
+    if not blobs or (request_bytes := scope.store.request_bytes(blobs[0])) == 1:
+        return chain.from_iterable(map(groups_in, blobs))
+    # Each holds up to a request's worth of bytes.
+    at_once = max(scope.limits.buffer_bytes // (4 * request_bytes), 3)
+    return chain_ahead(map(groups_in, blobs), at_once)
 
 
 def _each(key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
