@@ -2,6 +2,7 @@
 
 import runpy
 from collections import namedtuple
+from types import FunctionType
 
 import pytest
 from support import job_file, listed, pairs_of, write
@@ -167,7 +168,33 @@ def test_a_value_is_taken_as_it_is_when_yielded(fed):
     assert fed == {"mutating"}
 
 
-@pytest.mark.parametrize("mapper", [catching, receiving, looking_at_its_frame])
+def binding_in_a_default(source, line, _=(LIMIT := 3)):
+    yield line, LIMIT
+
+
+class Proxy:
+    """Passes for the function that it wraps, as some decorators' results do."""
+
+    __class__ = FunctionType
+
+    def __getattr__(self, name):
+        return getattr(looping, name)
+
+    def __call__(self, source, line):
+        return looping(source, line) if int(line) % 2 else ()
+
+
+def test_python_calls_the_method_of_the_class(fed):
+    mapper = Methods()
+    mapper.__call__ = looping
+    assert list(map(repr, run(mr.Step(mapper)))) == directly(Methods)
+
+
+@pytest.mark.parametrize(
+    "mapper",
+    [catching, receiving, looking_at_its_frame, binding_in_a_default, Proxy()],
+    ids=["try", "value", "frame", "default", "proxy"],
+)
 def test_code_that_could_tell_is_left_alone(mapper, fed):
     assert list(map(repr, run(mr.Step(mapper)))) == directly(mapper)
     assert not fed

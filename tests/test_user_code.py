@@ -1,5 +1,6 @@
 """What mappers and reducers may do, and how their mistakes are told."""
 
+import copy
 import functools
 import threading
 
@@ -228,3 +229,11 @@ def test_odd_values_keys_and_names_are_the_users_errors_not_ours():
 def test_a_missing_parameter_is_no_bad_record():
     with pytest.raises(mr.JobFailed, match="--param n="):
         pairs_of(mr.Step(lambda *_: mr.param("n")), write("in", "x"), skip_bad_records=9)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_keys_values_cannot_be_copied(duplicate):
+    def reducer(key, values):
+        yield key, list(duplicate(values))
+
+    assert "one-pass iterator" in failure(mapper=one, reducer=reducer)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from operator import length_hint
 from typing import Any
 
@@ -17,7 +17,6 @@ from mapmill.spec.failure import Failure, Place
 from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
 from mapmill.worker.capsule import Culprit, Recall
 from mapmill.worker.collector import Collector, freeze, require_iterable
-from mapmill.worker.inlining import Inlined
 from mapmill.worker.scope import Scope
 
 Here = Callable[[], Place]
@@ -102,16 +101,20 @@ class Caller:
         place: Callable[[int], Place],
         recall: Callable[[int], tuple[Any, Any]],
     ) -> None:
-        """`keys` must know how many are left: that tells, at no cost, which call has failed."""
-        count = length_hint(keys)
+        """`keys`, or `values` if one key repeats, must know how many are left.
+
+        That tells, at no cost, which call has failed.
+        """
+        counted = values if isinstance(keys, repeat) else keys
+        count = length_hint(counted)
 
         def here() -> Place:
-            return place(count - length_hint(keys) - 1)
+            return place(count - length_hint(counted) - 1)
 
         blame = Blame(self._site.who, here)
 
         def culprit() -> tuple[Any, Any]:
-            return recall(count - length_hint(keys) - 1)
+            return recall(count - length_hint(counted) - 1)
 
         results: Iterable[Iterable[Any]]
         if self._scope.traced:
@@ -119,7 +122,7 @@ class Caller:
         elif not self._generates:
             results = self._checked(keys, values)
         elif inlined := self._collector.inline(self._function):
-            self._feed(inlined, zip(keys, values), blame, culprit)  # noqa: B905
+            self._feed(partial(self._collector.feed, inlined, keys, values), blame, culprit)
             return
         else:
             results = map(self._function, keys, values)
@@ -165,7 +168,9 @@ class Caller:
                 self._site.accuse(error, recall)
             raise
 
-    def _feed(self, inlined: Inlined, calls: Iterable[Any], blame: Blame, recall: Recall) -> None:
+    def _feed(
+        self, feed: Callable[[Callable[[], None]], None], blame: Blame, recall: Recall
+    ) -> None:
         def flush() -> None:
             try:
                 with self._scope.gauges.user.paused():
@@ -175,7 +180,7 @@ class Caller:
 
         with self._as_the_user(blame, recall):
             try:
-                return self._collector.feed(inlined, calls, flush)
+                return feed(flush)
             except _FurtherOn as carrier:
                 error = carrier.args[0]
         raise error

@@ -85,15 +85,17 @@ class Collector:
         """The function with its pairs' taking built in, once their shape is known."""
         return inline(function, self._looped) if self._shape == self._looped else None
 
-    def feed(self, inlined: Inlined, calls: Iterable[Any], flush: Callable[[], None]) -> None:
+    def feed(
+        self, inlined: Inlined, keys: Iterator[Any], items: Iterable[Any], flush: Callable[[], None]
+    ) -> None:
         """Make the calls. A full batch is flushed from inside the function, in the same shape."""
         cells, call, room = inlined.cells, inlined.call, inlined.cells["room"]
 
         def begin() -> None:
             room.cell_contents = self._room
             cells["ticks"].cell_contents = repeat(None, self._batch_rows - len(self) - 1)
-            for at, items in enumerate(self._lists):
-                cells[f"column{at}"].cell_contents = items
+            for at, column in enumerate(self._lists):
+                cells[f"column{at}"].cell_contents = column
 
         def full() -> None:
             flush()
@@ -108,8 +110,13 @@ class Collector:
         self._pinned = self._looped
         begin()
         try:
-            for key, value in calls:
-                call(key, value)
+            if isinstance(keys, repeat):
+                key = next(keys)
+                for item in items:
+                    call(key, item)
+            else:
+                for key, item in zip(keys, items):  # noqa: B905
+                    call(key, item)
             self._room = room.cell_contents
         finally:
             self._pinned = None

@@ -49,6 +49,8 @@ class Values(Struct, eq=False):
     def __reduce__(self) -> NoReturn:
         raise TypeError("it is a one-pass iterator; yield list(values)")
 
+    __copy__ = __reduce__
+
 
 class _StreamedValues(Values, kw_only=True):
     _end: Iterator[None]

@@ -119,7 +119,8 @@ def _rewrite(code: CodeType, path: str, shape: Shape) -> tuple[CodeType, Source]
     outer.args = ast.arguments([], names, None, [], [], None, [])
     outer.body = [inner]
     new = next(each for each in _compiled(tree, path) if each.co_name == _INLINED)
-    if new.co_flags & inspect.CO_GENERATOR:
+    theirs = {name for name in new.co_freevars if not name.startswith(_OURS)}
+    if new.co_flags & inspect.CO_GENERATOR or theirs != set(code.co_freevars):
         return None
     return _renamed(new, new.co_qualname, code.co_qualname).replace(co_name=code.co_name), source
 
@@ -145,11 +146,12 @@ class Inlined:
 
 
 def inline(function: Any, shape: Shape) -> Inlined | None:
-    """For a function, a bound method or a callable object."""
-    if not isinstance(function, FunctionType | MethodType):
-        function = function.__call__
-    plain = function.__func__ if isinstance(function, MethodType) else function
-    if not isinstance(plain, FunctionType):
+    """For a function, a bound method or a callable object. A proxy would pass `isinstance`."""
+    if type(function) not in (FunctionType, MethodType):
+        call = inspect.getattr_static(type(function), "__call__", None)
+        function = MethodType(call, function) if type(call) is FunctionType else None
+    plain = function.__func__ if type(function) is MethodType else function
+    if type(plain) is not FunctionType:
         return None
     if not (found := _rewritten(plain.__code__, plain.__code__.co_filename, shape)):
         return None

@@ -29,8 +29,8 @@ class _RecordMapper:
         self._batch_bytes = scope.limits.batch_bytes
 
     def map_records(self, records: Records) -> None:
-        keys = repeat(records.source, len(records.items))
-        self._caller.call_each(keys, records.items, records.place, records.recall)
+        keys, items = repeat(records.source), iter(records.items)
+        self._caller.call_each(keys, items, records.place, records.recall)
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
         for piece in pairs.cut(self._batch_bytes):
