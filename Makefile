@@ -44,6 +44,7 @@ bench: .venv/bench.installed
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.scheduling)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.server)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.on_ray)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.interfaces)
 
 # Needs uv. Pins every package that the targets above install.
 lock:
