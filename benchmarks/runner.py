@@ -2,6 +2,7 @@
 
 import sys
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from benchmarks.answers import read_lines
@@ -63,10 +64,11 @@ class Judge:
         self._expected = cache(lambda source: case.answer(expected(source))) if expected else None
 
     def check(self, contender: Contender, source: Path, output: Path) -> None:
-        if not contender.read and not any(path.stat().st_size for path in output.glob("part-*")):
-            raise RunFailedError("no output")
         label, read = contender.label, contender.read
-        answer = self._answer(read(output) if read else read_lines(output, "part-*"))
+        lines = iter(read(output) if read else read_lines(output, "part-*"))
+        if (first := next(lines, None)) is None:
+            raise RunFailedError("no output")
+        answer = self._answer(chain([first], lines))
         if self._expected:
             _require_same(answer, self._expected(source), "the expected one")
             self._results[label].verified = True
