@@ -45,7 +45,7 @@ def _dumps(value: Any) -> str:
         return encode_basestring_ascii(value)
     if kind is int:
         return str(value)
-    if _is_flat(value) and len(value) < 4:
+    if kind in (tuple, list) and len(value) < 4 and _is_flat(value):
         return f"[{', '.join(map(_dumps, value))}]"
     return json.dumps(value)
 

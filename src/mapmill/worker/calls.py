@@ -17,6 +17,7 @@ from mapmill.spec.failure import Failure, Place
 from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
 from mapmill.worker.capsule import Culprit, Recall
 from mapmill.worker.collector import Collector, freeze, require_iterable
+from mapmill.worker.inlining import Inlined
 from mapmill.worker.scope import Scope
 
 Here = Callable[[], Place]
@@ -122,7 +123,7 @@ class Caller:
         elif not self._generates:
             results = self._checked(keys, values)
         elif inlined := self._collector.inline(self._function):
-            self._feed(partial(self._collector.feed, inlined, keys, values), blame, culprit)
+            self._feed(inlined, keys, values, blame, culprit)
             return
         else:
             results = map(self._function, keys, values)
@@ -169,7 +170,12 @@ class Caller:
             raise
 
     def _feed(
-        self, feed: Callable[[Callable[[], None]], None], blame: Blame, recall: Recall
+        self,
+        inlined: Inlined,
+        keys: Iterator[Any],
+        values: Iterable[Any],
+        blame: Blame,
+        recall: Recall,
     ) -> None:
         def flush() -> None:
             try:
@@ -180,7 +186,7 @@ class Caller:
 
         with self._as_the_user(blame, recall):
             try:
-                return feed(flush)
+                return self._collector.feed(inlined, keys, values, flush)
             except _FurtherOn as carrier:
                 error = carrier.args[0]
         raise error
