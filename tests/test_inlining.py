@@ -20,7 +20,7 @@ def fed(monkeypatch):
     names, feed = set(), Collector.feed
 
     def noting(self, inlined, *rest):
-        names.add(inlined.call.__name__)
+        names.add(getattr(inlined.run, "args", [inlined.run])[0].__name__)
         return feed(self, inlined, *rest)
 
     monkeypatch.setattr(Collector, "feed", noting)
@@ -148,8 +148,72 @@ def looking_at_its_frame(source, line):
     yield line, len(locals())
 
 
+class Text(str):
+    def __str__(self):
+        return "not its plain value"
+
+    def split(self, *_):
+        return [self, 1]
+
+
+def whole_lists(source, line):
+    number, word = int(line), "none"
+    late = {2900: ["a", 1.5], 2901: ["a\0b", "\udc80", "é" * 500], 2902: ["x"] * 5000, 2903: "ab"}
+    for word in late.get(number, [line, "w"][: number % 3]):
+        yield word, (number, 1)
+    yield word, (-1, 1)
+
+
+def split_lines(source, line):
+    value = [line] if line == "2900" else int(line)
+    for word in (b"a b" if line == "2901" else f" {line}\xa0x ").split():
+        yield word, value
+
+
+def mutable_for_each(source, line):
+    items = [line]
+    for word in [line, "w"]:
+        yield word, items
+
+
+def depending_on_the_key(source, line):
+    for word in [line, "w"]:
+        yield word, word
+
+
+def unset_without_words(source, line):
+    if words := [line][: int(line) % 2]:
+        value = int(line)
+    for word in words:
+        yield word, value
+
+
+def returning(source, line):
+    if line.endswith("3"):
+        return
+    line += "!"
+    source += "?"
+    yield line, source
+
+
+def returning_from_a_loop(source, line):
+    for digit in line:
+        if digit == "3":
+            return
+        yield digit, 1
+    yield line, 1
+
+
+def with_late_closures(source, line):
+    KEPT.append(lambda: line)
+    yield line, KEPT[-2]() if line != "0" else ""
+
+
+KEPT = []
 INLINED = [delegating, changing_shape, changing_length, literal_or_not, naming, shadowing]
-INLINED += [looping, in_order, huge_record]
+INLINED += [looping, in_order, huge_record, whole_lists, split_lines, mutable_for_each]
+INLINED += [depending_on_the_key, unset_without_words, returning, returning_from_a_loop]
+INLINED += [with_late_closures]
 
 
 @pytest.mark.parametrize("mapper", [*INLINED, Methods], ids=lambda each: each.__name__)
@@ -166,6 +230,71 @@ def test_closures_and_defaults_are_the_users(fed):
 def test_a_value_is_taken_as_it_is_when_yielded(fed):
     assert run(mr.Step(mutating))[-2:] == [("2999", ["2999"]), ("2999", ["2999", 0])]
     assert fed == {"mutating"}
+
+
+def test_a_key_of_a_subclass_counts_as_its_plain_value(fed):
+    def mapper(source, line):
+        for word in (Text(line) if line == "2900" else line).split():
+            yield word, 1
+        for word in [Text(line)]:
+            yield word, 1
+
+    keys = [key for key, _ in run(mr.Step(mapper))][2 * 2900 :][:5]
+    assert list(map(repr, keys)) == ["'2900'", "1", "'2900'", "'2901'", "'2901'"]
+    assert fed == {"mapper"}
+
+
+def set_in_a_branch(source, line):
+    if line != "2900":
+        value = 1
+    yield line, value
+
+
+def set_in_a_loop(source, line):
+    for digit in "" if line == "2900" else line:
+        value = len(digit)
+    yield line, value
+
+
+def added_to(source, line):
+    if line != "2900":
+        value = 0
+    value += 1
+    yield line, 1
+
+
+def set_as_an_index(source, line):
+    if line != "2900":
+        at = 0
+    items = [1]
+    items[at] = 2
+    yield line, 1
+
+
+class Private:
+    def __call__(self, source, line):
+        if line != "2900":
+            __value = 1
+        yield line, __value
+
+
+@pytest.mark.parametrize(
+    "mapper", [set_in_a_branch, set_in_a_loop, added_to, set_as_an_index, Private]
+)
+def test_a_call_never_sees_the_variables_of_the_one_before(mapper, fed):
+    with pytest.raises(mr.JobFailed, match="UnboundLocalError") as raised:
+        run(mr.Step(mapper))
+    assert "in.txt:2901" in str(raised.value) and fed
+
+
+def test_a_bad_key_in_a_list_names_its_record(fed):
+    def mapper(source, line):
+        for word in [line, [] if line == "2900" else "w"]:
+            yield word, 1
+
+    with pytest.raises(mr.JobFailed, match="not list") as raised:
+        run(mr.Step(mapper))
+    assert "in.txt:2901" in str(raised.value) and fed
 
 
 def binding_in_a_default(source, line, _=(LIMIT := 3)):

@@ -133,10 +133,9 @@ def inverse(order: Numbers) -> Numbers:
 
 
 def stable_order(ranks: Numbers) -> Numbers:
-    """A stable argsort of ranks below 2**31, several times as fast as numpy's own."""
-    packed = ranks.astype(np.int64)
-    packed <<= 32
-    packed |= np.arange(len(ranks))
-    packed.sort()
-    packed &= 0xFFFF_FFFF
-    return packed
+    """A stable argsort of ranks below 2**32. numpy's own is a quick radix sort up to 16 bits."""
+    order = np.argsort(ranks.astype(np.uint16), kind="stable")
+    if (highest := int(ranks.max(initial=0)) >> 16) > 0:
+        high = (ranks >> 16).astype(np.min_scalar_type(highest))
+        order = order[np.argsort(high[order], kind="stable")]
+    return order

@@ -1,6 +1,7 @@
 """Jobs, steps and loops as users define them. Each checks itself when it is made."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from mapmill.job.builtins import Builtin, top
@@ -29,6 +30,22 @@ def is_batch(function: Any) -> bool:
 def streams(function: Any) -> bool:
     """Whether it reads and gives lines of bytes, and starts anew for each input file."""
     return getattr(getattr(function, "func", function), "streams", None) is True
+
+
+class Wrapper(ABC):
+    """An adapter's mapper, which calls the user's and converts what that yields.
+
+    It changes no pair of a `str` and a scalar, so the engine may take those from the user's own.
+    """
+
+    wrapped: Function | None
+
+    @abstractmethod
+    def calls(self, sources: Iterable[Any], records: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        """The arguments of the user's mapper for each record."""
+
+    @abstractmethod
+    def convert(self, pair: Any) -> tuple[Any, Any]: ...
 
 
 def _require(condition: object, message: str) -> None:
@@ -65,6 +82,8 @@ class Step:
         self.reducers, self.partitioner, self.sort_values = reducers, partitioner, sort_values
         self.total_order, self.descending, self.name = bool(total_order), bool(descending), name
         self.inputs, self.sides = _names("input", input), _names("side", side)
+        # An adapter's own spelling of a list of keys, which the reducer gets and is sorted by.
+        self.spell: Callable[[list[Any]], list[str]] | None = None
         self._check_functions()
         _require(
             reducers is None or (type(reducers) is int and 1 <= reducers <= MAX_REDUCERS),

@@ -19,7 +19,7 @@ from mrjob.step import MRStep
 from mapmill.job.command import Command, command
 from mapmill.job.context import current
 from mapmill.job.model import Job, Step
-from mapmill.job.mrjob_tasks import Combiner, Mapper, Reducer, Stage
+from mapmill.job.mrjob_tasks import Combiner, Mapper, Reducer, Stage, spell
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import PATHS
 
@@ -90,7 +90,9 @@ def _steps_of(job: Any, stage: Stage, step: Any) -> Iterator[Step]:
         mapper = _by_mrjob(stage, "mapper", mapping)
     if plain:
         combiner = partial(Combiner, stage) if "combiner" in described else None
-        yield Step(mapper, combiner, partial(Reducer, stage), total_order=True, name=name)
+        made = Step(mapper, combiner, partial(Reducer, stage), total_order=True, name=name)
+        made.spell = spell
+        yield made
         return
     # A combiner with no reducer after it is run once on everything.
     roles = [role for role in ("combiner", "reducer") if role in described]

@@ -13,6 +13,7 @@ from mrjob.protocol import StandardJSONProtocol
 
 from mapmill.job.command import paths_in, task_folder, task_variables
 from mapmill.job.context import current, increment
+from mapmill.job.model import Wrapper
 
 Pairs = Iterator[tuple[Any, Any]]
 # JSON gives these back as they are.
@@ -68,9 +69,15 @@ def _round_trip(value: Any) -> Any:
     return list(value) if _is_flat(value) else _loads(json.dumps(value))
 
 
-def _as_json(pairs: Iterable[Any]) -> Pairs:
-    for key, value in pairs:
-        yield _dumps(key), _round_trip(value)
+def _held(key: Any) -> str | bytes:
+    """A key until the shuffle. Most are strings, whose JSON can wait until they are grouped."""
+    return str.__str__(key) if isinstance(key, str) else _dumps(key).encode()
+
+
+def spell(keys: list[str | bytes]) -> list[str]:
+    return [
+        key.decode() if isinstance(key, bytes) else encode_basestring_ascii(key) for key in keys
+    ]
 
 
 def _restore(folder: str, environment: dict[str, str]) -> None:
@@ -127,13 +134,30 @@ class _Task:
         yield from self._hook("final")
 
 
-class Mapper(_Task):
+def _whole_line(key: bytes, value: bytes | None) -> bytes:
+    """A command's lines come as their key and value."""
+    return key if value is None else key + b"\t" + value
+
+
+class Mapper(_Task, Wrapper):
     def __init__(self, stage: Stage, plain: bool, has_mapper: bool) -> None:
         super().__init__(stage, "mapper", has_mapper)
         self._plain, self._raw = plain, self._step["mapper_raw"]
+        self.wrapped = self._function if plain and not self._raw else None
+
+    def convert(self, pair: Any) -> tuple[Any, Any]:
+        key, value = pair
+        return _held(key), _round_trip(value)
 
     def _encoded(self, pairs: Iterable[Any]) -> Pairs:
-        return _as_json(pairs) if self._plain else super()._encoded(pairs)
+        return (self.convert(pair) for pair in pairs) if self._plain else super()._encoded(pairs)
+
+    def calls(self, sources: Iterable[Any], lines: Iterable[Any]) -> Pairs:
+        read = self._read
+        for source, line in zip(sources, lines):  # noqa: B905
+            if _Task.active is not self:
+                self._activate()
+            yield read(_whole_line(source, line) if type(source) is bytes else line)
 
     def __call__(self, source: Any, line: Any) -> Pairs:
         if _Task.active is not self or not self._begun:
@@ -141,20 +165,17 @@ class Mapper(_Task):
         if self._raw:
             yield from self._encoded(self._raw(line, source) or ())
             return
-        # A command's lines come as their key and value.
-        if type(source) is bytes:
-            line = source if line is None else source + b"\t" + line
         # Not `*`, with which Python calls a function the slow way.
-        key, value = self._read(line)
+        key, value = self._read(_whole_line(source, line) if type(source) is bytes else line)
         pairs = self._function(key, value) or ()
         if not self._plain:
             yield from self._encoded(pairs)
             return
         for key, value in pairs:
             if type(key) is str and type(value) is int:
-                yield encode_basestring_ascii(key), value
+                yield key, value
             else:
-                yield _dumps(key), _round_trip(value)
+                yield _held(key), _round_trip(value)
 
     def finish(self) -> Pairs:
         return self._finish()
@@ -168,15 +189,15 @@ class Combiner(_Task):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage, "combiner")
 
-    def __call__(self, text: str, values: Iterable[Any]) -> Pairs:
+    def __call__(self, held: str | bytes, values: Iterable[Any]) -> Pairs:
         if _Task.active is not self:
             self._activate()
-        key = _key_of(text)
+        key = held if type(held) is str else _loads(held)
         for given, value in self._function(key, iter(values)) or ():
-            if given is key and type(key) is str and type(value) in _UNCHANGED:
-                yield text, value
+            if given is held and type(value) in _UNCHANGED:
+                yield held, value
             else:
-                yield _dumps(given), _round_trip(value)
+                yield _held(given), _round_trip(value)
 
 
 class Reducer(_Task):

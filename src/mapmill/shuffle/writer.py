@@ -39,6 +39,8 @@ class Partitioning:
     # The partition of each key, or None for key ranges that are chosen after the map stage.
     assign: Callable[[Column], Numbers] | None
     descending: bool = False
+    # The keys as they are to be sorted, if not as they came.
+    spell: Callable[[Column], Column] | None = None
 
 
 class ShuffleWriter:
@@ -55,7 +57,7 @@ class ShuffleWriter:
         self._buffer: list[Coded] = []
         self._fresh_bytes = self._buffered_bytes = 0
         self.census = Census(partitioning.count)
-        self._sorts_only = not partitioning.assign and not combiner
+        self._sorts_only = not (partitioning.assign or partitioning.spell or combiner)
         self._keys_repeat = True
         self._ranges = RangeIndex(partitioning.descending)
         self.key_kinds: set[str] = set()
@@ -106,6 +108,8 @@ class ShuffleWriter:
             coded = self._combiner.fold(coded) or self._combiner.combine(coded)
         if not len(coded.keys):
             return
+        if spell := self._partitioning.spell:
+            coded.keys = spell(coded.keys)
         if assign:
             self._write_partitions(coded, assign(coded.keys))
         else:

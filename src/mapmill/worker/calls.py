@@ -11,13 +11,13 @@ from typing import Any
 
 from mapmill.columns.pairs import Emit
 from mapmill.job.builtins import Builtin
-from mapmill.job.model import Function
+from mapmill.job.model import Function, Wrapper
 from mapmill.spec.errors import NotGiven, TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
 from mapmill.worker.capsule import Culprit, Recall
 from mapmill.worker.collector import Collector, freeze, require_iterable
-from mapmill.worker.inlining import Inlined
+from mapmill.worker.inlining import Calls, Inlined
 from mapmill.worker.scope import Scope
 
 Here = Callable[[], Place]
@@ -118,12 +118,16 @@ class Caller:
             return recall(count - length_hint(counted) - 1)
 
         results: Iterable[Iterable[Any]]
+        wrapper = self._function if isinstance(self._function, Wrapper) else None
         if self._scope.traced:
             results = self._traced(keys, values, here)
         elif not self._generates:
             results = self._checked(keys, values)
+        elif wrapper and (inlined := self._collector.inline_wrapped(wrapper)):
+            self._feed(inlined, wrapper.calls(keys, values), blame, culprit, wrapper.convert)
+            return
         elif inlined := self._collector.inline(self._function):
-            self._feed(inlined, keys, values, blame, culprit)
+            self._feed(inlined, zip(keys, values), blame, culprit)  # noqa: B905
             return
         else:
             results = map(self._function, keys, values)
@@ -172,10 +176,10 @@ class Caller:
     def _feed(
         self,
         inlined: Inlined,
-        keys: Iterator[Any],
-        values: Iterable[Any],
+        calls: Calls,
         blame: Blame,
         recall: Recall,
+        convert: Callable[[Any], Any] | None = None,
     ) -> None:
         def flush() -> None:
             try:
@@ -186,7 +190,7 @@ class Caller:
 
         with self._as_the_user(blame, recall):
             try:
-                return self._collector.feed(inlined, keys, values, flush)
+                return self._collector.feed(inlined, calls, flush, convert)
             except _FurtherOn as carrier:
                 error = carrier.args[0]
         raise error

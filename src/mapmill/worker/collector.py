@@ -10,11 +10,12 @@ import numpy as np
 
 from mapmill.columns import values
 from mapmill.columns.pairs import Pairs
+from mapmill.job.model import Wrapper
 from mapmill.keys.check import plain_key
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import shorten, show
 from mapmill.worker import shapes
-from mapmill.worker.inlining import Inlined, inline
+from mapmill.worker.inlining import Calls, Inlined, inline
 from mapmill.worker.loops import loop_for
 from mapmill.worker.shapes import Constant, Exact, Shape
 
@@ -85,11 +86,21 @@ class Collector:
         """The function with its pairs' taking built in, once their shape is known."""
         return inline(function, self._looped) if self._shape == self._looped else None
 
+    def inline_wrapped(self, wrapper: Wrapper) -> Inlined | None:
+        """What it wraps, as long as the pairs are of a shape that it would leave as it is."""
+        key, value = self._looped
+        plain = isinstance(key, Exact) and key.kind is str and isinstance(value, Exact | Constant)
+        return self.inline(wrapper.wrapped) if plain else None
+
     def feed(
-        self, inlined: Inlined, keys: Iterator[Any], items: Iterable[Any], flush: Callable[[], None]
+        self,
+        inlined: Inlined,
+        calls: Calls,
+        flush: Callable[[], None],
+        convert: Callable[[Any], Any] | None,
     ) -> None:
         """Make the calls. A full batch is flushed from inside the function, in the same shape."""
-        cells, call, room = inlined.cells, inlined.call, inlined.cells["room"]
+        cells, room = inlined.cells, inlined.cells["room"]
 
         def begin() -> None:
             room.cell_contents = self._room
@@ -102,7 +113,7 @@ class Collector:
             begin()
 
         def misfit(pair: Any) -> None:
-            room.cell_contents -= self._misfit(pair)
+            room.cell_contents -= self._misfit(convert(pair) if convert else pair)
             if room.cell_contents < 0:
                 full()
 
@@ -110,13 +121,7 @@ class Collector:
         self._pinned = self._looped
         begin()
         try:
-            if isinstance(keys, repeat):
-                key = next(keys)
-                for item in items:
-                    call(key, item)
-            else:
-                for key, item in zip(keys, items):  # noqa: B905
-                    call(key, item)
+            inlined.run(calls)
             self._room = room.cell_contents
         finally:
             self._pinned = None

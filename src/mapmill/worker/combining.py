@@ -13,14 +13,14 @@ from mapmill.columns.pairs import Pairs
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function
 from mapmill.keys.check import plain_key, same_key
-from mapmill.shuffle.groups import Coded
-from mapmill.shuffle.stream import whole_keys
+from mapmill.shuffle.groups import Coded, Groups
+from mapmill.shuffle.stream import LongGroup, whole_keys
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import shorten, show
 from mapmill.worker import folds
 from mapmill.worker.calls import Caller, Site, instantiate
 from mapmill.worker.collector import require_iterable, require_pair
-from mapmill.worker.grouped import deliver_item
+from mapmill.worker.grouped import Again, deliver_item
 from mapmill.worker.scope import Scope
 
 
@@ -34,6 +34,11 @@ class Combiner:
         site = Site(scope, repr(function) if self._builtin else who, skippable=False)
         numbered = self._numbered_builtin if self._builtin else self._numbered
         self._caller = Caller(scope, site, numbered, self._results.append)
+        self._counters = scope.context.counters
+        # For as long as the combiner gives one pair for each key, as nearly all do.
+        self._direct = (
+            None if self._builtin else Caller(scope, site, self._function, self._results.append)
+        )
 
     def _numbered_builtin(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         assert self._builtin
@@ -60,16 +65,35 @@ class Combiner:
         )
         return None if folded is None else Coded(keys, np.arange(len(keys)), folded)
 
+    def _call(self, caller: Caller, item: Groups | LongGroup, again: Again) -> list[Pairs]:
+        deliver_item(item, caller.call_each, again)
+        caller.flush()
+        results = self._results.copy()
+        self._results.clear()
+        return results
+
+    def _combined(self, item: Groups | LongGroup, first: int, again: Again) -> list[Pairs]:
+        """Values under their keys' numbers. Keys are compared all at once where that settles it."""
+        if self._direct and isinstance(item, Groups):
+            counted = self._counters.copy()
+            results = self._call(self._direct, item, again)
+            if results and (whole := Pairs.concat(results)).keys.equals(item.keys):
+                return [Pairs(arrays.from_numpy(np.arange(first, first + len(item))), whole.values)]
+            self._direct = None
+            self._counters.clear()
+            self._counters.update(counted)
+        self._numbers = count(first)
+        return self._call(self._caller, item, again)
+
     def combine(self, coded: Coded) -> Coded:
-        keys = coded.keys
-        self._numbers = count()
+        keys, first, parts = coded.keys, 0, []
         pieces = partial(coded.to_groups().cut, self._batch_bytes)
         for item in whole_keys(pieces()):
-            deliver_item(item, self._caller.call_each, pieces)
-        self._caller.flush()
-        if not self._results:
+            parts += self._combined(item, first, pieces)
+            first += len(item) if isinstance(item, Groups) else 1
+        if not parts:
             return Coded(keys[:0], coded.codes[:0], coded.values[:0])
-        results = Pairs.concat(self._results)
-        self._results.clear()
-        kept, codes = np.unique(arrays.to_numpy(results.keys), return_inverse=True)
-        return Coded(arrays.take(keys, kept), codes, results.values)
+        results = Pairs.concat(parts)
+        numbers = arrays.to_numpy(results.keys)
+        begins = np.diff(numbers, prepend=-1) > 0
+        return Coded(arrays.take(keys, numbers[begins]), np.cumsum(begins) - 1, results.values)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
-from operator import getitem, length_hint, mul
+from operator import getitem, length_hint
 from typing import Any, NoReturn
 
 import numpy as np
@@ -103,7 +103,8 @@ def _deliver_long(
 
 def _lists_of(groups: Groups) -> Iterator[list[Any]]:
     if values.is_constant(groups.values):
-        return map(mul, repeat(values.decode(groups.values[:1])), np.diff(groups.offsets).tolist())
+        one, counts = values.decode(groups.values[:1]), np.diff(groups.offsets).tolist()
+        return map({count: one * count for count in set(counts)}.__getitem__, counts)
     flat, bounds = values.decode(groups.values), groups.offsets.tolist()
     slices = map(slice, bounds, bounds[1:])
     return map(getitem, repeat(flat), slices)  # type: ignore[arg-type]

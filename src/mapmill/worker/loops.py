@@ -26,9 +26,11 @@ from mapmill.worker.shapes import SHORT, Anything, Constant, Exact, Shape, weigh
 
 PAIR = "p"
 _KEY = f"{PAIR}_0"
+# What a key in a list counts beyond its characters, so that their batches are as long as others.
+_LISTED_BYTES = 56
 # Every name that the source uses, since a user's function may have its own `len` or `type`.
 _HELPERS: tuple[Any, ...] = (
-    *(type, len, tuple, ValueError, *SCALARS),
+    *(type, len, tuple, list, TypeError, ValueError, *SCALARS),
     *(plain_key, weigh, values.dumps, Pickled),
 )
 
@@ -40,13 +42,15 @@ def items_of(name: str, count: int) -> list[str]:
 class Source:
     """It holds nothing of the user's."""
 
-    def __init__(self) -> None:
+    def __init__(self, size_of_keys: str = "") -> None:
+        """Given an expression for the size of the list `keys`, one value is taken with each."""
         self.names: dict[str, Any] = {helper.__name__: helper for helper in _HELPERS}
         self.names["FROZEN"] = SCALARS | {Pickled}
         # Each is the unpackings that a level of tuples needs, and the checks on what they give.
         self._levels: list[tuple[list[str], list[str]]] = [([], [])]
         self._conversions: list[str] = []
-        self._leaves: list[str] = []
+        self._size_of_keys = size_of_keys
+        self._leaves: list[str] = ["keys"] if size_of_keys else []
         self._sizes: list[str] = []
 
     @property
@@ -97,9 +101,17 @@ class Source:
             indent += " " * bool(unpackings)
             lines.append(f"{indent}if {' and '.join(checks) or True}:")
             indent += " "
-        body = [*self._conversions, *map("{}.append({})".format, self.columns, self._leaves)]
-        if self._sizes:
-            body += [f"room -= {' + '.join(self._sizes)}", f"if room < 0: {when_full}"]
+        sizes, adds = self._sizes, list(map("{}.append({})".format, self.columns, self._leaves))
+        if self._size_of_keys:
+            lines += [f"{indent}try: size = {self._size_of_keys}"]
+            lines += [f"{indent}except TypeError: pass", f"{indent}else:"]
+            indent += " "
+            adds = list(map("{}.extend([{}] * len(keys))".format, self.columns, self._leaves))
+            adds[0] = "column0.extend(keys)"
+            sizes = ["size", f"len(keys) * ({' + '.join([*sizes, str(_LISTED_BYTES)])})"]
+        body = [*self._conversions, *adds]
+        if sizes:
+            body += [f"room -= {' + '.join(sizes)}", f"if room < 0: {when_full}"]
         return lines + [indent + line for line in (*body, *when_taken)]
 
 

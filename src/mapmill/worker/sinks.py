@@ -1,13 +1,14 @@
 """Where an attempt's pairs end up: a shuffle file, a file for the next step, or the output."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 
-from mapmill.columns import values
+from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
@@ -26,7 +27,7 @@ from mapmill.worker.combining import Combiner
 from mapmill.worker.scope import Scope
 from mapmill.worker.streaming import CommandCombiner, as_fields, field_partitions
 
-_PARTITIONED_AT_ONCE = 8192
+_KEYS_AT_ONCE = 8192
 
 
 class Sink(Protocol):
@@ -35,17 +36,23 @@ class Sink(Protocol):
     def commit(self) -> TaskResult: ...
 
 
+def _in_lists(keys: Column) -> Iterator[list[Any]]:
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        yield values.decode(keys[start : start + _KEYS_AT_ONCE])
+
+
+def _spelt(spell: Callable[[list[Any]], list[str]], keys: Column) -> Column:
+    return values.concat([arrays.from_strings(spell(some)) for some in _in_lists(keys)])
+
+
 def _custom_partitions(partitioner: Callable[[Any, int], int], count: int, keys: Column) -> Numbers:
-    numbers, row, key = np.empty(len(keys), np.int64), 0, None
+    numbers, key = np.empty(len(keys), np.int64), None
     with Blame("the partitioner", lambda: Place(show(key))):
-        for start in range(0, len(keys), _PARTITIONED_AT_ONCE):
-            for row, key in enumerate(
-                values.decode(keys[start : start + _PARTITIONED_AT_ONCE]), start
-            ):
-                number = partitioner(key, count)
-                if not hasattr(number, "__index__") or not 0 <= operator.index(number) < count:
-                    raise BadValue(f"expected a number from 0 to {count - 1}, got {show(number)}")
-                numbers[row] = number
+        for row, key in enumerate(chain.from_iterable(_in_lists(keys))):
+            number = partitioner(key, count)
+            if not hasattr(number, "__index__") or not 0 <= operator.index(number) < count:
+                raise BadValue(f"expected a number from 0 to {count - 1}, got {show(number)}")
+            numbers[row] = number
     return numbers
 
 
@@ -64,6 +71,7 @@ class ShuffleSink:
             assign = partial(field_partitions, fields=fields, partitions=partitions)
         elif not step.total_order or partitions == 1:
             assign = partial(hash_partitions, partitions=partitions)
+        spell = partial(_spelt, step.spell) if step.spell else None
         self._builtin = step.builtin
         combiner = step.builtin or (step.combiner if step.reducer is not None else None)
         self._gauges = scope.gauges
@@ -71,7 +79,7 @@ class ShuffleSink:
         self._combinable = not (combiner or step.sort_values) and step.reducer is not None
         self._writer = ShuffleWriter(
             BlockWriter(scope.outbox.create("shuffle")),
-            Partitioning(partitions, assign, step.descending),
+            Partitioning(partitions, assign, step.descending, spell),
             _combining(scope, step, combiner, who),
             scope.limits,
         )

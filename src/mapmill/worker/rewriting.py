@@ -1,0 +1,101 @@
+"""Change a generator's syntax tree: a `yield` becomes the source that takes its pair."""
+
+import ast
+from typing import Any
+
+from mapmill.worker.loops import PAIR, Source, items_of
+from mapmill.worker.shapes import Constant, Exact, Shape
+
+# Begins every name that is put into the user's function, since no name of theirs can.
+OURS = "."
+_LEFT_ALONE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Try, ast.TryStar, ast.With)
+# Counts a row without making an integer.
+_TICK = ("for _ in ticks: break", "else: full()")
+# A longer list is taken key by key, so that batches stay small.
+_MOST_KEYS = 1024
+
+
+def ours(text: str, place: ast.AST) -> Any:
+    """One statement, in names of our own and at the place of one of the user's."""
+    (statement,) = ast.parse(text).body
+    for node in ast.walk(statement):
+        ast.copy_location(node, place)
+        if isinstance(node, ast.Name):
+            node.id = OURS + node.id
+    return statement
+
+
+def _assign(name: str, value: ast.expr, place: ast.AST) -> ast.stmt:
+    statement: ast.Assign = ours(f"{name} = None", place)
+    statement.value = value
+    return statement
+
+
+def _bind(name: str, value: ast.expr, shape: Shape, source: Source, into: list[ast.stmt]) -> str:
+    """A tuple that is written out is never built, unless it turns out not to fit."""
+    items = value.elts if isinstance(value, ast.Tuple) else []
+    starred = any(isinstance(item, ast.Starred) for item in items)
+    if isinstance(shape, tuple) and len(shape) == len(items) and not starred:
+        parts = zip(items_of(name, len(items)), items, shape, strict=True)
+        return f"({', '.join(_bind(*part, source, into) for part in parts)},)"
+    literal = value.value if isinstance(value, ast.Constant) else ...
+    if shape == Constant(type(literal), literal):
+        return repr(literal)
+    into.append(_assign(name, value, value))
+    source.add(name, shape)
+    return name
+
+
+def _is_the_same_for_each(value: ast.expr, key: str) -> bool:
+    if isinstance(value, ast.Tuple):
+        return all(_is_the_same_for_each(item, key) for item in value.elts)
+    return isinstance(value, ast.Constant) or (isinstance(value, ast.Name) and value.id != key)
+
+
+class Yields(ast.NodeTransformer):
+    def __init__(self, shape: tuple[Shape, Shape]) -> None:
+        self._shape = shape
+        self._keys_are_text = isinstance(shape[0], Exact) and shape[0].kind is str
+
+    def visit(self, node: ast.AST) -> Any:
+        match node:
+            case ast.Expr(ast.Yield(value)) if value:
+                return self._take(value, node)
+            case ast.Expr(ast.YieldFrom(value)):
+                loop = ours("for each in pairs: pass", node)
+                loop.iter, loop.body = value, self._take(ours("each", node).value, node)
+                return loop
+            case ast.For(
+                ast.Name(each), _, [ast.Expr(ast.Yield(ast.Tuple([ast.Name(key), value])))], []
+            ) if self._keys_are_text and each == key and _is_the_same_for_each(value, key):
+                return self._take_list(node, value)
+        descend = not isinstance(node, (*_LEFT_ALONE, ast.expr))
+        return self.generic_visit(node) if descend else node
+
+    def _take(self, pair: ast.expr, place: ast.AST) -> list[ast.stmt]:
+        source, statements = Source(), list[ast.stmt]()
+        whole = _bind(PAIR, pair, self._shape, source, statements)
+        lines = ["while True:", *source.lines("full()", *_TICK, "break"), f" misfit({whole})"]
+        return [*statements, ours("\n".join([*lines, " break"]), place)]
+
+    def _take_list(self, loop: ast.For, value: ast.expr) -> list[ast.stmt]:
+        """`for word in words: yield word, 1` takes a list of strings in one go."""
+        # Only strings can be joined, and a subclass then counts as its plain value.
+        before, size = [], 'len("".join(keys))'
+        match loop.iter:
+            case ast.Call(ast.Attribute(text, "split") as method):
+                before, method.value = [_assign("text", text, loop)], ours("text", loop).value
+                size = f"len(text) if type(text) is str else {size}"
+        source, bound = Source(size), list[ast.stmt]()
+        _bind(f"{PAIR}_1", value, self._shape[1], source, bound)
+        taken = source.lines("full()", "break")
+        head = f"if type(keys) is list and 0 < len(keys) <= {_MOST_KEYS}:"
+        whole = ours("\n".join([head, *taken]), loop)
+        last = ours("each = keys[-1]", loop)
+        last.targets = [loop.target]
+        whole.body[:0] = [*bound, last]
+        before.append(_assign("keys", loop.iter, loop))
+        loop.iter = ours("keys", loop).value
+        block = ours("while True: break", loop)
+        block.body[:0] = [whole, self.generic_visit(loop)]
+        return [*before, block, ours("del keys", loop)]
