@@ -11,7 +11,7 @@ from support import key_order, listed, pairs_of, run_inline, write
 import mapmill as mr
 from mapmill.columns import values
 from mapmill.keys.distinct import distinct_of_many
-from mapmill.keys.ordinals import hash_partitions
+from mapmill.keys.hashing import hash_partitions
 
 Tagged = collections.namedtuple("Tagged", "tag number")
 

@@ -4,7 +4,7 @@
 more time and memory than a small job does. The engine therefore builds arrays from buffers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -20,6 +20,7 @@ Numbers: TypeAlias = NDArray[Any]
 BOOL, INT, FLOAT, NONE = pa.bool_(), pa.int64(), pa.float64(), pa.null()
 STR, BYTES = pa.large_string(), pa.large_binary()
 _DTYPES = {INT: "i8", FLOAT: "f8", pa.int32(): "i4", pa.uint64(): "u8", pa.uint8(): "u1"}
+_LEADING_BYTES = np.array([2**64 - 2 ** (64 - 8 * count) for count in range(9)], np.uint64)
 
 
 def from_numpy(numbers: Numbers, valid: Numbers | None = None) -> Column:
@@ -62,6 +63,29 @@ def data_of(column: Column) -> Numbers:
     offsets = offsets_of(column)
     data: Numbers = np.frombuffer(column.buffers()[2] or b"", np.uint8)
     return data[offsets[0] : offsets[-1]]
+
+
+class Words:
+    """Eight bytes of each string at once, as numbers that sort as those bytes do."""
+
+    def __init__(self, strings: Column) -> None:
+        offsets = offsets_of(strings)
+        self._starts = offsets[:-1] - offsets[0]
+        padded = np.concatenate([data_of(strings), np.zeros(9, np.uint8)])
+        self._windows: Numbers = np.ndarray(len(padded) - 7, ">u8", padded, strides=(1,))
+
+    def at(self, position: int, lengths: Numbers, rows: Numbers | slice = slice(None)) -> Numbers:
+        """Bytes beyond `lengths` from that position count as zero."""
+        words: Numbers = self._windows[position:][self._starts[rows]].astype(np.uint64)
+        words &= _LEADING_BYTES.take(lengths, mode="clip")
+        return words
+
+
+def runs_of(numbers: Numbers) -> Iterator[tuple[int, int, int]]:
+    """Each number that occurs, and where it would start and end if they were sorted."""
+    counts = np.bincount(numbers)
+    starts = starts_from(counts).tolist()
+    return ((each, starts[each], starts[each + 1]) for each in np.flatnonzero(counts).tolist())
 
 
 def starts_from(lengths: Numbers) -> Numbers:
@@ -134,8 +158,9 @@ def inverse(order: Numbers) -> Numbers:
 
 def stable_order(ranks: Numbers) -> Numbers:
     """A stable argsort of ranks below 2**32. numpy's own is a quick radix sort up to 16 bits."""
-    order = np.argsort(ranks.astype(np.uint16), kind="stable")
-    if (highest := int(ranks.max(initial=0)) >> 16) > 0:
-        high = (ranks >> 16).astype(np.min_scalar_type(highest))
+    highest = int(ranks.max(initial=0))
+    order = np.argsort(ranks.astype(np.uint8 if highest < 256 else np.uint16), kind="stable")
+    if highest >> 16:
+        high = (ranks >> 16).astype(np.min_scalar_type(highest >> 16))
         order = order[np.argsort(high[order], kind="stable")]
     return order

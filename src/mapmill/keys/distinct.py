@@ -1,7 +1,5 @@
 """Number the distinct keys of a column by hashing."""
 
-from itertools import pairwise
-
 import numpy as np
 
 from mapmill.columns import arrays, values
@@ -44,9 +42,9 @@ def distinct_of_many(keys: Column) -> tuple[Column, Numbers]:
     if keys.type not in _EQUAL_AS_STORED or len(keys) < 2 * _CACHED_KEYS:
         return distinct(keys)
     buckets = _buckets(keys)
-    order = np.argsort(buckets, kind="stable")
+    order = arrays.stable_order(buckets)
     codes, count, found = np.empty(len(keys), np.int32), 0, []
-    for start, end in pairwise(arrays.starts_from(np.bincount(buckets))):
+    for _, start, end in arrays.runs_of(buckets):
         some, numbers = distinct(arrays.take(keys, rows := order[start:end]))
         codes[rows] = numbers + count
         count += len(some)

@@ -19,7 +19,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-from xxhash import xxh3_64_intdigest
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
@@ -36,14 +35,6 @@ def ordinals(keys: Column, descending: bool = False) -> Column:
     # With a terminator no ordinal is a prefix of another, so flipping the bits reverses the order.
     ended = arrays.join(encoded, _END)
     return arrays.from_offsets(~arrays.data_of(ended), arrays.offsets_of(ended))
-
-
-def hash_partitions(keys: Column, partitions: int) -> Numbers:
-    """The same in every process, on every architecture and in every release."""
-    if partitions == 1:
-        return np.zeros(len(keys), np.int64)
-    hashes = np.fromiter(map(xxh3_64_intdigest, _encode(keys).to_pylist()), np.uint64, len(keys))
-    return (hashes % np.uint64(partitions)).astype(np.int64)
 
 
 def kinds_of(keys: Column) -> set[str]:

@@ -9,11 +9,15 @@ from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.keys.ordinals import ordinals
 
-_LEADING_BYTES = np.array([2**64 - 2 ** (64 - 8 * count) for count in range(9)], np.uint64)
-
 
 def sort_keys(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
-    """As `sort_ordinals`. Among themselves, strings are in their ordinals' order already."""
+    """As `sort_ordinals`. Among themselves, strings and integers need no ordinals."""
+    if keys.type == arrays.INT and len(keys):
+        numbers = ~arrays.to_numpy(keys) if descending else arrays.to_numpy(keys)
+        least = numbers.min()
+        if (bits := (int(numbers.max()) - int(least)).bit_length()) + len(keys).bit_length() < 64:
+            order, repeats = _sort_words((numbers - least).view(np.uint64) << 63 - bits)
+            return order, np.flatnonzero(~repeats)
     plain = keys.type in (arrays.STR, arrays.BYTES) and not descending
     return sort_ordinals(keys.view(arrays.BYTES) if plain else ordinals(keys, descending))
 
@@ -25,31 +29,27 @@ def sort_ordinals(strings: Column) -> tuple[Numbers, Numbers]:
     So each row becomes one integer, its first bytes above its row number, and only the rows that
     tie on those bytes are compared as strings.
     """
-    count = len(strings)
-    row_mask = np.uint64((1 << count.bit_length()) - 1)
-    packed = _first_differing_bytes(strings)
-    packed &= ~row_mask
-    packed |= np.arange(count, dtype=np.uint64)
-    packed.sort()
-    order = (packed & row_mask).view(np.int64)
-    packed &= ~row_mask
-    repeats = np.zeros(count, bool)
-    np.equal(packed[1:], packed[:-1], out=repeats[1:])
+    ends = pc.min_max(strings)
+    shared = len(os.path.commonprefix([ends["min"].as_py(), ends["max"].as_py()]))  # noqa: RUF071
+    lengths = np.diff(arrays.offsets_of(strings)) - shared
+    order, repeats = _sort_words(arrays.Words(strings).at(shared, lengths))
     if repeats.any():
         _settle_ties(strings, order, repeats)
     return order, np.flatnonzero(~repeats)
 
 
-def _first_differing_bytes(strings: Column) -> Numbers:
-    """Eight bytes of each row, from the first position at which any two rows differ."""
-    ends = pc.min_max(strings)
-    shared = len(os.path.commonprefix([ends["min"].as_py(), ends["max"].as_py()]))  # noqa: RUF071
-    offsets = arrays.offsets_of(strings)
-    padded = np.concatenate([arrays.data_of(strings), np.zeros(8, np.uint8)])
-    windows: Numbers = np.ndarray(len(padded) - 7, ">u8", padded, strides=(1,))
-    words: Numbers = windows[offsets[:-1] + (shared - offsets[0])].astype(np.uint64)
-    words &= _LEADING_BYTES[np.minimum(np.diff(offsets) - shared, 8)]
-    return words
+def _sort_words(words: Numbers) -> tuple[Numbers, Numbers]:
+    """By the bits that leave room for a row's number; and which places repeat the one before."""
+    count = len(words)
+    row_mask = np.uint64((1 << count.bit_length()) - 1)
+    words &= ~row_mask
+    words |= np.arange(count, dtype=np.uint64)
+    words.sort()
+    order = (words & row_mask).view(np.int64)
+    words &= ~row_mask
+    repeats = np.zeros(count, bool)
+    np.equal(words[1:], words[:-1], out=repeats[1:])
+    return order, repeats
 
 
 def _settle_ties(strings: Column, order: Numbers, repeats: Numbers) -> None:

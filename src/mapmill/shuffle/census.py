@@ -6,12 +6,16 @@ from collections import Counter
 import numpy as np
 
 from mapmill.columns import arrays, values
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.keys.distinct import distinct
 from mapmill.shuffle.groups import Groups
 from mapmill.spec.failure import shorten, show
 from mapmill.spec.figures import HOT_KEYS, PARTITION_BINS, SHOWN_CHARACTERS, Shuffled
 
 # A key with less than this share of a run is not hot.
 _LEAST_SHARE = 1 / 200
+# Times the mean partition.
+_STANDS_OUT = 1.2
 
 
 def _name(key: object) -> str:
@@ -29,11 +33,22 @@ class Census:
     def count_run(self, groups: Groups) -> None:
         self.pairs, self._keys = self.pairs + len(groups.values), self._keys + len(groups)
         if not groups.one_value_each:
-            counts = np.diff(groups.offsets)
-            rows = np.flatnonzero(counts > max(_LEAST_SHARE * len(groups.values), 1))
-            rows = rows[np.argsort(-counts[rows], kind="stable")[:HOT_KEYS]]
-            names = map(_name, values.decode(arrays.take(groups.keys, rows)))
-            self._hot.update(dict(zip(names, counts[rows].tolist(), strict=True)))
+            self._count_hot(groups.keys, np.diff(groups.offsets), len(groups.values))
+
+    def count_share(self, keys: Column, sizes: Numbers, partition: int) -> None:
+        """One partition's ungrouped keys. Only the largest, and any that stand out, are counted."""
+        self.pairs += len(keys)
+        largest, pairs = partition == int(sizes.argmax()), int(sizes.sum())
+        if largest or len(keys) > _STANDS_OUT * pairs / len(sizes):
+            found, codes = distinct(keys)
+            self._keys += min(len(found) * len(sizes), pairs) * largest
+            self._count_hot(found, np.bincount(codes), pairs)
+
+    def _count_hot(self, keys: Column, counts: Numbers, pairs: int) -> None:
+        rows = np.flatnonzero(counts > max(_LEAST_SHARE * pairs, 1))
+        rows = rows[np.argsort(-counts[rows], kind="stable")[:HOT_KEYS]]
+        names = map(_name, values.decode(arrays.take(keys, rows)))
+        self._hot.update(dict(zip(names, counts[rows].tolist(), strict=True)))
 
     def count_bytes(self, partition: int, size: int) -> None:
         self._bins = self._bins or [0] * min(self._reducers, PARTITION_BINS)

@@ -43,9 +43,15 @@ class Groups:
         return [self.keys, self.values, *extra]
 
     @staticmethod
+    def of(pairs: Pairs) -> "Groups":
+        """One for each pair."""
+        return Groups(pairs.keys, np.arange(len(pairs) + 1), pairs.values)
+
+    @staticmethod
     def from_block(block: Sequence[Column]) -> "Groups":
-        offsets = arrays.to_numpy(block[2]) if block[2:] else np.arange(len(block[0]) + 1)
-        return Groups(block[0], offsets, block[1])
+        if not block[2:]:
+            return Groups.of(Pairs(*block))
+        return Groups(block[0], arrays.to_numpy(block[2]), block[1])
 
     @staticmethod
     def concat(parts: Sequence["Groups"]) -> "Groups":

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mapmill.spec.units import KB, MB
+from mapmill.spec.units import MB
 
 # Runs merged at once. Each holds one block in memory.
 MERGE_FAN_IN = 16
@@ -23,4 +23,4 @@ class Limits:
     @property
     def batch_bytes(self) -> int:
         """The most that is held as Python objects at once. More falls out of the CPU's cache."""
-        return min(self.block_bytes, 512 * KB)
+        return min(self.block_bytes, MB)

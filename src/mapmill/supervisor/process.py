@@ -128,8 +128,8 @@ class WorkerProcess:
         return events
 
     def _receive(self, connection: Connection, events: list[Event]) -> None:
-        self.ready = True
-        if event := connection.recv():
+        event, self.ready = connection.recv(), True
+        if event:
             events.append(event)
             if not isinstance(event, BlockCut):
                 self.attempt = None

@@ -20,7 +20,7 @@ from mapmill.worker.loops import loop_for
 from mapmill.worker.shapes import Constant, Exact, Shape
 
 # Measured: fewer rows cost more in calls to Arrow, and more fall out of the CPU's cache.
-_BATCH_ROWS = 8192
+_BATCH_ROWS = 16384
 # A batch ends at this many pairs of another shape; if they came thickly, the shape is widened.
 _MISFITS = 64
 _TOLERATED_SHARE = 1 / 16

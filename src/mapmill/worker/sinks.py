@@ -15,7 +15,7 @@ from mapmill.columns.pairs import Pairs
 from mapmill.formats.writers import Survey, open_writer
 from mapmill.job.command import Command
 from mapmill.job.model import Step
-from mapmill.keys.ordinals import hash_partitions
+from mapmill.keys.hashing import hash_partitions
 from mapmill.shuffle.writer import Combining, Partitioning, ShuffleWriter
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
@@ -65,12 +65,13 @@ def _combining(scope: Scope, step: Step, combiner: Any, who: str) -> Combining |
 class ShuffleSink:
     def __init__(self, scope: Scope, step: Step, partitions: int, who: str) -> None:
         assign: Callable[[Column], Numbers] | None = None
+        hashed = False
         if step.partitioner:
             assign = partial(_custom_partitions, step.partitioner, partitions)
         elif fields := step.partition_fields:
             assign = partial(field_partitions, fields=fields, partitions=partitions)
         elif not step.total_order or partitions == 1:
-            assign = partial(hash_partitions, partitions=partitions)
+            assign, hashed = partial(hash_partitions, partitions=partitions), True
         spell = partial(_spelt, step.spell) if step.spell else None
         self._builtin = step.builtin
         combiner = step.builtin or (step.combiner if step.reducer is not None else None)
@@ -79,7 +80,7 @@ class ShuffleSink:
         self._combinable = not (combiner or step.sort_values) and step.reducer is not None
         self._writer = ShuffleWriter(
             BlockWriter(scope.outbox.create("shuffle")),
-            Partitioning(partitions, assign, step.descending, spell),
+            Partitioning(partitions, assign, step.descending, spell, hashed),
             _combining(scope, step, combiner, who),
             scope.limits,
         )

@@ -9,7 +9,7 @@ from mapmill.formats.fields import leading_fields, split_lines
 from mapmill.formats.records import Lines, Records
 from mapmill.formats.render import render_lines
 from mapmill.job.command import Command
-from mapmill.keys.ordinals import hash_partitions
+from mapmill.keys.hashing import hash_partitions
 from mapmill.shuffle.groups import Coded
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place, show
