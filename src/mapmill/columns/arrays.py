@@ -94,13 +94,17 @@ def starts_from(lengths: Numbers) -> Numbers:
     return offsets
 
 
+def marks(whole: int, limit: int, rows: int) -> Numbers:
+    """No more marks than rows. A range then exceeds the limit by no more than one row does."""
+    step = max(limit, whole // max(rows, 1))
+    return np.arange(step, whole + 1, step)
+
+
 def spans(sizes: Numbers, limit: int) -> list[tuple[int, int]]:
     """Consecutive ranges of rows whose sizes add up to about the limit."""
     totals = np.cumsum(sizes)
     whole = int(totals[-1]) if len(totals) else 0
-    # No more marks than rows. A range then exceeds the limit by no more than one row does.
-    step = max(limit, whole // max(len(sizes), 1))
-    cuts = np.searchsorted(totals, np.arange(step, whole + 1, step)).tolist()
+    cuts = np.searchsorted(totals, marks(whole, limit, len(sizes))).tolist()
     return list(pairwise(dict.fromkeys([0, *cuts, len(sizes)])))
 
 
@@ -109,25 +113,37 @@ def from_bytes(items: Sequence[bytes], type: pa.DataType = BYTES) -> Column:
     return from_offsets(b"".join(items), starts_from(lengths), type)
 
 
-def from_terminated(data: bytes, terminator: bytes) -> Column:
-    """The strings in `data`, each of which ends with the one-byte terminator."""
-    flags = (numbers := np.frombuffer(data, np.uint8)) == terminator[0]
-    ends = np.flatnonzero(flags)
+def _offsets_without(terminators: Numbers) -> Numbers:
+    """Of strings that each end where a flag is set, once those bytes are taken out."""
+    ends = np.flatnonzero(terminators)
     offsets = np.zeros(len(ends) + 1, np.int64)
     np.subtract(ends, np.arange(len(ends)), out=offsets[1:])
-    # The one costs by the string and the other by the byte.
-    joined = (
-        data.replace(terminator, b"") if len(data) > 12 * len(ends) else numbers.compress(~flags)
-    )
-    return from_offsets(joined, offsets, STR)
+    return offsets
+
+
+def from_lines(data: bytes) -> Column:
+    offsets = _offsets_without(np.frombuffer(data, np.uint8) == ord("\n"))
+    return from_offsets(data.replace(b"\n", b""), offsets, STR)
 
 
 def from_strings(items: Sequence[str]) -> Column:
     """Raises UnicodeEncodeError on a lone surrogate."""
-    column = from_terminated("\0".join(items).encode() + b"\0", b"\0")
-    if len(column) == len(items):
-        return column
-    return from_bytes([item.encode() for item in items], STR)
+    count, data = len(items), np.frombuffer("\0".join(items).encode() + b"\0", np.uint8)
+    if len(data) - np.count_nonzero(data) != count:
+        return from_bytes([item.encode() for item in items], STR)
+    width, rest = divmod(len(data) - count, count)
+    if width and not rest and not data[width :: width + 1].any():
+        rows: Numbers = np.ndarray(count, f"V{width}", data, strides=(width + 1,))
+        return from_rows(rows.copy(), STR)
+    offsets = _offsets_without(flags := data == 0)
+    # The one costs by the string and the other by the byte.
+    joined = "".join(items).encode() if width > 6 else data.compress(~flags)
+    return from_offsets(joined, offsets, STR)
+
+
+def from_rows(rows: Numbers, type: pa.DataType = BYTES) -> Column:
+    """The bytes of each item as a string."""
+    return from_offsets(rows.view(np.uint8), np.arange(len(rows) + 1) * rows.itemsize, type)
 
 
 @cache

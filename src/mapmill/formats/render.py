@@ -43,7 +43,7 @@ def _json(column: Column) -> Column:
 
 def _json_of(items: list[Any]) -> Column:
     if data := to_json_lines_quickly(items):
-        return arrays.from_terminated(data, b"\n")
+        return arrays.from_lines(data)
     return _strings(to_json(items))
 
 

@@ -41,6 +41,9 @@ class Wrapper(ABC):
     wrapped: Function | None
 
     @abstractmethod
+    def __call__(self, source: Any, record: Any) -> Iterator[tuple[Any, Any]]: ...
+
+    @abstractmethod
     def calls(self, sources: Iterable[Any], records: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         """The arguments of the user's mapper for each record."""
 

@@ -104,11 +104,7 @@ def _floats(floats: Numbers) -> Column:
     bits[np.isnan(floats)] = np.iinfo(np.uint64).max
     rows = np.empty(len(floats), [("tag", "u1"), ("bits", ">u8")])
     rows["tag"], rows["bits"] = _NUMBER[0], bits
-    return _fixed_width(rows)
-
-
-def _fixed_width(rows: Numbers) -> Column:
-    return arrays.from_offsets(rows.view(np.uint8), np.arange(len(rows) + 1) * rows.itemsize)
+    return arrays.from_rows(rows)
 
 
 def _integers(integers: Numbers) -> Column:

@@ -7,11 +7,25 @@ import pyarrow.compute as pc
 
 from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
+from mapmill.keys.distinct import distinct
 from mapmill.keys.ordinals import ordinals
+
+_SAMPLED_ROWS = 2048
 
 
 def sort_keys(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
-    """As `sort_ordinals`. Among themselves, strings and integers need no ordinals."""
+    """As `sort_ordinals`. Where a sample shows that keys repeat, only the distinct are sorted."""
+    if (step := len(keys) // _SAMPLED_ROWS) >= 4:
+        sample = arrays.take(keys, np.arange(0, len(keys), step))
+        if len(distinct(sample)[0]) < 0.98 * len(sample):
+            found, codes = distinct(keys)
+            ranks = arrays.inverse(_sort_each(found, descending)[0])[codes]
+            return arrays.stable_order(ranks), arrays.starts_from(np.bincount(ranks))[:-1]
+    return _sort_each(keys, descending)
+
+
+def _sort_each(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
+    """Among themselves, strings and integers need no ordinals."""
     if keys.type == arrays.INT and len(keys):
         numbers = ~arrays.to_numpy(keys) if descending else arrays.to_numpy(keys)
         least = numbers.min()

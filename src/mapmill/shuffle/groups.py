@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -95,16 +96,28 @@ class Groups:
             arrays.take(self.values, rows),
         )
 
+    def _cuts(self, limit_bytes: int) -> Numbers:
+        key_bytes = values.row_bytes(self.keys) + ROW_OVERHEAD_BYTES
+        if self.values.type in (arrays.INT, arrays.FLOAT) and not self.one_value_each:
+            totals = arrays.starts_from(
+                key_bytes + np.diff(self.offsets) * (8 + ROW_OVERHEAD_BYTES)
+            )
+            marks = arrays.marks(int(totals[-1]), limit_bytes, len(self.values))
+            return np.asarray(np.interp(marks, totals, self.offsets), np.int64)
+        sizes = values.row_bytes(self.values) + ROW_OVERHEAD_BYTES
+        sizes[self.offsets[:-1]] += key_bytes
+        return np.array([end for _, end in arrays.spans(sizes, limit_bytes)])
+
     def cut(self, limit_bytes: int) -> Iterator["Groups"]:
         """Pieces of about this size. A key whose values span pieces stands in each of them."""
         if self.weight_bytes <= limit_bytes:
             yield self
             return
-        sizes = values.row_bytes(self.values) + ROW_OVERHEAD_BYTES
-        sizes[self.offsets[:-1]] += values.row_bytes(self.keys) + ROW_OVERHEAD_BYTES
-        spans = arrays.spans(sizes, limit_bytes)
-        del sizes
-        for start, end in spans:
+        cuts = self._cuts(limit_bytes)
+        # A key that has only just begun is left to the next piece, which spares streaming it.
+        begins = self.offsets[np.searchsorted(self.offsets, cuts, "right") - 1]
+        cuts = np.where(4 * (cuts - begins) < np.diff(cuts, prepend=0), begins, cuts)
+        for start, end in pairwise(dict.fromkeys([0, *cuts.tolist(), len(self.values)])):
             first = int(np.searchsorted(self.offsets, start, "right")) - 1
             last = int(np.searchsorted(self.offsets, end, "left"))
             offsets = np.clip(self.offsets[first : last + 1], start, end) - start
@@ -133,6 +146,9 @@ class Coded:
 
     @property
     def weight_bytes(self) -> int:
+        # Values that are all the same are never moved, so they need no indexes.
+        if values.is_constant(self.values):
+            return weigh(self.keys) + 12 * len(self.values)
         return weigh(self.keys, self.values)
 
     def reorder_keys(self, order: Numbers) -> "Coded":

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from operator import length_hint
 from typing import Any
 
@@ -21,6 +21,8 @@ from mapmill.worker.inlining import Calls, Inlined
 from mapmill.worker.scope import Scope
 
 Here = Callable[[], Place]
+# Of this many calls, the first few show the shape of the pairs, and the rest run inlined.
+_WORTH_COMPILING, _FIRST_CALLS = 1024, 128
 
 
 def instantiate(function: Function, who: str) -> Function:
@@ -117,21 +119,29 @@ class Caller:
         def culprit() -> tuple[Any, Any]:
             return recall(count - length_hint(counted) - 1)
 
-        results: Iterable[Iterable[Any]]
-        wrapper = self._function if isinstance(self._function, Wrapper) else None
         if self._scope.traced:
-            results = self._traced(keys, values, here)
+            self._collect(chain.from_iterable(self._traced(keys, values, here)), blame, culprit)
         elif not self._generates:
-            results = self._checked(keys, values)
-        elif wrapper and (inlined := self._collector.inline_wrapped(wrapper)):
-            self._feed(inlined, wrapper.calls(keys, values), blame, culprit, wrapper.convert)
-            return
-        elif inlined := self._collector.inline(self._function):
-            self._feed(inlined, zip(keys, values), blame, culprit)  # noqa: B905
-            return
+            self._collect(chain.from_iterable(self._checked(keys, values)), blame, culprit)
         else:
-            results = map(self._function, keys, values)
-        self._collect(chain.from_iterable(results), blame, culprit)
+            self._generate(keys, iter(values), count, blame, culprit)
+
+    def _generate(
+        self, keys: Iterator[Any], values: Iterator[Any], count: int, blame: Blame, recall: Recall
+    ) -> None:
+        function, collector = self._function, self._collector
+
+        def collect(some: Iterator[Any]) -> None:
+            self._collect(chain.from_iterable(map(function, some, values)), blame, recall)
+
+        if count >= _WORTH_COMPILING and not collector.knows_shape:
+            collect(islice(keys, _FIRST_CALLS))
+        if isinstance(function, Wrapper) and (inlined := collector.inline_wrapped(function)):
+            self._feed(inlined, function.calls(keys, values), blame, recall, function.convert)
+        elif inlined := collector.inline(function):
+            self._feed(inlined, zip(keys, values), blame, recall)  # noqa: B905
+        else:
+            collect(keys)
 
     def _checked(self, keys: Iterator[Any], values: Iterable[Any]) -> Iterator[Iterable[Any]]:
         """Not `map`, which would take a StopIteration from the function for the end of input."""

@@ -82,9 +82,13 @@ class Collector:
         self._room = self._loop(wanted, self._misfit, self._room, *self._lists)
         return self._room < 0 or len(self) >= self._batch_rows
 
+    @property
+    def knows_shape(self) -> bool:
+        return self._shape == self._looped
+
     def inline(self, function: Any) -> Inlined | None:
         """The function with its pairs' taking built in, once their shape is known."""
-        return inline(function, self._looped) if self._shape == self._looped else None
+        return inline(function, self._looped) if self.knows_shape else None
 
     def inline_wrapped(self, wrapper: Wrapper) -> Inlined | None:
         """What it wraps, as long as the pairs are of a shape that it would leave as it is."""

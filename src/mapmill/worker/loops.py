@@ -27,7 +27,7 @@ from mapmill.worker.shapes import SHORT, Anything, Constant, Exact, Shape, weigh
 PAIR = "p"
 _KEY = f"{PAIR}_0"
 # What a key in a list counts beyond its characters, so that their batches are as long as others.
-_LISTED_BYTES = 56
+_LISTED_BYTES = 64
 # Every name that the source uses, since a user's function may have its own `len` or `type`.
 _HELPERS: tuple[Any, ...] = (
     *(type, len, tuple, list, TypeError, ValueError, *SCALARS),
