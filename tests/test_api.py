@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from jupyter_client.manager import start_new_kernel
-from support import WORDCOUNT, job_file, write
+from support import WORDCOUNT, cli, job_file, write
 
 import mapmill as mr
 
@@ -92,6 +92,28 @@ def test_instances_of_a_job_files_class_come_back():
         script("import mapmill as mr\nprint(*mr.run('job.py', 'in.txt').pairs())")
         == "('in.txt', Box(n=1))\n"
     )
+
+
+def test_each_job_files_result_has_its_own_classes_and_parameters():
+    for name in "ab":
+        job_file(
+            f"""
+            import mapmill as mr
+            class Box:
+                whose = {name!r} + mr.param("n")
+            def mapper(k, v):
+                yield from [(k, Box())] * 2
+            """,
+            f"{name}.py",
+        )
+    code = """
+        import mapmill as mr
+        results = [mr.run(job, "in.txt", params={"n": n}) for n, job in enumerate(["a.py", "b.py", "a.py"])]
+        print(*(box.whose for pairs in zip(*(each.pairs() for each in results)) for _, box in pairs))
+    """
+    assert script(code) == "a0 b1 a2 a0 b1 a2\n"
+    cli("run", "a.py", "in.txt", "-o", "out.pairs", "--param", "n=1")
+    assert "own classes" in cli("results", "out.pairs", "--input-format", "pairs", status=2).stderr
 
 
 def test_in_a_jupyter_kernel_with_lambdas_and_a_progress_bar(tmp_path, monkeypatch):

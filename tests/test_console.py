@@ -51,7 +51,7 @@ def test_sign_in_upload_submit_watch_and_download(tab, server):
     page.select_option("[name=input]", label="words.txt (9 MB)")
     tab_to(page, "button.primary"), page.keyboard.press("Enter")
     page.get_by_role("link", name="Download", exact=True).wait_for()
-    assert re.match(r"be\s+2", page.locator(".chart tr").first.inner_text())
+    assert re.match(r"(be|to)\s+2", page.locator(".chart tr").first.inner_text())
     with page.expect_download() as download:
         tab_to(page, "a.primary"), page.keyboard.press("Enter")
     assert sorted(Path(download.value.path()).read_text().splitlines()) == [

@@ -173,3 +173,10 @@ def test_stopping_a_run_leaves_no_process_and_no_output(stop):
         assert (run.returncode, errors.strip()) == (130, "mr: interrupted") and not leftovers()
     cli("run", job_file("def mapper(source, line): yield line, 1"), "a", "-o", "out")
     assert not leftovers()
+
+
+def test_workers_that_cannot_load_their_libraries_end_the_run():
+    write("broken/pyarrow.py", "raise ImportError('built for another numpy')")
+    call = ["run", job_file("reducer = None"), write("in", "a"), "--workers", 1]
+    said = cli(*call, status=1, env={**os.environ, "PYTHONPATH": "broken"}).stderr
+    assert "workers do not start" in said and "built for another numpy" in said

@@ -11,7 +11,8 @@ from cluster import dying_at
 from support import WORDCOUNT, cli, job_file, tree, write
 
 from mapmill.client.inline import InlineExecutor
-from mapmill.runner.options import Options, job_at
+from mapmill.runner.job_files import job_at
+from mapmill.runner.options import Options
 from mapmill.runner.run import Run
 
 JOB = """

@@ -97,9 +97,37 @@ def test_a_shuffle_of_text_and_number_keys_is_noted():
     assert mr.test(mr.Step(lambda _, key: [(key, 1)], reducer=mr.sum), [1, 2.5]).summary.notes == []
 
 
-def test_the_partition_hash_never_changes():
-    keys = values.encode(["a", 1, 2.5, None, b"a", ("a", 1), 2**70])
-    assert hash_partitions(keys, 1000).tolist() == [712, 581, 481, 715, 474, 594, 335]
+def test_the_partition_hash_is_the_same_on_every_machine():
+    keys = values.encode(["a", 1, 2.5, None, b"a", ("a", 1), 2**70, "x" * 20, "x" * 40])
+    assert hash_partitions(keys, 1000).tolist() == [25, 647, 62, 0, 25, 500, 251, 227, 666]
+
+
+def test_a_keys_partition_does_not_depend_on_its_neighbours():
+    keys = ["é" * (size // 2) + "x" * (size % 2) for size in range(70)]
+    keys += [b"", b"a" * 33, 1, 1.0, 2**60, None, (), ("a" * 40, 1), "a\0", "\ud800"]
+    alone = [hash_partitions(values.encode([key]), 1000)[0] for key in keys]
+    for start, end in ((0, 70), (0, 72), (0, len(keys))):
+        assert hash_partitions(values.encode(keys[start:end]), 1000).tolist() == alone[start:end]
+    assert hash_partitions(values.encode(keys[:70])[9:], 1000).tolist() == alone[9:70]
+
+
+@pytest.mark.parametrize("partitions", [7, 32])
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda n: n,
+        lambda n: n << 20,
+        lambda n: n / 1000,
+        lambda n: (n % 200, n // 200),
+        lambda n: f"u{n:07}",
+        lambda n: f"https://host/{n}/index.html",
+        lambda n: f"{n % 200:8}{n // 200:8}",
+        lambda n: f"{'x' * 50}{n}{'y' * 50}",
+    ],
+)
+def test_regular_keys_spread_evenly(key, partitions):
+    found = np.bincount(hash_partitions(values.encode(list(map(key, range(40_000)))), partitions))
+    assert len(found) == partitions and found.max() < 1.12 * found.mean()
 
 
 def test_a_partitioner_chooses_the_part():

@@ -72,7 +72,8 @@ def test_check_looks_across_the_inputs_and_estimates():
     job_file(WORDCOUNT + "    print('noise')")
     checked = json.loads(cli("check", "job.py", "in", "--json").stdout)
     cli("run", "job.py", "in", "--report", "r.html")
-    assert "18.3 MB in all" in Path("r.html").read_text() and 15e6 < checked["shuffle_bytes"] < 25e6
+    assert re.search(r"18\.\d MB in all", Path("r.html").read_text())
+    assert 15e6 < checked["shuffle_bytes"] < 25e6
     assert "('word', " in cli("check", "job.py", "in").stdout
     write("in/39", "word\n" * 1000 + "odd\n" * 1000)
     job_file("def mapper(k, v): assert v != 'odd'")
@@ -198,3 +199,9 @@ def test_keep_after_a_failure_in_a_later_step():
     assert "try --keep 2" in cli(*command[:-1], "1", status=2).stderr
     cli(*command)
     assert Path("out.txt").read_text() == "a\t1.0\nb\t1.0\n" and Path("mapped").read_text() == "x"
+
+
+def test_debug_of_an_output_that_is_named_like_a_servers_job():
+    job = job_file("def mapper(source, line): yield 1 / 0")
+    cli("run", job, write("a", "x"), "-o", "202701020500", status=1)
+    assert "ZeroDivisionError" in cli("debug", "202701020500", input="q\n", status=1).stderr

@@ -178,6 +178,22 @@ def test_the_same_lines_in_the_same_order(name):
         assert "\t{}\n\t\t{}={}\n".format(*counter.split("."), count) in said
 
 
+@pytest.mark.parametrize("combiner", ["None", "Base.add"])
+def test_odd_pairs_after_many_plain_ones(combiner):
+    job = save(f"""
+        def mapper_init(self):
+            self.odd = [[["a"], 1], (1, 1), ("1", True), (None, 2.5), ("\\x7f", 1), ("[1]", 1), ((1,), 1)]
+        def mapper(self, _, line):
+            for word in line.split():
+                yield word, 1
+            if line == "odd":
+                yield from self.odd
+        combiner, reducer = {combiner}, Base.add
+    """)
+    write("long.txt", 'plain "words" é Z\n' * 3000 + "odd\n" + "more\n" * 100)
+    assert cli("run", job, "long.txt").stdout == under_mrjob(["long.txt"])[0]
+
+
 def test_empty_input_has_one_map_task():
     job = save("def mapper_final(self): yield 'tasks', 1\nreducer = Base.add")
     assert cli("run", job, "empty.txt").stdout == under_mrjob(["empty.txt"])[0] == '"tasks"\t1\n'

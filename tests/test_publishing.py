@@ -11,6 +11,8 @@ from support import WORDCOUNT, cli, job_file, leftovers, run_inline, tree, write
 
 import mapmill as mr
 from mapmill.runner import local_site
+from mapmill.runner.local_site import LocalSite
+from mapmill.spec.errors import StorageError
 
 COUNT = mr.Step(lambda _, line: [(line, 1)], reducer=mr.sum)
 
@@ -158,3 +160,13 @@ def test_the_list_of_rejects_beside_a_file_is_guarded_like_the_output():
 def test_an_output_given_as_a_side_folder_is_not_replaced(old):
     with pytest.raises(mr.UsageError, match="overlaps"):
         run_inline(COUNT, "in", "out", overwrite=True, files={"out": os.path.abspath("out")})
+
+
+def test_a_run_that_cannot_begin_gives_its_lock_back(monkeypatch):
+    def full(self):
+        raise StorageError("no space")
+
+    with monkeypatch.context() as patch, pytest.raises(mr.JobFailed, match="no space"):
+        patch.setattr(LocalSite, "reset_scratch", full)
+        run_inline(mr.Step(), write("a", "x"), "new")
+    assert run_inline(mr.Step(), "a", "new").output_pairs == 1

@@ -111,6 +111,20 @@ def test_a_failure_and_a_crash_name_their_record():
     assert re.search(r"SIGABRT.*\n.*in/a:2", cli(*RUN, "--max-attempts", 2, status=1).stderr)
 
 
+def test_every_node_works_and_keeps_no_copy_of_the_job():
+    job_file("""
+        import os, time
+        def mapper(source, line):
+            time.sleep(0.2)
+            yield os.path.dirname(os.path.dirname(__file__)), None
+    """)
+    for number in range(8):
+        write(f"in/{number}", "x")
+    folders = set(cli("run", "job.py", "in", "--on", "ray").stdout.split())
+    assert len(folders) >= 2 and all("/mapmill-" in folder for folder in folders)
+    wait_until(lambda: not any(map(os.path.exists, folders)), 20)
+
+
 def test_a_folder_that_nodes_cannot_see_is_told_at_once(start):
     job_file(WORDCOUNT), write("in/a", "x"), os.mkdir("private")
     hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none private && exec "$@"', "sh"]

@@ -1,7 +1,9 @@
 """Whole runs against the in-memory MapReduce. Comparing reprs tells 1 from 1.0 and True."""
 
 import math
+import random
 from dataclasses import dataclass
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from support import key_order, listed, pairs_of, reference, write
 
 import mapmill as mr
+from mapmill.columns import values
 
 
 @dataclass(frozen=True)
@@ -179,3 +182,30 @@ def test_pairs_that_change_shape_midway_keep_their_order_and_types():
     ]
     pairs = [shapes[n // 5000 if n % 97 else 3 - n // 5000](n) for n in range(20_000)]
     assert repr(run(pairs, {})) == repr(pairs)
+
+
+KEYS_AT_SCALE = {
+    "integers": lambda n: n - 500,
+    "wide integers": lambda n: (n - 500) * 2**47,
+    "fixed width": lambda n: f"u{n:07}",
+    "text": lambda n: "é" * (n % 23) + str(n),
+    "mixed": lambda n: [n // 4, float(n // 4), str(n), (n, None)][n % 4],
+}
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("distinct", [1000, 30_000])
+@pytest.mark.parametrize("kind", KEYS_AT_SCALE)
+def test_enough_pairs_to_be_dealt_out_or_sampled(kind, distinct, descending):
+    numbers = random.Random(1).choices(range(distinct), k=40_000)
+    pairs = [(KEYS_AT_SCALE[kind](n), at) for at, n in enumerate(numbers)]
+    step = mr.Step(lambda *_: pairs, reducer=listed, descending=descending, reducers=2)
+    found = pairs_of(step, write("in.txt", "x"), buffer_bytes=1 << 20)
+    assert repr(by_key(found)) == repr(reference(pairs, listed))
+    order = [key_order(key) for key, _ in found][:: -1 if descending else 1]
+    assert sum(later < earlier for earlier, later in pairwise(order)) <= 1
+
+
+@given(st.lists(st.text("ab\0é", max_size=2) | st.just("long enough to be joined"), min_size=1))
+def test_strings_come_back_from_their_column(strings):
+    assert values.decode(values.encode(strings)) == strings

@@ -60,6 +60,23 @@ def test_a_combiner_must_keep_its_key():
     assert "must keep its key" in message and "'x'" in message
 
 
+def test_a_combiner_may_not_take_its_neighbours_key():
+    def combiner(key, values):
+        yield "a", sum(values)
+
+    assert "must keep its key" in failure(list("ab"), mapper=one, combiner=combiner, reducer=listed)
+
+
+def test_a_combiner_that_gives_more_pairs_late_in_a_task_counts_each_call_once():
+    def combiner(key, values):
+        mr.increment("calls")
+        yield from [(key, sum(values))] * (2 if key == 49_000 else 1)
+
+    result = mr.test(mr.Step(one, combiner, listed), range(50_000))
+    assert dict(result.pairs()) == dict.fromkeys(range(50_000), [1]) | {49_000: [1, 1]}  # noqa: RUF024
+    assert result.counters == {"calls": 50_000}
+
+
 def test_a_combiner_may_drop_a_key():
     step = mr.Step(one, lambda key, values: [(key, sum(values))] if key == "b" else None, listed)
     assert list(mr.test(step, list("abcb")).pairs()) == [("b", [2])]

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 import click
 
 from mapmill.cli.commands import JobCommand
-from mapmill.cli.job_options import JobCall, run_options, size_option
+from mapmill.cli.job_call import JobCall
+from mapmill.cli.job_options import run_options, size_option
 from mapmill.cli.output import say
 from mapmill.spec.addresses import TOKEN_VARIABLE, address, is_loopback, read_token
 from mapmill.spec.errors import JobFailed, UsageError, needing

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mapmill.cli.commands import JobCommand
-from mapmill.cli.job_options import JobCall, image_option, job_options
+from mapmill.cli.job_call import JobCall
+from mapmill.cli.job_options import image_option, job_options
 from mapmill.cli.output import json_option, moment, say, show, show_json, show_table, watching
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable

@@ -97,5 +97,7 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if "mapmill.executors.ray" in sys.modules:  # Ray's exit handler would sleep and disconnect.
+        os._exit(code)
     gc.freeze()  # Or Python looks for garbage among all its modules, only to exit.
     sys.exit(code)

@@ -1,7 +1,6 @@
 """`mr check`, `mr debug` and `mr cache`."""
 
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mapmill.cli.commands import JobCommand
-from mapmill.cli.job_options import JobCall, reading_options
+from mapmill.cli.job_call import JobCall
+from mapmill.cli.job_options import reading_options
 from mapmill.cli.output import json_option, moment, say, show, show_json
+from mapmill.spec.addresses import id_in
 from mapmill.spec.errors import JobFailed, TaskError
 from mapmill.spec.failure import Failure, printable
 from mapmill.spec.units import format_seconds, format_size, plural
@@ -62,14 +63,12 @@ def debug(out: str | None) -> None:
     OUT is the failed run's output, or the ID of a job on the server. Without it, the latest.
     """
     from mapmill.client.replay import fetch_from_server, replay
-    from mapmill.runner.failures import find_failure
+    from mapmill.runner.failures import find_failure, has_failure
 
-    id = re.fullmatch(r"(?:job:)?([0-9a-f]{12})", out or "")
+    id = None if out is None or has_failure(out) else id_in(out, "job:", "")
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
         try:
-            failed = replay(
-                *fetch_from_server(id[1], scratch) if id else find_failure(out), scratch
-            )
+            failed = replay(*fetch_from_server(id, scratch) if id else find_failure(out), scratch)
         except TaskError as error:
             raise JobFailed(error.failure) from None
     if failed:

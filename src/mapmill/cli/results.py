@@ -3,7 +3,6 @@
 import heapq
 import json
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -15,7 +14,8 @@ import click
 
 from mapmill.cli.output import json_option, show, watching
 from mapmill.spec import failure
-from mapmill.spec.errors import UsageError
+from mapmill.spec.addresses import id_in
+from mapmill.spec.errors import BadValue, UsageError
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.formats import LINE_FORMATS, extension_of, output_kind, untrusted_pairs
 
@@ -121,15 +121,20 @@ def results(
     """
     from mapmill.client.stored import Stored
 
-    id = None if os.path.exists(out) else re.fullmatch(r"(?:job:)?([0-9a-f]{12})", out)
+    id = None if os.path.exists(out) else id_in(out, "job:", "")
     if output and not id:
         raise UsageError(f"-o is for the results of a server's job, and {out} is not a job's ID")
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
-        stored = Stored.at(_download(id[1], output, overwrite, scratch) if id else out)
+        stored = Stored.at(_download(id, output, overwrite, scratch) if id else out)
         trusted = stored.format != "pairs" or input_format
         if not trusted and not output:
             raise untrusted_pairs(out)
-        pairs, numeric = _chosen(stored.pairs(), top) if trusted else ([], False)
+        try:
+            pairs, numeric = _chosen(stored.pairs(), top) if trusted else ([], False)
+        except BadValue as error:
+            raise UsageError(
+                f"{error}: read a job's own classes with mr.run(...).pairs()"
+            ) from None
     if as_json:
         show(json.dumps({"output": output or (None if id else out), "pairs": _plain(pairs)}))
     elif trusted:

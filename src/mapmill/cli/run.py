@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from mapmill.cli.commands import JobCommand
-from mapmill.cli.job_options import JobCall, image_option, run_options, size_option
+from mapmill.cli.job_call import JobCall
+from mapmill.cli.job_options import image_option, run_options, size_option
 from mapmill.spec.formats import PLACES
 
 

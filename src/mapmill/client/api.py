@@ -12,7 +12,8 @@ from mapmill.client.shipping import ship
 from mapmill.client.stored import Stored
 from mapmill.job.model import Job, Step
 from mapmill.job.namespace import as_job
-from mapmill.runner.options import Options, job_at, name_files
+from mapmill.runner.job_files import job_at, name_files
+from mapmill.runner.options import Options
 from mapmill.runner.run import Run
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import JobFailed, UsageError
@@ -137,7 +138,7 @@ def run(
     display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
     advice = None if temporary else _how_to_resume
     summary, manifest = run_where_asked(code, list(_arguments(given)), options, display, advice)
-    return Result(*_stored(options, manifest), summary, code, classes, temporary)
+    return Result(*_stored(options, manifest), summary, options.run_spec(code), classes, temporary)
 
 
 def test(
@@ -171,7 +172,7 @@ def test(
         summary, manifest = Run(code, inputs, options).on(executor)
     except JobFailed as error:
         raise error from (executor.session.last_error if executor.session else None)
-    return Result(*_stored(options, manifest), summary, code, [], temporary)
+    return Result(*_stored(options, manifest), summary, options.run_spec(code), [], temporary)
 
 
 # pytest must not take this for a test where a test module imports it by name.

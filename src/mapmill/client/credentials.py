@@ -86,7 +86,10 @@ class Credentials:
 
     def token(self) -> str:
         if self._login is None:
-            raise UsageError(f"you are not logged in to {self._url}: run `mr login {self._url}`")
+            raise UsageError(
+                f"you are not logged in to {self._url}: run `mr login {self._url}`, "
+                "or start a server of your own with `mr server`"
+            )
         if (self._login.expires_s or float("inf")) - time.time() < _MARGIN_S:
             self.renew()
         return self._login.access_token

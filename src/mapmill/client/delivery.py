@@ -4,7 +4,7 @@ import posixpath
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -74,17 +74,25 @@ def _opened(options: Options, listing: Listing, store: Anywhere) -> Iterator[Sit
         site.close(keep=False, in_a_hurry=False)
 
 
-def fetch(store: Anywhere, location: str, files: Sequence[api.Download]) -> Blob:
-    upload = store.create(location, durable=True)
+def fetch(store: Anywhere, location: str, files: Iterable[api.Download]) -> Blob:
+    upload, size = store.create(location, durable=True), 0
     try:
         for file in files:
+            size += file.size
             for start in range(0, file.size, _REQUEST_BYTES):
                 end = min(start + _REQUEST_BYTES, file.size)
                 upload.write(read_url(file.url, Blob(file.name, file.size), start, end))
         upload.commit()
     finally:
         upload.discard()
-    return Blob(location, sum(file.size for file in files))
+    return Blob(location, size)
+
+
+def _listed(client: Client, job: api.Job, rejected: bool) -> Iterator[api.ResultFile]:
+    """URLs expire, so a page is asked for only when the one before it has been fetched."""
+    return (
+        file for page in client.results(job.id) for file in page.items if file.rejected == rejected
+    )
 
 
 def _downloaded(
@@ -108,8 +116,10 @@ def _downloaded(
     if not all(is_part_name(part.name) for part in parts):
         raise StorageError("the server lists a result whose name is not a part's")
     if single:
-        blobs = [get(posixpath.join(site.work_folder, "whole"), parts)]
-    rejected = [file for file in files if file.rejected]
+        blobs = [
+            get(posixpath.join(site.work_folder, "whole"), _listed(client, job, rejected=False))
+        ]
+    rejected = _listed(client, job, rejected=True) if len(parts) < len(files) else None
     manifest = Manifest(
         page.mapmill,
         FORMAT_VERSION,

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from mapmill.spec.summary import Summary
 
 
-def _executor(inputs: Sequence[str | InputFile], options: Options) -> "Executor":
+def _executor(inputs: Sequence[str | InputFile], options: Options, last: bool) -> "Executor":
     if options.on == "ray":
         from mapmill.executors.ray import RayExecutor
 
-        return RayExecutor(options)
+        return RayExecutor(options, last)
     from mapmill.executors.local import LocalExecutor
 
     return LocalExecutor(options, [e if isinstance(e, str) else e.blob.location for e in inputs])
@@ -32,6 +32,7 @@ def run_where_asked(
     watch: "Watcher | None",
     how_to_resume: "HowToResume | None",
     coordinator: "Coordinator | None" = None,
+    last: bool = False,
 ) -> "tuple[Summary, Manifest]":
     if options.incremental and (coordinator or options.on != "local"):
         raise UsageError("--incremental is for local runs: other workers' packages cannot be seen")
@@ -43,7 +44,7 @@ def run_where_asked(
         from mapmill.client.delivery import run_on_server
 
         return run_on_server(code, inputs, options, watch)
-    executor = coordinator or _executor(inputs, options)
+    executor = coordinator or _executor(inputs, options, last)
     # Only now, so that workers load their libraries meanwhile.
     from mapmill.runner.run import Run
 

@@ -1,7 +1,6 @@
 """What a finished run gives back to Python."""
 
 import shutil
-import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -10,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mapmill.client.stored import Stored
-from mapmill.job.loader import MODULE_NAME, load
+from mapmill.job.context import Context
+from mapmill.job.loader import is_loaded, load, unload
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import BadValue
-from mapmill.spec.job import JobCode
+from mapmill.spec.job import RunSpec
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import plural
 
@@ -34,29 +34,40 @@ class Result:
         path: str,
         stored: Stored,
         summary: Summary,
-        code: JobCode,
+        spec: RunSpec,
         classes: list[type],
         temporary: TemporaryFolder | None,
     ) -> None:
         self.path: Path | str = path if is_s3(path) else Path(path)
         self.summary = summary
         self.counters: dict[str, int | float] = summary.counters
-        self._stored, self._code, self._classes, self._temporary = stored, code, classes, temporary
+        self._stored, self._spec, self._classes, self._temporary = stored, spec, classes, temporary
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         """The output in order: exact from the pairs format, else as its format holds it."""
-        given = 0
-        try:
-            for given, pair in enumerate(self._stored.pairs(), 1):  # noqa: B007
-                yield pair
-        except BadValue:
-            # Values are instances of the job's own classes, and so far only workers loaded it.
-            loaded = getattr(sys.modules.get(MODULE_NAME), "__file__", None)
-            if not self._code.path or loaded == self._code.path:
-                raise
-            self._temporary = self._temporary or TemporaryFolder()
-            load(self._code, self._temporary.path)
-            yield from islice(self._stored.pairs(), given, None)
+        code, given, pairs = self._spec.code, 0, self._stored.pairs()
+        while True:
+            # Between two pairs, another job may have been loaded under the same name.
+            if code.path and not is_loaded(code):
+                unload()
+            try:
+                pair = next(pairs, None)
+            except BadValue:
+                # Values are instances of the job's own classes, which only workers have loaded.
+                if not code.path or is_loaded(code):
+                    raise
+                self._load()
+                pairs = islice(self._stored.pairs(), given, None)
+                continue
+            if pair is None:
+                return
+            given += 1
+            yield pair
+
+    def _load(self) -> None:
+        spec, self._temporary = self._spec, self._temporary or TemporaryFolder()
+        with Context(spec.params, spec.files, spec.arguments).active():
+            load(spec.code, self._temporary.path)
 
     def rejected(self) -> list[dict[str, Any]]:
         """The skipped records, each with its `source`, `line`, `record` and `error`."""

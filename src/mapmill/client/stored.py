@@ -4,11 +4,10 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError, TaskError, UsageError
-from mapmill.spec.failure import Failure
 from mapmill.spec.formats import READ_AS, output_kind
 from mapmill.spec.job import InputFile
 from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
@@ -17,10 +16,6 @@ from mapmill.spec.units import MB
 from mapmill.storage.anywhere import Anywhere
 
 Pair = tuple[Any, Any]
-
-
-def _raise(failure: Failure) -> NoReturn:
-    raise TaskError(failure)
 
 
 def _parsed(text: str) -> Any:
@@ -70,9 +65,9 @@ class Stored:
         from mapmill.columns import values
         from mapmill.columns.pairs import Pairs
         from mapmill.formats.readers import read
-        from mapmill.formats.records import Reading
+        from mapmill.formats.records import Reading, refuse
 
-        reading = Reading(Anywhere(), "utf-8", "strict", MB, _raise, lambda _: None)
+        reading = Reading(Anywhere(), "utf-8", "strict", MB, refuse, lambda _: None)
         compression = None if self.format == "parquet" else self.compression
         for file in self.as_inputs():
             split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)

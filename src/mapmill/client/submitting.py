@@ -1,7 +1,6 @@
 """Upload what a job needs, and submit it to a server."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import islice
@@ -14,6 +13,7 @@ from mapmill.runner.options import Options
 from mapmill.runner.run import list_inputs
 from mapmill.runner.sources import entry_of, members_of, sendable, source_files
 from mapmill.spec import api
+from mapmill.spec.addresses import id_in
 from mapmill.spec.errors import UsageError
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.pull import PYTHON
@@ -24,11 +24,10 @@ from mapmill.storage.local import blob_at
 
 def _reference(argument: str | InputFile) -> api.Input | None:
     """`job:ID` and `file:ID` name what is on the server already."""
-    if isinstance(argument, str) and (
-        found := re.fullmatch(r"(job|file):([0-9a-f]{12})", argument)
-    ):
-        return api.Input(job=found[2]) if found[1] == "job" else api.Input(file=found[2])
-    return None
+    if not isinstance(argument, str):
+        return None
+    job, file = id_in(argument, "job:"), id_in(argument, "file:")
+    return api.Input(job=job, file=file) if job or file else None
 
 
 class Submission:

@@ -7,7 +7,7 @@ A column is one of:
 - pickles: a struct whose one field is "pickle";
 - a mixture: a struct whose field "tag" says which of the other fields holds each row.
 
-Arrow slices, takes, concatenates and serialises all four, so no other code tells them apart.
+Arrow slices, takes, concatenates and serialises all four alike.
 """
 
 import pickle

@@ -126,10 +126,8 @@ class Grant:
 
     def _fits(self, result: TaskResult) -> bool:
         work = self.task.work
-        files = [*result.files, *(block.file for block in result.blocks)]
-        files += [result.rejected.file] if result.rejected else []
         return (
-            all(map(self._wrote, files))
+            all(map(self._wrote, result.written()))
             and len({file.subfolder for file in result.files}) == len(result.files)
             and all(map(is_sound, result.blocks))
             and isinstance(work, Describe) == (result.job is not None)

@@ -93,8 +93,11 @@ class RayExecutor:
     remote = True
     notes: tuple[str, ...] = ()
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._connected = options, False
+    def __init__(self, options: Options, last: bool = False) -> None:
+        """If `last`, the process ends after the run without Python's exit handlers."""
+        self._options, self._disconnects = options, False
+        # Disconnecting takes 0.3 s, and is needed only where Ray may have started a cluster.
+        self._just_leaves = last and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
         self._running: dict[Any, _Running] = {}
         self._cancelled: list[Any] = []
         self._starved_s = 0
@@ -107,7 +110,7 @@ class RayExecutor:
             secrets.token_hex(8), spec, self._options.memory_bytes, place, _landmarks(engagement)
         )
         if not ray.is_initialized():
-            self._connected = True
+            self._disconnects = not self._just_leaves
             _connect()
         self._bundle = [ray.put(Path(bundle).read_bytes())]
         self._check_nodes()
@@ -193,6 +196,6 @@ class RayExecutor:
         if cancelled := self._cancelled:
             self._cancelled = []
             ray.wait(cancelled, num_returns=len(cancelled), timeout=_STOP_S)
-        if self._connected:
-            self._connected = False
+        if self._disconnects:
+            self._disconnects = False
             ray.shutdown()

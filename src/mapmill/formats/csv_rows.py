@@ -13,6 +13,7 @@ from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.formats import MAX_LINE_BYTES
 from mapmill.spec.tasks import CsvHeader, Split
+from mapmill.spec.units import plural
 
 _INSIDE_QUOTES = "unexpected end of data"
 
@@ -90,7 +91,8 @@ class Piece:
             return BLANK
         if len(row) < len(names) or any(row[len(names) :]):
             raise BadRecord(
-                f"this row has {len(row)} fields, but the header on line {self._header.line} has "
+                f"this row has {plural(len(row), 'field')}, but the header on line "
+                f"{self._header.line} has "
                 f"{len(names)}: mend the row, or remove that line if it is a title"
             )
         return dict(zip(names, row, strict=False))

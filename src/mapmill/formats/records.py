@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
+from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.storage.base import Store
 
@@ -69,3 +70,8 @@ class Records:
             except BadRecord as error:
                 reading.reject(Failure(str(error), self.place(row), final=True))
         return Records(self.source, items, lambda row: self.place(rows[row]))
+
+
+def refuse(failure: Failure) -> NoReturn:
+    """For a reading that may skip no record."""
+    raise TaskError(failure)

@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
-from mapmill.columns import values
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.inference import to_arrow
 from mapmill.columns.pairs import Pairs
@@ -40,7 +39,7 @@ def _converted(format: str, convert: Callable[[Pairs], T], pairs: Pairs) -> T:
         return convert(pairs)
     except BadValue as error:
         if len(pairs) == 1:
-            key, value = values.decode(pairs.keys)[0], values.decode(pairs.values)[0]
+            key, value = pairs.pair(0)
             raise _unwritable(format, error, Place(f"{show(key)}, with {show(value)}")) from None
         _converted(format, convert, pairs.slice(0, len(pairs) // 2))
         _converted(format, convert, pairs.slice(len(pairs) // 2, len(pairs)))

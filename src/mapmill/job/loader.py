@@ -28,6 +28,7 @@ MODULE_NAME = "mapmill_job"
 # The folders that the last job added to sys.path, and the modules that were loaded before it.
 _roots: list[str] = []
 _earlier_modules: set[str] = set()
+_loaded: JobCode | None = None
 
 
 class _Uncached(SourceFileLoader):
@@ -71,7 +72,22 @@ def _provide_packages(path: Path) -> None:
         provide(requirements_of(path))
 
 
+def is_loaded(code: JobCode) -> bool:
+    return _loaded is code
+
+
+def unload() -> None:
+    """Forget the last job's modules, so that no pickle takes their classes for another job's."""
+    global _loaded
+    if _loaded:
+        _loaded = None
+        sys.modules.pop(MODULE_NAME, None)
+        _import_from()
+
+
 def load(code: JobCode, scratch: str, install: bool = False) -> Job:
+    global _loaded
+    _loaded = code
     sys.path[:0] = code.import_paths
     path = Path(code.path)
     if code.pickled:

@@ -42,10 +42,6 @@ class _Record(Struct, frozen=True):
     result: TaskResult
 
 
-def _files_of(result: TaskResult) -> list[Written]:
-    return [*result.files, *([result.rejected.file] if result.rejected else [])]
-
-
 @dataclass(frozen=True)
 class Entry:
     key: str
@@ -110,7 +106,7 @@ class Cache:
     def take(self, key: str, result: TaskResult, folder: str) -> bool:
         """Put an entry's files in an attempt's folder. False if they are not whole."""
         try:
-            for file in _files_of(result):
+            for file in result.written():
                 self._carry(file, f"{self.folder}/{key}", folder)
                 found = self._store.find(file.blob(folder).location)
                 if not found or found.size != file.size:
@@ -124,7 +120,7 @@ class Cache:
 
     def put(self, key: str, result: TaskResult, folder: str) -> None:
         free(self._store, [f"{self.folder}/{key}/{_RECORD}"])
-        for file in _files_of(result):
+        for file in result.written():
             self._carry(file, folder, f"{self.folder}/{key}")
         self._write_record(key, result)
 

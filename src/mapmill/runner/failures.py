@@ -49,6 +49,10 @@ def forget_failure(output: str) -> None:
     remove(str(_folder_of(output)))
 
 
+def has_failure(output: str) -> bool:
+    return os.path.isdir(_folder_of(output))
+
+
 def find_failure(output: str | None) -> tuple[RunSpec, Path]:
     """With no output, the latest."""
     with suppress(OSError, ValueError, IndexError):

@@ -68,7 +68,9 @@ def _files_of(argument: str) -> list[Found]:
         ):
             problem = "matches no files" if glob.escape(argument) != argument else "does not exist"
             if argument.startswith(("job:", "file:")):
-                problem += ": what is on a server is named by 12 digits, with --on server"
+                problem += (
+                    ": what is on a server is named by 12 hexadecimal digits, and needs --on server"
+                )
             raise UsageError(f"input {argument} {problem}")
     except OSError as error:
         raise UsageError(f"cannot read input {error.filename}: {error.strerror}") from None

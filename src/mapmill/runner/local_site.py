@@ -77,8 +77,12 @@ class LocalSite(Workspace):
             self._lock = lock(self.work_folder, self._target)
         except OSError as error:
             raise UsageError(f"cannot write in {parent}: {error.strerror}") from None
-        self._put_back()
-        self.reset_scratch()
+        try:
+            self._put_back()
+            self.reset_scratch()
+        except BaseException:
+            self.close(keep=True, in_a_hurry=True)
+            raise
 
     def _put_back(self) -> None:
         if os.path.lexists(self._set_aside) and not os.path.lexists(self._target):

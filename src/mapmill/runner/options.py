@@ -1,9 +1,8 @@
 """A run's options, checked once for the command line and the Python API alike."""
 
 import codecs
-import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mapmill.spec.errors import UsageError
@@ -37,33 +36,6 @@ def _text_encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise UsageError(f"--encoding {name} is not a text encoding that Python knows") from None
     return canonical.removesuffix("-sig")
-
-
-def require_job_name(path: str) -> None:
-    if os.path.splitext(path)[1].lower() not in ("", ".py", ".zip", ".whl"):
-        raise UsageError(f"job {path} is not a .py file, a folder, a zip or a wheel")
-
-
-def job_at(path: str) -> JobCode:
-    if not (os.path.isfile(path) or os.path.isdir(path)):
-        raise UsageError(f"job {path} does not exist")
-    if os.path.isfile(path):
-        require_job_name(path)
-    return JobCode(path=os.path.abspath(path))
-
-
-def name_files(files: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
-    """Side files by the names that `mr.file` knows them by."""
-    named: dict[str, str] = {}
-    if not isinstance(files, Mapping):
-        for path in map(os.path.abspath, files):
-            if named.setdefault(os.path.basename(path), path) != path:
-                raise UsageError(f"two files given with --file are named {os.path.basename(path)}")
-        files = named
-    for path in files.values():
-        if not (os.path.isfile(path) or os.path.isdir(path)):
-            raise UsageError(f"--file {path}: no such file")
-    return {name: os.path.abspath(path) for name, path in files.items()}
 
 
 @dataclass

@@ -44,7 +44,7 @@ def name_parts(order: Publish, options: Options) -> Output:
         counters=dict(sorted(order.outcome.counters.items())),
         rejected=order.rejected_count,
     )
-    return Output(manifest, [blob for _, _, blob in parts], order.rejected)
+    return Output(manifest, [blob for _, _, blob in parts], list(order.rejected))
 
 
 def rejected_beside(target: str, single: bool) -> str:

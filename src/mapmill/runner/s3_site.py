@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from mapmill.runner.journal import Journal
 from mapmill.runner.options import Options
@@ -79,12 +79,23 @@ class S3Site:
 
     def open(self) -> None:
         self._lock.acquire()
+        with ExitStack() as undo:
+            undo.callback(self._release)
+            self._make_scratch(undo)
+            undo.pop_all()
+
+    def _release(self) -> None:
+        with suppress(StorageError):
+            self._lock.release()
+
+    def _make_scratch(self, undo: ExitStack) -> None:
         # Named after the output, so that the next run clears what a killed one has left.
         whose = (os.geteuid(), self._s3.read_urls([self._target])[0].partition("?")[0])
         digest = hashlib.sha256(ascii(whose).encode()).hexdigest()[:16]
         folder = f"{tempfile.gettempdir()}/mapmill-{digest}"
         with naming("write", folder):
             self._scratch_lock, self.scratch = lock(folder, self._target), f"{folder}/scratch"
+            undo.callback(os.close, self._scratch_lock)
             remove(self.scratch)
             os.mkdir(self.scratch)
 
@@ -194,5 +205,4 @@ class S3Site:
                 self._s3.abort_uploads(f"{self.work_folder}/")
             else:
                 self.clear()
-        with suppress(StorageError):
-            self._lock.release()
+        self._release()

@@ -40,7 +40,7 @@ class Free:
 @dataclass(frozen=True)
 class Publish:
     outcome: Outcome
-    rejected: Sequence[Blob]
+    rejected: dict[Blob, int | None]
     rejected_count: int
 
     def files(self) -> dict[Blob, int | None]:
@@ -50,7 +50,7 @@ class Publish:
             for done in self.outcome.parts
             for blob, file in zip(done.blobs(), done.result.files, strict=True)
         }
-        return parts | dict.fromkeys(self.rejected)
+        return parts | self.rejected
 
 
 @dataclass(frozen=True)

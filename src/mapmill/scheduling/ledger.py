@@ -80,12 +80,13 @@ class Ledger:
         dones = map(self.done, self._stages[stage].values())
         return [blob.location for done in dones for blob in done.blobs()]
 
-    def rejected(self) -> list[Blob]:
-        return [
-            rejected.file.blob(self.done(entry).folder)
+    def rejected(self) -> dict[Blob, int | None]:
+        """The lists of skipped records, with their checksums."""
+        return {
+            rejected.file.blob(self.done(entry).folder): rejected.file.checksum
             for entry in self.entries()
             if (rejected := entry.result.rejected)
-        ]
+        }
 
     def writer_of(self, location: str) -> Accepted | None:
         folder = location.rpartition("/")[0]

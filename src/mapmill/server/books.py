@@ -20,10 +20,10 @@ from mapmill.server.accounts import hold_user, require_room
 from mapmill.server.database import AWAY, Database, reason_of
 from mapmill.server.errors import Refused
 from mapmill.server.jobs import as_text, conclude, stop_attempts
+from mapmill.server.layout import job_folder
 from mapmill.server.orders import Order, WrittenAs
 from mapmill.server.schema import attempts, jobs, journals, orders, results
 from mapmill.server.settings import Quota
-from mapmill.server.vault import job_folder
 from mapmill.spec import wire
 from mapmill.spec.api import UNFINISHED
 from mapmill.spec.blob import Blob
@@ -188,6 +188,9 @@ class Books:
             for at, ((name, pairs, rejected), blob) in enumerate(zip(named, blobs, strict=True))
         ]
 
+    def _has_ended_as(self, connection: Connection, state: str) -> bool:
+        return bool(connection.scalar(select(jobs.c.state).where(self._this)) == state)
+
     def succeed(self, summary: Summary, output: Output) -> None:
         manifest = output.manifest
         if len(manifest.counters) > MAX_COUNTERS:
@@ -200,6 +203,8 @@ class Books:
         values = {"summary": as_text(summary), "written_as": as_text(how), "result_bytes": size}
 
         def succeed(connection: Connection) -> None:
+            if self._has_ended_as(connection, "succeeded"):
+                return
             hold_user(connection, self.owner)
             self._store(connection, self._standing(), self._attempt_rows())
             require_room(connection, self.owner, size, self._quota, "the job's results")
@@ -216,6 +221,8 @@ class Books:
         capsule, error = failure.capsule, as_text(Fault.of(failure.shown()))
 
         def fail(connection: Connection) -> None:
+            if self._has_ended_as(connection, "failed"):
+                return
             self._store(connection, self._standing(), self._attempt_rows())
             size = capsule.size if capsule else 0
             conclude(connection, self.id, self.owner, "failed", error=error, result_bytes=size)

@@ -14,10 +14,11 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 from mapmill.server.accounts import Caller, hold_user, new_id, require_room
 from mapmill.server.database import Database
 from mapmill.server.errors import conflict, not_found, over_limit
+from mapmill.server.layout import file_location
 from mapmill.server.paging import page
 from mapmill.server.schema import files, litter, needs
 from mapmill.server.settings import Quota
-from mapmill.server.vault import Vault, file_location
+from mapmill.server.vault import Vault
 from mapmill.spec import wire
 from mapmill.spec.api import MAX_BODY_BYTES, Download, File, NewFile, Page, Part, Upload
 from mapmill.spec.formats import MAX_CODE_BYTES

@@ -1,4 +1,4 @@
-"""Users' jobs: submitting, reading, cancelling and deleting. Every ownership rule is here."""
+"""Users' jobs: submitting, reading, cancelling and deleting."""
 
 import hashlib
 import time
@@ -13,11 +13,12 @@ from mapmill.server.accounts import Caller, hold_user, new_id, require_admin
 from mapmill.server.database import Database
 from mapmill.server.errors import conflict, invalid, not_found, over_limit
 from mapmill.server.files import require_unneeded
+from mapmill.server.layout import job_folder
 from mapmill.server.orders import Order, WrittenAs, resolve
 from mapmill.server.paging import page
 from mapmill.server.schema import attempts, jobs, journals, litter, needs, orders, results, users
 from mapmill.server.settings import Quota
-from mapmill.server.vault import Vault, job_folder
+from mapmill.server.vault import Vault
 from mapmill.spec import wire
 from mapmill.spec.api import (
     UNFINISHED,
@@ -63,8 +64,12 @@ def conclude(connection: Connection, id: str, owner: str, state: JobState, **val
     for table in (needs, journals):
         connection.execute(delete(table).where(table.c.job == id))
     stop_attempts(connection, id, "the run ended")
-    connection.execute(insert(litter).values(prefix=f"{job_folder(owner, id)}/", job=id))
+    _list_for_sweeping(connection, owner, id)
     return True
+
+
+def _list_for_sweeping(connection: Connection, owner: str, id: str) -> None:
+    connection.execute(insert(litter).values(prefix=f"{job_folder(owner, id)}/", job=id))
 
 
 def stop_attempts(connection: Connection, id: str, why: str) -> None:
@@ -265,7 +270,5 @@ class Jobs:
                 raise conflict(f"job {id} has not ended: cancel it first")
             require_unneeded(connection, id)
             connection.execute(delete(jobs).where(jobs.c.id == id))
-            connection.execute(
-                insert(litter).values(prefix=f"{job_folder(job.owner, id)}/", job=id)
-            )
+            _list_for_sweeping(connection, job.owner, id)
         self._changed()

@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
-from mapmill.runner.options import Options, require_job_name
+from mapmill.runner.job_files import require_job_name
+from mapmill.runner.options import Options
 from mapmill.server.errors import conflict, invalid, not_found
 from mapmill.server.files import location_of, owned
 from mapmill.server.schema import jobs, results

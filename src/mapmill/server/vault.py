@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Protocol
-from urllib.parse import quote
 
 import jwt
 import msgspec
 
 from mapmill.runner.workfiles import remove
+from mapmill.server.downloads import disposition
 from mapmill.server.errors import Refused, conflict
 from mapmill.spec.errors import StorageError
 from mapmill.storage.anywhere import Anywhere
@@ -22,28 +22,6 @@ from mapmill.storage.renames import sync
 from mapmill.storage.signed import URL_LIFE_S, put_to
 
 SIGNED_PATH = "/storage"
-
-
-def file_location(owner: str, kind: str, id: str) -> str:
-    """No name that a user chose is ever part of a location."""
-    return f"users/{owner}/{kind}/{id}"
-
-
-def job_folder(owner: str, id: str) -> str:
-    return f"users/{owner}/jobs/{id}"
-
-
-def disposition(name: str) -> str:
-    return f"attachment; filename*=UTF-8''{quote(name.rpartition('/')[2][-200:], safe='')}"
-
-
-def download_headers(name: str) -> dict[str, str]:
-    """A browser saves it, and never shows it."""
-    return {
-        "Content-Type": "application/octet-stream",
-        "Content-Disposition": disposition(name),
-        "Content-Security-Policy": "sandbox; default-src 'none'",
-    }
 
 
 class Vault(Protocol):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from mapmill.spec.errors import UsageError
 
+ID = "[0-9a-f]{12}"
 TOKEN_VARIABLE = "MAPMILL_TOKEN"
 DEFAULT_SERVER = "127.0.0.1:8470"
 
@@ -32,3 +33,9 @@ def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
+
+
+def id_in(text: str, *prefixes: str) -> str | None:
+    """The ID of a job or file on a server, if the text is one after any of these prefixes."""
+    found = re.fullmatch(f"(?:{'|'.join(prefixes)})({ID})", text)
+    return found[1] if found else None

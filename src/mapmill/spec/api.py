@@ -6,6 +6,7 @@ Times are seconds since 1970. Fields may be added, and are never renamed or remo
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+from mapmill.spec.addresses import ID
 from mapmill.spec.formats import MAX_REDUCERS
 from mapmill.spec.summary import AttemptState, Fault, StageRecord, StepNode, Summary
 from mapmill.spec.units import GB, MB
@@ -13,7 +14,7 @@ from mapmill.spec.units import GB, MB
 T = TypeVar("T")
 PREFIX = "/api/v1"
 ABOUT_PATH = "/.well-known/mapmill"
-ID_PATTERN = "^[0-9a-f]{12}$"
+ID_PATTERN = f"^{ID}$"
 MAX_BODY_BYTES = 8 * MB
 MAX_NAME_CHARACTERS = 1024
 MAX_INPUTS = 50_000

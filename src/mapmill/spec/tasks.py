@@ -177,3 +177,7 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     # With the job: how many workers the run is planned for. The runner fills this in.
     workers: int = 0
     figures: Figures | None = None
+
+    def written(self) -> list[Written]:
+        rejected = [self.rejected.file] if self.rejected else []
+        return [*self.files, *(block.file for block in self.blocks), *rejected]

@@ -5,10 +5,12 @@ That process has our hash seed and is kept from task to task, and its death is t
 
 import os
 import socket
+import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing.connection import wait
 
 from msgspec import Struct
@@ -26,6 +28,8 @@ from mapmill.supervisor.resources import share_out
 _BEAT_S = 0.5
 # Ray may keep its worker long after our run.
 _IDLE_S = 5
+# Ray ends its worker, and that one's children, without notice. A grandchild sees its input close.
+_SWEEP = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") >/dev/null 2>&1 &'
 
 
 class Charter(Struct, frozen=True):
@@ -59,23 +63,23 @@ def _unseen(charter: Charter, last_only: bool = False) -> str:
 
 class _Bench:
     def __init__(self, charter: Charter, bundle: bytes) -> None:
-        # The node may have joined since all were asked.
-        if problem := _unseen(charter, last_only=True):
-            raise UsageError(problem)
         self.run, self.process = charter.run, WorkerProcess(captured=True)
         self.process.echoes = False
-        self._folder = tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True)
+        folder = tempfile.mkdtemp(prefix="mapmill-")
+        self._sweeper = subprocess.Popen(
+            ["sh", "-c", _SWEEP, folder], stdin=subprocess.PIPE, start_new_session=True
+        )
         with tempfile.NamedTemporaryFile() as file:
             file.write(bundle)
             file.flush()
-            unzip(file.name, folder := self._folder.name, "the job")
+            unzip(file.name, folder, "the job")
         buffer_bytes = share_out(None, charter.memory_bytes, networked=True).buffer_bytes
         self.setup = WorkerSetup(charter.spec.under(folder), buffer_bytes, folder, remote=True)
 
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        self._folder.cleanup()
+        self._sweeper.communicate()
 
 
 _idle: list[_Bench] = []
@@ -92,17 +96,17 @@ def _close_if_idle(bench: _Bench) -> None:
 _timer: threading.Timer | None = None
 
 
-def _bench_for(charter: Charter, bundle: Callable[[], bytes]) -> _Bench:
+def _bench_for(charter: Charter, bundle: Callable[[], bytes], checked: bool) -> _Bench:
     if _timer:
         _timer.cancel()
-    try:
-        bench = _idle.pop()
-    except IndexError:
-        return _Bench(charter, bundle())
-    bench.process.events(True)
-    if bench.run == charter.run and not bench.process.dead:
-        return bench
-    bench.close()
+    with suppress(IndexError):
+        (bench := _idle.pop()).process.events(True)
+        if bench.run == charter.run and not bench.process.dead:
+            return bench
+        bench.close()
+    # The node may have joined since all were asked.
+    if not checked and (problem := _unseen(charter, last_only=True)):
+        raise UsageError(problem)
     return _Bench(charter, bundle())
 
 
@@ -117,13 +121,13 @@ def _park(bench: _Bench) -> None:
 def greet(charter: Charter, bundle: Callable[[], bytes]) -> str:
     """Say why this node cannot work for the run, or else start a process for its first task."""
     if not (problem := _unseen(charter)):
-        _park(_bench_for(charter, bundle))
+        _park(_bench_for(charter, bundle, checked=True))
     return problem
 
 
 def attempt(charter: Charter, bundle: Callable[[], bytes], task: Task) -> Iterator[list[Event]]:
     yield [beat := Progressed(task.attempt, 0)]
-    bench = _bench_for(charter, bundle)
+    bench = _bench_for(charter, bundle, checked=False)
     process, due_s, events = bench.process, time.monotonic() + _BEAT_S, list[Event]()
     try:
         process.start(bench.setup, task)

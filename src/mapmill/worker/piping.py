@@ -52,7 +52,7 @@ class Pipe:
                 env={**os.environ, "PATH": path, **task_variables(command.variables)},
             )
         except (OSError, ValueError) as error:
-            advice = "; a script needs --file, a #! line and chmod +x"
+            advice = "; a script needs a path such as ./name or --file, a #! line and chmod +x"
             why = getattr(error, "strerror", error)
             raise TaskError(
                 Failure(f"{self._who} cannot start: {why}{advice}", final=True)

@@ -20,7 +20,7 @@ from mapmill.worker.scope import Scope
 
 
 def variables_of(task: Task, split: Split | None = None) -> dict[str, str]:
-    """Under Hadoop's names, the old ones too."""
+    """Under Hadoop's names. Many Streaming scripts read `map_input_file`."""
     is_map, run = not isinstance(task.work, Reduce), task.attempt.partition("-")[0]
     name = f"{run}_{'m' if is_map else 'r'}_{task.number:06}"
     variables = {

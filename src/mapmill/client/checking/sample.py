@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from mapmill.columns import values
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.readers import read
-from mapmill.formats.records import Reading
+from mapmill.formats.records import Reading, refuse
 from mapmill.runner.options import Options
 from mapmill.scheduling.splits import Source, Splitting
 from mapmill.spec.errors import JobFailed, TaskError
-from mapmill.spec.failure import Failure
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB, MB
 from mapmill.storage.anywhere import Anywhere
@@ -41,10 +40,6 @@ class Sample:
         head = each - each // 3
         ends = (own[:head] + own[max(len(own) - each // 3, head) :] for own in self.stretches)
         return [record for stretch in ends for record in stretch]
-
-
-def _refuse(failure: Failure) -> NoReturn:
-    raise TaskError(failure)
 
 
 def _stretch(
@@ -79,7 +74,7 @@ def draw(sources: Sequence[Source], options: Options, undecoded: bool) -> Sample
     splits = [
         each for source in chosen for each in _splits(source, Splitting(None, options.encoding))
     ]
-    reject = (lambda _: None) if options.skip_bad_records else _refuse
+    reject = (lambda _: None) if options.skip_bad_records else refuse
     reading = Reading(Anywhere(), options.encoding, options.encoding_errors, 32 * KB, reject, print)
     reading.undecoded = undecoded
     limits = _SAMPLE_BYTES // (len(splits) or 1), _MOST_RECORDS // (len(splits) or 1)

@@ -7,8 +7,9 @@ from starlette.concurrency import run_in_threadpool
 
 from mapmill.executors.bodies import blob_response, pour
 from mapmill.server.api.gate import service_of
+from mapmill.server.downloads import download_headers
 from mapmill.server.errors import Refused, conflict, not_found
-from mapmill.server.vault import SIGNED_PATH, FolderVault, Permit, download_headers
+from mapmill.server.vault import SIGNED_PATH, FolderVault, Permit
 from mapmill.spec.blob import Blob
 
 router = APIRouter(prefix=SIGNED_PATH, include_in_schema=False)
