@@ -83,6 +83,8 @@ class Groups:
     def sorted(self, descending: bool) -> "Groups":
         """In key order, each key once and spelt as it came first, its values in their old order."""
         order, firsts = sort_keys(self.keys, descending)
+        if len(firsts) == 1:
+            return Groups(self.keys[:1], self.offsets[[0, -1]], self.values)
         if self.one_value_each:
             rows, offsets = order, self.offsets
         else:

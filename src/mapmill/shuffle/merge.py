@@ -7,6 +7,9 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 
+import numpy as np
+
+from mapmill.columns import arrays
 from mapmill.columns.blocks import Spilled, SpillFile
 from mapmill.keys.ordinals import ordinals
 from mapmill.shuffle.groups import Groups
@@ -51,6 +54,7 @@ class Sorter:
     def __init__(self, limits: Limits, descending: bool) -> None:
         self._limits, self._descending = limits, descending
         self.total_values = self.spills = 0
+        self._last_spilled = b""
 
     def sort(self, fetched: Iterable[Groups]) -> Iterator[Groups]:
         with ExitStack() as files:
@@ -63,14 +67,14 @@ class Sorter:
                 self.total_values += len(groups.values)
                 if buffered_bytes >= self._limits.buffer_bytes:
                     file = file or files.enter_context(closing(SpillFile(self._limits.scratch)))
-                    runs.append(self._spill(file, [self._sort_and_clear(buffer)]))
+                    self._add_run(file, runs, self._sort_and_clear(buffer))
                     buffered_bytes, self.spills = 0, self.spills + 1
             if file is None:
                 if buffer:
                     yield self._sort_and_clear(buffer)
                 return
             if buffer:
-                runs.append(self._spill(file, [self._sort_and_clear(buffer)]))
+                self._add_run(file, runs, self._sort_and_clear(buffer))
             while len(runs) > MERGE_FAN_IN:
                 merged = files.enter_context(closing(SpillFile(self._limits.scratch)))
                 runs = [
@@ -79,7 +83,19 @@ class Sorter:
                 ]
                 file.close()
                 file = merged
-            yield from self._merge(file, runs)
+            if runs[1:]:
+                yield from self._merge(file, runs)
+            else:
+                yield from map(Groups.from_block, map(file.read, runs[0]))
+
+    def _add_run(self, file: SpillFile, runs: list[Run], groups: Groups) -> None:
+        """What follows on from the last run, as one hot key does, needs no merging with it."""
+        ends = arrays.take(groups.keys, np.array([0, len(groups) - 1]))
+        first, last = ordinals(ends, self._descending).to_pylist()
+        if not runs or first < self._last_spilled:
+            runs.append([])
+        runs[-1] += self._spill(file, [groups])
+        self._last_spilled = last
 
     def _sort_and_clear(self, buffer: list[Groups]) -> Groups:
         groups = Groups.concat(buffer)

@@ -81,6 +81,11 @@ def _attempt(what: str, request: Callable[[], Any]) -> Any:
         raise StorageError(f"cannot {what}: {' '.join(str(error).split())}") from None
 
 
+def _send_at_once(request: Any, **_: object) -> None:
+    """Asking leave to send a body takes a round trip, and those sent this way are small."""
+    del request.headers["Expect"]
+
+
 class S3:
     def __init__(self) -> None:
         self._clients: dict[str, Any] = {}
@@ -116,6 +121,7 @@ class S3:
                 region = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
                 if region and region != client.meta.region_name:
                     client = session.client("s3", region, config=_CONFIG)
+                client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
                 self._clients[bucket], self.patience_s = client, PATIENCE_S
             return self._clients[bucket]
 
