@@ -110,8 +110,10 @@ def test_each_job_files_result_has_its_own_classes_and_parameters():
         import mapmill as mr
         results = [mr.run(job, "in.txt", params={"n": n}) for n, job in enumerate(["a.py", "b.py", "a.py"])]
         print(*(box.whose for pairs in zip(*(each.pairs() for each in results)) for _, box in pairs))
+        again = mr.run("a.py", "in.txt", params={"n": 0}, reducers=2)
+        print([type(next(each.pairs())[1]) is type(next(again.pairs())[1]) for each in results])
     """
-    assert script(code) == "a0 b1 a2 a0 b1 a2\n"
+    assert script(code) == "a0 b1 a2 a0 b1 a2\n[True, False, False]\n"
     cli("run", "a.py", "in.txt", "-o", "out.pairs", "--param", "n=1")
     assert "own classes" in cli("results", "out.pairs", "--input-format", "pairs", status=2).stderr
 

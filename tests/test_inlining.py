@@ -236,12 +236,30 @@ def test_a_key_of_a_subclass_counts_as_its_plain_value(fed):
     def mapper(source, line):
         for word in (Text(line) if line == "2900" else line).split():
             yield word, 1
-        for word in [Text(line)]:
+        for word in [Text(line)] if line != "2950" else ["\udc80"]:
             yield word, 1
 
-    keys = [key for key, _ in run(mr.Step(mapper))][2 * 2900 :][:5]
-    assert list(map(repr, keys)) == ["'2900'", "1", "'2900'", "'2901'", "'2901'"]
+    keys = [key for key, _ in run(mr.Step(mapper))]
+    assert set(map(type, keys)) == {str, int}
+    assert list(map(repr, keys[2 * 2900 :][:5])) == ["'2900'", "1", "'2900'", "'2901'", "'2901'"]
     assert fed == {"mapper"}
+
+
+def test_a_large_value_for_many_keys_stays_in_small_batches(fed, monkeypatch):
+    def mapper(source, line):
+        text = "x" * (10_000 if line == "2900" else 200)
+        for word in ["w"] * (1000 if line == "2900" else 1):
+            yield word, text
+
+    sizes, drain = [], Collector.drain
+
+    def measuring(self):
+        sizes.append((pairs := drain(self)).nbytes)
+        return pairs
+
+    monkeypatch.setattr(Collector, "drain", measuring)
+    assert len(run(mr.Step(mapper))) == COUNT + 999
+    assert max(sizes) < 20_000 and fed == {"mapper"}
 
 
 def set_in_a_branch(source, line):

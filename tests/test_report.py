@@ -10,7 +10,11 @@ from cluster import Cluster, Gated
 from support import WORDCOUNT, cli, job_file, listed, run_inline, wait_until, write
 
 import mapmill as mr
+from mapmill.client.inline import InlineExecutor
 from mapmill.report import charts
+from mapmill.runner.options import Options
+from mapmill.runner.run import Run
+from mapmill.spec.job import JobCode
 from mapmill.spec.summary import AttemptRecord
 
 
@@ -129,3 +133,14 @@ def test_a_preview_runs_no_user_code_and_takes_any_number():
     """)
     cli("run", "job.py", write("a", "x"), "-o", "out.pairs", "--report", "r.html")
     assert re.search(r"float.*7\.5.*int.*>7<", Path("r.html").read_text(), re.S)
+
+
+def test_all_hot_keys_are_found_among_many_distinct_ones():
+    def mapper(source, line):
+        for n in range(100_000):
+            yield f"k{n}" if n % 10 < 7 else f"hot{n // 10 % 4}", n
+
+    run = Run(JobCode(), [write("a", "x")], Options("out", reducers=3))
+    run.on(InlineExecutor(mr.Job(mr.Step(mapper, reducer=count)), 1 << 26))
+    shuffled = run.chronicle.labelled_stages()[0].progress.figures.shuffled
+    assert sorted(shuffled.hot_keys) == [(f"'hot{n}'", 7500) for n in range(4)]

@@ -1,21 +1,27 @@
 """What a finished run gives back to Python."""
 
+import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from itertools import islice
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from mapmill.client.stored import Stored
 from mapmill.job.context import Context
-from mapmill.job.loader import is_loaded, load, unload
+from mapmill.job.loader import Imports, load
+from mapmill.runner.sources import source_files
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import BadValue
 from mapmill.spec.job import RunSpec
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import plural
+
+_CODE = (".py", ".zip", ".whl")
+# Results of one job share its classes, so that their values can be equal.
+_imports_by_job: dict[str, Imports] = {}
 
 
 class TemporaryFolder:
@@ -24,6 +30,11 @@ class TemporaryFolder:
     def __init__(self) -> None:
         self.path = tempfile.mkdtemp(prefix="mapmill-")
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+@cache
+def _scratch() -> TemporaryFolder:
+    return TemporaryFolder()
 
 
 class Result:
@@ -45,29 +56,32 @@ class Result:
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         """The output in order: exact from the pairs format, else as its format holds it."""
-        code, given, pairs = self._spec.code, 0, self._stored.pairs()
-        while True:
-            # Between two pairs, another job may have been loaded under the same name.
-            if code.path and not is_loaded(code):
-                unload()
+        # A generator, so that this object and its files last as long as it does.
+        yield from self._stored.pairs(self._decode if self._spec.code.path else None)
+
+    @cached_property
+    def _imports(self) -> Imports:
+        spec = self._spec
+        files = source_files(spec.code, []).values() if os.path.exists(spec.code.path) else ()
+        edits = [file.stat().st_mtime_ns for file in files if file.suffix in _CODE]
+        job = repr((spec.code.path, edits, spec.params, spec.files, spec.arguments))
+        return _imports_by_job.setdefault(job, Imports())
+
+    def _decode(self, column: Any) -> list[Any]:
+        from mapmill.columns.values import decode, holds_pickles
+
+        if not holds_pickles(column):
+            return decode(column)
+        with self._imports:
             try:
-                pair = next(pairs, None)
+                return decode(column)
             except BadValue:
                 # Values are instances of the job's own classes, which only workers have loaded.
-                if not code.path or is_loaded(code):
+                if self._imports.roots:
                     raise
-                self._load()
-                pairs = islice(self._stored.pairs(), given, None)
-                continue
-            if pair is None:
-                return
-            given += 1
-            yield pair
-
-    def _load(self) -> None:
-        spec, self._temporary = self._spec, self._temporary or TemporaryFolder()
-        with Context(spec.params, spec.files, spec.arguments).active():
-            load(spec.code, self._temporary.path)
+            with Context(self._spec.params, self._spec.files, self._spec.arguments).active():
+                load(self._spec.code, _scratch().path)
+            return decode(column)
 
     def rejected(self) -> list[dict[str, Any]]:
         """The skipped records, each with its `source`, `line`, `record` and `error`."""

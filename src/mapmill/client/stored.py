@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +61,8 @@ class Stored:
         format = READ_AS.get(self.format, self.format)
         return [InputFile(blob.location, blob, format) for blob in self.blobs]
 
-    def pairs(self) -> Iterator[Pair]:
+    def pairs(self, decode: Callable[[Any], list[Any]] | None = None) -> Iterator[Pair]:
+        """`decode` turns a column of the pairs format into its values."""
         from mapmill.columns import values
         from mapmill.columns.pairs import Pairs
         from mapmill.formats.readers import read
@@ -74,9 +75,8 @@ class Stored:
             try:
                 for batch in read(reading, split):
                     if isinstance(batch, Pairs):
-                        yield from zip(
-                            values.decode(batch.keys), values.decode(batch.values), strict=True
-                        )
+                        items = (decode or values.decode)(batch.values)
+                        yield from zip(values.decode(batch.keys), items, strict=True)
                     else:
                         yield from (_pair_of(record, self.format) for record in batch.items)
             except Damaged:

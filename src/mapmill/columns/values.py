@@ -91,7 +91,10 @@ def _pickle_each(values: Sequence[Any]) -> Column:
 
 
 def encode_uniform(values: Sequence[Any], kind: type) -> Column:
-    """Encode values that all have exactly this type, and one length if they are tuples."""
+    """Encode values that all have exactly this type, and one length if they are tuples.
+
+    Instances of a subclass of `str` count as their plain value.
+    """
     count = len(values)
     try:
         if kind is str:
@@ -99,7 +102,7 @@ def encode_uniform(values: Sequence[Any], kind: type) -> Column:
         if kind is int:
             return arrays.from_numpy(np.frombuffer(struct.pack(f"{count}q", *values), np.int64))
     except (UnicodeEncodeError, struct.error):  # A lone surrogate, or more than 64 bits.
-        return _pickle_each(values)
+        return _pickle_each(list(map(str.__str__, values)) if kind is str else values)
     if kind is float or kind is bool:
         return arrays.from_numpy(np.fromiter(values, kind, count))
     if kind is bytes:
@@ -161,6 +164,11 @@ def is_mixed(column: Column) -> bool:
 
 def fields(column: Column) -> list[Column]:
     return [column.field(at) for at in range(column.type.num_fields)]
+
+
+def holds_pickles(column: Column) -> bool:
+    nested = pa.types.is_struct(column.type)
+    return nested and (column.type == PICKLES or any(map(holds_pickles, fields(column))))
 
 
 def unmix(column: Column) -> Iterator[tuple[Numbers, Column]]:

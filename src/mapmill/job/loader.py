@@ -28,7 +28,6 @@ MODULE_NAME = "mapmill_job"
 # The folders that the last job added to sys.path, and the modules that were loaded before it.
 _roots: list[str] = []
 _earlier_modules: set[str] = set()
-_loaded: JobCode | None = None
 
 
 class _Uncached(SourceFileLoader):
@@ -48,13 +47,21 @@ def _finder_for(folder: str) -> FileFinder:
     return FileFinder(folder, (ExtensionFileLoader, EXTENSION_SUFFIXES), (_Uncached, [".py"]))
 
 
+def _own_modules() -> dict[str, ModuleType]:
+    """Those of the last job."""
+    inside, found = tuple(f"{root}/" for root in _roots), {}
+    for name in sys.modules.keys() - (_earlier_modules - {MODULE_NAME}):
+        path = getattr(sys.modules[name], "__file__", None) or ""
+        top = name.partition(".")[0]
+        if name == MODULE_NAME or any(path.startswith(root + top) for root in inside):
+            found[name] = sys.modules[name]
+    return found
+
+
 def _import_from(*folders: Path) -> None:
     """One process may load several jobs, and each must get its own `helper`."""
-    inside = tuple(f"{root}/" for root in _roots)
-    for name in sys.modules.keys() - _earlier_modules:
-        path = getattr(sys.modules[name], "__file__", None) or ""
-        if any(path.startswith(root + name.partition(".")[0]) for root in inside):
-            del sys.modules[name]
+    for name in _own_modules():
+        del sys.modules[name]
     for root in set(_roots) & set(sys.path):
         sys.path.remove(root)
     _earlier_modules.update(sys.modules)
@@ -65,6 +72,21 @@ def _import_from(*folders: Path) -> None:
         sys.path_importer_cache.pop(root, None)
 
 
+class Imports:
+    """Inside this, the modules of one job stand in for those of any other."""
+
+    def __init__(self) -> None:
+        self.roots: list[str] = []
+        self._modules: dict[str, ModuleType] = {}
+
+    def __enter__(self) -> None:
+        _import_from(*map(Path, self.roots))
+        sys.modules.update(self._modules)
+
+    def __exit__(self, *_: object) -> None:
+        self.roots, self._modules = _roots.copy(), _own_modules()
+
+
 def _provide_packages(path: Path) -> None:
     if path.is_dir() or b"# /// script" in path.read_bytes():
         from mapmill.job.packages import provide, requirements_of
@@ -72,22 +94,7 @@ def _provide_packages(path: Path) -> None:
         provide(requirements_of(path))
 
 
-def is_loaded(code: JobCode) -> bool:
-    return _loaded is code
-
-
-def unload() -> None:
-    """Forget the last job's modules, so that no pickle takes their classes for another job's."""
-    global _loaded
-    if _loaded:
-        _loaded = None
-        sys.modules.pop(MODULE_NAME, None)
-        _import_from()
-
-
 def load(code: JobCode, scratch: str, install: bool = False) -> Job:
-    global _loaded
-    _loaded = code
     sys.path[:0] = code.import_paths
     path = Path(code.path)
     if code.pickled:

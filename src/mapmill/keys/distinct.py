@@ -10,6 +10,7 @@ _EQUAL_AS_STORED = (arrays.STR, arrays.BYTES, arrays.INT)
 # Measured: about as many keys as Arrow's hash table holds within the CPU's own cache.
 _CACHED_KEYS = 50_000
 _BUCKETS = 16
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def distinct(keys: Column) -> tuple[Column, Numbers]:
@@ -22,6 +23,11 @@ def distinct(keys: Column) -> tuple[Column, Numbers]:
     firsts = np.full(len(coded.dictionary), len(codes))
     np.minimum.at(firsts, codes, np.arange(len(codes)))
     return arrays.take(keys, firsts), codes
+
+
+def sample_of(keys: Column, count: int) -> Column:
+    """Rows from all over, at no regular step that the data could share."""
+    return arrays.take(keys, (np.arange(count) * _GOLDEN_RATIO % 1 * len(keys)).astype(np.int64))
 
 
 def _buckets(keys: Column) -> Numbers:

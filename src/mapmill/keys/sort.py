@@ -7,21 +7,20 @@ import pyarrow.compute as pc
 
 from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.keys.distinct import distinct
+from mapmill.keys.distinct import distinct, sample_of
 from mapmill.keys.ordinals import ordinals
 
-_SAMPLED_ROWS = 2048
+# Rows. A small sample holds few repeats even where each key comes several times.
+_WORTH_SAMPLING, _SAMPLED, _NEARLY_ALL = 8192, 2048, 2000
 
 
 def sort_keys(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
     """As `sort_ordinals`. Where a sample shows that keys repeat, only the distinct are sorted."""
-    if (step := len(keys) // _SAMPLED_ROWS) >= 4:
-        sample = arrays.take(keys, np.arange(0, len(keys), step))
-        if len(distinct(sample)[0]) < 0.98 * len(sample):
-            found, codes = distinct(keys)
-            ranks = arrays.inverse(_sort_each(found, descending)[0])[codes]
-            return arrays.stable_order(ranks), arrays.starts_from(np.bincount(ranks))[:-1]
-    return _sort_each(keys, descending)
+    if len(keys) < _WORTH_SAMPLING or len(distinct(sample_of(keys, _SAMPLED))[0]) > _NEARLY_ALL:
+        return _sort_each(keys, descending)
+    found, codes = distinct(keys)
+    ranks = arrays.inverse(_sort_each(found, descending)[0])[codes]
+    return arrays.stable_order(ranks), arrays.starts_from(np.bincount(ranks))[:-1]
 
 
 def _sort_each(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:

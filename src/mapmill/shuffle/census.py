@@ -7,21 +7,27 @@ import numpy as np
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.keys.distinct import distinct
+from mapmill.keys.distinct import distinct, sample_of
 from mapmill.shuffle.groups import Groups
 from mapmill.spec.failure import shorten, show
 from mapmill.spec.figures import HOT_KEYS, PARTITION_BINS, SHOWN_CHARACTERS, Shuffled
 
 # A key with less than this share of a run is not hot.
 _LEAST_SHARE = 1 / 200
-# Times the mean partition.
-_STANDS_OUT = 1.2
+_SAMPLED_KEYS = 1024
 
 
 def _name(key: object) -> str:
     if len(text := show(key)) <= SHOWN_CHARACTERS:
         return text
     return f"{shorten(text, SHOWN_CHARACTERS)} ({zlib.crc32(text.encode()):08x})"
+
+
+def _may_be_hot(keys: Column, least_pairs: float) -> bool:
+    if len(keys) <= least_pairs:
+        return False
+    sample = sample_of(keys, _SAMPLED_KEYS)
+    return bool(np.bincount(distinct(sample)[1]).max() * len(keys) > least_pairs * len(sample) / 2)
 
 
 class Census:
@@ -36,10 +42,10 @@ class Census:
             self._count_hot(groups.keys, np.diff(groups.offsets), len(groups.values))
 
     def count_share(self, keys: Column, sizes: Numbers, partition: int) -> None:
-        """One partition's ungrouped keys. Only the largest, and any that stand out, are counted."""
+        """One partition's ungrouped keys. Counts the largest, and any that may hold a hot key."""
         self.pairs += len(keys)
         largest, pairs = partition == int(sizes.argmax()), int(sizes.sum())
-        if largest or len(keys) > _STANDS_OUT * pairs / len(sizes):
+        if largest or _may_be_hot(keys, _LEAST_SHARE * pairs):
             found, codes = distinct(keys)
             self._keys += min(len(found) * len(sizes), pairs) * largest
             self._count_hot(found, np.bincount(codes), pairs)

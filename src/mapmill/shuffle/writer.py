@@ -129,6 +129,7 @@ class ShuffleWriter:
 
     def _write_dealt(self, dealer: Dealer) -> None:
         sizes, self._fresh_bytes = dealer.sizes(), 0
+        self._dealer, self._probing = None, True
         for partition, share in dealer.drain():
             self.key_kinds |= kinds_of(share.keys)
             self.census.count_share(share.keys, sizes, partition)

@@ -106,6 +106,9 @@ class Source:
             lines += [f"{indent}try: size = {self._size_of_keys}"]
             lines += [f"{indent}except TypeError: pass", f"{indent}else:"]
             indent += " "
+            if sizes:  # Each key gets a copy of the value, and the copies must fit the batch.
+                lines += [f"{indent}if len(keys) * ({' + '.join(sizes)}) <= room:"]
+                indent += " "
             adds = list(map("{}.extend([{}] * len(keys))".format, self.columns, self._leaves))
             adds[0] = "column0.extend(keys)"
             sizes = ["size", f"len(keys) * ({' + '.join([*sizes, str(_LISTED_BYTES)])})"]
