@@ -86,6 +86,7 @@ def _landmarks(engagement: Engagement) -> list[str]:
 @dataclass
 class _Running:
     attempt: str
+    # Its first news comes with its end, or half a second after it has left Ray's queue.
     begun: bool = False
 
 

@@ -101,9 +101,8 @@ class Groups:
     def _cuts(self, limit_bytes: int) -> Numbers:
         key_bytes = values.row_bytes(self.keys) + ROW_OVERHEAD_BYTES
         if self.values.type in (arrays.INT, arrays.FLOAT) and not self.one_value_each:
-            totals = arrays.starts_from(
-                key_bytes + np.diff(self.offsets) * (8 + ROW_OVERHEAD_BYTES)
-            )
+            each_bytes = 8 if values.is_constant(self.values) else 8 + ROW_OVERHEAD_BYTES
+            totals = arrays.starts_from(key_bytes + np.diff(self.offsets) * each_bytes)
             marks = arrays.marks(int(totals[-1]), limit_bytes, len(self.values))
             return np.asarray(np.interp(marks, totals, self.offsets), np.int64)
         sizes = values.row_bytes(self.values) + ROW_OVERHEAD_BYTES
@@ -141,9 +140,8 @@ class Coded:
     @staticmethod
     def merge(parts: Sequence["Coded"]) -> "Coded":
         """Parts that were coded apart, as one. Within a part, a key may stand more than once."""
-        keys, renumbered = distinct_of_many(values.concat([part.keys for part in parts]))
-        starts = arrays.starts_from(np.array([len(part.keys) for part in parts]))
-        codes = [renumbered[start:][part.codes] for start, part in zip(starts, parts, strict=False)]
+        keys, numbers = _renumbered(parts)
+        codes = [new[part.codes] for new, part in zip(numbers, parts, strict=True)]
         return Coded(keys, np.concatenate(codes), values.concat([part.values for part in parts]))
 
     @property
@@ -161,3 +159,22 @@ class Coded:
         if values.is_constant(self.values):
             return Groups(self.keys, offsets, self.values)
         return Groups(self.keys, offsets, arrays.take(self.values, arrays.stable_order(self.codes)))
+
+
+def _renumbered(parts: Sequence[Coded]) -> tuple[Column, list[Numbers]]:
+    """The distinct keys of all parts, and the new numbers of each part's keys."""
+    keys, numbers = distinct_of_many(values.concat([part.keys for part in parts]))
+    return keys, np.split(numbers, np.cumsum([len(part.keys) for part in parts[:-1]], dtype=int))
+
+
+def group(parts: Sequence[Coded]) -> Groups:
+    """Where all values are the same, they are only counted."""
+    firsts = values.concat([part.values[:1] for part in parts])
+    if not all(map(values.is_constant, [firsts, *(part.values for part in parts)])):
+        return Coded.merge(parts).to_groups()
+    keys, numbers = _renumbered(parts)
+    counts = np.zeros(len(keys), np.int64)
+    for new, part in zip(numbers, parts, strict=True):
+        np.add.at(counts, new, np.bincount(part.codes, minlength=len(new)))
+    offsets = arrays.starts_from(counts)
+    return Groups(keys, offsets, values.constant(values.decode(firsts)[0], int(offsets[-1])))

@@ -4,7 +4,7 @@ A full buffer becomes a run of blocks at the end of the file; runs are never mer
 partition's blocks, read in file order, therefore give each key's values in input order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,7 +32,7 @@ class Combining(Protocol):
     def fold(self, coded: Coded) -> Coded | None:
         """Combine without making Python objects, if that is possible."""
 
-    def combine(self, coded: Coded) -> Coded: ...
+    def combine(self, parts: Sequence[Coded]) -> Coded: ...
 
 
 @dataclass
@@ -138,9 +138,7 @@ class ShuffleWriter:
     def _write_grouped(self) -> None:
         if self._fresh:
             self._buffer_fresh(last=True)
-        coded = Coded.merge(self._drain())
-        if self._combiner:
-            coded = self._combiner.fold(coded) or self._combiner.combine(coded)
+        coded = (self._combiner.combine if self._combiner else Coded.merge)(self._drain())
         if not len(coded.keys):
             return
         if spell := self._partitioning.spell:

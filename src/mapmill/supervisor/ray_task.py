@@ -126,7 +126,7 @@ def greet(charter: Charter, bundle: Callable[[], bytes]) -> str:
 
 
 def attempt(charter: Charter, bundle: Callable[[], bytes], task: Task) -> Iterator[list[Event]]:
-    yield [beat := Progressed(task.attempt, 0)]
+    beat = Progressed(task.attempt, 0)
     bench = _bench_for(charter, bundle, checked=False)
     process, due_s, events = bench.process, time.monotonic() + _BEAT_S, list[Event]()
     try:

@@ -1,6 +1,6 @@
 """Shrink a buffer of pairs on the map side, with a user's combiner or a built-in one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from types import GeneratorType
@@ -13,7 +13,7 @@ from mapmill.columns.pairs import Pairs
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function
 from mapmill.keys.check import plain_key, same_key
-from mapmill.shuffle.groups import Coded, Groups
+from mapmill.shuffle.groups import Coded, Groups, group
 from mapmill.shuffle.stream import LongGroup, whole_keys
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import shorten, show
@@ -85,14 +85,20 @@ class Combiner:
         self._numbers = count(first)
         return self._call(self._caller, item, again)
 
-    def combine(self, coded: Coded) -> Coded:
-        keys, first, parts = coded.keys, 0, []
-        pieces = partial(coded.to_groups().cut, self._batch_bytes)
+    def combine(self, parts: Sequence[Coded]) -> Coded:
+        if not self._builtin:
+            return self._call_on_each(group(parts))
+        coded = Coded.merge(parts)
+        return self.fold(coded) or self._call_on_each(coded.to_groups())
+
+    def _call_on_each(self, groups: Groups) -> Coded:
+        keys, first, parts = groups.keys, 0, []
+        pieces = partial(groups.cut, self._batch_bytes)
         for item in whole_keys(pieces()):
             parts += self._combined(item, first, pieces)
             first += len(item) if isinstance(item, Groups) else 1
         if not parts:
-            return Coded(keys[:0], coded.codes[:0], coded.values[:0])
+            return Coded(keys[:0], groups.offsets[:0], groups.values[:0])
         results = Pairs.concat(parts)
         numbers = arrays.to_numpy(results.keys)
         begins = np.diff(numbers, prepend=-1) > 0

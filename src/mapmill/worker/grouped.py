@@ -66,7 +66,13 @@ class _StreamedValues(Values, kw_only=True):
 
 
 def decoded(pieces: Iterable[Column]) -> Iterator[Any]:
-    return chain.from_iterable(map(values.decode, pieces))
+    return chain.from_iterable(map(_decoded, pieces))
+
+
+def _decoded(piece: Column) -> Iterable[Any]:
+    if len(piece) and values.is_constant(piece):
+        return repeat(values.decode(piece[:1])[0], len(piece))
+    return values.decode(piece)
 
 
 def _values_of(key: Any, again: Again) -> Iterator[Column]:

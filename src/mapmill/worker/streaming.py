@@ -1,5 +1,7 @@
 """Commands as mappers, combiners and reducers."""
 
+from collections.abc import Sequence
+
 import pyarrow.compute as pc
 
 from mapmill.columns import values
@@ -78,7 +80,8 @@ class CommandCombiner:
     def fold(self, coded: Coded) -> None:
         return None
 
-    def combine(self, coded: Coded) -> Coded:
+    def combine(self, parts: Sequence[Coded]) -> Coded:
+        coded = Coded.merge(parts)
         printed: list[Pairs] = []
         scope, limit_bytes = self._scope, self._scope.limits.batch_bytes
 
