@@ -18,6 +18,6 @@ if __name__ == "__main__":
     with ExitStack() as stack:
         # Enough that Ray Data does not spill.
         nodes = RayNodes(stack, STORE_MB="3000")
-        command = [sys.executable, "-m", "benchmarks", "ray", *sys.argv[1:]]
+        command = [sys.executable, "-m", "benchmarks", *(sys.argv[1:] or ["ray"])]
         status = subprocess.call(command, env={**os.environ, **nodes.env, INSIDE: "1"})
     sys.exit(status)

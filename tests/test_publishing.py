@@ -170,3 +170,13 @@ def test_a_run_that_cannot_begin_gives_its_lock_back(monkeypatch):
         patch.setattr(LocalSite, "reset_scratch", full)
         run_inline(mr.Step(), write("a", "x"), "new")
     assert run_inline(mr.Step(), "a", "new").output_pairs == 1
+
+
+def test_every_part_is_on_the_disk_before_the_output_appears(monkeypatch):
+    synced = set()
+    monkeypatch.setattr(
+        os, "fsync", lambda file: os.path.exists("new") or synced.add(os.fstat(file).st_ino)
+    )
+    run_inline(mr.Step(reducer=mr.count), write("a", "x"), "new", reducers=3)
+    assert len(files := os.listdir("new")) == 4
+    assert {os.stat(f"new/{name}").st_ino for name in files} <= synced

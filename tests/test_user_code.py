@@ -82,7 +82,7 @@ def test_a_combiner_may_drop_a_key():
     assert list(mr.test(step, list("abcb")).pairs()) == [("b", [2])]
 
 
-@pytest.mark.parametrize("count", [1, 100_000])
+@pytest.mark.parametrize("count", [1, 300_000])
 def test_values_cannot_be_read_twice(count):
     def mean(key, values):
         yield key, sum(values) / len(list(values))
@@ -113,7 +113,7 @@ def test_streamed_values_kept_past_their_call_are_an_error_and_not_empty():
         def finish(self):
             yield "all", sum(self.values)
 
-    assert "after its call" in failure(mapper=lambda *_: [("k", 1)] * 100_000, reducer=Hoarder)
+    assert "after its call" in failure(mapper=lambda *_: [("k", 1)] * 300_000, reducer=Hoarder)
 
 
 @pytest.mark.parametrize("error", [StopIteration, SystemExit, GeneratorExit])

@@ -18,7 +18,7 @@ from mapmill.spec.pull import Ask, AskToComplete, AskToRead, AskToWrite
 from mapmill.spec.tasks import Cut, Describe, Task, TaskResult, Written
 from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.local import naming
-from mapmill.storage.renames import sync
+from mapmill.storage.renames import begin_sync
 
 _FILE_NAME = re.compile(r"[a-z]{1,20}-[0-9]{1,9}")
 
@@ -105,7 +105,7 @@ class Grant:
             self.store.s3.complete(ask.location, ask.tags, ask.durable)
         elif ask.durable:
             with naming("write", ask.location):
-                sync(ask.location)
+                begin_sync(ask.location)
         self._complete.add(ask.location)
 
     def _wrote(self, file: Written) -> bool:

@@ -75,7 +75,7 @@ class Cache:
                 os.makedirs(target, exist_ok=True)
                 os.link(blob.location, location)
                 return
-        upload, checksum = store.create(location, durable=file.checksum is not None), xxh3_64()
+        upload, checksum = store.create(location), xxh3_64()
         try:
             for chunk in read_chunks(store, blob, 0, blob.size, MB):
                 upload.write(chunk)

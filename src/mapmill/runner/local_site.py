@@ -15,7 +15,7 @@ from mapmill.runner.journal import Journal
 from mapmill.runner.options import Options
 from mapmill.runner.overwriting import check_target
 from mapmill.runner.parts import Output, gone_while_publishing, rejected_beside
-from mapmill.runner.workfiles import remove
+from mapmill.runner.workfiles import remove, sync_all
 from mapmill.runner.workspace import Workspace, lock, work_folder_of
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
@@ -96,6 +96,8 @@ class LocalSite(Workspace):
 
     def publish(self, output: Output, journal: Journal) -> None:
         begun = journal.last(Publishing)
+        if not begun:
+            sync_all([*output.parts, *output.rejected])
         with naming("write", self._target):
             if not begun or not begun.mark:
                 journal.commit(Publishing())

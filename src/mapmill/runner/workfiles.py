@@ -10,6 +10,7 @@ from xxhash import xxh3_64
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.local import naming
+from mapmill.storage.renames import sync
 
 
 def remove(path: str) -> None:
@@ -30,6 +31,14 @@ def free(store: Anywhere, locations: Sequence[str]) -> None:
         store.s3.abort_uploads(folder)
         files += (blob.location for blob in store.s3.under(folder))
     store.s3.delete(files)
+
+
+def sync_all(files: Sequence[Blob]) -> None:
+    """Until publishing begins, a part that a power cut has damaged is found and made again."""
+    for file in files:
+        if not is_s3(file.location):
+            with naming("write", file.location):
+                sync(file.location)
 
 
 def first_damaged(

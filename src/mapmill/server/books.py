@@ -16,6 +16,7 @@ from mapmill.executors.limits import MAX_COUNTERS, Limits
 from mapmill.runner.chronicle import Chronicle
 from mapmill.runner.journal import Journal
 from mapmill.runner.parts import Output
+from mapmill.runner.workfiles import sync_all
 from mapmill.server.accounts import hold_user, require_room
 from mapmill.server.database import AWAY, Database, reason_of
 from mapmill.server.errors import Refused
@@ -179,7 +180,8 @@ class Books:
             connection.execute(insert(attempts), rows)
 
     def publish(self, output: Output, journal: Journal) -> None:
-        """`succeed` does it, together with the summary."""
+        """`succeed` does the rest, together with the summary."""
+        sync_all([*output.parts, *output.rejected])
 
     def _rows(self, named: Sequence[tuple[str, int, bool]], blobs: Sequence[Blob]) -> list[Any]:
         return [

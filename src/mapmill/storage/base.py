@@ -30,7 +30,8 @@ class Store(Protocol):
 
     def read(self, blob: Blob, start: int, end: int) -> bytes: ...
 
-    def create(self, location: str, *, durable: bool = False) -> Upload: ...
+    def create(self, location: str, *, durable: bool = False) -> Upload:
+        """What is `durable` starts on its way to the disk at once. Its publisher waits for that."""
 
 
 def read_chunks(

@@ -10,6 +10,7 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.units import KB, MB
 from mapmill.storage.base import Bytes
+from mapmill.storage.renames import begin_sync
 
 _HASHED_BYTES = 16 * MB
 
@@ -67,7 +68,7 @@ class LocalUpload:
         with naming("write", self._path), self._file:
             self._file.flush()
             if self._durable:
-                os.fsync(self._file.fileno())
+                begin_sync(self._path)
 
     def discard(self) -> None:
         with suppress(OSError):

@@ -16,6 +16,13 @@ def exchange(left: str, right: str) -> bool:
     return bool(swap and swap(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _EXCHANGE) == 0)
 
 
+def begin_sync(path: str) -> None:
+    """Linux starts writing on this advice, so that a later `sync` has little left to wait for."""
+    if advise := getattr(os, "posix_fadvise", None):
+        with open(path, "rb") as file:
+            advise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
