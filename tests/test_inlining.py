@@ -245,11 +245,12 @@ def test_a_key_of_a_subclass_counts_as_its_plain_value(fed):
     assert fed == {"mapper"}
 
 
-def test_a_large_value_for_many_keys_stays_in_small_batches(fed, monkeypatch):
+@pytest.mark.parametrize("box", [str, lambda text: [text]], ids=["text", "pickled"])
+def test_a_large_value_for_many_keys_stays_in_small_batches(box, fed, monkeypatch):
     def mapper(source, line):
-        text = "x" * (10_000 if line == "2900" else 200)
+        value = box("x" * (10_000 if line == "2900" else 200))
         for word in ["w"] * (1000 if line == "2900" else 1):
-            yield word, text
+            yield word, value
 
     sizes, drain = [], Collector.drain
 
@@ -260,6 +261,8 @@ def test_a_large_value_for_many_keys_stays_in_small_batches(fed, monkeypatch):
     monkeypatch.setattr(Collector, "drain", measuring)
     assert len(run(mr.Step(mapper))) == COUNT + 999
     assert max(sizes) < 20_000 and fed == {"mapper"}
+    assert len(pairs_of(mr.Step(mapper), "in.txt", buffer_bytes=1 << 24)) == COUNT + 999
+    assert max(sizes) < 2 << 20
 
 
 def set_in_a_branch(source, line):

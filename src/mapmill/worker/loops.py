@@ -101,7 +101,9 @@ class Source:
             indent += " " * bool(unpackings)
             lines.append(f"{indent}if {' and '.join(checks) or True}:")
             indent += " "
-        sizes, adds = self._sizes, list(map("{}.append({})".format, self.columns, self._leaves))
+        # First, since a value's size is that of its pickle.
+        lines += [indent + line for line in self._conversions]
+        sizes, body = self._sizes, list(map("{}.append({})".format, self.columns, self._leaves))
         if self._size_of_keys:
             lines += [f"{indent}try: size = {self._size_of_keys}"]
             lines += [f"{indent}except TypeError: pass", f"{indent}else:"]
@@ -109,10 +111,9 @@ class Source:
             if sizes:  # Each key gets a copy of the value, and the copies must fit the batch.
                 lines += [f"{indent}if len(keys) * ({' + '.join(sizes)}) <= room:"]
                 indent += " "
-            adds = list(map("{}.extend([{}] * len(keys))".format, self.columns, self._leaves))
-            adds[0] = "column0.extend(keys)"
+            body = list(map("{}.extend([{}] * len(keys))".format, self.columns, self._leaves))
+            body[0] = "column0.extend(keys)"
             sizes = ["size", f"len(keys) * ({' + '.join([*sizes, str(_LISTED_BYTES)])})"]
-        body = [*self._conversions, *adds]
         if sizes:
             body += [f"room -= {' + '.join(sizes)}", f"if room < 0: {when_full}"]
         return lines + [indent + line for line in (*body, *when_taken)]
