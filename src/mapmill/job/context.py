@@ -41,6 +41,10 @@ class Context:
         self.used_files: set[str] = set()
         self.cleanups = ExitStack()
 
+    def reset_counters(self, earlier: Mapping[str, int | float]) -> None:
+        self.counters.clear()
+        self.counters.update(earlier)
+
     @contextmanager
     def cleaning(self) -> Iterator[None]:
         """What is left for cleaning up inside this is cleaned up at its end."""

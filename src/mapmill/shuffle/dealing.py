@@ -43,6 +43,8 @@ class Dealer:
         return np.array([sum(map(len, hand)) for hand in self._hands])
 
     def drain(self) -> Iterator[tuple[int, Groups]]:
-        for partition in np.flatnonzero(self.sizes()).tolist():
-            hand, self._hands[partition] = self._hands[partition], []
-            yield partition, Groups.of(Pairs.concat(hand))
+        """After `sizes`, which deals what is left."""
+        for partition, hand in enumerate(self._hands):
+            if hand:
+                self._hands[partition] = []
+                yield partition, Groups.of(Pairs.concat(hand))

@@ -10,6 +10,7 @@ from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Pairs
 from mapmill.keys.distinct import distinct, distinct_of_many
+from mapmill.keys.ordinals import ordinals
 from mapmill.keys.sort import sort_keys
 
 # What sorting or decoding a row needs beside the row's own bytes: a few 8-byte indexes.
@@ -67,6 +68,10 @@ class Groups:
         return Groups(
             self.keys[start:end], offsets - offsets[0], self.values[offsets[0] : offsets[-1]]
         )
+
+    def first_and_last(self, descending: bool) -> Column:
+        """The ordinals of those two keys."""
+        return ordinals(arrays.take(self.keys, np.array([0, len(self) - 1])), descending)
 
     def key_numbers(self) -> Numbers:
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))

@@ -7,9 +7,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 
-import numpy as np
-
-from mapmill.columns import arrays
 from mapmill.columns.blocks import Spilled, SpillFile
 from mapmill.keys.ordinals import ordinals
 from mapmill.shuffle.groups import Groups
@@ -90,8 +87,7 @@ class Sorter:
 
     def _add_run(self, file: SpillFile, runs: list[Run], groups: Groups) -> None:
         """What follows on from the last run, as one hot key does, needs no merging with it."""
-        ends = arrays.take(groups.keys, np.array([0, len(groups) - 1]))
-        first, last = ordinals(ends, self._descending).to_pylist()
+        first, last = groups.first_and_last(self._descending).to_pylist()
         if not runs or first < self._last_spilled:
             runs.append([])
         runs[-1] += self._spill(file, [groups])

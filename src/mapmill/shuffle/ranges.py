@@ -36,8 +36,7 @@ class RangeIndex:
         self._lasts: list[bytes] = []
 
     def add(self, block: Groups) -> None:
-        ends = arrays.take(block.keys, np.array([0, len(block) - 1]))
-        first, last = ordinals(ends, self._descending)
+        first, last = block.first_and_last(self._descending)
         self._firsts.append(_edge(first))
         self._lasts.append(_edge(last))
 

@@ -67,15 +67,13 @@ class Site:
 
     def all_or_nothing(self, results: Callable[[], list[Any]]) -> list[Any] | BaseException:
         """What a call gives, or what it raised, in which case its counts are taken back."""
-        counters = self._scope.context.counters
-        before = counters.copy()
+        before = self._scope.context.counters.copy()
         try:
             return results()
         except (*NOT_THE_USERS, MemoryError, NotGiven):
             raise
         except BaseException as error:
-            counters.clear()
-            counters.update(before)
+            self._scope.context.reset_counters(before)
             return error
         finally:
             self._scope.beacon.leave()

@@ -93,7 +93,7 @@ class Collector:
     def inline_wrapped(self, wrapper: Wrapper) -> Inlined | None:
         """What it wraps, as long as the pairs are of a shape that it would leave as it is."""
         key, value = self._looped
-        plain = isinstance(key, Exact) and key.kind is str and isinstance(value, Exact | Constant)
+        plain = shapes.is_text(key) and isinstance(value, Exact | Constant)
         return self.inline(wrapper.wrapped) if plain else None
 
     def feed(

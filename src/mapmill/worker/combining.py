@@ -34,7 +34,7 @@ class Combiner:
         site = Site(scope, repr(function) if self._builtin else who, skippable=False)
         numbered = self._numbered_builtin if self._builtin else self._numbered
         self._caller = Caller(scope, site, numbered, self._results.append)
-        self._counters = scope.context.counters
+        self._context = scope.context
         # For as long as the combiner gives one pair for each key, as nearly all do.
         self._direct = (
             None if self._builtin else Caller(scope, site, self._function, self._results.append)
@@ -75,13 +75,12 @@ class Combiner:
     def _combined(self, item: Groups | LongGroup, first: int, again: Again) -> list[Pairs]:
         """Values under their keys' numbers. Keys are compared all at once where that settles it."""
         if self._direct and isinstance(item, Groups):
-            counted = self._counters.copy()
+            counted = self._context.counters.copy()
             results = self._call(self._direct, item, again)
             if results and (whole := Pairs.concat(results)).keys.equals(item.keys):
                 return [Pairs(arrays.from_numpy(np.arange(first, first + len(item))), whole.values)]
             self._direct = None
-            self._counters.clear()
-            self._counters.update(counted)
+            self._context.reset_counters(counted)
         self._numbers = count(first)
         return self._call(self._caller, item, again)
 

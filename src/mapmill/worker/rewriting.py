@@ -4,7 +4,7 @@ import ast
 from typing import Any
 
 from mapmill.worker.loops import PAIR, Source, items_of
-from mapmill.worker.shapes import Constant, Exact, Shape
+from mapmill.worker.shapes import Constant, Shape, is_text
 
 # Begins every name that is put into the user's function, since no name of theirs can.
 OURS = "."
@@ -55,7 +55,6 @@ def _is_the_same_for_each(value: ast.expr, key: str) -> bool:
 class Yields(ast.NodeTransformer):
     def __init__(self, shape: tuple[Shape, Shape]) -> None:
         self._shape = shape
-        self._keys_are_text = isinstance(shape[0], Exact) and shape[0].kind is str
 
     def visit(self, node: ast.AST) -> Any:
         match node:
@@ -67,7 +66,7 @@ class Yields(ast.NodeTransformer):
                 return loop
             case ast.For(
                 ast.Name(each), _, [ast.Expr(ast.Yield(ast.Tuple([ast.Name(key), value])))], []
-            ) if self._keys_are_text and each == key and _is_the_same_for_each(value, key):
+            ) if is_text(self._shape[0]) and each == key and _is_the_same_for_each(value, key):
                 return self._take_list(node, value)
         descend = not isinstance(node, (*_LEFT_ALONE, ast.expr))
         return self.generic_visit(node) if descend else node

@@ -47,6 +47,10 @@ def shape_of(value: Any, is_key: bool, depth: int = 0) -> Shape:
     return Exact(kind)
 
 
+def is_text(shape: Shape) -> bool:
+    return isinstance(shape, Exact) and shape.kind is str
+
+
 def widen(left: Shape, right: Shape) -> Shape:
     """The narrowest shape that fits both."""
     if left == right:
