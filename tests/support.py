@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -121,6 +122,30 @@ def wait_until(condition, timeout_s=60):
         assert time.monotonic() < deadline_s, "timed out"
         time.sleep(0.02)
     return found
+
+
+def _pss_kb(pid):
+    """Of a process and all below it. One that has just ended counts nothing."""
+    total = 0
+    with suppress(OSError):
+        figures = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        total += sum(map(int, re.findall(r"^Pss: +(\d+)", figures, re.M)))
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            total += sum(map(_pss_kb, children.read_text().split()))
+    return total
+
+
+def peak_mb(*arguments):
+    """Run `mr`, and return the highest summed proportional set size of its processes."""
+    peak_kb = 0
+    with Processes() as processes:
+        command = processes.start(*arguments)
+        while command.poll() is None:
+            peak_kb = max(peak_kb, _pss_kb(command.pid))
+            time.sleep(0.01)
+        command.finish()
+    assert peak_kb, "no memory was measured"
+    return peak_kb // 1024
 
 
 def is_running(pid):

@@ -1,0 +1,100 @@
+"""Which files of a folder, an S3 prefix or an archive are input, judged by their names."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+
+from mapmill.spec.errors import UsageError
+
+# Formats whose record is a whole file, for which a README is as good a record as any.
+WHOLE_FILE_FORMATS = ("files", "bytes")
+
+_HIDDEN = re.compile(r"(?:^|/)(?:\.(?!\.?(?:/|$))|_(?![^/]*=[^/]*/))")
+_PACKED = r"(?:\.(?:gz|bz2|xz|zst|zstd|deflate))?"
+_RECORD_FILE = re.compile(rf"\.(?:jsonl|ndjson|csv|tsv|parquet|pairs){_PACKED}$", re.I)
+# Text, logs (rotated ones too), archives, and the parts that Hadoop, Hive and Spark write.
+_OTHER_DATA = re.compile(
+    rf"(?:\.txt|\.log(?:[.-][\d_-]+)?|\.tar){_PACKED}$|\.(?:zip|tgz|tbz2?|txz|tzst)$"
+    r"|^(?:part-(?:[mr]-)?\d{5}|mr-out-\d|\d{6}_\d)",
+    re.I,
+)
+_DOCUMENT = re.compile(
+    r"(?:read_?me|licen[cs]e|copying|notice|change(?:s|log)|authors|citation|requirements"
+    r"|(?:check|md5|sha\d*)sums?)(?:[._-].*)?\.txt",
+    re.I,
+)
+_TABLE_MARKER = re.compile(
+    r"(?:^|(?<=/))(?:(?P<Delta>_delta_log/)|(?P<Hudi>\.hoodie(?:/|_partition_metadata))"
+    r"|(?P<Iceberg>metadata/(?:v\d+|\d+-[0-9a-f-]{36})(?:\.gz)?\.metadata\.json))"
+)
+_NAMED_FILES = 5
+
+
+def is_hidden(path: str) -> bool:
+    """Whether a name in this relative path begins with `.` or `_`, as markers and checksums do.
+
+    A partition folder such as `_day=1/` is data. Give a folder with a slash at its end.
+    """
+    return bool(_HIDDEN.search(path))
+
+
+def wildcard_matches(pattern: str, name: str) -> bool:
+    """One name of a glob against one of a path. Only a pattern that begins as a hidden name does
+    matches one. Give a folder with a slash at its end."""
+    visible = not is_hidden(name) or pattern[0] == name[0]
+    return visible and fnmatchcase(name.rstrip("/"), pattern)
+
+
+def table_markers_above(folder: str) -> Iterator[str]:
+    """The folders that would hold a table's log if this one were a partition of that table."""
+    root = folder = folder.rstrip("/")
+    while "=" in posixpath.basename(root):
+        root = posixpath.dirname(root)
+    if root != folder:
+        yield posixpath.join(root, "_delta_log/")
+    if posixpath.basename(root) == "data":
+        yield posixpath.join(posixpath.dirname(root), "metadata/")
+
+
+def refuse_tables(input_name: str, chosen: Collection[str], seen: Iterable[str]) -> None:
+    """Raise if a chosen file belongs to a table whose log is among the paths seen."""
+    markers = filter(None, map(_TABLE_MARKER.search, seen))
+    for root, kind in {(marker.string[: marker.start()], marker.lastgroup) for marker in markers}:
+        inside = (path.removeprefix(root) for path in chosen if path.startswith(root))
+        if any(not is_hidden(path) and not path.startswith("metadata/") for path in inside):
+            raise UsageError(
+                f"input {input_name} is or holds part of a table in the {kind} format, whose "
+                "files still hold rows that have been deleted or replaced: export the table to "
+                "Parquet, or name each of its current files"
+            )
+
+
+def mixed_folder_problem(folder: str, paths: Iterable[str]) -> str | None:
+    """Why these files cannot be read together: some hold records, and others are not data."""
+    endings, strays = set(), []
+    for path in paths:
+        name = path.rpartition("/")[2]
+        if found := _RECORD_FILE.search(name):
+            endings.add(found[0])
+        elif _DOCUMENT.fullmatch(name) or not _OTHER_DATA.search(name):
+            strays.append(path)
+    if not (endings and strays):
+        return None
+    named = ", ".join(sorted(strays)[:_NAMED_FILES])
+    if len(strays) > _NAMED_FILES:
+        named += f" and {len(strays) - _NAMED_FILES:,} more"
+    globs = " ".join(shlex.quote(f"{folder.rstrip('/')}/**/*{end}") for end in sorted(endings))
+    return (
+        f"input {folder} mixes record files with files that do not look like data ({named}): "
+        f"choose the files to read with a glob, such as {globs}"
+    )
+
+
+def check_listing(input_name: str, paths: Sequence[str]) -> None:
+    """Raise unless the visible ones of these relative paths can be read as one input."""
+    chosen = [path for path in paths if not is_hidden(path)]
+    refuse_tables(input_name, chosen, paths)
+    if problem := mixed_folder_problem(input_name, chosen):
+        raise UsageError(problem)
