@@ -5,25 +5,20 @@ it, so every line is read once whatever the split size.
 """
 
 import codecs
-import gzip
-import io
-import lzma
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
 
-import pyarrow as pa
-
+from mapmill.formats.compression import decompress
 from mapmill.formats.records import BadRecord, Reading
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.formats import MAX_LINE_BYTES
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB, MB, format_size
-from mapmill.storage.base import BlobFile, read_chunks
+from mapmill.storage.base import read_chunks
 
+_COMPRESSED_READ_BYTES = 64 * KB
 _LINE_END = re.compile(rb"\r\n?|\n")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # Bytes that another encoding cannot decode become a byte that UTF-8 cannot, on the same line.
@@ -57,34 +52,20 @@ def require_decoded(text: str, reading: Reading) -> str:
     return text
 
 
-def _unpacking(file: Any, compression: str) -> Any:
-    if compression in ("gzip", "xz"):
-        return gzip.open(file) if compression == "gzip" else lzma.open(file)
-    return pa.CompressedInputStream(pa.PythonFile(file, "r"), compression)
+def _range(reading: Reading, split: Split, start: int, end: int, size: int) -> Iterator[bytes]:
+    done_bytes = 0
+    for chunk in read_chunks(reading.store, split.blob, start, end, size, ahead=True):
+        yield chunk
+        done_bytes += len(chunk)
+        reading.advance(done_bytes)
 
 
 def stored_bytes(reading: Reading, split: Split, start: int, end: int) -> Iterator[bytes]:
-    """A range of a plain file, or all of a compressed one."""
+    """A range of a plain file, or all of a compressed one, decompressed."""
     if not split.compression:
-        done_bytes = 0
-        size = reading.batch_bytes
-        for chunk in read_chunks(reading.store, split.blob, start, end, size, ahead=True):
-            yield chunk
-            done_bytes += len(chunk)
-            reading.advance(done_bytes)
-        return
-    if not split.blob.size:
-        return
-    raw = BlobFile(reading.store, split.blob)
-    file = io.BufferedReader(raw, max(reading.store.request_bytes(split.blob), 256 * KB))
-    try:
-        with _unpacking(file, split.compression) as stream:
-            while chunk := stream.read(reading.batch_bytes):
-                yield chunk
-                reading.advance(raw.tell())
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        message = f"{split.source} is cut short, damaged or not {split.compression}: {error}"
-        raise TaskError(Failure(message, final=True)) from None
+        return _range(reading, split, start, end, reading.batch_bytes)
+    chunks = _range(reading, split, 0, split.blob.size, _COMPRESSED_READ_BYTES)
+    return decompress(chunks, split.compression, split.source, reading.batch_bytes)
 
 
 class Text:

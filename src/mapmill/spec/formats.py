@@ -48,24 +48,29 @@ _FORMAT_BY_EXTENSION = {
     ".pairs": "pairs",
 }
 _COMPRESSION_BY_EXTENSION = {ending: name for name, ending in COMPRESSION_EXTENSIONS.items()}
+_INPUT_COMPRESSION_BY_EXTENSION = _COMPRESSION_BY_EXTENSION | {
+    ".gzip": "gzip",
+    ".zstd": "zstd",
+    ".deflate": "deflate",
+}
 
 
-def _split_name(name: str) -> tuple[str, str | None]:
+def _split_name(name: str, compressions: dict[str, str]) -> tuple[str, str | None]:
     stem, extension = posixpath.splitext(name.lower())
-    if compression := _COMPRESSION_BY_EXTENSION.get(extension):
+    if compression := compressions.get(extension):
         extension = posixpath.splitext(stem)[1]
     return extension, compression
 
 
 def input_kind(name: str) -> tuple[str, str | None]:
     """The format and the compression that an input's name suggests."""
-    extension, compression = _split_name(name)
+    extension, compression = _split_name(name, _INPUT_COMPRESSION_BY_EXTENSION)
     return _FORMAT_BY_EXTENSION.get(extension, "lines"), compression
 
 
 def output_kind(name: str) -> tuple[str | None, str | None]:
     """The format and the compression of a single-file output; no format means a folder."""
-    extension, compression = _split_name(name)
+    extension, compression = _split_name(name, _COMPRESSION_BY_EXTENSION)
     format = "text" if extension == ".txt" else _FORMAT_BY_EXTENSION.get(extension)
     return format, compression
 

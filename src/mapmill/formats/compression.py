@@ -1,0 +1,95 @@
+"""Decompress gzip, deflate, bz2, xz and zstd, accounting for every byte of the file.
+
+A file is one or more streams, with perhaps zeros after each. Anything else is an error. The
+libraries' own file classes will not do: some take a damaged stream, or padding, for the end.
+"""
+
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mapmill.spec.errors import TaskError
+from mapmill.spec.failure import Failure
+from mapmill.spec.units import KB
+
+# The end of a stream copies the input that is left, and some files have a stream for each line.
+_INPUT_BYTES = 64 * KB
+# 2 GB, the most that `zstd --long` writes.
+_ZSTD_WINDOW_LOG = 31
+
+
+class _Inflater:
+    """zlib's decompressor with the interface that the other three share."""
+
+    def __init__(self, window_bits: int) -> None:
+        self._zlib = zlib.decompressobj(window_bits)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        output = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        self.needs_input = len(output) < max_length
+        return output
+
+
+def _decompressor(compression: str) -> tuple[Any, type[Exception]]:
+    """A decompressor for one stream, and the error that it raises."""
+    if compression in ("gzip", "deflate"):
+        return _Inflater(zlib.MAX_WBITS + 16 * (compression == "gzip")), zlib.error
+    if compression == "bz2":
+        import bz2
+
+        return bz2.BZ2Decompressor(), OSError
+    if compression == "xz":
+        import lzma
+
+        return lzma.LZMADecompressor(), lzma.LZMAError
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
+    return zstd.ZstdDecompressor(options=options), zstd.ZstdError
+
+
+def decompress(
+    chunks: Iterable[bytes], compression: str, source: str, chunk_bytes: int
+) -> Iterator[bytes]:
+    """The content of every stream, in chunks of `chunk_bytes` but for the last."""
+
+    def damaged(why: object) -> TaskError:
+        where = f" (after {streams} complete stream{'s' * (streams > 1)})" if streams else ""
+        message = f"{source} is cut short, damaged or not {compression}{where}: {why}"
+        return TaskError(Failure(message, final=True))
+
+    inputs = (
+        chunk[at : at + _INPUT_BYTES]
+        for chunk in chunks
+        for at in range(0, len(chunk), _INPUT_BYTES)
+    )
+    parts: list[bytes] = []
+    streams, room, data = 0, chunk_bytes, next(inputs, b"")
+    while data:
+        stream, error_type = _decompressor(compression)
+        while not stream.eof:
+            if stream.needs_input and not (data := data or next(inputs, b"")):
+                raise damaged("it ends in the middle of a stream")
+            try:
+                part, data = stream.decompress(data, room), b""
+            except error_type as error:
+                raise damaged(error) from None
+            if part:
+                parts.append(part)
+            if not (room := room - len(part)):
+                yield b"".join(parts)
+                parts, room = [], chunk_bytes
+        streams, zeros = streams + 1, 0
+        rest = stream.unused_data or next(inputs, b"")
+        while rest and not (data := rest.lstrip(b"\0")):
+            zeros, rest = zeros + len(rest), next(inputs, b"")
+        if compression == "xz" and (zeros + len(rest) - len(data)) % 4:
+            raise damaged("its padding is not a multiple of four bytes")
+    if parts:
+        yield b"".join(parts)
