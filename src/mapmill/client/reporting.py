@@ -11,7 +11,7 @@ from mapmill.spec import api
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import JobCode
-from mapmill.spec.manifest import HIDDEN
+from mapmill.spec.listing import is_hidden
 from mapmill.spec.summary import Fault, Summary
 from mapmill.storage.local import naming
 
@@ -23,7 +23,7 @@ def check_report(options: Options, inputs: Iterable[object]) -> None:
     if options.output and path.is_relative_to(os.path.realpath(options.output)):
         raise UsageError("--report must lie outside the output")
     for folder in (each for each in inputs if isinstance(each, str) and os.path.isdir(each)):
-        if path.is_relative_to(os.path.realpath(folder)) and not path.name.startswith(HIDDEN):
+        if path.is_relative_to(os.path.realpath(folder)) and not is_hidden(path.name):
             raise UsageError(f"--report must lie outside {folder}, or the next run would read it")
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"cannot write the report {options.report}: name a file in a folder")

@@ -77,6 +77,8 @@ class Submission:
                 f"the server has Python {theirs}, not {PYTHON}: give the job as a file"
             )
         data = self.listing.files(scratch)
+        for file in data:
+            file.refuse_mixed_folder(options.input_format)
         if len(data) > api.MAX_INPUTS:
             raise UsageError(f"a server's job may read {api.MAX_INPUTS:,} files")
         code, entry = self._packed_code(scratch, data)

@@ -1,35 +1,49 @@
 """List the objects that an s3:// input names, by the rules for local files."""
 
+import glob
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
+from contextlib import suppress
 
-from mapmill.spec.blob import Blob
+from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import UsageError
-from mapmill.spec.manifest import HIDDEN, MANIFEST_NAME, PUBLISHING_NAME
-from mapmill.storage.s3 import S3, split_url
+from mapmill.spec.listing import (
+    Pattern,
+    is_hidden,
+    refuse_tables,
+    split_glob,
+    table_markers_above,
+    wildcard_matches,
+)
+from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME
+from mapmill.storage.s3 import S3, Refused, split_url
+
+# Each folder's name with its slash, and then the object's.
+_names_of = re.compile(r"[^/]*/|[^/]+").findall
 
 
-def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether the pattern names this path, or a folder from which nothing hidden leads to it."""
+def _matches(pattern: Pattern, names: Sequence[str], inside: bool) -> bool:
+    """Whether the pattern names this path or, with `inside`, a folder in which it is visible."""
     if not pattern:
-        return not any(name.startswith(HIDDEN) for name in names)
+        return not names or (inside and not is_hidden("".join(names)))
     if not names:
-        return False
-    visible = not names[0].startswith(HIDDEN) or pattern[0].startswith(HIDDEN)
-    if pattern[0] == "**":
-        return _matches(pattern[1:], names) or (visible and _matches(pattern, names[1:]))
-    return visible and fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])
+        return pattern == ("**",)
+    if pattern[0] == "**" and _matches(pattern[1:], names, inside):
+        return True
+    rest = pattern if pattern[0] == "**" else pattern[1:]
+    return wildcard_matches(pattern[0], names[0]) and _matches(rest, names[1:], inside)
 
 
-def _select(argument: str, listed: list[Blob], folder: str, pattern: list[str]) -> list[Blob]:
-    locations = {blob.location for blob in listed}
-    chosen = [
+def _select(listed: list[Blob], folder: str, pattern: Pattern, inside: bool) -> list[Blob]:
+    return [
         blob
         for blob in listed
         if not blob.location.endswith("/")
-        and _matches(pattern, blob.location.removeprefix(folder).split("/"))
+        and _matches(pattern, _names_of(blob.location.removeprefix(folder)), inside)
     ]
+
+
+def _refuse_unpublished(argument: str, chosen: list[Blob], locations: set[str]) -> None:
     for marker in (each for each in locations if each.endswith(f"/{PUBLISHING_NAME}")):
         output = marker.removesuffix(PUBLISHING_NAME)
         if output + MANIFEST_NAME not in locations and any(
@@ -38,22 +52,29 @@ def _select(argument: str, listed: list[Blob], folder: str, pattern: list[str]) 
             raise UsageError(
                 f"input {argument}: {output} is only partly published; finish its run with --resume"
             )
-    return sorted(chosen, key=lambda blob: blob.location)
 
 
-def objects_of(s3: S3, argument: str) -> list[Blob]:
+def objects_of(s3: S3, argument: str) -> tuple[list[Blob], list[str]]:
+    """The objects in order, and the locations of those that no wildcard matched themselves."""
     key = split_url(argument)[1]
     if key and not key.endswith("/") and (blob := s3.stat(argument)):
-        return [blob]
-    folder = argument.rstrip("/") + "/"
-    listed = list(s3.under(folder))
-    found = _select(argument, listed, folder, [])
-    if not listed and (wildcard := re.search(r"[*?\[]", key)):
-        folder = argument[: len(argument) - len(key) + key.rfind("/", 0, wildcard.start()) + 1]
-        pattern = argument.removeprefix(folder).rstrip("/").split("/")
-        found = _select(argument, list(s3.under(folder)), folder, pattern)
-    if not found and not any(blob.location == folder + MANIFEST_NAME for blob in listed):
+        return [blob], []
+    folder, pattern = argument.rstrip("/") + "/", Pattern()
+    if not (listed := list(s3.under(folder))) and glob.has_magic(key):
+        folder, pattern = split_glob(argument)
+        listed = list(s3.under(folder))
+    chosen = sorted(_select(listed, folder, pattern, inside=True), key=lambda blob: blob.location)
+    locations = {blob.location for blob in listed}
+    _refuse_unpublished(argument, chosen, locations)
+    if not chosen and folder + MANIFEST_NAME not in locations:
         raise UsageError(f"input {argument} matches no objects")
-    for blob in found:
-        split_url(blob.location)
-    return found
+    for log in (each for each in table_markers_above(folder) if is_s3(each)):
+        # The user may have rights to the input's own prefix only.
+        with suppress(Refused):
+            locations.update(blob.location for blob in s3.under(log))
+    names = [blob.location for blob in chosen]
+    for name in names:
+        split_url(name)
+    refuse_tables(argument, names, locations)
+    matched = {blob.location for blob in _select(chosen, folder, pattern, inside=False)}
+    return chosen, [name for name in names if name not in matched]

@@ -142,6 +142,7 @@ def default_reducers(sources: Sequence[Source]) -> int:
 
 
 def source_of(file: InputFile, format: str | None) -> Source:
+    file.refuse_mixed_folder(format)
     by_name, compression = input_kind(file.name)
     if by_name == "pairs" and not (file.format or format):
         raise untrusted_pairs(file.name)

@@ -6,6 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.errors import UsageError
+from mapmill.spec.listing import WHOLE_FILE_FORMATS
 
 # The extension of a job that was pickled to be sent to other machines.
 PICKLED_JOB = ".pickle"
@@ -54,6 +56,12 @@ class InputFile(Struct, frozen=True, array_like=True):
     format: str | None = None
     # Changes whenever the content may have, even if size and version do not.
     stamp: str = ""
+    # Why the folder that it was found in cannot be read as records.
+    mixed_folder: str = ""
+
+    def refuse_mixed_folder(self, format: str | None) -> None:
+        if self.mixed_folder and format not in WHOLE_FILE_FORMATS:
+            raise UsageError(self.mixed_folder)
 
     @property
     def is_traceable(self) -> bool:

@@ -7,9 +7,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from mapmill.spec.errors import UsageError
+from mapmill.spec.formats import PATHS
 
 # Formats whose record is a whole file, for which a README is as good a record as any.
-WHOLE_FILE_FORMATS = ("files", "bytes")
+WHOLE_FILE_FORMATS = ("files", "bytes", PATHS)
+
+# The names of a glob, from its first wildcard on.
+Pattern = tuple[str, ...]
 
 _HIDDEN = re.compile(r"(?:^|/)(?:\.(?!\.?(?:/|$))|_(?![^/]*=[^/]*/))")
 _PACKED = r"(?:\.(?:gz|bz2|xz|zst|zstd|deflate))?"
@@ -38,6 +42,12 @@ def is_hidden(path: str) -> bool:
     A partition folder such as `_day=1/` is data. Give a folder with a slash at its end.
     """
     return bool(_HIDDEN.search(path))
+
+
+def split_glob(glob: str) -> tuple[str, Pattern]:
+    """The folder before the first wildcard, with its slash, and the names that follow."""
+    start = glob.rfind("/", 0, len(re.split(r"[*?\[]", glob)[0])) + 1
+    return glob[:start], tuple(filter(None, glob[start:].split("/")))
 
 
 def wildcard_matches(pattern: str, name: str) -> bool:

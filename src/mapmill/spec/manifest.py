@@ -6,9 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from mapmill.spec.errors import UsageError
+from mapmill.spec.listing import is_hidden
 
-# Listings skip names that begin like this, so no part may.
-HIDDEN = ("_", ".")
 MANIFEST_NAME = "_SUCCESS"
 REJECTED_NAME = "_rejected.jsonl"
 # Stands in an output on S3 while its parts are being put in place.
@@ -62,7 +61,7 @@ def subfolder_problem(folder: str) -> str | None:
     for name in folder.split("/") if folder else ():
         if not name:
             return "it must be a relative path with no empty names"
-        if name.startswith(HIDDEN):
+        if is_hidden(f"{name}/") or name in (".", ".."):
             return "a name that begins with '_' or '.' would be skipped by whoever reads the output"
         if _UNFIT.search(name) or len(name.encode()) > 255:
             return "a name may have 255 bytes and no control characters"
