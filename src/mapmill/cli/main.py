@@ -79,6 +79,12 @@ def _status_of(afterwards: list[Callable[[], None]]) -> int:
         return _complain(str(error), WRONG_CALL, error)
     except (JobFailed, StorageError) as error:
         return _complain(str(error), FAILED, error)
+    except OSError as error:
+        from mapmill.storage.local import full_disk_message
+
+        if not (message := full_disk_message(error)):
+            raise
+        return _complain(message, FAILED, error)
     except (click.Abort, KeyboardInterrupt) as error:
         return _complain("interrupted", INTERRUPTED, error.__cause__ or error)
     return 0

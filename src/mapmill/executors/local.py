@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from mapmill.runner.options import Options
 from mapmill.spec.blob import is_s3
-from mapmill.spec.errors import JobFailed
+from mapmill.spec.errors import JobFailed, StorageError
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
@@ -36,17 +36,17 @@ class LocalExecutor:
         try:
             for _ in range(min(wanted, self.workers - len(self._processes))):
                 self._processes.append(WorkerProcess(self._captured))
-        except OSError as error:
+        except (OSError, StorageError) as error:
             self.stop()
-            raise JobFailed(
-                Failure(f"cannot start a worker: {error.strerror}; try fewer --workers")
-            ) from None
+            why = f"{error.strerror}; try fewer --workers" if isinstance(error, OSError) else error
+            raise JobFailed(Failure(f"cannot start a worker: {why}")) from None
 
     def prepare(self, engagement: "Engagement") -> None:
         self._setup = WorkerSetup(engagement.spec, self._share.buffer_bytes, engagement.scratch)
 
     def _idle(self) -> WorkerProcess | None:
-        return next((each for each in self._processes if each.ready and not each.attempt), None)
+        running = (each for each in self._processes if each.stopped_s is None)
+        return next((each for each in running if each.ready and not each.attempt), None)
 
     def has_room(self) -> bool:
         return self._idle() is not None

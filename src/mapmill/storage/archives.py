@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import SURROGATE
@@ -30,7 +31,9 @@ def write_zip(location: str, members: Iterable[tuple[str, Path]]) -> None:
                         shutil.copyfileobj(source, sink)
 
 
-def unzip(archive: str | os.PathLike[str], folder: str | os.PathLike[str], what: str) -> None:
+def unzip(
+    archive: str | os.PathLike[str] | BinaryIO, folder: str | os.PathLike[str], what: str
+) -> None:
     """Python's own `extractall` leaves scripts unable to run."""
     os.makedirs(folder, exist_ok=True)
     try:

@@ -1,5 +1,6 @@
 """Objects on a local disk."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,14 @@ def naming(action: str, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(f"cannot {action} {path}: {error.strerror or error}") from error
+
+
+def full_disk_message(error: BaseException) -> str | None:
+    """What to say if the error is a full disk's, and nothing has named the file."""
+    if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return None
+    where = error.filename or "a file"
+    return f"cannot write {where}: {error.strerror}; free some space, or set TMPDIR to another disk"
 
 
 def cache_folder(name: str) -> Path:

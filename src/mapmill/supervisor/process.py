@@ -7,22 +7,27 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import time
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from msgspec.structs import replace
 
 from mapmill.spec.events import BlockCut, Event, Failed, Logged, Lost, Progressed
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task
+from mapmill.storage.local import naming
 from mapmill.supervisor import beacon, resources
 from mapmill.supervisor.capture import Capture
+from mapmill.supervisor.lifeline import Lifeline
 
 POLL_S = 0.1
 # Processes in a row that may die before they are ready.
 FALSE_STARTS = 3
+# A process that a signal has stopped for this long is given up. A shorter pause costs nothing.
+FROZEN_S = 10
 # The path is a fallback for a Mapmill that only the calling program has on its own sys.path.
 _BOOT = (
     "import gc, sys; gc.disable(); sys.path.append(sys.argv[1]); "
@@ -41,6 +46,19 @@ def _environment() -> dict[str, str]:
         **{name: value for name, value in os.environ.items() if name != "MAPMILL_TOKEN"},
         "PYTHONHASHSEED": "0",
     }
+
+
+def _shared_page() -> IO[bytes]:
+    """The beacon's file. It has no holes, since touching one on a full disk is a SIGBUS."""
+    with naming("write in", "TMPDIR"), ExitStack() as undo:
+        if hasattr(os, "memfd_create"):
+            page: IO[bytes] = undo.enter_context(open(os.memfd_create("mapmill"), "r+b"))
+        else:
+            page = undo.enter_context(tempfile.TemporaryFile())
+        page.write(bytes(beacon.SIZE))
+        page.flush()
+        undo.pop_all()
+    return page
 
 
 def describe_exit(status: int) -> str:
@@ -69,12 +87,10 @@ class WorkerProcess:
         printed_to = self._capture.writing if self._capture else 2
         self.echoes = True
         self.connection, theirs = Pipe()
-        # Never written to. The worker ends itself when this closes, however the supervisor dies.
-        lifeline_end, self._lifeline = os.pipe()
-        with theirs, tempfile.TemporaryFile() as page, open(lifeline_end, "rb"):
-            page.truncate(beacon.SIZE)
+        self._lifeline = lifeline = Lifeline()
+        with theirs, open(lifeline.reading, "rb"), _shared_page() as page:
             self._beacon = beacon.Beacon(mmap.mmap(page.fileno(), beacon.SIZE))
-            descriptors = (theirs.fileno(), lifeline_end, page.fileno())
+            descriptors = (theirs.fileno(), lifeline.reading, page.fileno())
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -84,6 +100,7 @@ class WorkerProcess:
                 pass_fds=descriptors,
                 start_new_session=True,
             )
+            lifeline.attach(self._process.pid)
         if self._capture:
             os.close(printed_to)
         self.pid = self._process.pid
@@ -95,6 +112,9 @@ class WorkerProcess:
         self._oom_kills = resources.oom_kills()
         self._set_up = False
         self._fraction = 0.0
+        # For how long it has been stopped, if it is.
+        self.stopped_s: float | None = None
+        self._polled_s = time.monotonic()
 
     def start(self, setup: WorkerSetup, task: Task, ticket: str = "") -> None:
         self.attempt, self._fraction = task.attempt, 0.0
@@ -111,7 +131,7 @@ class WorkerProcess:
         """What has happened since the last call. Does not wait."""
         events: list[Event] = []
         attempt = self.attempt
-        ended = self._process.poll() is not None
+        ended = self._has_ended()
         try:
             while (readable or ended) and self.connection.poll():
                 self._receive(self.connection, events)
@@ -122,10 +142,34 @@ class WorkerProcess:
             events[:0] = [Logged(attempt, text)] if attempt and text else []
         if ended:
             events += self._died()
+        elif (self.stopped_s or 0) >= FROZEN_S:
+            self.kill()
+            self.wait()
+            self.how_it_died = f"was frozen for {FROZEN_S} s"
+            events += [Lost(self.attempt, self.how_it_died)] if self.attempt else []
         elif self.attempt and (fraction := self._beacon.fraction()) != self._fraction:
             self._fraction = fraction
             events.append(Progressed(self.attempt, fraction))
         return events
+
+    def _has_ended(self) -> bool:
+        """As `Popen.poll`, and also keeps `stopped_s`."""
+        now_s, process = time.monotonic(), self._process
+        if self.stopped_s is not None:
+            # A longer gap means that we were stopped along with it.
+            self.stopped_s += min(now_s - self._polled_s, 1)
+        self._polled_s = now_s
+        if process.returncode is not None:
+            return True
+        try:
+            changed, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        except ChildProcessError:
+            return process.poll() is not None
+        if changed:
+            self.stopped_s = 0 if os.WIFSTOPPED(status) else None
+            if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                process.returncode = os.waitstatus_to_exitcode(status)
+        return process.returncode is not None
 
     def _receive(self, connection: Connection, events: list[Event]) -> None:
         event, self.ready = connection.recv(), True
@@ -158,7 +202,7 @@ class WorkerProcess:
         if not self.dead:
             self.dead = True
             self.connection.close()
-            os.close(self._lifeline)
+            self._lifeline.close()
             if self._capture:
                 self._capture.close()
         return status

@@ -3,6 +3,7 @@
 That process has our hash seed and is kept from task to task, and its death is traced to a record.
 """
 
+import io
 import os
 import socket
 import subprocess
@@ -10,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ from mapmill.spec.job import RunSpec, WorkerSetup
 from mapmill.spec.tasks import Task
 from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.archives import unzip
+from mapmill.storage.local import naming
 from mapmill.supervisor.process import POLL_S, WorkerProcess, without_folder
 from mapmill.supervisor.resources import share_out
 
@@ -63,16 +65,16 @@ def _unseen(charter: Charter, last_only: bool = False) -> str:
 
 class _Bench:
     def __init__(self, charter: Charter, bundle: bytes) -> None:
-        self.run, self.process = charter.run, WorkerProcess(captured=True)
+        with naming("write in", f"TMPDIR on {socket.gethostname()}"), ExitStack() as undo:
+            folder = tempfile.mkdtemp(prefix="mapmill-")
+            self._sweeper = subprocess.Popen(
+                ["sh", "-c", _SWEEP, folder], stdin=subprocess.PIPE, start_new_session=True
+            )
+            undo.callback(self._sweeper.communicate)
+            unzip(io.BytesIO(bundle), folder, "the job")
+            self.run, self.process = charter.run, WorkerProcess(captured=True)
+            undo.pop_all()
         self.process.echoes = False
-        folder = tempfile.mkdtemp(prefix="mapmill-")
-        self._sweeper = subprocess.Popen(
-            ["sh", "-c", _SWEEP, folder], stdin=subprocess.PIPE, start_new_session=True
-        )
-        with tempfile.NamedTemporaryFile() as file:
-            file.write(bundle)
-            file.flush()
-            unzip(file.name, folder, "the job")
         buffer_bytes = share_out(None, charter.memory_bytes, networked=True).buffer_bytes
         self.setup = WorkerSetup(charter.spec.under(folder), buffer_bytes, folder, remote=True)
 
@@ -121,7 +123,10 @@ def _park(bench: _Bench) -> None:
 def greet(charter: Charter, bundle: Callable[[], bytes]) -> str:
     """Say why this node cannot work for the run, or else start a process for its first task."""
     if not (problem := _unseen(charter)):
-        _park(_bench_for(charter, bundle, checked=True))
+        try:
+            _park(_bench_for(charter, bundle, checked=True))
+        except StorageError as error:
+            return str(error)
     return problem
 
 

@@ -4,9 +4,7 @@ import ctypes
 import gc
 import mmap
 import os
-import signal
 import sys
-import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -14,16 +12,12 @@ from mapmill.spec.events import Event, Failed
 from mapmill.spec.failure import Failure
 from mapmill.supervisor import beacon
 from mapmill.supervisor.resources import LARGEST_BUFFER
+from mapmill.worker.forks import flush_streams
 from mapmill.worker.session import Session
 
 # Above the objects that a batch holds, so the collector runs for garbage and not for data.
 _GC_THRESHOLD = 50_000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def _die_with_supervisor(lifeline: int) -> None:
-    os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
 
 
 def _keep_freed_memory(buffer_bytes: int) -> None:
@@ -38,7 +32,6 @@ def main() -> None:
     del sys.argv[1:]
     for descriptor in (pipe, lifeline, page):
         os.set_inheritable(descriptor, False)
-    threading.Thread(target=_die_with_supervisor, args=(lifeline,), daemon=True).start()
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     # It has been off during the imports, which make no garbage.
     gc.freeze()
@@ -48,9 +41,7 @@ def main() -> None:
 
     def report(event: Event) -> None:
         # The supervisor may end this process as soon as it has the event.
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
+        flush_streams()
         connection.send(event)
 
     with suppress(EOFError, ConnectionError):

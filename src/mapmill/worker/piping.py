@@ -92,7 +92,8 @@ class Pipe:
             increment((group + b"." + name).decode(errors="replace"), int(amount) * times)
         lines = _COUNTER.sub(b"", lines)
         self._tail = (self._tail + lines)[-_TAIL_BYTES:]
-        sys.stderr.write(lines.decode(errors="backslashreplace"))
+        with suppress(Exception):  # User code may have closed or replaced it.
+            sys.stderr.write(lines.decode(errors="backslashreplace"))
 
     def _listen(self) -> bool:
         """Wait for any pipe, and say whether one was ready."""

@@ -22,12 +22,14 @@ from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task, TaskResult
 from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.base import Store, read_listing
+from mapmill.storage.local import full_disk_message
 from mapmill.storage.outbox import Outbox
 from mapmill.supervisor.beacon import Beacon
 from mapmill.supervisor.resources import LARGEST_BUFFER
 from mapmill.worker.attempt import run_attempt
 from mapmill.worker.blame import Blame
 from mapmill.worker.capsule import write_capsule
+from mapmill.worker.forks import guard_forks
 from mapmill.worker.scope import Rejects, Scope
 
 
@@ -135,6 +137,9 @@ class Session:
         return {name: self._sides[blob] for name, blob in wanted.items()}
 
 
+guard_forks(Session.run.__code__)
+
+
 def _keep_call(error: TaskError, scope: Scope) -> None:
     # The failure itself matters more than the means to replay it.
     with suppress(Exception):
@@ -150,6 +155,8 @@ def _failure(error: Exception) -> Failure:
         return Failure(str(error), final=True, damaged=error.location)
     if isinstance(error, StorageError | BadValue):
         return Failure(str(error), final=isinstance(error, BadValue))
+    if message := full_disk_message(error):
+        return Failure(message)
     if isinstance(error, MemoryError):
         return Failure("a worker ran out of memory: try a lower --memory or fewer --workers")
     message = f"Mapmill itself failed with {type(error).__name__}: {error}"
