@@ -182,3 +182,14 @@ def test_many_keys_are_numbered_like_a_few(key_of):
     found = values.decode(found)
     assert len(found) == len(set(found))
     assert [found[code] for code in codes] == keys[1:]
+
+
+@pytest.mark.parametrize("first, later", [(1.0, 1), (True, 1.0), ((0, 2.0), (False, 2))])
+@pytest.mark.parametrize("buffer_bytes", [1 << 12, 1 << 24])
+def test_a_key_is_spelt_as_it_came_first_whatever_the_memory(first, later, buffer_bytes):
+    def mapper(_, line):
+        yield first if line == "0" else later, "x" * 100
+
+    path = write("in", "".join(f"{n}\n" for n in range(300)))
+    pairs = pairs_of(mr.Step(mapper, total_order=True), path, buffer_bytes=buffer_bytes)
+    assert [repr(key) for key, _ in pairs] == [repr(first)] * 300

@@ -1,5 +1,6 @@
 """`--memory` bounds the peak of all of a run's processes, whatever the data is like."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -28,4 +29,64 @@ def test_many_short_lines():
     Path("in.txt").write_text("short\n" * 5_000_000)
     peak, output = run_at_limit(COUNT, "in.txt")
     assert output == "records\t5000000\n"
+    assert peak <= LIMIT_MB
+
+
+@pytest.mark.parametrize(
+    "value, lines",
+    [
+        ("1 << 200_000 + n if n > 2000 else n", 25_000),
+        ("(n, 1 << 200_000 + n)", 20_000),
+        ("tuple(tuple(f'{n + i + j:0100}' for i in range(16)) for j in range(16))", 20_000),
+    ],
+    ids=["integers that turn huge", "huge integers in tuples", "wide tuples"],
+)
+def test_large_values_of_any_type(value, lines):
+    Path("in.txt").write_text("".join(f"{n}\n" for n in range(lines)))
+    code = f"""
+        def mapper(_, line):
+            n = int(line)
+            yield n % 2, {value}
+
+        def reducer(key, values):
+            yield key, sum(1 for _ in values)
+    """
+    peak, output = run_at_limit(code, "in.txt", "--split-size", "1MB")
+    assert output == f"0\t{lines // 2}\n1\t{lines // 2}\n"
+    assert peak <= LIMIT_MB
+
+
+@pytest.mark.parametrize(
+    "value, key",
+    [("event", "value['t']"), ("(event['t'], set(range(100)))", "value[0]")],
+    ids=["dicts", "sets"],
+)
+def test_sorted_values_that_are_far_larger_than_their_pickles(value, key):
+    count = 150_000
+    with open("in.jsonl", "w") as file:
+        for n in range(count):
+            fields = {f"field{at}": f"text{n % (at + 2)}" for at in range(24)}
+            file.write(json.dumps({"t": n * 104_729 % count, **fields}) + "\n")
+    code = f"""
+        def mapper(_, event):
+            yield "all", {value}
+
+        def sort_values(value):
+            return {key}
+
+        def reducer(key, values):
+            yield key, sum(sort_values(value) == at for at, value in enumerate(values))
+    """
+    peak, output = run_at_limit(code, "in.jsonl", "--workers", "1")
+    assert output == f"all\t{count}\n"
+    assert peak <= LIMIT_MB
+
+
+def test_very_many_files():
+    for folder in range(200):
+        Path(f"in/{folder}").mkdir(parents=True)
+        for name in range(1000):
+            Path(f"in/{folder}/document-{name}.txt").write_bytes(b"x")
+    peak, output = run_at_limit(COUNT, "in")
+    assert output == "records\t200000\n"
     assert peak <= LIMIT_MB

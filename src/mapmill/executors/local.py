@@ -12,25 +12,37 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import Task
 from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
-from mapmill.supervisor.resources import share_out
+from mapmill.supervisor.resources import default_memory_bytes, share_out
 
 if TYPE_CHECKING:
     from mapmill.runner.loop import Engagement
 
 # These start at once and load their libraries while inputs are listed; more start when tasks wait.
 _EAGER_WORKERS = 8
+# Measured: what the driver holds for each input file, beside two copies of its name.
+_LISTED_FILE_BYTES = 700
 
 
 class LocalExecutor:
     remote = False
 
     def __init__(self, options: Options, inputs: Iterable[str]) -> None:
-        networked = any(map(is_s3, (options.output or "", *inputs)))
-        self._share = share_out(options.workers, options.memory_bytes, networked)
-        self.workers, self.notes = self._share.workers, self._share.notes
+        self._options = options
+        self._networked = any(map(is_s3, (options.output or "", *inputs)))
         self._processes: list[WorkerProcess] = []
+        self._share_memory(reserved_bytes=0)
         self._false_starts, self._captured = 0, options.report is not None
         self._grow(_EAGER_WORKERS)
+
+    def _share_memory(self, reserved_bytes: int) -> None:
+        """Decide how many workers fit in what is left, and stop those that do not."""
+        limit_bytes = self._options.memory_bytes or default_memory_bytes()
+        left_bytes = max(limit_bytes - reserved_bytes, limit_bytes // 4, 1)
+        self._share = share_out(self._options.workers, left_bytes, self._networked)
+        self.workers, self.notes = self._share.workers, self._share.notes
+        while len(self._processes) > self.workers:
+            (process := self._processes.pop()).kill()
+            process.wait()
 
     def _grow(self, wanted: int) -> None:
         try:
@@ -42,6 +54,8 @@ class LocalExecutor:
             raise JobFailed(Failure(f"cannot start a worker: {why}")) from None
 
     def prepare(self, engagement: "Engagement") -> None:
+        listing_bytes = sum(_LISTED_FILE_BYTES + 2 * len(file.name) for file in engagement.files)
+        self._share_memory(listing_bytes)
         self._setup = WorkerSetup(engagement.spec, self._share.buffer_bytes, engagement.scratch)
 
     def _idle(self) -> WorkerProcess | None:

@@ -12,6 +12,8 @@ from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.version import VERSION
 from mapmill.storage.local import content_digest
 
+_NAMED_INPUTS = 10_000
+
 
 def digest(text: object) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:32]
@@ -82,5 +84,12 @@ def setting_of(code: JobCode, sources: Mapping[str, Path], options: Options) -> 
 
 
 def inputs_of(files: Sequence[InputFile]) -> dict[str, str]:
-    marks = {f"input {file.name}": mark_of(file) for file in files}
-    return {**marks, "the list of inputs": digest([file.name for file in files])}
+    """Only the first files are named one by one, since a run may have millions."""
+    marks = {f"input {file.name}": mark_of(file) for file in files[:_NAMED_INPUTS]}
+    names, rest = hashlib.sha256(), hashlib.sha256()
+    for at, file in enumerate(files):
+        names.update(ascii(file.name).encode())
+        if at >= _NAMED_INPUTS:
+            rest.update(ascii(mark_of(file)).encode())
+    later = f"one of the inputs after the first {_NAMED_INPUTS:,}"
+    return {**marks, later: rest.hexdigest(), "the list of inputs": names.hexdigest()}

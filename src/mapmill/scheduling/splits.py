@@ -1,7 +1,8 @@
 """Divide inputs into tasks: big files are split or cut, and small ones packed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from math import ceil
 
 from mapmill.spec.blob import Blob
@@ -19,6 +20,8 @@ _PACK_BEYOND_TASKS = 64
 # Opening a file costs about as much as mapping this many bytes.
 _FILE_COST_BYTES = KB
 _ASSUMED_COMPRESSION = 4
+# A worker holds its whole task in memory.
+_MAX_SPLITS_IN_TASK = 5000
 _MAX_TASKS = 100_000
 
 
@@ -82,9 +85,9 @@ class Splitting:
         total = sum(source.weight + _FILE_COST_BYTES for source in sources)
         target = self.split_bytes or self._even(sources, total)
         target = max(target, total // min(_MAX_TASKS, max(self.max_fetches // partitions, 64)))
-        pieces = [piece for source in sources for piece in self._divide(source, target, total)]
-        if len(pieces) > _PACK_BEYOND_TASKS:
-            pieces = list(_pack(pieces, target))
+        divided = (piece for source in sources for piece in self._divide(source, target, total))
+        if len(pieces := list(islice(divided, _PACK_BEYOND_TASKS + 1))) > _PACK_BEYOND_TASKS:
+            pieces = list(_pack(chain(pieces, divided), target))
         return pieces or [Piece(Read(()), 0)]
 
     def _even(self, sources: Sequence[Source], total: int) -> int:
@@ -115,11 +118,12 @@ class Splitting:
             yield Piece(Read((source.split(0, size),)), weight + _FILE_COST_BYTES)
 
 
-def _pack(pieces: Sequence[Piece], target: int) -> Iterator[Piece]:
+def _pack(pieces: Iterable[Piece], target: int) -> Iterator[Piece]:
     splits: list[Split] = []
     weight = 0
     for piece in pieces:
-        if splits and (weight + piece.weight > target or not isinstance(piece.work, Read)):
+        full = weight + piece.weight > target or len(splits) >= _MAX_SPLITS_IN_TASK
+        if splits and (full or not isinstance(piece.work, Read)):
             yield Piece(Read(tuple(splits)), weight)
             splits, weight = [], 0
         if isinstance(piece.work, Read):

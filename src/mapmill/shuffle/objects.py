@@ -1,10 +1,13 @@
 """Order or thin out one key's values by Python's own rules, when they do not fit in memory."""
 
+import gc
 import heapq
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import chain, groupby, islice
 from operator import itemgetter
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,18 +18,54 @@ from mapmill.columns.blocks import Spilled, SpillFile
 from mapmill.shuffle.limits import MERGE_FAN_IN, Limits
 
 Key = Callable[[Any], Any] | None
-# What a small value takes as a Python object, beyond its bytes in a column.
-_OBJECT_BYTES = 100
+_WEIGHED_ROWS = 3
+# Values may turn large at any row, so only this many are encoded before their size is known.
+_ROWS_AT_ONCE = 256
+# A value's slots in the lists that sorting needs.
+_SLOT_BYTES = 64
+
+
+def _object_bytes(root: object) -> int:
+    """The memory that an object and all that it refers to take, apart from code."""
+    seen: dict[int, int] = {}
+    pending = [root]
+    while pending:
+        item = pending.pop()
+        if id(item) not in seen and not isinstance(item, type | ModuleType | FunctionType):
+            seen[id(item)] = sys.getsizeof(item)
+            pending += gc.get_referents(item)
+            # The collector does not list a dict's keys if they are all strings.
+            pending += item if type(item) is dict else ()
+    return sum(seen.values())
+
+
+def _decoded_bytes(column: Column, *lists: Sequence[Any]) -> int:
+    """About what a column's rows take as the Python objects in these lists, judged by a few.
+
+    A dict takes some eight times the bytes of its pickle, and a set of small numbers thirty.
+    """
+    sizes = values.row_bytes(column)
+    totals = np.cumsum(sizes)
+    rows = np.searchsorted(totals, (np.arange(_WEIGHED_ROWS) + 0.5) * totals[-1] / _WEIGHED_ROWS)
+    ratios = [_object_bytes([items[row] for items in lists]) / sizes[row] for row in rows]
+    return int(totals[-1] * max(np.mean(ratios), 1)) + _SLOT_BYTES * len(column)
 
 
 def _batches(items: Iterable[Any], limit_bytes: int) -> Iterator[Column]:
-    """Columns of about this size. The count per batch grows slowly and shrinks at once."""
-    items, count = iter(items), 1
+    """Columns that take about this much memory once they are decoded."""
+    items, count, ratio = iter(items), 1, 0.0
+    parts: list[Column] = []
+    size = 0
     while batch := list(islice(items, count)):
-        column = values.encode(batch)
-        weight_bytes = column.nbytes + _OBJECT_BYTES * len(batch)
-        count = max(min(2 * count, count * limit_bytes // weight_bytes), 1)
-        yield column
+        parts.append(column := values.encode(batch))
+        ratio = ratio or _decoded_bytes(column, batch) / max(values.size_of(column), 1)
+        weight_bytes = int(ratio * values.size_of(column)) + _SLOT_BYTES * len(batch)
+        count = max(min(2 * count, count * limit_bytes // weight_bytes, _ROWS_AT_ONCE), 1)
+        if (size := size + weight_bytes) >= limit_bytes:
+            yield values.concat(parts)
+            parts, size, ratio = [], 0, 0.0
+    if parts:
+        yield values.concat(parts)
 
 
 def _spill(file: SpillFile, items: Iterable[Any], limits: Limits) -> list[Spilled]:
@@ -40,26 +79,32 @@ def _merged(file: SpillFile, runs: Sequence[list[Spilled]], key: Key) -> Iterato
     return heapq.merge(*map(items, runs), key=key)
 
 
+def _in_order(items: list[Any], keys: list[Any]) -> Iterator[Any]:
+    return map(items.__getitem__, sorted(range(len(keys)), key=keys.__getitem__))
+
+
 def sorted_values(pieces: Iterable[Column], key: Key, limits: Limits) -> Iterator[Any]:
     """What `sorted(values, key=key)` gives."""
     with ExitStack() as files:
         held: list[Any] = []
+        keys: list[Any] = []
         runs: list[list[Spilled]] = []
         file, held_bytes = None, 0
-        for piece in pieces:
-            held += values.decode(piece)
-            held_bytes += piece.nbytes + _OBJECT_BYTES * len(piece)
+        for piece in filter(len, pieces):
+            items = values.decode(piece)
+            new_keys = items if key is None else [key(item) for item in items]
+            held += items
+            keys += new_keys
+            held_bytes += _decoded_bytes(piece, items, new_keys)
             if held_bytes >= limits.buffer_bytes:
                 file = file or files.enter_context(closing(SpillFile(limits.scratch)))
-                held.sort(key=key)
-                runs.append(_spill(file, held, limits))
-                held, held_bytes = [], 0
-        held.sort(key=key)
+                runs.append(_spill(file, _in_order(held, keys), limits))
+                held, keys, held_bytes = [], [], 0
         if file is None:
-            yield from held
+            yield from _in_order(held, keys)
             return
-        runs.append(_spill(file, held, limits))
-        del held
+        runs.append(_spill(file, _in_order(held, keys), limits))
+        del held, keys
         while len(runs) > MERGE_FAN_IN:
             merged = files.enter_context(closing(SpillFile(limits.scratch)))
             runs = [

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
 from mapmill.keys.check import same_key
@@ -68,3 +70,13 @@ class _Stream:
 def whole_keys(pieces: Iterable[Groups]) -> Iterator[Groups | LongGroup]:
     """Regroup pieces in which a key may continue, so that every key comes up exactly once."""
     yield from _Stream(iter(pieces))
+
+
+def spelt_alike(pieces: Iterable[Groups]) -> Iterator[Groups]:
+    """The same pieces, in which a key that continues keeps its first spelling, such as 1.0 or 1."""
+    for item in whole_keys(pieces):
+        if isinstance(item, Groups):
+            yield item
+            continue
+        for piece in item.pieces:
+            yield Groups(item.key, np.array([0, len(piece)]), piece)

@@ -9,7 +9,7 @@ from msgspec import Struct, msgpack
 from mapmill.spec.errors import Damaged
 
 
-class Blob(Struct, frozen=True, array_like=True):
+class Blob(Struct, frozen=True, array_like=True, gc=False):
     """A stored object. Reads fail if it no longer has this version."""
 
     location: str

@@ -48,7 +48,7 @@ class JobSpec(Struct, frozen=True):
         return [step for item in self.items for step in steps_of(item)]
 
 
-class InputFile(Struct, frozen=True, array_like=True):
+class InputFile(Struct, frozen=True, array_like=True, gc=False):
     # The path as the user gave it, or as it was listed.
     name: str
     blob: Blob

@@ -21,6 +21,7 @@ from mapmill.worker.shapes import Constant, Exact, Shape
 
 # Measured: fewer rows cost more in calls to Arrow, and more fall out of the CPU's cache.
 _BATCH_ROWS = 16384
+_NARROW_COLUMNS = 8
 # A batch ends at this many pairs of another shape; if they came thickly, the shape is widened.
 _MISFITS = 64
 _TOLERATED_SHARE = 1 / 16
@@ -53,7 +54,6 @@ def freeze(pair: Any) -> tuple[Any, Any]:
 class Collector:
     def __init__(self, batch_bytes: int) -> None:
         self._batch_bytes = batch_bytes
-        self._batch_rows = min(max(batch_bytes // 32, 1), _BATCH_ROWS)
         self._shape: tuple[Shape, Shape] | None = None
         self._pinned: tuple[Shape, Shape] | None = None
         self._clear()
@@ -62,6 +62,9 @@ class Collector:
         # Until the first pairs have been seen, a shape that almost none will have.
         self._looped = self._pinned or self._shape or (Exact(NoneType), Constant(NoneType, None))
         self._loop, lists = loop_for(self._looped)
+        # Short items are not weighed, so wide tuples of them must come in fewer rows.
+        rows = min(self._batch_bytes // 32, _BATCH_ROWS)
+        self._batch_rows = max(rows * _NARROW_COLUMNS // max(lists, _NARROW_COLUMNS), 1)
         self._lists: list[list[Any]] = [[] for _ in range(lists)]
         self._misfits: list[tuple[int, Any, Any]] = []
         self._room = self._batch_bytes

@@ -16,7 +16,7 @@ from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.merge import Sorter
 from mapmill.shuffle.objects import distinct_values, sorted_values
 from mapmill.shuffle.ranges import read_range
-from mapmill.shuffle.stream import LongGroup, whole_keys
+from mapmill.shuffle.stream import LongGroup, spelt_alike, whole_keys
 from mapmill.spec.blob import Blob
 from mapmill.spec.tasks import Reduce
 from mapmill.storage.ahead import chain_ahead
@@ -76,7 +76,7 @@ class Reduction:
         if step.builtin:
             self._run_builtin(step.builtin, pieces)
         elif self._reducer is None and not step.sort_values:
-            for groups in self._counted(pieces):
+            for groups in spelt_alike(self._counted(pieces)):
                 for pairs in groups.to_pairs(self._scope.limits.batch_bytes):
                     self._emit(pairs)
         else:

@@ -8,8 +8,9 @@ from mapmill.columns import values
 from mapmill.columns.arrays import Column
 from mapmill.columns.values import MAX_TUPLE_DEPTH, MAX_TUPLE_ITEMS, SCALARS
 
-# Below this, a limit on rows bounds a batch and strings need not be added up.
+# Below this, a limit on rows bounds a batch and strings and integers need not be added up.
 SHORT = 128
+SHORT_BITS = 8 * SHORT
 # CPython keeps one object for each of these, so `is` checks type and value at once.
 _CACHED_INTEGERS = range(-5, 257)
 
@@ -42,6 +43,8 @@ def shape_of(value: Any, is_key: bool, depth: int = 0) -> Shape:
         return Anything()
     if kind is str or kind is bytes:
         return Exact(kind, len(value) >= SHORT)
+    if kind is int and value.bit_length() >= SHORT_BITS:
+        return Exact(int, long=True)
     if not is_key and kind is not float and (kind is not int or value in _CACHED_INTEGERS):
         return Constant(kind, value)
     return Exact(kind)
@@ -59,7 +62,7 @@ def widen(left: Shape, right: Shape) -> Shape:
         return tuple(map(widen, left, right))
     if isinstance(left, Constant | Exact) and isinstance(right, Constant | Exact):  # noqa: SIM102
         if left.kind is right.kind:
-            return Exact(left.kind, left.kind in (str, bytes))
+            return Exact(left.kind, Exact(left.kind, long=True) in (left, right))
     return Anything()
 
 
