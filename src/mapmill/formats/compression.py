@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from mapmill.formats.signatures import identify, wrong_type
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure
 from mapmill.spec.units import KB
@@ -60,6 +61,8 @@ def decompress(
     """The content of every stream, in chunks of `chunk_bytes` but for the last."""
 
     def damaged(why: object) -> TaskError:
+        if (found := identify(head)) and not found.name.startswith(compression):
+            return wrong_type(source, found, f"{compression}-compressed data")
         where = f" (after {streams} complete stream{'s' * (streams > 1)})" if streams else ""
         message = f"{source} is cut short, damaged or not {compression}{where}: {why}"
         return TaskError(Failure(message, final=True))
@@ -70,7 +73,8 @@ def decompress(
         for at in range(0, len(chunk), _INPUT_BYTES)
     )
     parts: list[bytes] = []
-    streams, room, data = 0, chunk_bytes, next(inputs, b"")
+    head = data = next(inputs, b"")
+    streams, room = 0, chunk_bytes
     while data:
         stream, error_type = _decompressor(compression)
         while not stream.eof:

@@ -1,9 +1,12 @@
 """Readers of lines, JSON Lines and whole files."""
 
+import codecs
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from tempfile import NamedTemporaryFile
 from typing import Any
 
@@ -31,7 +34,11 @@ def _line_place(text: Text, first: int, lines: Any, row: int) -> Place:
 
 def _lines(reading: Reading, split: Split, as_table: bool) -> Iterator[Records]:
     text = Text(reading, split)
-    for chunk in text.chunks():
+    for chunk in text.runs():
+        if not isinstance(chunk, bytes):
+            yield _long_line(reading, split, text, chunk, as_table)
+            text.seen += 1
+            continue
         data = with_line_feeds(chunk)
         data = data if data.endswith(b"\n") else data + b"\n"
         if as_table and (data.isascii() or _is_utf8(data)):
@@ -44,6 +51,37 @@ def _lines(reading: Reading, split: Split, as_table: bool) -> Iterator[Records]:
         records = Records(split.source, items, partial(_line_place, text, text.seen, lines))
         text.seen += len(lines)
         yield records if sound else records.sift(partial(require_decoded, reading=reading), reading)
+
+
+def _without_end(parts: Iterable[bytes]) -> Iterator[bytes]:
+    return (part.rstrip(b"\r\n") for part in parts)
+
+
+def _joined(parts: Iterable[bytes]) -> bytes:
+    """Unlike `join`, this never holds both the parts and the whole."""
+    buffer = io.BytesIO()
+    buffer.writelines(parts)
+    return buffer.getvalue()
+
+
+def _long_line(
+    reading: Reading, split: Split, text: Text, parts: Iterable[bytes], as_table: bool
+) -> Records:
+    """One record, made while holding one copy of it."""
+    errors = "surrogateescape" if reading.encoding_errors == "strict" else reading.encoding_errors
+    parts = _without_end(parts)
+    if as_table and _is_utf8(data := _joined(parts)):
+        buffers = [None, pa.py_buffer(np.array([0, len(data)], np.int32)), pa.py_buffer(data)]
+        column = pa.Array.from_buffers(pa.string(), 1, buffers)
+        items = pa.RecordBatch.from_arrays([column], ["line"])
+        return Records(split.source, items, partial(_line_place, text, text.seen, column))
+    line = ""
+    for part in codecs.iterdecode([data] if as_table else parts, "utf-8", errors):
+        line += part  # CPython grows the string in place.
+    records = Records(split.source, [line], partial(_line_place, text, text.seen, [line]))
+    if line.isascii():
+        return records
+    return records.sift(partial(require_decoded, reading=reading), reading)
 
 
 def _line_array(data: bytes) -> arrays.Column:
@@ -64,12 +102,19 @@ def _undecoded_lines(reading: Reading, split: Split) -> Iterator[Records]:
         return text.place(first + row, data.split(b"\n")[row].decode(errors="surrogateescape"))
 
     text = Text(reading, split)
-    for chunk in text.chunks():
-        data = with_line_feeds(chunk)
-        data = data if data.endswith(b"\n") else data + b"\n"
-        items = Lines(data, data.count(b"\n")) if reading.wants_table else data.split(b"\n")[:-1]
+    for chunk in text.runs():
+        items: Lines | list[bytes]
+        if isinstance(chunk, bytes):
+            data = with_line_feeds(chunk)
+            data = data if data.endswith(b"\n") else data + b"\n"
+            wants_block = reading.wants_table
+            items = Lines(data, data.count(b"\n")) if wants_block else data.split(b"\n")[:-1]
+        else:
+            data = _joined(chain(_without_end(chunk), [b"\n" * reading.wants_table]))
+            items = Lines(data, 1) if reading.wants_table else [data]
         yield Records(split.source, items, partial(place, text.seen, data))
         text.seen += len(items)
+        del data, items  # The next line may be as long.
 
 
 def read_lines(reading: Reading, split: Split) -> Iterator[Records]:
@@ -111,6 +156,7 @@ def read_jsonl(reading: Reading, split: Split) -> Iterator[Records]:
         except (msgspec.DecodeError, RecursionError):
             records = records.sift(_parse_json, reading)
         yield records
+        del records  # The next line may be as long.
 
 
 def _whole(split: Split, chunks: Iterable[bytes]) -> bytes:

@@ -1,13 +1,13 @@
 """The reader of each input format."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.binary import read_given, read_pairs, read_parquet
 from mapmill.formats.csv_rows import read_csv
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
 from mapmill.formats.records import Reading, Records
-from mapmill.spec.formats import PATHS
+from mapmill.spec.formats import ARCHIVE_FORMATS, PATHS
 from mapmill.spec.tasks import Split
 
 _READERS: dict[str, Callable[[Reading, Split], Iterator[Records | Pairs]]] = {
@@ -24,5 +24,15 @@ _READERS: dict[str, Callable[[Reading, Split], Iterator[Records | Pairs]]] = {
 }
 
 
+def files_of(reading: Reading, split: Split) -> Iterable[tuple[Reading, Split]]:
+    """The split itself, or each member of an archive, with the way to read it."""
+    if split.format not in ARCHIVE_FORMATS:
+        return [(reading, split)]
+    from mapmill.formats.members import members_of
+
+    return members_of(reading, split)
+
+
 def read(reading: Reading, split: Split) -> Iterator[Records | Pairs]:
+    """The batches of one of `files_of`."""
     return _READERS[split.format](reading, split)

@@ -8,9 +8,11 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 
 from mapmill.formats.compression import decompress
 from mapmill.formats.records import BadRecord, Reading
+from mapmill.formats.signatures import HEAD_BYTES, identify, wrong_type
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.formats import MAX_LINE_BYTES
@@ -19,6 +21,8 @@ from mapmill.spec.units import KB, MB, format_size
 from mapmill.storage.base import read_chunks
 
 _COMPRESSED_READ_BYTES = 64 * KB
+# A longer line is passed on in parts, so that its reader need hold only the record made from it.
+_LONG_LINE_BYTES = 2 * MB
 _LINE_END = re.compile(rb"\r\n?|\n")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # Bytes that another encoding cannot decode become a byte that UTF-8 cannot, on the same line.
@@ -68,18 +72,50 @@ def stored_bytes(reading: Reading, split: Split, start: int, end: int) -> Iterat
     return decompress(chunks, split.compression, split.source, reading.batch_bytes)
 
 
+def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """Enough of their first bytes to tell the type of a file, and all of the chunks."""
+    first, head = [], b""
+    while len(head) < HEAD_BYTES and (chunk := next(chunks, b"")):
+        first.append(chunk)
+        head += chunk[: HEAD_BYTES - len(head)]
+    return head, chain(first, chunks)
+
+
+def _with_crlf_whole(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """A CR at the end of a chunk may be the first half of a CRLF, so it moves to the next."""
+    held = b""
+    for chunk in chunks:
+        chunk = held + chunk
+        held = b"\r" if chunk.endswith(b"\r") else b""
+        yield chunk.removesuffix(held)
+    yield held
+
+
 class Text:
+    """The text of one split."""
+
     def __init__(self, reading: Reading, split: Split) -> None:
         self._reading, self._split = reading, split
         # Lines of this split so far. The consumer counts them, as it has to find them anyway.
         self.seen = 0
         self._start, self._end = split.start, split.end
+        self._is_partial = split.start > 0 or split.end < split.blob.size
+        if self._is_partial:
+            # Every split looks, or whichever failed first would decide the message.
+            self._refuse_binary(reading.store.read(split.blob, 0, min(HEAD_BYTES, split.blob.size)))
         if split.start:
             self._start = self._line_start(split.start, split.end)
         if self._start >= split.end:
             self._end = self._start
         elif split.end < split.blob.size:
             self._end = self._line_start(split.end, split.end + MAX_LINE_BYTES + 2)
+
+    def _refuse_binary(self, head: bytes) -> None:
+        split = self._split
+        # A command may be given any bytes at all.
+        if split.first_line is None and (found := identify(head, not self._reading.undecoded)):
+            source = f"what {split.source} unpacks to" if split.compression else split.source
+            raise wrong_type(source, found, "text")
 
     def _line_start(self, offset: int, limit: int) -> int:
         """The first position from `offset` on where a line begins, or else `limit`."""
@@ -113,18 +149,28 @@ class Text:
         return TaskError(Failure(message, place, final=True))
 
     def chunks(self) -> Iterator[bytes]:
-        chunks = self._whole_lines(self.utf8())
-        if self._start == 0 and self._split.first_line is None:  # noqa: SIM102
-            if first := next(chunks, b"").removeprefix(codecs.BOM_UTF8):
-                yield first
-        yield from chunks
+        for run in self.runs():
+            yield run if isinstance(run, bytes) else b"".join(run)
 
-    def utf8(self) -> Iterable[bytes]:
+    def runs(self) -> Iterator[bytes | Iterator[bytes]]:
+        """Chunks of whole lines, or the parts of one long line, which must all be taken."""
+        chunks = self.utf8()
+        if self._start == 0 and self._split.first_line is None:
+            first = b""
+            while len(first) < len(codecs.BOM_UTF8) and (chunk := next(chunks, b"")):
+                first += chunk
+            chunks = chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
+        return self._whole_lines(_with_crlf_whole(chunks))
+
+    def utf8(self) -> Iterator[bytes]:
         reading = self._reading
         chunks = stored_bytes(reading, self._split, self._start, self._end)
-        if reading.encoding == "utf-8" or self._split.first_line is not None:
+        if self._split.first_line is not None:
             return chunks
-        return self._transcode(chunks)
+        if not self._is_partial:
+            head, chunks = peek(chunks)
+            self._refuse_binary(head)
+        return chunks if reading.encoding == "utf-8" else self._transcode(chunks)
 
     def _transcode(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         reading = self._reading
@@ -136,27 +182,35 @@ class Text:
             message = f"{self._split.source} cannot be read with --encoding {reading.encoding}"
             raise TaskError(Failure(f"{message}: {error}", final=True)) from None
 
-    def _whole_lines(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    def _whole_lines(self, chunks: Iterator[bytes]) -> Iterator[bytes | Iterator[bytes]]:
         pending: list[bytes] = []
-        pending_bytes = 0
-        for chunk in chunks:
-            # A CR at the very end may be the first half of a CRLF.
-            end = chunk.rfind(b"\n") + 1
-            end = max(chunk.rfind(b"\r", end, -1) + 1, end)
-            if pending_bytes + len(chunk) > MAX_LINE_BYTES:
-                found = _LINE_END.search(chunk)
-                ended = pending[-1].endswith(b"\r")
-                if (
-                    not ended
-                    and pending_bytes + (found.start() if found else len(chunk)) > MAX_LINE_BYTES
-                ):
+        pending_bytes, rest = 0, b""
+
+        def long_line() -> Iterator[bytes]:
+            nonlocal rest
+            size = 0
+            for part in chain(pending, chunks):
+                found = (b"\n" in part or b"\r" in part) and _LINE_END.search(part)
+                size += found.start() if found else len(part)
+                if size > MAX_LINE_BYTES:
                     raise self.too_long(b"".join(pending[:2]))
-            if end or (pending and pending[-1].endswith(b"\r")):
+                if found:
+                    rest = part[found.end() :]
+                    yield part[: found.end()]
+                    return
+                yield part
+
+        while (chunk := rest or next(chunks, None)) is not None:
+            end, rest = chunk.rfind(b"\n") + 1, b""
+            if end := max(chunk.rfind(b"\r", end) + 1, end):
                 data = b"".join([*pending, chunk[:end]])
                 pending, pending_bytes = [], 0
                 yield data
             if end < len(chunk):
                 pending.append(chunk[end:])
                 pending_bytes += len(chunk) - end
+            if pending_bytes > _LONG_LINE_BYTES:
+                yield long_line()
+                pending, pending_bytes = [], 0
         if pending:
             yield b"".join(pending)

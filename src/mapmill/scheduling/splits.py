@@ -6,7 +6,7 @@ from itertools import chain, islice
 from math import ceil
 
 from mapmill.spec.blob import Blob
-from mapmill.spec.formats import input_kind, untrusted_pairs
+from mapmill.spec.formats import ARCHIVE_FORMATS, PATHS, TEXT_FORMATS, archive_kind, file_kind
 from mapmill.spec.job import InputFile
 from mapmill.spec.tasks import Cut, Read, Split, Work
 from mapmill.spec.units import KB, MB
@@ -35,15 +35,19 @@ class Source:
     compression: str | None = None
     # Mapmill wrote it, so it is UTF-8 whatever --encoding says.
     own: bool = False
+    # Of an archive: the format that is set for its members.
+    member_format: str | None = None
 
     @property
     def weight(self) -> int:
-        packed = self.compression or self.format == "parquet"
+        packed = self.compression or self.format in ("parquet", "zip")
         return self.blob.size * (_ASSUMED_COMPRESSION if packed else 1)
 
     def split(self, start: int, end: int) -> Split:
+        how = self.format, self.compression
+        first_line = 1 if self.own else None
         return Split(
-            self.name, self.blob, self.format, self.compression, start, end, 1 if self.own else None
+            self.name, self.blob, *how, start, end, first_line, member_format=self.member_format
         )
 
 
@@ -112,7 +116,7 @@ class Splitting:
             return
         # Cutting writes the file out once more, which pays only if workers would otherwise idle.
         pays = self.split_bytes or (self.workers > 1 and weight > total / (2 * self.workers))
-        if weight > target and pays and source.format in ("lines", "jsonl", "csv", "tsv"):
+        if weight > target and pays and source.format in (*TEXT_FORMATS, *ARCHIVE_FORMATS):
             yield Piece(Cut(source.split(0, size), min(target, _LARGEST_BLOCK)), weight)
         else:
             yield Piece(Read((source.split(0, size),)), weight + _FILE_COST_BYTES)
@@ -147,9 +151,8 @@ def default_reducers(sources: Sequence[Source]) -> int:
 
 def source_of(file: InputFile, format: str | None) -> Source:
     file.refuse_mixed_folder(format)
-    by_name, compression = input_kind(file.name)
-    if by_name == "pairs" and not (file.format or format):
-        raise untrusted_pairs(file.name)
-    return Source(
-        file.name, file.blob, file.format or format or by_name, compression, bool(file.format)
-    )
+    # An adapter that takes paths gets an archive whole, as its own framework would give it.
+    if not file.format and format != PATHS and (archive := archive_kind(file.name)):
+        return Source(file.name, file.blob, *archive, member_format=format)
+    kind = file_kind(file.name, file.format or format)
+    return Source(file.name, file.blob, *kind, own=bool(file.format))

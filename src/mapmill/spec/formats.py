@@ -23,6 +23,10 @@ OUTPUT_EXTENSIONS = {
 COMPRESSION_EXTENSIONS = {"gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".zst"}
 OUTPUT_COMPRESSIONS = ("gzip", "zstd")
 
+# Inputs whose records are lines, or begin where lines do.
+TEXT_FORMATS = ("lines", "jsonl", "csv", "tsv")
+ARCHIVE_FORMATS = ("tar", "zip")
+
 # The input format in which an output is read back, where that has another name.
 READ_AS = {"text": "lines", "mr-out": "lines"}
 # Outputs whose parts make one file when they are laid end to end.
@@ -53,6 +57,14 @@ _INPUT_COMPRESSION_BY_EXTENSION = _COMPRESSION_BY_EXTENSION | {
     ".zstd": "zstd",
     ".deflate": "deflate",
 }
+_UNSUPPORTED_COMPRESSIONS = (".snappy", ".lz4", ".lzo", ".lzo_deflate")
+_TAR_COMPRESSION_BY_EXTENSION = {
+    ".tgz": "gzip",
+    ".tbz": "bz2",
+    ".tbz2": "bz2",
+    ".txz": "xz",
+    ".tzst": "zstd",
+}
 
 
 def _split_name(name: str, compressions: dict[str, str]) -> tuple[str, str | None]:
@@ -62,10 +74,34 @@ def _split_name(name: str, compressions: dict[str, str]) -> tuple[str, str | Non
     return extension, compression
 
 
-def input_kind(name: str) -> tuple[str, str | None]:
-    """The format and the compression that an input's name suggests."""
+def file_kind(name: str, format: str | None) -> tuple[str, str | None]:
+    """The format and the compression in which to read a file, given the format that was set."""
+    stem, ending = posixpath.splitext(name.lower())
+    if ending in _UNSUPPORTED_COMPRESSIONS and format not in ("bytes", PATHS):
+        # Some tools name a Parquet file after the compression inside it.
+        if (format or _FORMAT_BY_EXTENSION.get(posixpath.splitext(stem)[1])) == "parquet":
+            return "parquet", None
+        raise UsageError(
+            f"{name} is compressed with {ending[1:]}, which is unsupported: "
+            "unpack it, or compress it with gzip, bz2, xz or zstd"
+        )
     extension, compression = _split_name(name, _INPUT_COMPRESSION_BY_EXTENSION)
-    return _FORMAT_BY_EXTENSION.get(extension, "lines"), compression
+    by_name = _FORMAT_BY_EXTENSION.get(extension, "lines")
+    if by_name == "pairs" and not format:
+        raise untrusted_pairs(name)
+    return format or by_name, compression
+
+
+def archive_kind(name: str) -> tuple[str, str | None] | None:
+    """The format and the compression of an archive, if the name is that of one."""
+    extension, compression = _split_name(name, _INPUT_COMPRESSION_BY_EXTENSION)
+    if extension == ".tar":
+        return "tar", compression
+    if compression:
+        return None
+    if extension in _TAR_COMPRESSION_BY_EXTENSION:
+        return "tar", _TAR_COMPRESSION_BY_EXTENSION[extension]
+    return ("zip", None) if extension == ".zip" else None
 
 
 def output_kind(name: str) -> tuple[str | None, str | None]:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from mapmill.spec.errors import UsageError
@@ -16,7 +16,7 @@ WHOLE_FILE_FORMATS = ("files", "bytes", PATHS)
 Pattern = tuple[str, ...]
 
 _HIDDEN = re.compile(r"(?:^|/)(?:\.(?!\.?(?:/|$))|_(?![^/]*=[^/]*/))")
-_PACKED = r"(?:\.(?:gz|bz2|xz|zst|zstd|deflate))?"
+_PACKED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd|deflate))?"
 _RECORD_FILE = re.compile(rf"\.(?:jsonl|ndjson|csv|tsv|parquet|pairs){_PACKED}$", re.I)
 # Text, logs (rotated ones too), archives, and the parts that Hadoop, Hive and Spark write.
 _OTHER_DATA = re.compile(
@@ -81,30 +81,29 @@ def refuse_tables(input_name: str, chosen: Collection[str], seen: Iterable[str])
             )
 
 
-def mixed_folder_problem(folder: str, paths: Iterable[str]) -> str | None:
+def looks_like_data(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    is_other_data = _OTHER_DATA.search(name) and not _DOCUMENT.fullmatch(name)
+    return bool(is_other_data or _RECORD_FILE.search(name))
+
+
+def mixed_folder_problem(folder: str, paths: Iterable[str], is_archive: bool = False) -> str | None:
     """Why these files cannot be read together: some hold records, and others are not data."""
     endings, strays = set(), []
     for path in paths:
-        name = path.rpartition("/")[2]
-        if found := _RECORD_FILE.search(name):
+        if found := _RECORD_FILE.search(path):
             endings.add(found[0])
-        elif _DOCUMENT.fullmatch(name) or not _OTHER_DATA.search(name):
+        elif not looks_like_data(path):
             strays.append(path)
     if not (endings and strays):
         return None
     named = ", ".join(sorted(strays)[:_NAMED_FILES])
     if len(strays) > _NAMED_FILES:
         named += f" and {len(strays) - _NAMED_FILES:,} more"
-    globs = " ".join(shlex.quote(f"{folder.rstrip('/')}/**/*{end}") for end in sorted(endings))
+    root = "DIR" if is_archive else folder.rstrip("/")
+    globs = " ".join(shlex.quote(f"{root}/**/*{end}") for end in sorted(endings))
+    first = "unpack it into a folder DIR, and " if is_archive else ""
     return (
         f"input {folder} mixes record files with files that do not look like data ({named}): "
-        f"choose the files to read with a glob, such as {globs}"
+        f"{first}choose the files to read with a glob, such as {globs}"
     )
-
-
-def check_listing(input_name: str, paths: Sequence[str]) -> None:
-    """Raise unless the visible ones of these relative paths can be read as one input."""
-    chosen = [path for path in paths if not is_hidden(path)]
-    refuse_tables(input_name, chosen, paths)
-    if problem := mixed_folder_problem(input_name, chosen):
-        raise UsageError(problem)

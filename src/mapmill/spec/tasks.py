@@ -29,6 +29,8 @@ class Split(Struct, frozen=True, array_like=True):
     # Set on text that Mapmill wrote, such as a block cut from a larger file. That is UTF-8.
     first_line: int | None = None
     header: CsvHeader | None = None
+    # Of an archive: the format that is set for its members, if their names are not to decide.
+    member_format: str | None = None
 
 
 class Describe(Struct, frozen=True, tag=True):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.formats.cutting import cut
-from mapmill.formats.readers import read
+from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import Reading, Records
 from mapmill.job.command import Command
 from mapmill.job.describe import describe
@@ -135,23 +135,45 @@ def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:
     reading.undecoded = streams(first)
     reading.advance = lambda done: scope.beacon.set_fraction((earlier_bytes + done) / total_bytes)
     scope.store.expect(scope.task.blobs())
-    for splits in [(split,) for split in work.splits] if streams(first) else [work.splits]:
-        scope.context.task = variables_of(scope.task, *splits[:1])
-        with _mappers(scope, job, sink) as (mapper, _):
-            for split in splits:
-                in_blocks = isinstance(first, Command) and split.format == "lines"
-                reading.wants_table = in_blocks or is_batch(first)
-                for at, batch in enumerate(read(reading, split)):
-                    records += _map(
-                        mapper, split.source, batch, partial(_reread, reading, split, at)
-                    )
-                earlier_bytes += split.end - split.start
+
+    def files() -> Iterator[tuple[Reading, Split, Callable[[int], object]]]:
+        nonlocal earlier_bytes
+        for split in work.splits:
+            for number, (own, file) in enumerate(files_of(reading, split)):
+                in_blocks = isinstance(first, Command) and file.format == "lines"
+                own.wants_table = reading.wants_table = in_blocks or is_batch(first)
+                yield own, file, partial(_reread, reading, split, number)
+            earlier_bytes += split.end - split.start
+
+    if streams(first):  # It is told the name of its file, so it starts anew for each.
+        for own, file, reread in files():
+            scope.context.task = variables_of(scope.task, file)
+            with _mappers(scope, job, sink) as (mapper, _):
+                records += _map_file(mapper, own, file, reread)
+        return records
+    scope.context.task = variables_of(scope.task, *work.splits[:1])
+    with _mappers(scope, job, sink) as (mapper, _):
+        for own, file, reread in files():
+            records += _map_file(mapper, own, file, reread)
     return records
 
 
-def _reread(reading: Reading, split: Split, number: int) -> Records | Pairs:
+def _reread(reading: Reading, split: Split, file_number: int, number: int) -> Records | Pairs:
     quiet = dataclasses.replace(reading, reject=_already_listed)
-    return next(islice(read(quiet, split), number, None))
+    files = islice(files_of(quiet, split), file_number, None)
+    return next(islice(read(*next(files)), number, None))
+
+
+def _map_file(
+    mapper: Mapper, reading: Reading, file: Split, reread: Callable[[int], object]
+) -> int:
+    records = number = 0
+    # Neither `enumerate` nor `batch` may keep a very long record while the next is read.
+    for batch in read(reading, file):
+        records += _map(mapper, file.source, batch, partial(reread, number))
+        number += 1  # noqa: SIM113
+        del batch
+    return records
 
 
 def _map(mapper: Mapper, source: str, batch: Records | Pairs, again: Callable[[], object]) -> int:

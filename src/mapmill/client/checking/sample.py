@@ -6,7 +6,7 @@ from typing import Any
 
 from mapmill.columns import values
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.readers import read
+from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import Reading, refuse
 from mapmill.runner.options import Options
 from mapmill.scheduling.splits import Source, Splitting
@@ -48,7 +48,8 @@ def _stretch(
     """Also return how many stored bytes they took."""
     records, sizes = list[Record](), [0]
     reading.advance = sizes.append
-    for batch in read(reading, split):
+    files = files_of(reading, split)
+    for source, batch in ((file.source, each) for own, file in files for each in read(own, file)):
         if len(records) >= most or (sizes[-1] >= most_bytes and records):
             return records, sizes[-1]
         is_pair = isinstance(batch, Pairs)
@@ -57,7 +58,7 @@ def _stretch(
             if isinstance(batch, Pairs)
             else batch.items
         )
-        records += (Record(split.source, values.snapshot(item), is_pair) for item in items)
+        records += (Record(source, values.snapshot(item), is_pair) for item in items)
     return records, split.end - split.start
 
 

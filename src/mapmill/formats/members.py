@@ -1,0 +1,200 @@
+"""The members of an archive as files that any reader can read, chosen by the rules of folders.
+
+A large archive is cut into blocks. Such a block holds members, or runs of a member's lines, end to
+end; then a list of their splits; then that list's length.
+"""
+
+import dataclasses
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from tempfile import NamedTemporaryFile
+from typing import NoReturn
+
+from msgspec import DecodeError, msgpack
+from msgspec.structs import replace
+
+from mapmill.formats.archives import Entry, tar_entries, zip_entries
+from mapmill.formats.records import Reading
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged, TaskError, UsageError
+from mapmill.spec.failure import Failure
+from mapmill.spec.formats import archive_kind, file_kind
+from mapmill.spec.listing import (
+    WHOLE_FILE_FORMATS,
+    is_hidden,
+    looks_like_data,
+    mixed_folder_problem,
+    refuse_tables,
+)
+from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.spec.tasks import Split
+from mapmill.spec.units import MB
+from mapmill.storage.base import read_chunks
+from mapmill.storage.local import LocalStore, naming
+
+_LENGTH_BYTES = 8
+
+
+class _MemberStore:
+    """A store whose one object is a member."""
+
+    def __init__(self, read: Callable[[int, int], bytes]) -> None:
+        self._read = read
+
+    def request_bytes(self, blob: Blob) -> int:
+        return 1
+
+    def expect(self, blobs: Sequence[Blob]) -> None:
+        pass
+
+    def read(self, blob: Blob, start: int, end: int) -> bytes:
+        return self._read(start, end)
+
+    def create(self, location: str, *, durable: bool = False) -> NoReturn:
+        raise AssertionError("readers write nothing")
+
+
+def _in_sequence(entry: Entry) -> _MemberStore:
+    position = 0
+
+    def read(start: int, end: int) -> bytes:
+        nonlocal position
+        assert start == position, "a member can be read only once, from its start"
+        position = end
+        return entry.read(end - start)
+
+    return _MemberStore(read)
+
+
+def _path(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
+
+
+def _entries(reading: Reading, split: Split) -> Iterator[Entry]:
+    return (zip_entries if split.format == "zip" else tar_entries)(reading, split)
+
+
+def _check_names(split: Split, paths: Sequence[str]) -> None:
+    chosen = [path for path in paths if not is_hidden(path)]
+    if paths and not chosen and MANIFEST_NAME not in map(posixpath.basename, paths):
+        raise UsageError(f"input {split.source} holds no files (names starting _ or . are skipped)")
+    refuse_tables(split.source, chosen, paths)
+    if split.member_format not in WHOLE_FILE_FORMATS and (
+        problem := mixed_folder_problem(split.source, chosen, is_archive=True)
+    ):
+        raise UsageError(problem)
+
+
+def _check_link(split: Split, path: str, target: str, is_relative: bool) -> None:
+    """A link is not read, since what it leads to is. Refuse one for which that does not hold."""
+    folder = posixpath.dirname(path)
+    found = posixpath.normpath(posixpath.join(folder, target)) if is_relative else _path(target)
+    if is_relative and found.startswith(("/", "../")):
+        problem = "is outside the archive"
+    elif is_hidden(found):
+        problem = "has a hidden name"
+    else:
+        return
+    raise UsageError(
+        f"{split.source}/{path} is a link to {target}, which {problem}: "
+        "unpack the archive, or make it again with files in place of links"
+    )
+
+
+def _chosen(reading: Reading, split: Split) -> Iterator[tuple[str, Entry]]:
+    """Listing a tar means reading it, so names are checked at the end, unless one is in doubt."""
+    quiet = dataclasses.replace(reading, advance=lambda _: None)
+    paths: dict[str, None] = {}
+    is_checked = False
+    for entry in _entries(reading, split):
+        path = _path(entry.name)
+        if is_hidden(path):
+            paths[path] = None
+            continue
+        in_doubt = split.member_format not in WHOLE_FILE_FORMATS and not looks_like_data(path)
+        if in_doubt and not is_checked:
+            names = (each.name for each in _entries(quiet, split) if not each.link)
+            _check_names(split, list(map(_path, names)))
+            is_checked = True
+        if entry.link:
+            _check_link(split, path, *entry.link)
+            continue
+        if path in paths:
+            raise UsageError(
+                f"{split.source} holds {path} twice, perhaps in two versions: "
+                "unpack the archive, which keeps the last"
+            )
+        paths[path] = None
+        yield path, entry
+    if not is_checked:
+        _check_names(split, list(paths))
+
+
+def stored_members(reading: Reading, split: Split) -> Iterator[tuple[Reading, Split]]:
+    """Each can be read once, from its start, until the next is asked for."""
+    try:
+        for path, entry in _chosen(reading, split):
+            source = f"{split.source}/{path}"
+            if archive_kind(path) and split.member_format != "bytes":
+                raise UsageError(f"{source} is an archive in an archive: unpack the outer one")
+            format, compression = file_kind(source, split.member_format)
+            member = Split(source, Blob(source, entry.size), format, compression, 0, entry.size)
+            store = _in_sequence(entry)
+            yield dataclasses.replace(reading, store=store, advance=lambda _: None), member
+    except UsageError as error:
+        raise TaskError(Failure(str(error), final=True, usage=True)) from None
+
+
+def block_trailer(members: Sequence[Split]) -> bytes:
+    listing = msgpack.encode(members)
+    return listing + len(listing).to_bytes(_LENGTH_BYTES)
+
+
+def _block_members(reading: Reading, block: Blob) -> Iterator[tuple[Reading, Split]]:
+    store, end = reading.store, block.size - _LENGTH_BYTES
+    start = max(end - int.from_bytes(store.read(block, end, block.size)), 0)
+    try:
+        members = msgpack.decode(store.read(block, start, end), type=list[Split])
+    except DecodeError:
+        raise Damaged(block.location, "is corrupt") from None
+    request_bytes, held, held_at = store.request_bytes(block), b"", 0
+
+    def read(offset: int, start: int, end: int) -> bytes:
+        """One request serves many small members."""
+        nonlocal held, held_at
+        start, end = offset + start, offset + end
+        if not held_at <= start <= end <= held_at + len(held):
+            ahead = min(start + request_bytes, block.size)
+            held, held_at = store.read(block, start, max(end, ahead)), start
+        return held[start - held_at : end - held_at]
+
+    offset = 0
+    for member in members:
+        inner = _MemberStore(partial(read, offset))
+        advance = partial(lambda before, done: reading.advance(before + done), offset)
+        yield dataclasses.replace(reading, store=inner, advance=advance), member
+        offset += member.blob.size
+
+
+@contextmanager
+def _on_disk(reading: Reading, member: Split) -> Iterator[tuple[Reading, Split]]:
+    with naming("copy", member.source), NamedTemporaryFile(dir=reading.scratch) as copy:
+        copy.writelines(read_chunks(reading.store, member.blob, 0, member.end, MB))
+        copy.flush()
+        blob = Blob(copy.name, member.end)
+        yield dataclasses.replace(reading, store=LocalStore()), replace(member, blob=blob)
+
+
+def members_of(reading: Reading, split: Split) -> Iterator[tuple[Reading, Split]]:
+    """The members of an archive or of a block cut from one, each with the way to read it."""
+    if split.first_line is not None:
+        yield from _block_members(reading, split.blob)
+        return
+    for inner, member in stored_members(reading, split):
+        if member.format in ("parquet", "pairs"):  # Their readers begin at the end.
+            with _on_disk(inner, member) as copied:
+                yield copied
+        else:
+            yield inner, member

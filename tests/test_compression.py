@@ -1,0 +1,135 @@
+"""Every byte of a compressed file is read, or the job fails."""
+
+import bz2
+import gzip
+import lzma
+import os
+import random
+import sys
+import zlib
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import pairs_of, write
+from test_reading_lines import failure, records
+
+import mapmill as mr
+from mapmill.formats.compression import decompress
+from mapmill.spec.errors import TaskError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+COMPRESS = {
+    "gzip": gzip.compress,
+    "deflate": zlib.compress,
+    "bz2": bz2.compress,
+    "xz": lambda data: lzma.compress(data, preset=0),
+    "zstd": lambda data: zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1}),
+}
+SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\x03\0\0\0abc"
+
+
+def unpacked(data, compression, read_bytes=1 << 20, chunk_bytes=1 << 20):
+    chunks = [data[at : at + read_bytes] for at in range(0, len(data), read_bytes)]
+    return list(decompress(chunks, compression, "in", chunk_bytes))
+
+
+@given(
+    st.sampled_from(list(COMPRESS)),
+    st.lists(st.tuples(st.binary(max_size=9), st.integers(0, 300), st.integers(0, 9)), max_size=4),
+    st.integers(1, 200),
+    st.integers(1, 200),
+)
+def test_streams_and_padding_at_any_size(compression, streams, read_bytes, chunk_bytes):
+    compress = COMPRESS[compression]
+    data = b"".join(compress(text * times) + bytes(4 * zeros) for text, times, zeros in streams)
+    chunks = unpacked(data, compression, read_bytes, chunk_bytes)
+    assert b"".join(chunks) == b"".join(text * times for text, times, _ in streams)
+    assert all(len(chunk) == chunk_bytes for chunk in chunks[:-1])
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+class TestALaterStream:
+    def streams(self, compression):
+        return COMPRESS[compression](b"first\n"), COMPRESS[compression](b"second\n" * 9)
+
+    def test_cut_short_anywhere(self, compression):
+        first, second = self.streams(compression)
+        for kept in range(1, len(second)):
+            with pytest.raises(TaskError, match=r"cut short.*after 1 complete stream"):
+                unpacked(first + bytes(4) + second[:kept], compression)
+
+    def test_damaged_anywhere(self, compression):
+        first, second = self.streams(compression)
+        for at in range(len(second)):
+            damaged = second[:at] + bytes([second[at] ^ 0x41]) + second[at + 1 :]
+            try:
+                found = unpacked(first + damaged, compression)
+            except TaskError:
+                continue
+            assert found == [b"first\n" + b"second\n" * 9]
+
+    @pytest.mark.parametrize("garbage", [b"\n", b"appended text\n" * 9, bytes(8) + b"\xff"])
+    def test_that_is_garbage(self, compression, garbage):
+        with pytest.raises(TaskError, match="damaged"):
+            unpacked(self.streams(compression)[0] + garbage, compression)
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_a_file_of_zeros_is_not_padding(compression):
+    with pytest.raises(TaskError, match="damaged"):
+        unpacked(bytes(4096), compression)
+
+
+def test_xz_cut_short_in_its_padding():
+    assert "padding" in failure(write("in.xz", lzma.compress(b"a\n") + bytes(3))).message
+
+
+@pytest.mark.parametrize(
+    "ending, compression",
+    [("xz", "xz"), ("zstd", "zstd"), ("ZST", "zstd"), ("deflate", "deflate"), ("gzip", "gzip")],
+)
+def test_the_name_chooses_compression_and_format(ending, compression):
+    compress = COMPRESS[compression]
+    path = write(f"in.jsonl.{ending}", compress(b"1\n2") + bytes(4) + compress(b"0\n3\n"))
+    assert records(path) == records(path, split_bytes=2) == [1, 20, 3]
+
+
+def test_zstd_skippable_frames():
+    frame = SKIPPABLE_FRAME + zstd.compress(b"a\n")
+    assert records(write("in.zst", frame + frame + SKIPPABLE_FRAME)) == ["a", "a"]
+    assert "cut short" in failure(write("in.zst", frame + SKIPPABLE_FRAME[:-1])).message
+
+
+def test_zstd_with_a_window_of_2_gb():
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    data = compressor.compress(b"a\nb\n") + compressor.flush()
+    with pytest.raises(zstd.ZstdError, match="too much memory"):
+        zstd.decompress(data)
+    assert records(write("in.zst", data)) == ["a", "b"]
+
+
+def test_a_file_under_another_compression_s_name_is_told_what_it_is():
+    message = failure(write("in.gz", zstd.compress(random.randbytes(99)))).message
+    assert "in.gz is zstd-compressed data, not gzip" in message and ".zst" in message
+
+
+@pytest.mark.parametrize("ending", ["snappy", "lz4", "LZO"])
+def test_unsupported_compression_is_refused_before_any_work(ending):
+    inputs = [write("a.txt", "a\n"), write(f"b.csv.{ending}", b"\0\1")]
+    with pytest.raises(mr.UsageError, match=f"{ending.lower()}, which is unsupported"):
+        pairs_of(mr.Step(lambda *_: os.mkdir("mapped")), inputs)
+    assert not os.path.exists("mapped")
+    assert records(inputs, input_format="bytes") == [b"a\n", b"\0\1"]
+
+
+@pytest.mark.parametrize("name", ["x.snappy.parquet", "x.lz4.parquet", "x.parquet.snappy"])
+def test_parquet_named_after_its_inner_compression(name):
+    pq.write_table(pa.table({"a": [1]}), name)
+    assert records(name) == [{"a": 1}]
