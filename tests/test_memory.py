@@ -1,6 +1,8 @@
 """`--memory` bounds the peak of all of a run's processes, whatever the data is like."""
 
+import gzip
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -89,4 +91,34 @@ def test_very_many_files():
             Path(f"in/{folder}/document-{name}.txt").write_bytes(b"x")
     peak, output = run_at_limit(COUNT, "in")
     assert output == "records\t200000\n"
+    assert peak <= LIMIT_MB
+
+
+LINE_MB = 200
+
+
+@pytest.mark.parametrize(
+    "name, start, unit, end",
+    [
+        ("in.txt", b"", b"xxxxxxxx", b""),
+        ("in.txt.gz", b"", b"xxxxxxxx", b""),
+        ("in.jsonl", b'{"text": "', b"xxxxxxxx", b'"}'),
+        ("in.jsonl", b'{"text": "', b"xxxxxx\\n", b'"}'),
+    ],
+)
+def test_one_very_long_line_is_all_that_comes_on_top(name, start, unit, end):
+    with gzip.open(name, "wb", 1) if name.endswith(".gz") else open(name, "wb") as file:
+        file.writelines([b"1\n", start, *[unit * 2**17] * LINE_MB, end, b"\n2\n"])
+    peak, output = run_at_limit(COUNT, name)
+    assert output == "records\t3\n"
+    assert peak <= LIMIT_MB + LINE_MB
+
+
+@pytest.mark.parametrize("format", ["gztar", "zip"])
+def test_an_archive_that_is_larger_than_the_limit(format):
+    Path("in").mkdir()
+    with open("in/a.txt", "w") as file:
+        file.writelines([("x" * 999 + "\n") * 1000] * 400)
+    peak, output = run_at_limit(COUNT, shutil.make_archive("in", format, "in"))
+    assert output == "records\t400000\n"
     assert peak <= LIMIT_MB

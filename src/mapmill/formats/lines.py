@@ -17,7 +17,14 @@ import pyarrow.compute as pc
 
 from mapmill.columns import arrays
 from mapmill.formats.records import BLANK, BadRecord, Lines, Reading, Records
-from mapmill.formats.text import Text, decode, require_decoded, stored_bytes, with_line_feeds
+from mapmill.formats.text import (
+    LONG_LINE_BYTES,
+    Text,
+    decode,
+    require_decoded,
+    stored_bytes,
+    with_line_feeds,
+)
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import SHOWN_CHARACTERS, Failure, Place
 from mapmill.spec.formats import MAX_WHOLE_FILE_BYTES
@@ -139,7 +146,7 @@ def read_path(reading: Reading, split: Split) -> Iterator[Records]:
 def _parse_json(line: str) -> Any:
     """Python's own parser has the better messages, and reads the NaN that Python writes."""
     try:
-        return json.loads(line) if line.strip() else BLANK
+        return json.loads(line) if line and not line.isspace() else BLANK
     except json.JSONDecodeError as error:
         problem = f"{error.msg}, column {error.colno}"
     except (ValueError, RecursionError) as error:
@@ -151,10 +158,14 @@ def _parse_json(line: str) -> Any:
 
 def read_jsonl(reading: Reading, split: Split) -> Iterator[Records]:
     for records in _lines(reading, split, as_table=False):
-        try:
-            records.items = list(map(_decode_json, records.items))
-        except (msgspec.DecodeError, RecursionError):
+        # msgspec would make one more copy of a string that has escapes.
+        if len(records.items) == 1 and len(records.items[0]) > LONG_LINE_BYTES:
             records = records.sift(_parse_json, reading)
+        else:
+            try:
+                records.items = list(map(_decode_json, records.items))
+            except (msgspec.DecodeError, RecursionError):
+                records = records.sift(_parse_json, reading)
         yield records
         del records  # The next line may be as long.
 

@@ -22,7 +22,7 @@ from mapmill.storage.base import read_chunks
 
 _COMPRESSED_READ_BYTES = 64 * KB
 # A longer line is passed on in parts, so that its reader need hold only the record made from it.
-_LONG_LINE_BYTES = 2 * MB
+LONG_LINE_BYTES = 2 * MB
 _LINE_END = re.compile(rb"\r\n?|\n")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # Bytes that another encoding cannot decode become a byte that UTF-8 cannot, on the same line.
@@ -209,7 +209,7 @@ class Text:
             if end < len(chunk):
                 pending.append(chunk[end:])
                 pending_bytes += len(chunk) - end
-            if pending_bytes > _LONG_LINE_BYTES:
+            if pending_bytes > LONG_LINE_BYTES:
                 yield long_line()
                 pending, pending_bytes = [], 0
         if pending:
