@@ -108,6 +108,14 @@ JOBS = {
             return ((len(word) % 2, [len(word) * 5, word]) for word in line.split())
         reducer = Base.listed
     """,
+    "the input file": """
+        def mapper(self, _, line):
+            yield os.environ["map_input_file"], os.environ["mapreduce_map_input_file"]
+    """,
+    "a command's lines with no tab": """
+        def steps(self):
+            return [MRStep(mapper_cmd="echo key", reducer_cmd="cat -T")]
+    """,
     "files, jobconf and arguments": """
         FILES, JOBCONF = ["data/stop.txt#stop"], {"my.setting": "job"}
         def configure_args(self):

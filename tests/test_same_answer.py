@@ -3,15 +3,19 @@
 import math
 import random
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
+from types import FunctionType
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from replaying import STYLES, mapper_of
 from support import key_order, listed, pairs_of, reference, write
 
 import mapmill as mr
 from mapmill.columns import values
+from mapmill.worker import calls
+from mapmill.worker.collector import Collector
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ value_kinds = st.sampled_from(
 )
 layouts = st.fixed_dictionaries(
     {
+        "style": st.sampled_from(STYLES),
         "split_bytes": st.sampled_from([None, 7, 40, 200]),
         "reducers": st.sampled_from([None, 2, 3, 7]),
         "buffer_bytes": st.sampled_from([1, 300, 3000, 1 << 22]),
@@ -67,15 +72,38 @@ def datasets(draw, values=None):
     return [(choose(keys), choose(items)) for _ in range(draw(st.sampled_from([0, 3, 30, 150])))]
 
 
-def replay(pairs):
+def replay(pairs, style="looped"):
     """An input file, and a mapper that turns it into these pairs."""
     path = write("in.txt", "".join(f"{at}\n" for at in range(len(pairs))))
-    return path, lambda source, line: [pairs[int(line)]]
+    return path, mapper_of(pairs, style)
 
 
 def run(pairs, layout, **step):
-    path, mapper = replay(pairs)
-    return pairs_of(mr.Step(mapper, **step), path, **layout)
+    """Generators are rewritten after one call, as they otherwise are after thousands."""
+    layout = dict(layout)
+    style, rewritten, feed = layout.pop("style", "looped"), set(), Collector.feed
+    path, mapper = replay(pairs, style)
+
+    def generate(self, keys, *rest):
+        if not self._collector.knows_shape:
+            generate_as_usual(self, islice(keys, 1), *rest)
+            self.flush()
+        generate_as_usual(self, keys, *rest)
+
+    def noting(self, inlined, *rest):
+        loops = type(inlined.run) is FunctionType
+        rewritten.add((getattr(inlined.run, "args", [inlined.run])[0].__name__, loops))
+        return feed(self, inlined, *rest)
+
+    generate_as_usual = calls.Caller._generate
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calls.Caller, "_generate", generate)
+        patch.setattr(Collector, "feed", noting)
+        found = pairs_of(mr.Step(mapper, **step), path, **layout)
+    # The engine starts with the shape (None, None), so such pairs teach it none.
+    if style != "returning" and any(key is not None for key, _ in pairs[:1]):
+        assert (style, style != "called") in rewritten
+    return found
 
 
 def by_key(pairs):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mrjob.compat import translate_jobconf_for_all_versions
 from services import require
 from support import ROOT, cli, pairs_of, run_inline, tree, write
 
@@ -88,8 +89,54 @@ def test_bytes_pass_undecoded_and_sort_as_bytes():
         write("in/a.csv", b"\xef\xbb\xbf\xff\t1\r\nb\t\t2\r\n\xc3\xa9\n"),
         write("in/b.gz", gzip.compress(b'b\t"0\n\nB\t\n\0')),
     )
-    cli("run", "--reducer", "cat", "in", "-o", "out.txt")
-    assert Path("out.txt").read_bytes() == b'\n\0\nB\t\nb\t\t2\nb\t"0\n\xc3\xa9\n\xff\t1\n'
+    cli("run", "--reducer", "cat", "in/a.csv", "in/b.gz", "-o", "out.txt")
+    assert Path("out.txt").read_bytes() == b'\t\n\0\t\nB\t\nb\t\t2\nb\t"0\n\xc3\xa9\t\n\xff\t1\n'
+
+
+def lines_of(step, text):
+    run_inline(step, write("in", text), "out.txt", overwrite=True)
+    return Path("out.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("sort_values", [False, True])
+@pytest.mark.parametrize(
+    "mapper", [mr.command("cat"), lambda _, line: [(line, None) if line == "b" else (None, line)]]
+)
+def test_a_reducer_gets_a_tab_after_every_key(mapper, sort_values):
+    step = mr.Step(mapper, reducer=mr.command("cat -T"), sort_values=sort_values)
+    assert lines_of(step, "b\na\n") == ["a^I", "b^I"]
+    assert lines_of(step, "b\na\t1\nc\t\nb\tx\n") == ["a^I1", "b^I", "b^Ix", "c^I"]
+
+
+@pytest.mark.parametrize("fields", [1, 2, 3])
+def test_a_combiner_gets_a_tab_after_every_key_and_adds_none(fields):
+    mapper, seen = mr.command("cat", key_fields=fields), os.path.abspath("seen")
+    step = mr.Step(mapper, mr.command(["tee", seen]), mr.command("cat"))
+    expected = ["a\t", "b\t1" + "\t" * (fields > 1), "c\t" + "\t" * (fields > 1)]
+    assert lines_of(step, "b\t1\na\nc\t\n") == Path(seen).read_text().splitlines() == expected
+
+
+def test_a_mapper_gets_its_lines_as_they_are():
+    job = mr.Job(mr.Step(mr.command("cat")), mr.Step(mr.command("cat -T")))
+    assert lines_of(job, "a\nb\t1\n") == ["a", "b^I1"]
+
+
+def test_a_combiner_with_no_reducer_runs_on_the_sorted_lines():
+    write("in/a", "b\t1\na\t2\n"), write("in/b", "b\t3\n")
+    assert cli("run", "--mapper", "cat", "--combiner", awk_job()[1], "in").stdout == "a\t2\nb\t4\n"
+
+
+@pytest.mark.parametrize("role", ["mapper", "reducer"])
+def test_variables_have_their_old_names_too(role):
+    lines = lines_of(mr.Step(**{role: mr.command("env")}), "x\n")
+    found = dict(line.partition("=")[::2] for line in lines)
+    names = [name for name in found if name.startswith("mapreduce_")]
+    assert len(names) == (8 if role == "mapper" else 5)
+    for name in names:
+        spellings = translate_jobconf_for_all_versions(name.replace("_", "."))
+        assert [found[each.replace(".", "_")] for each in spellings] == [found[name]] * 2
+    assert found["mapred_task_partition"] == "0"
+    assert found.get("map_input_file") == ("in" if role == "mapper" else None)
 
 
 def test_key_fields_sort_and_partition_fields_group():
@@ -216,7 +263,7 @@ def test_an_edited_script_is_not_taken_from_the_cache(command):
             "a",
             "--incremental",
         ]
-        assert cli(*call).stdout == f"{text}\n"
+        assert cli(*call).stdout == f"{text}\t\n"
 
 
 def test_a_mended_reducer_goes_on_with_keep():

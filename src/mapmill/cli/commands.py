@@ -92,5 +92,8 @@ def streaming_job(
         key_fields=fields,
         partition_fields=partition_fields,
     )
+    if reducer is None:
+        # Hadoop then sorts, and combines any number of times. Once is the same for any splits.
+        combiner, reducer = None, combiner
     others = (None if text is None else command(words(text)) for text in (combiner, reducer))
     return ship(Job(Step(first, *others)), (), resumable=True)[0]

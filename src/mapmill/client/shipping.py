@@ -9,11 +9,11 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
-import cloudpickle
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from mapmill.job.model import Job
 from mapmill.job.modules import own_file
+from mapmill.spec import pickling
 from mapmill.spec.errors import UsageError
 from mapmill.spec.job import JobCode
 
@@ -27,7 +27,7 @@ _MEANING_OF_CODE = (
 )
 
 
-class _ClassFinder(cloudpickle.Pickler):  # type: ignore[misc]
+class _ClassFinder(pickling.Pickler):
     """Finds the classes of `__main__`, which values may be of, and the user's own modules."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class _ClassFinder(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules: dict[str, str] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, ModuleType | FunctionType | type):
+        if isinstance(value, (ModuleType, FunctionType, type, pickling.CACHED_FUNCTION)):
             self._note(value.__name__ if isinstance(value, ModuleType) else value.__module__ or "")
         own = isinstance(value, type) and value.__module__ == "__main__"
         if own and vars(sys.modules["__main__"]).get(value.__name__) is value:
@@ -49,7 +49,7 @@ class _ClassFinder(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules[name.partition(".")[0]] = str(Path(path).parents[depth])
 
 
-class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
+class _Digester(pickling.Pickler):
     """Gives the same bytes for the same job in every process, as a real pickle does not."""
 
     def __init__(self) -> None:
@@ -59,6 +59,12 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def digest(self, value: object) -> str:
         self.dump(value)
         return hashlib.sha256(self._file.getbuffer()).hexdigest()
+
+    def reducer_override(self, value: Any) -> Any:
+        if pickling.is_dispatcher(value) and not pickling.has_importable_name(value):
+            # Its closure also notes how many abstract classes this process has registered.
+            return object, (), dict(value.registry)
+        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
@@ -80,7 +86,7 @@ def ship(job: Job, known_classes: Iterable[type], resumable: bool) -> tuple[JobC
         finder.dump(job)
         digest = _Digester().digest(job) if resumable else ""
         classes = list(dict.fromkeys([*known_classes, *finder.classes]))
-        pickled = cloudpickle.dumps((job, classes))
+        pickled = pickling.dumps((job, classes))
     except Exception as error:
         raise UsageError(
             f"the job cannot be sent to workers ({error}): "

@@ -52,10 +52,10 @@ def dumps(value: object) -> bytes:
         return pickle.dumps(value, 5)
     except Exception:
         # Classes made in a function, and lambdas, have no name that pickle could look up.
-        import cloudpickle
+        from mapmill.spec import pickling
 
         try:
-            return bytes(cloudpickle.dumps(value, 5))
+            return pickling.dumps(value)
         except Exception as error:
             message = f"a value of type {type(value).__name__} cannot be pickled: {error}"
             raise BadValue(message) from None
@@ -184,7 +184,8 @@ def unmix(column: Column) -> Iterator[tuple[Numbers, Column]]:
 
 def _unpickle(pickles: list[bytes]) -> list[Any]:
     try:
-        return list(map(pickle.loads, pickles))
+        # Not `map`, which would take a StopIteration from the user's code for the end.
+        return [pickle.loads(data) for data in pickles]
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise BadValue(f"a value was pickled, but cannot be unpickled ({problem})") from error

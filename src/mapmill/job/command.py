@@ -22,7 +22,8 @@ class Command:
     variables: Mapping[str, str] = field(default_factory=dict)
     # More files for its folder, by name.
     files: Mapping[str, str] = field(default_factory=dict)
-    keeps_keys: bool = True
+    # As under mrjob's runners: lines reach it unchanged, and as a combiner it may change keys.
+    of_mrjob: bool = False
     label: str = ""
     # Each input file gets a run of its own, and what it gives are lines of bytes.
     streams = True
@@ -68,10 +69,13 @@ def command(
     return Command(tuple(words), key_fields, partition_fields)
 
 
-def task_variables(own: Mapping[str, str]) -> dict[str, str]:
+def task_variables(own: Mapping[str, str], of_mrjob: bool = False) -> dict[str, str]:
     """As Hadoop passes its configuration: dots become underscores."""
     context = current()
     settings = {**own, **context.params, **context.task}
+    for name in context.task:
+        if of_mrjob and name.endswith("_input_file") and "://" not in settings[name]:
+            settings[name] = f"file://{settings[name]}"
     return {name.replace(".", "_").replace("=", "_"): value for name, value in settings.items()}
 
 

@@ -1,6 +1,9 @@
 """What user code can reach from inside a task: counters, parameters, files and side steps."""
 
 import numbers
+import os
+import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn, TypeVar, overload
@@ -9,6 +12,12 @@ from mapmill.spec.errors import BadValue, NotGiven
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
+Counts = defaultdict[str, int | float]
+# Guards every context's counters. Reentrant, since a finalizer or a signal handler may count.
+_counting = threading.RLock()
+os.register_at_fork(
+    before=_counting.acquire, after_in_parent=_counting.release, after_in_child=_counting.release
+)
 
 
 class SideTable(dict[Any, Any]):
@@ -34,16 +43,26 @@ class Context:
     ) -> None:
         self.params, self.files, self.arguments, self.scratch = params, files, arguments, scratch
         self.sides: dict[str, SideTable] = {}
-        self.counters: dict[str, int | float] = {}
+        self.counters: Counts = defaultdict(int)
         # The variables that Hadoop would give this task.
         self.task: dict[str, str] = {}
         # Scripts and the like, which the results depend on as they do on modules.
         self.used_files: set[str] = set()
         self.cleanups = ExitStack()
 
-    def reset_counters(self, earlier: Mapping[str, int | float]) -> None:
-        self.counters.clear()
-        self.counters.update(earlier)
+    def begin_counting(self) -> Counts:
+        """Count apart from here on, and return the earlier counts for `end_counting`."""
+        with _counting:
+            earlier, self.counters = self.counters, defaultdict(int)
+        return earlier
+
+    def end_counting(self, earlier: Counts, keep: bool) -> None:
+        """Keep or drop what any thread has counted since. Other counters cost nothing."""
+        with _counting:
+            counted, self.counters = self.counters, earlier
+            if keep:
+                for name, amount in counted.items():
+                    earlier[name] += amount
 
     @contextmanager
     def cleaning(self) -> Iterator[None]:
@@ -80,8 +99,9 @@ def increment(name: str, by: float = 1) -> None:
         if not isinstance(name, str) or not isinstance(by, numbers.Real) or by - by != 0:
             raise BadValue(f"mr.increment takes a name and a finite number, not {name!r}, {by!r}")
         name, by = str.__str__(name), int(by) if isinstance(by, numbers.Integral) else float(by)
-    counters = _current.counters
-    counters[name] = counters.get(name, 0) + by
+    # With no call in here, CPython does not switch threads, so none has to wait for the lock.
+    with _counting:
+        _current.counters[name] += by
 
 
 @overload

@@ -24,10 +24,5 @@ def describe(job: Job) -> JobSpec:
         else _step(job, next(numbers))
         for item in job.items
     ]
-    notes = [
-        f"{job.step_name(number)} has a combiner but no reducer, so the combiner did not run"
-        for number, step in enumerate(job.steps)
-        if step.combiner is not None and step.reducer is None
-    ]
     input_format = job.input_format or ("lines" if streams(job.steps[0].mapper) else None)
-    return JobSpec(tuple(items), input_format, job.output_folder is not None, tuple(notes))
+    return JobSpec(tuple(items), input_format, job.output_folder is not None)

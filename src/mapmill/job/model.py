@@ -114,7 +114,12 @@ class Step:
             "a combiner cannot have finish(): it may run any number of times",
         )
         _require(
-            None in (self.combiner, self.reducer)
+            self.combiner is None or self.reducer is not None,
+            "a combiner needs a reducer, since it sees only some of a key's values: "
+            "give this function as reducer=..., or give both",
+        )
+        _require(
+            self.combiner is None
             or isinstance(self.combiner, Command) == isinstance(self.reducer, Command),
             "a combiner and its reducer must both be commands, or neither",
         )

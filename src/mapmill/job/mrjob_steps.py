@@ -53,7 +53,7 @@ def _filter(text: str) -> str:
 
 
 def _as_command(stage: Stage, words: list[str]) -> Command:
-    return replace(command(words), variables=stage.variables, files=stage.files, keeps_keys=False)
+    return replace(command(words), variables=stage.variables, files=stage.files, of_mrjob=True)
 
 
 def _by_mrjob(stage: Stage, role: str, described: dict[str, str]) -> Command:

@@ -95,7 +95,8 @@ class _Task:
     def __init__(self, stage: Stage, role: str, has_role: bool = True) -> None:
         if _Task.active is None:
             current().cleanups.callback(_restore, os.getcwd(), dict(os.environ))
-        self._folder, self._variables = task_folder(stage.files), task_variables(stage.variables)
+        self._folder = task_folder(stage.files)
+        self._variables = task_variables(stage.variables, of_mrjob=True)
         self._activate()
         job = stage.kind(stage.arguments)
         current().used_files.update(map(os.path.abspath, paths_in(stage.arguments)))

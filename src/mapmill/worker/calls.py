@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice, repeat
 from operator import length_hint
+from types import FunctionType, MethodType
 from typing import Any
 
 from mapmill.columns.pairs import Emit
@@ -35,6 +36,16 @@ def instantiate(function: Function, who: str) -> Function:
 
 def finish_of(function: Function) -> Function | None:
     return None if isinstance(function, Builtin) else getattr(function, "finish", None)
+
+
+def _is_generator(function: Any) -> bool:
+    """Whether a call runs none of the user's code. A proxy may only look like a generator."""
+    if type(function) is partial:
+        return _is_generator(function.func)
+    if type(function) is MethodType:
+        return _is_generator(function.__func__)
+    plain = function if type(function) is FunctionType else type(function).__call__
+    return type(plain) is FunctionType and inspect.isgeneratorfunction(plain)
 
 
 class Site:
@@ -67,15 +78,16 @@ class Site:
 
     def all_or_nothing(self, results: Callable[[], list[Any]]) -> list[Any] | BaseException:
         """What a call gives, or what it raised, in which case its counts are taken back."""
-        before = self._scope.context.counters.copy()
+        earlier, keep = self._scope.context.begin_counting(), True
         try:
             return results()
         except (*NOT_THE_USERS, MemoryError, NotGiven):
             raise
         except BaseException as error:
-            self._scope.context.reset_counters(before)
+            keep = False
             return error
         finally:
+            self._scope.context.end_counting(earlier, keep)
             self._scope.beacon.leave()
 
     def reject(self, error: BaseException, here: Here) -> None:
@@ -90,9 +102,7 @@ class Caller:
     def __init__(self, scope: Scope, site: Site, function: Function, emit: Emit) -> None:
         self._scope, self._site, self._function, self._emit = scope, site, function, emit
         self._collector = Collector(scope.limits.batch_bytes)
-        self._generates = inspect.isgeneratorfunction(function) or inspect.isgeneratorfunction(
-            type(function).__call__
-        )
+        self._generates = _is_generator(function)
         self._calls = 0
 
     def call_each(
@@ -148,6 +158,7 @@ class Caller:
             result = function(key, value)
             if result is not None:
                 yield result if type(result) is list else require_iterable(result)
+                del result  # Before the next call.
 
     def _traced(
         self, keys: Iterator[Any], values: Iterable[Any], here: Here
@@ -169,6 +180,7 @@ class Caller:
                 yield outcome
             else:
                 site.reject(outcome, here)
+                del outcome  # Its traceback holds the call's variables.
         self._scope.beacon.leave()
 
     @contextmanager

@@ -24,31 +24,22 @@ from mapmill.worker.grouped import Again, deliver_item
 from mapmill.worker.scope import Scope
 
 
-class Combiner:
-    def __init__(self, scope: Scope, function: Function, who: str) -> None:
-        self._batch_bytes = scope.limits.batch_bytes
-        self._builtin = function if isinstance(function, Builtin) else None
-        self._function = instantiate(function, who)
-        self._numbers = count()
-        self._results: list[Pairs] = []
-        site = Site(scope, repr(function) if self._builtin else who, skippable=False)
-        numbered = self._numbered_builtin if self._builtin else self._numbered
-        self._caller = Caller(scope, site, numbered, self._results.append)
-        self._context = scope.context
-        # For as long as the combiner gives one pair for each key, as nearly all do.
-        self._direct = (
-            None if self._builtin else Caller(scope, site, self._function, self._results.append)
-        )
+class _NumberedCalls:
+    """Gives a combiner's values under the key's number, which is cheaper to carry than the key.
 
-    def _numbered_builtin(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        assert self._builtin
-        number = next(self._numbers)
-        for value in self._builtin.combine(values):
+    As part of `Combiner` it would make a cycle, and the user's instance would outlive its attempt.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function, self.numbers = function, count()
+
+    def call_builtin(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        number = next(self.numbers)
+        for value in self._function.combine(values):
             yield number, value
 
-    def _numbered(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        """The combiner's values under the key's number, which is cheaper to carry than the key."""
-        number = next(self._numbers)
+    def call(self, key: Any, values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        number = next(self.numbers)
         result = self._function(key, values)
         for pair in result if type(result) is GeneratorType else require_iterable(result):
             given, value = pair if type(pair) is tuple and len(pair) == 2 else require_pair(pair)
@@ -57,6 +48,23 @@ class Combiner:
                     f"a combiner must keep its key, not change it to {shorten(show(given), 80)}"
                 )
             yield number, value
+
+
+class Combiner:
+    def __init__(self, scope: Scope, function: Function, who: str) -> None:
+        self._batch_bytes = scope.limits.batch_bytes
+        self._builtin = function if isinstance(function, Builtin) else None
+        instance = instantiate(function, who)
+        self._numbered = _NumberedCalls(instance)
+        self._results: list[Pairs] = []
+        site = Site(scope, repr(function) if self._builtin else who, skippable=False)
+        numbered = self._numbered.call_builtin if self._builtin else self._numbered.call
+        self._caller = Caller(scope, site, numbered, self._results.append)
+        self._context = scope.context
+        # For as long as the combiner gives one pair for each key, as nearly all do.
+        self._direct = (
+            None if self._builtin else Caller(scope, site, instance, self._results.append)
+        )
 
     def fold(self, coded: Coded) -> Coded | None:
         keys = coded.keys
@@ -75,13 +83,14 @@ class Combiner:
     def _combined(self, item: Groups | LongGroup, first: int, again: Again) -> list[Pairs]:
         """Values under their keys' numbers. Keys are compared all at once where that settles it."""
         if self._direct and isinstance(item, Groups):
-            counted = self._context.counters.copy()
+            earlier = self._context.begin_counting()
             results = self._call(self._direct, item, again)
-            if results and (whole := Pairs.concat(results)).keys.equals(item.keys):
+            settled = bool(results) and (whole := Pairs.concat(results)).keys.equals(item.keys)
+            self._context.end_counting(earlier, keep=settled)
+            if settled:
                 return [Pairs(arrays.from_numpy(np.arange(first, first + len(item))), whole.values)]
             self._direct = None
-            self._context.reset_counters(counted)
-        self._numbers = count(first)
+        self._numbered.numbers = count(first)
         return self._call(self._caller, item, again)
 
     def combine(self, parts: Sequence[Coded]) -> Coded:

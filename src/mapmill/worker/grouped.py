@@ -129,7 +129,8 @@ def deliver_item(
         return
     keys, lists = values.decode(item.keys), _lists_of(item)
     if arrange:
-        lists = map(arrange, lists)
+        # Not `map`, which would take a StopIteration from the user's code for the last key.
+        lists = (arrange(items) for items in lists)
     deliver(
         iter(keys),
         map(Values, map(iter, lists)),

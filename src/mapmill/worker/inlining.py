@@ -69,7 +69,7 @@ def _rewrite(code: CodeType, path: str, shape: tuple[Shape, Shape], bound: bool)
     loops = can_loop(inner, code, bound)
     Yields(shape).generic_visit(inner)
     if loops:
-        put_in_loop(inner)
+        put_in_loop(inner, code)
     inner.name, inner.decorator_list = _INLINED, []
     inner.body.insert(0, ast.copy_location(ast.Nonlocal([f"{OURS}room"]), inner))
     # The old definition is never run. It makes our names free variables of the new one.

@@ -1,10 +1,19 @@
-"""Put a function's body in a loop over its calls, where that changes nothing but the time."""
+"""Put a function's body in a loop over its calls, where that changes nothing but the time.
+
+A call's variables end with the call: each round of the loop releases them as Python would, so a
+file that one call leaves open is flushed before the next begins. A call that raises ends the loop,
+and its variables go with the frame.
+"""
 
 import ast
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from types import CodeType
 
 from mapmill.worker.rewriting import OURS, ours
+
+# CPython clears a frame in the order of `co_varnames`, and since 3.14 backwards.
+_CLEARING_STEP = -1 if sys.version_info >= (3, 14) else 1
 
 
 class _Dependent(Exception):
@@ -51,9 +60,27 @@ def _set_after(
     return known
 
 
-class _Returns(ast.NodeTransformer):
-    def visit_Return(self, node: ast.Return) -> ast.stmt:
-        return ast.copy_location(ast.Continue(), node)
+def _assigned(node: ast.AST) -> Iterator[str]:
+    """Not a comprehension's variables, which are its own even where they share the frame."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
+    elif not isinstance(node, ast.comprehension):
+        for child in ast.iter_child_nodes(node):
+            yield from _assigned(child)
+
+
+class _Exits(ast.NodeTransformer):
+    def __init__(self, variables: Sequence[str]) -> None:
+        self._variables = variables
+
+    def releases(self, place: ast.AST) -> list[ast.stmt]:
+        statements = [ours("variable = None", place) for _ in self._variables]
+        for statement, name in zip(statements, self._variables, strict=True):
+            statement.targets[0].id = name
+        return statements
+
+    def visit_Return(self, node: ast.Return) -> list[ast.stmt]:
+        return [*self.releases(node), ast.copy_location(ast.Continue(), node)]
 
 
 def can_loop(function: ast.FunctionDef, code: CodeType, bound: bool) -> bool:
@@ -78,11 +105,16 @@ def can_loop(function: ast.FunctionDef, code: CodeType, bound: bool) -> bool:
     return True
 
 
-def put_in_loop(function: ast.FunctionDef) -> None:
-    """In place of its last two parameters, it takes an iterable of their pairs."""
+def put_in_loop(function: ast.FunctionDef, code: CodeType) -> None:
+    """In place of its last two parameters, it takes an iterable of their pairs.
+
+    A parameter that is never assigned needs no release, since the caller holds the argument too.
+    """
+    assigned = {name for statement in function.body for name in _assigned(statement)}
+    exits = _Exits([name for name in code.co_varnames[::_CLEARING_STEP] if name in assigned])
     *kept, key, value = function.args.args
     loop = ours("for key, value in calls: pass", function)
     loop.target.elts[0].id, loop.target.elts[1].id = key.arg, value.arg
-    loop.body = _Returns().visit(function).body
+    loop.body = [*exits.visit(function).body, *exits.releases(function.body[-1])]
     function.args = ast.arguments([], [*kept, ast.arg(f"{OURS}calls")], None, [], [], None, [])
     function.body = [loop]

@@ -12,11 +12,16 @@ it holds exactly the checks and appends that one shape needs. For `(word, 1)` it
                     column0.append(p_0)
                     continue
         room -= misfit(p)
+        p = p_0 = p_1 = None
         if room < 0: break
+
+Once a pair is taken, no variable here holds an object of the user's. Built-in scalars may stay,
+since nothing can tell when they end.
 """
 
 from collections.abc import Callable
 from functools import cache
+from operator import countOf
 from typing import Any
 
 from mapmill.columns import values
@@ -30,7 +35,7 @@ _KEY = f"{PAIR}_0"
 _LISTED_BYTES = 64
 # Every name that the source uses, since a user's function may have its own `len` or `type`.
 _HELPERS: tuple[Any, ...] = (
-    *(type, len, tuple, list, TypeError, ValueError, *SCALARS),
+    *(type, len, tuple, list, map, countOf, ValueError, *SCALARS),
     *(plain_key, weigh, values.dumps, Pickled),
 )
 
@@ -52,14 +57,23 @@ class Source:
         self._size_of_keys = size_of_keys
         self._leaves: list[str] = ["keys"] if size_of_keys else []
         self._sizes: list[str] = []
+        self._variables: list[str] = []
+        # The tuples that may hold more than scalars.
+        self._holders: list[str] = []
 
     @property
     def columns(self) -> list[str]:
         return [f"column{at}" for at in range(len(self._leaves))]
 
+    @property
+    def release(self) -> str:
+        """The statement that follows a pair of another shape."""
+        return " = ".join([*self._variables, "None"])
+
     def add(self, name: str, shape: Shape, depth: int = 0) -> None:
         """Take a variable: the pair, or else each of its parts in their order."""
-        checks = self._levels[depth][1]
+        checks, converted = self._levels[depth][1], len(self._conversions)
+        self._variables.append(name)
         if isinstance(shape, tuple):
             checks.append(f"type({name}) is tuple")
             items = items_of(name, len(shape))
@@ -68,6 +82,8 @@ class Source:
             self._levels[depth + 1][0].append(f"{', '.join(items)}, = {name}")
             for item, inner in zip(items, shape, strict=True):
                 self.add(item, inner, depth + 1)
+            if len(self._conversions) > converted:
+                self._holders.append(name)
         elif isinstance(shape, Constant):
             checks.append(f"{name} is constant_{name}")
             self.names[f"constant_{name}"] = shape.value
@@ -103,17 +119,18 @@ class Source:
             indent += " "
         # First, since a value's size is that of its pickle.
         lines += [indent + line for line in self._conversions]
+        lines += [f"{indent}{name} = None" for name in self._holders]
         sizes, body = self._sizes, list(map("{}.append({})".format, self.columns, self._leaves))
         if self._size_of_keys:
-            lines += [f"{indent}try: size = {self._size_of_keys}"]
-            lines += [f"{indent}except TypeError: pass", f"{indent}else:"]
-            indent += " "
             if sizes:  # Each key gets a copy of the value, and the copies must fit the batch.
                 lines += [f"{indent}if len(keys) * ({' + '.join(sizes)}) <= room:"]
                 indent += " "
             body = list(map("{}.extend([{}] * len(keys))".format, self.columns, self._leaves))
             body[0] = "column0.extend(keys)"
-            sizes = ["size", f"len(keys) * ({' + '.join([*sizes, str(_LISTED_BYTES)])})"]
+            sizes = [
+                self._size_of_keys,
+                f"len(keys) * ({' + '.join([*sizes, str(_LISTED_BYTES)])})",
+            ]
         if sizes:
             body += [f"room -= {' + '.join(sizes)}", f"if room < 0: {when_full}"]
         return lines + [indent + line for line in (*body, *when_taken)]
@@ -126,8 +143,8 @@ def loop_for(shape: Shape) -> tuple[Callable[..., int], int]:
     source.add(PAIR, shape)
     # Defaults are local variables, which are quicker to reach than globals and built-ins.
     parameters = [*source.columns, *(f"{name}={name}" for name in source.names)]
-    body = [*source.lines("break", "continue"), f" room -= misfit({PAIR})", " if room < 0: break"]
-    lines = [f"for {PAIR} in pairs:", *body, "return room"]
+    misfit = [f" room -= misfit({PAIR})", f" {source.release}", " if room < 0: break"]
+    lines = [f"for {PAIR} in pairs:", *source.lines("break", "continue"), *misfit, "return room"]
     text = "\n ".join([f"def take(pairs, misfit, room, {', '.join(parameters)}):", *lines])
     exec(compile(text, "<mapmill collector>", "exec"), source.names)
     return source.names["take"], len(source.columns)

@@ -61,8 +61,8 @@ class Yields(ast.NodeTransformer):
             case ast.Expr(ast.Yield(value)) if value:
                 return self._take(value, node)
             case ast.Expr(ast.YieldFrom(value)):
-                loop = ours("for each in pairs: pass", node)
-                loop.iter, loop.body = value, self._take(ours("each", node).value, node)
+                loop = ours(f"for {PAIR} in pairs: pass", node)
+                loop.iter, loop.body = value, self._take(ours(PAIR, node).value, node)
                 return loop
             case ast.For(
                 ast.Name(each), _, [ast.Expr(ast.Yield(ast.Tuple([ast.Name(key), value])))], []
@@ -75,26 +75,29 @@ class Yields(ast.NodeTransformer):
         source, statements = Source(), list[ast.stmt]()
         whole = _bind(PAIR, pair, self._shape, source, statements)
         lines = ["while True:", *source.lines("full()", *_TICK, "break"), f" misfit({whole})"]
-        return [*statements, ours("\n".join([*lines, " break"]), place)]
+        return [*statements, ours("\n".join([*lines, f" {source.release}", " break"]), place)]
 
     def _take_list(self, loop: ast.For, value: ast.expr) -> list[ast.stmt]:
         """`for word in words: yield word, 1` takes a list of strings in one go."""
-        # Only strings can be joined, and a subclass then counts as its plain value.
-        before, size = [], 'len("".join(keys))'
+        # No subclass, whose instances would live on in the batch with all that they refer to.
+        fits = "type(keys) is list and countOf(map(type, keys), str) == len(keys)"
+        before, size = [_assign("keys", loop.iter, loop)], 'len("".join(keys))'
         match loop.iter:
             case ast.Call(ast.Attribute(text, "split") as method):
-                before, method.value = [_assign("text", text, loop)], ours("text", loop).value
-                size = f"len(text) if type(text) is str else {size}"
+                method.value = ours("text", loop).value
+                release = ours("if type(text) is not str: text = None", loop)
+                before = [_assign("text", text, loop), *before, release]
+                fits, size = f"(text or {fits})", f"(len(text) if text else {size})"
         source, bound = Source(size), list[ast.stmt]()
         _bind(f"{PAIR}_1", value, self._shape[1], source, bound)
         taken = source.lines("full()", "break")
-        head = f"if type(keys) is list and 0 < len(keys) <= {_MOST_KEYS}:"
+        head = f"if {fits} and 0 < len(keys) <= {_MOST_KEYS}:"
         whole = ours("\n".join([head, *taken]), loop)
         last = ours("each = keys[-1]", loop)
         last.targets = [loop.target]
-        whole.body[:0] = [*bound, last]
-        before.append(_assign("keys", loop.iter, loop))
-        loop.iter = ours("keys", loop).value
+        whole.body[:0] = [last, *bound]
+        # As in the user's own loop, only its iterator then holds what is looped over.
+        loop.iter = ours("(keys, keys := None)[0]", loop).value
         block = ours("while True: break", loop)
         block.body[:0] = [whole, self.generic_visit(loop)]
         return [*before, block, ours("del keys", loop)]

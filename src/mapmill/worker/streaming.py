@@ -1,10 +1,11 @@
 """Commands as mappers, combiners and reducers."""
 
+import re
 from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
-from mapmill.columns import values
+from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.formats.fields import leading_fields, split_lines
@@ -20,9 +21,21 @@ from mapmill.spec.tasks import Reduce, Split, Task
 from mapmill.worker.piping import Pipe
 from mapmill.worker.scope import Scope
 
+# Hadoop sets each variable under its name from version 1 as well.
+_OLD_NAMES = {
+    "mapreduce_job_id": "mapred_job_id",
+    "mapreduce_task_id": "mapred_tip_id",
+    "mapreduce_task_attempt_id": "mapred_task_id",
+    "mapreduce_task_ismap": "mapred_task_is_map",
+    "mapreduce_task_partition": "mapred_task_partition",
+    "mapreduce_map_input_file": "map_input_file",
+    "mapreduce_map_input_start": "map_input_start",
+    "mapreduce_map_input_length": "map_input_length",
+}
+
 
 def variables_of(task: Task, split: Split | None = None) -> dict[str, str]:
-    """Under Hadoop's names. Many Streaming scripts read `map_input_file`."""
+    """What Hadoop tells a task about itself."""
     is_map, run = not isinstance(task.work, Reduce), task.attempt.partition("-")[0]
     name = f"{run}_{'m' if is_map else 'r'}_{task.number:06}"
     variables = {
@@ -34,31 +47,44 @@ def variables_of(task: Task, split: Split | None = None) -> dict[str, str]:
     }
     if split:
         place = {"file": split.source, "start": split.start, "length": split.end - split.start}
-        for prefix in ("mapreduce_map", "map"):
-            variables |= {f"{prefix}_input_{what}": str(value) for what, value in place.items()}
-    return variables
+        variables |= {f"mapreduce_map_input_{what}": str(value) for what, value in place.items()}
+    return variables | {_OLD_NAMES[name]: value for name, value in variables.items()}
+
+
+def _shuffled_lines(command: Command, pairs: Pairs) -> memoryview:
+    """For a reducer or combiner. Hadoop puts a tab after every key, even one with no value."""
+    if pairs.values.type != arrays.BYTES and len(pairs) and not command.of_mrjob:
+        rows, members = zip(*values.unmix(pairs.values), strict=True)
+        filled = [
+            values.constant(b"", len(member)) if member.type == arrays.NONE else member
+            for member in members
+        ]
+        pairs = Pairs(pairs.keys, values.interleave(filled, rows))
+    return render_lines(RAW, pairs)
 
 
 class CommandFunction:
     """Takes pairs or records as lines, and gives what the command prints as pairs."""
 
     def __init__(self, scope: Scope, command: Command, who: str, emit: Emit) -> None:
-        self._who = who
+        self._command = command
         self._pipe = Pipe(
             scope, command, who, lambda data: emit(split_lines(data, command.key_fields))
         )
 
     def add(self, pairs: Pairs) -> None:
-        self._pipe.feed(render_lines(RAW, pairs))
+        """As a reducer."""
+        self._pipe.feed(_shuffled_lines(self._command, pairs))
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
-        self.add(pairs)
+        self._pipe.feed(render_lines(RAW, pairs))
 
     def map_records(self, records: Records) -> None:
         if isinstance(items := records.items, Lines):
             self._pipe.feed(items.data)
         elif items:
-            self.add(Pairs(values.constant(None, len(items)), values.encode(items)))
+            pairs = Pairs(values.constant(None, len(items)), values.encode(items))
+            self.map_pairs(records.source, pairs)
 
     def close(self) -> None:
         self._pipe.close()
@@ -84,20 +110,24 @@ class CommandCombiner:
         coded = Coded.merge(parts)
         printed: list[Pairs] = []
         scope, limit_bytes = self._scope, self._scope.limits.batch_bytes
+        spare = self._key_fields - 2
 
         def take(data: bytes) -> None:
+            if self._key_fields > 1:
+                # The tab that it was given after a key with too few fields is not part of that key.
+                data = re.sub(rb"(?m)^((?:[^\t\n]*\t){0,%d}[^\t\n]*)\t$" % spare, rb"\1", data)
             printed.append(split_lines(data, self._key_fields))
 
         with scope.context.cleaning():
             pipe = Pipe(scope, self._command, self._who, take)
             for groups in coded.to_groups().sorted(descending=False).cut(limit_bytes):
                 for pairs in groups.to_pairs(limit_bytes):
-                    pipe.feed(render_lines(RAW, pairs))
+                    pipe.feed(_shuffled_lines(self._command, pairs))
             pipe.close()
         if not printed:
             return Coded(coded.keys[:0], coded.codes[:0], coded.values[:0])
         combined = Coded.of(Pairs.concat(printed))
-        if self._command.keeps_keys:
+        if not self._command.of_mrjob:
             for key in combined.keys.filter(pc.invert(pc.is_in(combined.keys, coded.keys)))[:1]:
                 message = f"{self._who} must keep its keys, and printed a new one"
                 raise TaskError(Failure(message, Place(show(key.as_py())), final=True))

@@ -23,7 +23,7 @@ def _outline(value: Any, floats: list[float]) -> Any:
     if isinstance(value, dict):
         return "dict", _outline(sorted(value.items(), key=lambda item: repr(item[0])), floats)
     if isinstance(value, set | frozenset):
-        return "set", *sorted(map(repr, value))
+        return "set", *sorted(repr(item) for item in value)
     if " at 0x" in (text := repr(value)) and not isinstance(value, str | bytes):
         return type(value).__name__, _outline(value.__getstate__(), floats)
     if hasattr(value, "__dataclass_fields__"):
