@@ -52,6 +52,23 @@ def test_a_forked_child_ends_where_it_leaves_the_mapper(skip):
     assert not result.rejected()
 
 
+def test_a_child_that_runs_on_does_not_map_the_next_records():
+    job = job_file("""
+        import os
+
+        log = os.open("calls", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+        def mapper(source, line):
+            if line == "2000" and os.fork():
+                os.wait()
+            os.write(log, b"x")
+            yield line, 1
+    """)
+    assert mr.test(job, list(map(str, range(3000)))).summary.output_pairs == 3000
+    # The child finishes the one call.
+    assert os.path.getsize("calls") == 3001
+
+
 def test_a_child_may_exit_from_any_part_of_the_job():
     job = job_file("""
         import os, sys

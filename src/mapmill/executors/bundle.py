@@ -1,5 +1,6 @@
 """The job's code and side files as one zip, for workers that share no disk with us."""
 
+import filecmp
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,5 +29,7 @@ def write_bundle(engagement: Engagement, location: str, secret: str | None = Non
         for at, (name, path) in enumerate(spec.files.items())
     }
     members = _members(engagement, files)
-    write_zip(location, (each for each in members if not secret or not each[1].samefile(secret)))
+    if secret:  # By content, since a member may be the run's copy of it.
+        members = (each for each in members if not filecmp.cmp(each[1], secret, shallow=False))
+    write_zip(location, members)
     return replace(spec, code=JobCode(f"code/{entry_of(spec.code)}"), files=files)

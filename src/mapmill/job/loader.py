@@ -5,20 +5,15 @@ import os
 import pickle
 import sys
 import tempfile
-from importlib.machinery import (
-    EXTENSION_SUFFIXES,
-    ExtensionFileLoader,
-    FileFinder,
-    SourceFileLoader,
-)
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
 
+from mapmill.job import importing
 from mapmill.job.model import Job
 from mapmill.job.namespace import as_job
 from mapmill.spec.errors import UsageError, needing
 from mapmill.spec.job import PICKLED_JOB, JobCode
+from mapmill.storage.sources import CODE_SUFFIXES, imported, is_own, module_files, names_in
 
 ENTRY_POINT_GROUP = "mapmill.jobs"
 # Not the file's own name, which may be that of a module in use: `random.py`, `csv.py`.
@@ -28,23 +23,8 @@ MODULE_NAME = "mapmill_job"
 # The folders that the last job added to sys.path, and the modules that were loaded before it.
 _roots: list[str] = []
 _earlier_modules: set[str] = set()
-
-
-class _Uncached(SourceFileLoader):
-    """Cached bytecode would miss an edit made within the same second."""
-
-    def path_stats(self, path: str) -> NoReturn:
-        raise OSError
-
-
-def _finder_for(folder: str) -> FileFinder:
-    if "-packages" in folder or not any(f"{folder}/".startswith(f"{root}/") for root in _roots):
-        raise ImportError
-    if folder.startswith((sys.prefix + "/lib", sys.base_prefix + "/lib")) or not os.path.isdir(
-        folder
-    ):
-        raise ImportError
-    return FileFinder(folder, (ExtensionFileLoader, EXTENSION_SUFFIXES), (_Uncached, [".py"]))
+# The last job, if it brought functions or classes of a script's `__main__`.
+pickled_script = b""
 
 
 def _own_modules() -> dict[str, ModuleType]:
@@ -65,9 +45,9 @@ def _import_from(*folders: Path) -> None:
     for root in set(_roots) & set(sys.path):
         sys.path.remove(root)
     _earlier_modules.update(sys.modules)
-    sys.path[:0] = _roots[:] = [str(folder.resolve()) for folder in folders if folder.is_dir()]
-    if _finder_for not in sys.path_hooks:
-        sys.path_hooks.insert(0, _finder_for)
+    sys.path[:0] = _roots[:] = [
+        str(folder.resolve()) for folder in folders if importing.is_folder(folder)
+    ]
     for root in _roots:
         sys.path_importer_cache.pop(root, None)
 
@@ -87,6 +67,14 @@ class Imports:
         self.roots, self._modules = _roots.copy(), _own_modules()
 
 
+def _read(path: Path) -> bytes:
+    return Path(importing.pinned(str(path))).read_bytes()
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(importing.pinned(str(path)))
+
+
 def _provide_packages(path: Path) -> None:
     if path.is_dir() or b"# /// script" in path.read_bytes():
         from mapmill.job.packages import provide, requirements_of
@@ -95,25 +83,57 @@ def _provide_packages(path: Path) -> None:
 
 
 def load(code: JobCode, scratch: str, install: bool = False) -> Job:
+    global pickled_script
+    pickled_script = b""
+    with importing.installed():
+        job = _load(code, scratch, install)
+        if code.path and importing.snapshot and importing.snapshot.is_first_to("look ahead"):
+            _pin_lazy_imports()
+        return job
+
+
+def _pin_lazy_imports() -> None:
+    """The runner has looked beside the job. Other folders on sys.path are known only now."""
+    known = (*_roots, str(Path(__file__).parents[2]))
+    folders = [each for each in sys.path if is_own(f"{each}/") and each not in known]
+    if not (roots := [Path(each) for each in folders if os.path.isdir(each)]):
+        return
+    names = {
+        name for path in importing.read_paths for name in names_in(Path(importing.pinned(path)))
+    }
+    # Following a loaded package's imports again would double the time that it took to load.
+    loaded = {name for name in names if name[0] in sys.modules}
+    for root in roots:
+        inside = (path for name in loaded for path in module_files(root, *name))
+        for path in (*inside, *imported(names - loaded, root).values()):
+            if path.suffix in CODE_SUFFIXES and is_own(str(path)):
+                importing.pinned(str(path))
+
+
+def _load(code: JobCode, scratch: str, install: bool) -> Job:
     sys.path[:0] = code.import_paths
     path = Path(code.path)
     if code.pickled:
-        return _from_pickle(code.pickled)
+        if code.script:
+            importing.pinned_source(code.script, is_module=False)
+        return unpickle(code.pickled)
     if path.suffix == PICKLED_JOB and path.is_file():
         _import_from(path.parent)
-        return _from_pickle(path.read_bytes())
-    if path.is_dir():
+        return unpickle(path.read_bytes())
+    if importing.is_folder(path):
         return _from_folder(path, path, install)
     if path.suffix.lower() in (".zip", ".whl"):
         return _from_folder(_unpack(path, scratch), path, install)
     return _from_file(path, install)
 
 
-def _from_pickle(data: bytes) -> Job:
-    job, classes = pickle.loads(data)
-    # With these in place, plain pickle can carry their instances by name.
-    for kind in classes:
-        setattr(sys.modules["__main__"], kind.__name__, kind)
+def unpickle(data: bytes) -> Job:
+    global pickled_script
+    job, definitions = pickle.loads(data)
+    # With these in place, plain pickle can carry them and their instances by name.
+    for each in definitions:
+        setattr(sys.modules["__main__"], each.__name__, each)
+    pickled_script = data if definitions else b""
     return as_job(job)
 
 
@@ -123,17 +143,18 @@ def _from_file(path: Path, install: bool) -> Job:
     try:
         return as_job(module_of(str(path)))
     except ModuleNotFoundError as error:
-        if error.name in ("mrjob", "distutils", "pipes") and b"mrjob" in path.read_bytes():
+        if error.name in ("mrjob", "distutils", "pipes") and b"mrjob" in _read(path):
             with needing("mrjob", "an MRJob"):
                 raise
         raise
 
 
 def module_of(path: str) -> ModuleType:
-    _import_from(Path(path).resolve().parent)
+    _import_from(Path(importing.resolved(path)).parent)
     module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
-    module.__file__ = path
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    module.__file__ = importing.renamed[MODULE_NAME] = path
+    source = Path(importing.pinned_source(path)).read_bytes()
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
 
 
@@ -142,7 +163,7 @@ def _unpack(archive: Path, scratch: str) -> Path:
     from mapmill.storage.archives import unzip
 
     folder = Path(tempfile.mkdtemp(prefix="job-", dir=scratch))
-    unzip(archive, folder, str(archive))
+    unzip(importing.pinned(str(archive)), folder, str(archive))
     return folder
 
 
@@ -158,7 +179,7 @@ def _from_folder(folder: Path, given: Path, install: bool) -> Job:
         for attribute in filter(None, attributes.split(".")):
             found = getattr(found, attribute)
         return as_job(found)
-    if (folder / "job.py").is_file():
+    if _is_file(folder / "job.py"):
         return _from_file(folder / "job.py", install)
     # Zipping a folder puts its contents one level down.
     inner = [name for name in os.listdir(folder) if not name.startswith((".", "__MACOSX"))]
@@ -171,10 +192,8 @@ def _entry_points(folder: Path) -> list[str]:
     import tomllib
     from importlib.metadata import distributions
 
-    if (project := folder / "pyproject.toml").is_file():
-        groups = (
-            tomllib.loads(project.read_text("utf-8")).get("project", {}).get("entry-points", {})
-        )
+    if _is_file(project := folder / "pyproject.toml"):
+        groups = tomllib.loads(_read(project).decode()).get("project", {}).get("entry-points", {})
         if ENTRY_POINT_GROUP in groups:
             return list(groups[ENTRY_POINT_GROUP].values())
     return [

@@ -3,14 +3,14 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mapmill.runner.options import Options
-from mapmill.runner.sources import members_of
+from mapmill.runner.snapshot import RunSnapshot
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.version import VERSION
-from mapmill.storage.local import content_digest
+from mapmill.storage.snapshot import Snapshot
 
 _NAMED_INPUTS = 10_000
 
@@ -19,26 +19,14 @@ def digest(text: object) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:32]
 
 
-def _side_file(given: Path) -> str:
-    return digest(
-        [(name, path.is_dir() or content_digest(path)) for name, path in members_of(given)]
-    )
-
-
 def is_code(name: str) -> bool:
     """Whether `--keep` vouches for this part of a fingerprint."""
     return name == "the job" or name.startswith("the code in ")
 
 
-def changed_modules(loaded: Iterable[tuple[str, str]]) -> list[str]:
+def changed_modules(loaded: Iterable[tuple[str, str]], code: Snapshot) -> list[str]:
     """Of the paths and digests of modules that a worker had loaded, however it found them."""
-    return sorted(
-        {
-            path
-            for path, was in loaded
-            if not os.path.isfile(path) or content_digest(Path(path)) != was
-        }
-    )
+    return sorted({path for path, was in loaded if code.digest(path) != was})
 
 
 def mark_of(file: InputFile) -> str:
@@ -51,7 +39,7 @@ def _installed_packages() -> list[str]:
     return sorted(each.name for folder in folders for each in folder.glob("*.*-info"))
 
 
-def setting_of(code: JobCode, sources: Mapping[str, Path], options: Options) -> dict[str, str]:
+def setting_of(code: JobCode, snapshot: RunSnapshot, options: Options) -> dict[str, str]:
     """All but the inputs. Parameters may be secrets, so only their digests are kept."""
     settings: dict[str, object] = {
         "Mapmill's version": VERSION,
@@ -73,10 +61,10 @@ def setting_of(code: JobCode, sources: Mapping[str, Path], options: Options) -> 
         settings |= {"the code in installed packages": (sys.version, _installed_packages())}
     return {
         **{name: digest(value) for name, value in settings.items()},
-        **{f"the code in {name}": content_digest(path) for name, path in sources.items()},
+        **{f"the code in {name}": mark for name, mark in snapshot.source_digests().items()},
         **{
-            f"{'the code in' if name in options.scripts else '--file'} {name}": _side_file(
-                Path(path)
+            f"{'the code in' if name in options.scripts else '--file'} {name}": digest(
+                snapshot.side_digests(path)
             )
             for name, path in options.files.items()
         },

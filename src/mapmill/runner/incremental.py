@@ -17,17 +17,24 @@ from mapmill.spec.journal import Accepted
 from mapmill.spec.tasks import Read, Task, TaskResult
 from mapmill.spec.units import format_size
 from mapmill.storage.base import read_listing
+from mapmill.storage.snapshot import Snapshot
 
 
 class Incremental:
     remote = False
 
     def __init__(
-        self, inner: Executor, cache: Cache, limit_bytes: int, setting: Mapping[str, str]
+        self,
+        inner: Executor,
+        cache: Cache,
+        limit_bytes: int,
+        setting: Mapping[str, str],
+        code: Snapshot,
     ) -> None:
         """`setting` is the fingerprint of everything but the inputs."""
         self._inner, self._cache, self._limit_bytes = inner, cache, limit_bytes
         self._setting, self.notes = digest(sorted(setting.items())), inner.notes
+        self._code = code
         self._answers: list[Event] = []
         self._begun: dict[str, tuple[Task, str | None]] = {}
         # If a task comes up again, what the cache gave for it was damaged.
@@ -76,7 +83,7 @@ class Incremental:
 
     def _is_current(self, result: TaskResult) -> bool:
         unchecked = result.modules.items() - self._modules
-        if changed_modules(unchecked):
+        if changed_modules(unchecked, self._code):
             return False
         self._modules |= unchecked
         return True

@@ -10,6 +10,7 @@ from mapmill.spec import wire
 from mapmill.spec.errors import UsageError
 from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Began, Dropped, Entry, Kept
 from mapmill.spec.units import plural
+from mapmill.storage.snapshot import Snapshot
 
 E = TypeVar("E", bound=Entry)
 _NAMED_CHANGES = 5
@@ -56,8 +57,8 @@ class Journal:
         # What earlier runners wrote, and this one's own entries other than tasks.
         self.entries: list[Entry] = []
 
-    def resume(self, fingerprint: dict[str, str], any_code: bool = False) -> bool:
-        """Take up an earlier run's journal. False if there is none."""
+    def resume(self, fingerprint: dict[str, str], code: Snapshot | None = None) -> bool:
+        """Take up an earlier run's journal. False if there is none. With no `code`, any will do."""
         data = self._site.read_journal()
         if data and not data.endswith(b"\n"):
             data = data.rpartition(b"\n")[0]
@@ -65,14 +66,16 @@ class Journal:
         self.entries = _parse(data)
         if began := self.last(Began):
             old, new = (
-                {name: mark for name, mark in marks.items() if not (any_code and is_code(name))}
+                {name: mark for name, mark in marks.items() if not (code is None and is_code(name))}
                 for marks in (began.fingerprint, fingerprint)
             )
-            since = self.entries[self.entries.index(began) :] if not any_code else []
+            since = self.entries[self.entries.index(began) :]
             loaded = {
                 pair for e in since if isinstance(e, Accepted) for pair in e.result.modules.items()
             }
-            changed = [f"the code in {path}" for path in changed_modules(loaded)]
+            changed = (
+                [f"the code in {path}" for path in changed_modules(loaded, code)] if code else []
+            )
             _refuse_changes(old, new)
             _refuse_changes(dict.fromkeys(changed, "then"), dict.fromkeys(changed, "now"))
         return began is not None

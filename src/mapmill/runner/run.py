@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from mapmill.runner.cache import DEFAULT_LIMIT_BYTES, Cache, default_cache
 from mapmill.runner.chronicle import Chronicle
 from mapmill.runner.course import Course, make_scheduler
@@ -16,6 +18,7 @@ from mapmill.runner.local_site import LocalSite, StdoutSite
 from mapmill.runner.loop import Engagement, Executor, Watcher
 from mapmill.runner.options import Options
 from mapmill.runner.site import Site
+from mapmill.runner.snapshot import RunSnapshot
 from mapmill.runner.sources import source_files
 from mapmill.scheduling.scheduler import Scheduler
 from mapmill.spec.blob import is_s3
@@ -27,6 +30,7 @@ from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import plural
 from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.snapshot import Snapshot
 
 # Given the step to keep, if any.
 HowToResume = Callable[[str | None], str]
@@ -77,6 +81,8 @@ class Run:
         self._store = Anywhere()
         # What `mr debug` is to call the run if it fails. None keeps nothing.
         self.debug_name: str | None = None
+        # Whether code and side files are copied first: not for trials, which are many and brief.
+        self.copies_ahead = True
         self._scheduler: Scheduler | None = None
         self._notes: list[str] = []
         # Until this run has made the work folder its own, what is in it is another run's.
@@ -132,9 +138,9 @@ class Run:
             if command := keep_failure(self.debug_name, spec, self._store, failure.capsule):
                 yield f"To stop there in the debugger:\n  {command}"
 
-    def _open_journal(self, site: Site, fingerprint: dict[str, str]) -> Journal:
+    def _open_journal(self, site: Site, fingerprint: dict[str, str], code: Snapshot) -> Journal:
         journal, options = Journal(site), self._options
-        resumed = options.resume and journal.resume(fingerprint, any_code=options.keep is not None)
+        resumed = options.resume and journal.resume(fingerprint, None if options.keep else code)
         if options.keep and journal.last(Publishing):
             raise UsageError("that run has come to its end: leave out --keep")
         if journal.last(Published) and not site.has_output():
@@ -154,12 +160,16 @@ class Run:
         options, code, store = self._options, self._code, self._store
         data = [*(file.blob.location for file in files), options.output or "", site.rejected_path()]
         recorded = self._how_to_resume or options.incremental
-        sources = source_files(code, data) if recorded or executor.remote else {}
-        setting = setting_of(code, sources, options) if recorded else {}
+        sources = source_files(code, data) if self.copies_ahead else {}
+        snapshot = RunSnapshot(site.scratch, code, sources)
+        spec = options.run_spec(code)
+        if self.copies_ahead:
+            spec = structs.replace(spec, files=snapshot.side_files(options.files, set(data)))
+        setting = setting_of(code, snapshot, options) if recorded else {}
         fingerprint = setting | inputs_of(files) if self._how_to_resume else {}
-        journal = self._open_journal(site, fingerprint)
+        journal = self._open_journal(site, fingerprint, snapshot.code)
         engagement = Engagement(
-            options.run_spec(code), sources, files, site.work_folder, site.scratch, store, journal
+            spec, snapshot.sources, files, site.work_folder, site.scratch, store, journal
         )
         if options.keep and not self._owns_work:
             (earlier := make_scheduler(site, options, engagement, executor.remote)).start()
@@ -167,7 +177,7 @@ class Run:
         if options.incremental:
             cache = Cache(options.cache or default_cache(options.output), store)
             executor = Incremental(
-                executor, cache, options.cache_bytes or DEFAULT_LIMIT_BYTES, setting
+                executor, cache, options.cache_bytes or DEFAULT_LIMIT_BYTES, setting, snapshot.code
             )
         course = Course(site, options, executor, engagement)
         self._scheduler = course.scheduler
@@ -175,6 +185,7 @@ class Run:
         if self.debug_name:
             forget_failure(self.debug_name)
         reused = len(executor.reused) if isinstance(executor, Incremental) else 0
+        self._notes += [] if executor.remote else snapshot.notes()
         return replace(
             summary, notes=[*self._notes, *summary.notes], reused_tasks=reused
         ), output.manifest

@@ -79,6 +79,8 @@ class JobCode(Struct, frozen=True):
     digest: str = ""
     # The user's own top-level modules that the pickle names, each with the folder that it is in.
     modules: tuple[tuple[str, str], ...] = ()
+    # The file of the program that made the pickle, for the lines in tracebacks.
+    script: str = ""
 
 
 class RunSpec(Struct, frozen=True):

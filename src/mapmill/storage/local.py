@@ -13,7 +13,7 @@ from mapmill.spec.units import KB, MB
 from mapmill.storage.base import Bytes
 from mapmill.storage.renames import begin_sync
 
-_HASHED_BYTES = 16 * MB
+HASHED_BYTES = 16 * MB
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def content_digest(path: Path) -> str:
     """A large file counts by its size and times, as an input does."""
     with naming("read", str(path)):
         status = path.stat()
-        if status.st_size > _HASHED_BYTES:
+        if status.st_size > HASHED_BYTES:
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
 

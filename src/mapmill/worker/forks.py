@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from mapmill.worker.blame import OUR_FILES
 from mapmill.worker.calls import Caller
+from mapmill.worker.rewriting import OURS
 
 
 def flush_streams() -> None:
@@ -54,10 +55,14 @@ def _is_ours(frame: FrameType) -> bool:
 
 def _exit_on_leaving(users: FrameType, ours: FrameType) -> None:
     left = False
+    # An inlined function may loop over the records itself, on its first line.
+    loops = f"{OURS}calls" in users.f_code.co_varnames
 
     def in_users(frame: FrameType, event: str, argument: Any) -> Any:
         nonlocal left
         left = event == "return"
+        if event == "line" and frame.f_lineno == frame.f_code.co_firstlineno:
+            _exit(users, None)
         return in_users
 
     def in_ours(frame: FrameType, event: str, argument: Any) -> NoReturn:
@@ -68,7 +73,7 @@ def _exit_on_leaving(users: FrameType, ours: FrameType) -> None:
         if left or frame.f_code is Caller.flush.__code__:
             _exit(users, None)
 
-    users.f_trace, users.f_trace_lines, ours.f_trace = in_users, False, in_ours
+    users.f_trace, users.f_trace_lines, ours.f_trace = in_users, loops, in_ours
     sys.settrace(on_call)
 
 

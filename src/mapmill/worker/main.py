@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from mapmill.job import importing
 from mapmill.spec.events import Event, Failed
 from mapmill.spec.failure import Failure
 from mapmill.supervisor import beacon
@@ -49,9 +50,11 @@ def main() -> None:
         memory = mmap.mmap(page, beacon.SIZE)
         session = Session(setup := connection.recv(), beacon.Beacon(memory))
         _keep_freed_memory(setup.buffer_bytes)
-        while True:
-            task, ticket = connection.recv()
-            try:
-                session.run(task, report, ticket)
-            except KeyboardInterrupt:  # Ctrl-C does not reach this process group.
-                report(Failed(task.attempt, Failure("the job's code raised KeyboardInterrupt")))
+        # The job's own threads may import and spawn between tasks.
+        with importing.installed(session.snapshot), session.new_context().active():
+            while True:
+                task, ticket = connection.recv()
+                try:
+                    session.run(task, report, ticket)
+                except KeyboardInterrupt:  # Ctrl-C does not reach this process group.
+                    report(Failed(task.attempt, Failure("the job's code raised KeyboardInterrupt")))

@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from mapmill.job.command import Command, paths_in, task_folder, task_variables
 from mapmill.job.context import increment
+from mapmill.job.scripts import Scripts
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, shorten
 from mapmill.spec.formats import MAX_LINE_BYTES
@@ -41,9 +42,10 @@ class Pipe:
         program = shutil.which(command.words[0], path=path) or ""
         named = (program, *paths_in(command.words))
         scope.context.used_files |= {os.path.join(folder, each) for each in named}
+        self._scripts = Scripts(command.words)
         try:
             self._process = process = subprocess.Popen(
-                command.words,
+                self._scripts.words,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -136,6 +138,9 @@ class Pipe:
         with self._scope.gauges.user:
             status = self._process.wait()
         self._errors(b"\n" * bool(self._said))
+        if path := self._scripts.edited():
+            # The next attempt runs the copy.
+            raise TaskError(Failure(f"{path} was edited while {self._who} ran"))
         if status:
             tail = self._tail.decode(errors="backslashreplace")
             said = f"The end of its standard error:\n{tail}" if tail else ""

@@ -9,10 +9,13 @@ from msgspec.structs import replace
 
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockReader
+from mapmill.job import importing
 from mapmill.job.context import Context, SideTable
 from mapmill.job.loader import load
 from mapmill.job.model import Job
 from mapmill.job.modules import LoadedModules
+from mapmill.job.scripts import pin_scripts
+from mapmill.job.spawning import support_spawning
 from mapmill.shuffle.limits import Limits
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError
@@ -24,6 +27,7 @@ from mapmill.storage.anywhere import Anywhere
 from mapmill.storage.base import Store, read_listing
 from mapmill.storage.local import full_disk_message
 from mapmill.storage.outbox import Outbox
+from mapmill.storage.snapshot import Snapshot
 from mapmill.supervisor.beacon import Beacon
 from mapmill.supervisor.resources import LARGEST_BUFFER
 from mapmill.worker.attempt import run_attempt
@@ -61,10 +65,16 @@ class Session:
         self._adapt = adapt
         self._setup, self._beacon, self._job = setup, beacon, job
         self._store: Store | None = None
-        self._modules = None if setup.remote else LoadedModules(setup.scratch)
+        self.snapshot = Snapshot(setup.scratch)
+        self._modules = None if setup.remote else LoadedModules(self.snapshot)
         self._sides: dict[Blob, SideTable] = {}
         # What the last failed attempt raised, for a caller in the same process.
         self.last_error: BaseException | None = None
+        support_spawning()
+
+    def new_context(self) -> Context:
+        run = self._setup.run
+        return Context(run.params, run.files, run.arguments, self._setup.scratch)
 
     def _store_for(self, ticket: str) -> Store:
         if (access := self._setup.access) is None:
@@ -79,7 +89,8 @@ class Session:
         self._store = store = self._store_for(ticket)
         outbox = Outbox(store, task.folder)
         try:
-            event: Event = Finished(task.attempt, self._run(task, store, outbox, report))
+            with importing.installed(self.snapshot):
+                event: Event = Finished(task.attempt, self._run(task, store, outbox, report))
         except Exception as error:
             # What the store remembers may be what was damaged.
             self._store = None
@@ -94,8 +105,7 @@ class Session:
     def _run(
         self, task: Task, store: Store, outbox: Outbox, report: Callable[[Event], None]
     ) -> TaskResult:
-        run = self._setup.run
-        context = Context(run.params, run.files, run.arguments, self._setup.scratch)
+        run, context = self._setup.run, self.new_context()
         rejects = Rejects(run.skip_bad_records, outbox)
         limits = Limits(self._setup.buffer_bytes, self._setup.scratch)
         scope = Scope(run, task, store, limits, outbox, self._beacon, context, rejects)
@@ -103,6 +113,7 @@ class Session:
             if self._job is None:
                 with Blame("loading the job"):
                     self._job = load(run.code, self._setup.scratch, self._setup.remote)
+                pin_scripts(self._job)
                 if self._adapt:
                     self._adapt(self._job)
                 if run.arguments and not self._job.takes_arguments:

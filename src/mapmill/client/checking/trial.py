@@ -91,6 +91,7 @@ class Trials:
                 split_bytes=1 << 40,
             )
             run = Run(self.code, inputs, options)
+            run.copies_ahead = False
             try:
                 with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                     _, manifest = run.on(InlineExecutor(None, afresh=partial(_adapted, way)))

@@ -1,0 +1,84 @@
+"""Keep to one version of the scripts that commands name by an absolute path, or find on PATH.
+
+Such a script may depend on where it lies, so it is run there until it is edited. From then on, its
+copy is run from a folder that has links to all around it.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from mapmill.job import importing
+from mapmill.job.command import Command, paths_in
+from mapmill.job.context import current
+from mapmill.job.model import Job
+from mapmill.storage.snapshot import Snapshot, stamp_of
+from mapmill.storage.sources import is_own_script, modules_of_script
+
+
+@lru_cache(64)
+def _pin(snapshot: Snapshot, script: str) -> list[str]:
+    """The script and the modules beside it that it imports."""
+    copy, folder = snapshot.pin(script), os.path.dirname(importing.resolved(script))
+    for path in modules_of_script(copy, folder):
+        snapshot.pin(path)
+    return [script, *map(snapshot.original, modules_of_script(copy, snapshot.location(folder)))]
+
+
+def _scripts(words: Sequence[str]) -> dict[str, list[str]]:
+    """Each with its files."""
+    if not (snapshot := importing.snapshot):
+        return {}
+    named = filter(os.path.isabs, (shutil.which(words[0]) or "", *paths_in(words)))
+    return {
+        path: _pin(snapshot, path)
+        for path in named
+        if not snapshot.is_scratch(path) and (snapshot.has(path) or is_own_script(path))
+    }
+
+
+def pin_scripts(job: Job) -> None:
+    """Also those of later steps, so that all are as the run found them."""
+    for step in job.steps:
+        for function in (step.mapper, step.combiner, step.reducer):
+            if isinstance(function, Command):
+                _scripts(function.words)
+
+
+def _stand_in(files: Sequence[str]) -> str:
+    """The path of a copy of the first file, among copies of the others."""
+    context = current()
+    made = tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True)
+    tree = Snapshot(context.cleanups.enter_context(made))
+    files = [importing.resolved(files[0]), *files[1:]]
+    for path in files:
+        os.makedirs(os.path.dirname(tree.location(path)), exist_ok=True)
+        shutil.copy(importing.pinned(path), tree.location(path))
+    for folder in filter(Path.is_dir, {each for path in files for each in Path(path).parents}):
+        tree.link_neighbours(str(folder))
+    return tree.location(files[0])
+
+
+class Scripts:
+    """The scripts of one run of a command."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words, snapshot = list(words), importing.snapshot
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        for script, files in _scripts(words).items():
+            current().used_files.update(files)
+            stamps = {path: stamp_of(path) for path in files}
+            if snapshot and any(map(snapshot.is_outdated, files)):
+                if script == shutil.which(words[0]):
+                    self.words[0] = script
+                copy = _stand_in(files)
+                self.words = [word.replace(script, copy) for word in self.words]
+            else:
+                self._stamps |= stamps
+
+    def edited(self) -> str | None:
+        """A file that has changed since the command began, which may have read either version."""
+        return next((path for path, was in self._stamps.items() if stamp_of(path) != was), None)

@@ -1,0 +1,165 @@
+"""Copies of a user's files that keep one version for the length of a run.
+
+Invariant: the first copy of a file is the only one, and it appears whole. Every process of a run
+may ask for one, and all get the same. A copy lies at its original's absolute path below the
+snapshot's folder, so files that were neighbours still are.
+"""
+
+import ctypes
+import fcntl
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mapmill.spec.errors import StorageError
+from mapmill.storage.local import HASHED_BYTES, content_digest, naming
+from mapmill.storage.sources import everything_under, is_own_script
+
+_FICLONE = 0x40049409
+_COPY_TRIES = 3
+
+
+def stamp_of(path: str | Path) -> tuple[int, ...]:
+    """Differs after any write, even one that puts the old content and time back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _clone(source: str, target: str) -> bool:
+    """Share the blocks, where the file system can: that takes no time and no space."""
+    if sys.platform == "darwin":
+        return bool(ctypes.CDLL(None).clonefile(os.fsencode(source), os.fsencode(target), 0) == 0)
+    with suppress(OSError), open(source, "rb") as old, open(target, "wb") as new:
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+        return True
+    return False
+
+
+def _copy_whole(source: str, target: str) -> None:
+    for _ in range(_COPY_TRIES):
+        Path(target).unlink(missing_ok=True)
+        status, before = os.stat(source), stamp_of(source)
+        if not _clone(source, target):
+            shutil.copyfile(source, target)
+        if stamp_of(source) == before:
+            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+            os.chmod(target, status.st_mode & 0o777 | 0o400)
+            return
+    raise StorageError(f"cannot copy {source}: it keeps changing; try again when it is complete")
+
+
+class Snapshot:
+    def __init__(self, scratch: str, name: str = "code") -> None:
+        """What lies in `scratch` is the run's own, and is not copied."""
+        self.scratch = scratch
+        self._not_copied = (f"{scratch}/", f"{os.path.realpath(scratch)}/")
+        self._folder = f"{self._not_copied[1]}snapshot-{name}"
+        self._root = f"{self._folder}/root"
+
+    def location(self, path: str | Path) -> str:
+        """Where its copy is, or would be."""
+        return self._root + os.path.abspath(path)
+
+    def original(self, location: str) -> str:
+        return location.removeprefix(self._root)
+
+    def has(self, path: str | Path) -> bool:
+        return os.path.isfile(self.location(path))
+
+    def is_scratch(self, path: str | Path) -> bool:
+        return f"{path}/".startswith(self._not_copied)
+
+    @contextmanager
+    def _writing(self, path: str | Path) -> Iterator[None]:
+        with naming(f"copy {path} to", self.scratch):
+            os.makedirs(self._root, exist_ok=True)
+            descriptor = os.open(self._folder, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                yield
+            finally:
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # A fork may hold the descriptor too.
+                os.close(descriptor)
+
+    def _add(self, path: str | Path) -> None:
+        location, real = self.location(path), os.path.realpath(path)
+        if os.path.lexists(location):
+            return
+        os.makedirs(os.path.dirname(location), exist_ok=True)
+        if location != self.location(real):
+            self._add(real)
+            os.symlink(self.location(real), location)
+        else:
+            _copy_whole(real, draft := f"{self._folder}/draft")
+            os.rename(draft, location)
+
+    def pin(self, path: str | Path) -> str:
+        """The path at which to read this file. If there is no such file, its own."""
+        if not self.has(path):
+            if self.is_scratch(path) or not os.path.isfile(path):
+                return str(path)
+            with self._writing(path):
+                self._add(path)
+        return self.location(path)
+
+    def pin_tree(self, path: str) -> str:
+        """As `pin`, for a file or a folder."""
+        complete = Path(self._folder, hashlib.sha256(os.fsencode(path)).hexdigest())
+        if complete.exists():
+            return self.location(path)
+        if self.is_scratch(path) or not os.path.isdir(path):
+            return self.pin(path)
+        with self._writing(path):
+            members = everything_under(Path(path), lambda each: not self._is_work_folder(each))
+            for member in () if complete.exists() else members:
+                if member.is_dir():
+                    os.makedirs(self.location(member), exist_ok=True)
+                else:
+                    self._add(member)
+            complete.touch()
+        return self.location(path)
+
+    def is_first_to(self, deed: str) -> bool:
+        """True for only one of the run's processes."""
+        with self._writing("the job"), suppress(FileExistsError):
+            Path(self._folder, deed).touch(exist_ok=False)
+            return True
+        return False
+
+    def _is_work_folder(self, path: Path) -> bool:
+        """The output may lie in a folder that is being copied."""
+        if not path.is_dir():
+            return False
+        real, scratch = path.resolve(), Path(self._not_copied[1])
+        return real == scratch or (real == scratch.parent and real.suffix == ".mapmill")
+
+    def link_neighbours(self, folder: str, left_out: Container[str] = ()) -> None:
+        """For a script that looks beside itself. Nothing may be pinned after this."""
+        with self._writing(folder), suppress(PermissionError):
+            for name in os.listdir(folder):
+                if (path := os.path.join(folder, name)) not in left_out and name != "__pycache__":
+                    with suppress(FileExistsError):
+                        os.symlink(path, self.location(path))
+
+    def digest(self, path: str | Path) -> str:
+        """Of the version that the run reads, or nothing if there is none. Pins it if it is code."""
+        copy = self.pin(path) if self.has(path) or is_own_script(str(path)) else str(path)
+        if not os.path.isfile(copy):
+            return ""
+        # A large file counts by its times, of which a copy keeps only one.
+        if os.path.getsize(copy) > HASHED_BYTES and stamp_of(copy)[:2] == stamp_of(path)[:2]:
+            return content_digest(Path(path))
+        return content_digest(Path(copy))
+
+    def is_outdated(self, path: str) -> bool:
+        """Whether the original now differs from its copy."""
+        return self.has(path) and (
+            not os.path.isfile(path) or content_digest(Path(path)) != self.digest(path)
+        )
