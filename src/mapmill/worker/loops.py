@@ -27,7 +27,7 @@ from typing import Any
 from mapmill.columns import values
 from mapmill.columns.values import SCALARS, Pickled
 from mapmill.keys.check import plain_key
-from mapmill.worker.shapes import SHORT, Anything, Constant, Exact, Shape, weigh
+from mapmill.worker.shapes import SHORT, SHORT_BITS, Anything, Constant, Exact, Shape, weigh
 
 PAIR = "p"
 _KEY = f"{PAIR}_0"
@@ -95,7 +95,9 @@ class Source:
         if isinstance(shape, Exact):
             checks.append(f"type({name}) is {shape.kind.__name__}")
             if shape.long:
-                self._sizes.append(f"len({name})")
+                self._sizes.append(f"{name}.__sizeof__()" if shape.kind is int else f"len({name})")
+            elif shape.kind is int:
+                checks.append(f"{name}.bit_length() < {SHORT_BITS}")
             elif shape.kind in (str, bytes):
                 checks.append(f"len({name}) < {SHORT}")
         elif name.startswith(_KEY):
