@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import FunctionType
 
@@ -79,7 +80,8 @@ class ComparedFromAfar(Value):
     """Values that are in order already meet only their neighbours, until runs are merged."""
 
     def __lt__(self, other):
-        if min(self.number, other.number) == 5 and max(self.number, other.number) > 6:
+        low, high = sorted([self.number, other.number])
+        if low == 5 and high > 6:
             stop()
         return self.number < other.number
 
@@ -139,11 +141,31 @@ def test_stop_iteration_fails_the_job(name, buffer_bytes):
 
 
 def test_stop_iteration_while_spilled_values_are_merged_fails_the_job():
+    def second_time(value):
+        calls.update([value])
+        return stop_at_500(value) if calls[value] > 1 else value
+
+    calls = Counter()
     path = write("in.txt", "".join(f"{number}\n" for number in range(1000)))
     step = mr.Step(giving(ComparedFromAfar, one_key), reducer=counting, sort_values=True)
     assert pairs_of(step, path) == [("hot", 1000)]
     with pytest.raises(mr.JobFailed, match="StopIteration"):
         pairs_of(step, path, buffer_bytes=20_000, max_attempts=1)
+    step = mr.Step(one_key, reducer=counting, sort_values=second_time)
+    with pytest.raises(mr.JobFailed, match="StopIteration"):
+        pairs_of(step, path, buffer_bytes=20_000, max_attempts=1)
+
+
+class ByLastDigit(Value):
+    def __lt__(self, other):
+        return self.number % 10 < other.number % 10
+
+
+def test_spilled_values_need_only_less_than_to_sort_stably():
+    path = write("in.txt", "".join(f"{number}\n" for number in range(1000)))
+    step = mr.Step(giving(ByLastDigit, one_key), sort_values=True)
+    found = [value.number for _, value in pairs_of(step, path, buffer_bytes=20_000)]
+    assert found == sorted(range(1000), key=lambda number: number % 10)
 
 
 MRJOB = """

@@ -1,8 +1,8 @@
 """Order or thin out one key's values by Python's own rules, when they do not fit in memory."""
 
 import gc
-import heapq
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import chain, groupby, islice
@@ -73,10 +73,31 @@ def _spill(file: SpillFile, items: Iterable[Any], limits: Limits) -> list[Spille
 
 
 def _merged(file: SpillFile, runs: Sequence[list[Spilled]], key: Key) -> Iterator[Any]:
+    """Not `heapq.merge`, which takes a StopIteration from the user's code for the end of a run,
+    and keeps ties in order only if they also compare equal."""
+
     def items(run: list[Spilled]) -> Iterator[Any]:
         return chain.from_iterable(values.decode(file.read(block)[0]) for block in run)
 
-    return heapq.merge(*map(items, runs), key=key)
+    # Each run's next value, in order, and the keys of those values.
+    heads: list[tuple[int, Any, Iterator[Any]]] = []
+    keys: list[Any] = []
+    unread = list(enumerate(map(items, runs)))
+    while unread or heads:
+        if unread:
+            number, rest = unread.pop()
+        else:
+            number, value, rest = heads.pop(0)
+            del keys[0]
+            yield value
+        for value in rest:
+            own = value if key is None else key(value)
+            at = bisect_left(keys, own)
+            while at < len(heads) and heads[at][0] < number and not own < keys[at]:
+                at += 1
+            heads.insert(at, (number, value, rest))
+            keys.insert(at, own)
+            break
 
 
 def _in_order(items: list[Any], keys: list[Any]) -> Iterator[Any]:
