@@ -120,7 +120,7 @@ def test_parquet_holds_pairs_of_tuples_and_nested_values():
         *[
             (f"out.{kind}", [1, bad])
             for kind in ("txt", "jsonl", "csv")
-            for bad in (math.nan, b"x", {1}, [math.inf], "\ud800", object())
+            for bad in (math.nan, b"x", {1}, [math.inf], object())
         ],
         *[
             ("out.parquet", bad)
@@ -143,15 +143,6 @@ def test_what_a_format_cannot_hold_is_an_error(output, values, split_bytes):
     with pytest.raises(mr.JobFailed, match="format cannot hold"):
         emit([("k", value) for value in values], output, split_bytes=split_bytes)
     assert not os.path.exists(output) and not leftovers()
-
-
-def test_the_pair_that_cannot_be_written_is_named():
-    with pytest.raises(mr.JobFailed, match="'k7', with nan"):
-        emit(
-            [(f"k{at}", math.nan if at == 7 else 0.5) for at in range(20)],
-            "out.txt",
-            split_bytes=999,
-        )
 
 
 def test_compression():

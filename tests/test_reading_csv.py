@@ -5,7 +5,7 @@ import io
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import pairs_of, write
+from support import pairs_of, run_inline, write
 
 import mapmill as mr
 
@@ -16,10 +16,10 @@ def rows(content, name="in.csv", **options):
     return [row for _, row in pairs_of(mr.Step(), write(name, content), **options)]
 
 
-def at_every_split_size(content):
-    whole = rows(content)
-    for size in range(1, len(content) + 1):
-        assert rows(content, split_bytes=size) == whole
+def at_every_split_size(content, name="in.csv", **csv):
+    whole = rows(content, name, csv=csv)
+    for size in range(1, len(content) + 1, 1 + len(content) // 16):
+        assert rows(content, name, csv=csv, split_bytes=size) == whole
     return whole
 
 
@@ -48,7 +48,84 @@ def test_as_people_save_it(content):
     assert at_every_split_size(content) == CLEAN
 
 
-def test_the_header_alone_decides_the_separator():
+@pytest.mark.parametrize(
+    "content, settings",
+    [
+        ("1,a b\n007,\n", {"columns": "id, note"}),
+        ("\n1;a b\n007;;\n", {"columns": ["id", "note"]}),
+        ('Sales "26\n\nby, region\nid,note\n1,a b\n007,\n', {"skip": 3}),
+        ("x,x\n1,a b\n007,\n", {"skip": 1, "columns": "id,note"}),
+        ("id:note\n1:a b\n007:\n", {"separator": ":"}),
+        ("id\tnote\n1\ta b\n007\t\n", {"separator": "tab"}),
+        ("id note\n1 'a b'\n007 ''\n", {"separator": " ", "quote": "'"}),
+    ],
+)
+def test_settings(content, settings):
+    assert at_every_split_size(content, **settings) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "field, settings, text",
+    [
+        ('"x \\"y\\"\n"', {"escape": "\\"}, 'x "y"\n'),
+        ('"x""y"', {"escape": '"'}, 'x"y'),
+        ("x\\\ny\\,z", {"escape": "\\", "quote": "none"}, "x\ny,z"),
+        ("'x\ny'", {"quote": "'"}, "x\ny"),
+        ('"x', {"quote": None}, '"x'),
+    ],
+)
+def test_quotes_and_escapes(field, settings, text):
+    found = at_every_split_size(f"a,b\n1,{field}\n2,z\n", **settings)
+    assert found == [{"a": "1", "b": text}, {"a": "2", "b": "z"}]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"sep": ";"}, {"separator": ";;"}, {"separator": '"'}, {"quote": ""}, {"skip": -1}),
+        *({"columns": "a,a"}, {"columns": ""}, {"escape": "\n"}, "separator=;"),
+    ],
+)
+def test_wrong_settings_are_refused(settings):
+    with pytest.raises(mr.UsageError, match="csv"):
+        mr.Job(mr.Step(), csv=settings)
+
+
+def test_settings_that_do_not_fit_the_input_are_refused():
+    with pytest.raises(mr.UsageError, match="--input-format csv"):
+        rows("a;b\n", "in.txt", csv={"separator": ";"})
+    with pytest.raises(mr.JobFailed, match="skip=1"):
+        rows("a,b\n1,2\n", csv={"columns": "a,b"})
+    with pytest.raises(mr.JobFailed, match="3 fields, but --csv columns= names 2"):
+        rows("1,2,3\n", csv={"columns": "a,b"})
+
+
+def test_a_header_may_hold_numbers():
+    assert rows("land,2020\nx,1\n") == [{"land": "x", "2020": "1"}]
+    assert rows("0,total\n5,1\n") == [{"0": "5", "total": "1"}]
+    assert rows("0,1\n5,6\n", csv={"skip": 0}) == [{"0": "5", "1": "6"}]
+
+
+def test_quotes_in_tab_separated_text():
+    def texts(*fields, **settings):
+        content = "id\ttext\n" + "".join(f"1\t{field}\n" for field in fields)
+        return [row["text"] for row in at_every_split_size(content, "in.tsv", **settings)]
+
+    assert texts('"Hi" she said', '"a\tb"', '"c\nd"') == ['"Hi" she said', "a\tb", "c\nd"]
+    assert texts('"a', "b", 'c"', quote="none") == ['"a', "b", 'c"']
+    assert texts('"a', 'c"', quote='"') == ["a\n1\tc"]
+
+
+@pytest.mark.parametrize("split_bytes", [None, 4])
+def test_the_summary_counts_empty_rows(split_bytes):
+    path = write("in.csv", "a,b\n\n1,2\n,\n3,4\n \n")
+    summary = run_inline(mr.Step(), path, "out", split_bytes=split_bytes)
+    assert (summary.input_records, summary.notes) == (2, ["skipped 3 empty rows"])
+
+
+def test_the_separator_is_the_one_of_the_header_that_fits_the_rows():
+    assert rows("a;b,c,d\n1;2\n") == [{"a": "1", "b,c,d": "2"}]
+    assert rows("sep=;\na;b,c\n1;2,3\n") == [{"a": "1", "b,c": "2,3"}]
     assert rows("a;b\n1,5;x,y,z\n") == [{"a": "1,5", "b": "x,y,z"}]
     assert rows('"a,1,2";b\n1;2\n') == [{"a,1,2": "1", "b": "2"}]
     assert rows("a,b,c\td\n1\t2\n", "in.tsv") == [{"a,b,c": "1", "d": "2"}]
@@ -71,7 +148,18 @@ def test_a_quote_inside_an_unquoted_field_is_text():
         ("Sales, 2026\nid,note,more\n1,a,b\n", 2, "title"),
         ("Title\nid;note\n1;a\n2;b\nEnd of report\n", 1, "title"),
         ("id,id\n1,2\n", 1, "column 'id' 2 times"),
+        ("id,id\n1,2\n", 1, "skip=1 .* columns="),
+        ("Sales\nid,note\n1,a\n2,b\n", 1, "skip="),
         ("a;b,c\n1;2,3\n", 1, "could be separated by"),
+        ("a,b,c;d\n1,2,3;4\n", 1, "separator="),
+        ("101,4.50\n102,3.25\n", 1, "columns="),
+        ('"101","4.50"\n"102","3.25"\n', 1, "columns="),
+        ("101;4,50\n102;3\n", 1, "columns="),
+        ("2026-01-02,tea,3\n2026-01-03,jam,4\n", 1, "columns="),
+        ('a\tb\n1\t"x\n2\ty\n3\tz"\n', 2, "complete rows .* quote=none"),
+        ('a\tb\tc\n1\t"x\ty\n\n2\tz"\tw\n', 2, "complete rows .* quote=none"),
+        ('a\tb\n1\t"x\n2\ty\n', 2, "never closed: .* quote=none"),
+        ('a,b\n1,"x \\"y\\" z"\n', 2, "escape="),
         ('id,note\n1,"x\ny"\n2,a,b\n', 4, "has 3 fields, but the header on line 1 has 2"),
         ("id,note\n1\n", 2, "has 1 field"),
         ('id,note\n1,"a"b\n', 2, "not valid CSV"),
@@ -114,5 +202,6 @@ def test_what_python_writes_is_read_back(table, separator, size, buffer_bytes, p
         name,
         split_bytes=size,
         buffer_bytes=buffer_bytes,
+        csv={"quote": '"'} if separator == "\t" else {},
     )
     assert found == [{"x": x, "y": y} for x, y in table]

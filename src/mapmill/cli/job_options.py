@@ -22,10 +22,10 @@ def size_option(flag: str, name: str, help: str, **more: Any) -> Callable[[Comma
     return click.option(flag, name, metavar="SIZE", callback=parse, help=help, **more)
 
 
-def _params(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
+def _settings(context: click.Context, option: click.Parameter, given: list[str]) -> dict[str, str]:
     for text in given:
         if text.find("=") < 1:
-            raise UsageError(f"--param takes NAME=VALUE, not {text!r}")
+            raise UsageError(f"{option.opts[0]} takes NAME=VALUE, not {text!r}")
     return {name: value for name, _, value in (text.partition("=") for text in given)}
 
 
@@ -46,11 +46,18 @@ _READING = (
         help="Fail on undecodable bytes (default), or replace them.",
     ),
     click.option(
+        "--csv",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_settings,
+        help="Of CSV and TSV inputs: separator, quote, escape, columns or skip. Repeatable.",
+    ),
+    click.option(
         "--param",
         "params",
         multiple=True,
         metavar="NAME=VALUE",
-        callback=_params,
+        callback=_settings,
         help="Text for mr.param(NAME). Repeatable.",
     ),
     click.option(
@@ -81,6 +88,9 @@ _RUNNING = (
         "compression",
         type=click.Choice(OUTPUT_COMPRESSIONS),
         help="Compress the output.",
+    ),
+    click.option(
+        "--exact-csv", is_flag=True, help="Put no apostrophe before formulas in CSV and TSV output."
     ),
     size_option("--split-size", "split_bytes", "Input for one map task. Default: by input size."),
     click.option(

@@ -139,4 +139,7 @@ def results(
         show(json.dumps({"output": output or (None if id else out), "pairs": _plain(pairs)}))
     elif trusted:
         width = shutil.get_terminal_size().columns
+        # Beside other keys, None is the null group's.
+        if stored.null_keys or any(key is not None for key, _ in pairs):
+            pairs = [("null" if key is None else key, value) for key, value in pairs]
         show("\n".join(_chart(pairs, width) if numeric else _listing(pairs, width)))

@@ -16,6 +16,7 @@ from mapmill.runner.job_files import job_at, name_files
 from mapmill.runner.options import Options
 from mapmill.runner.run import Run
 from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.manifest import Manifest
@@ -55,7 +56,7 @@ def _stored(options: Options, manifest: Manifest) -> tuple[str, Stored]:
     if not options.single:
         return path, Stored.of_folder(path, manifest)
     whole = Blob(path, sum(part.size for part in manifest.parts))
-    return path, Stored(options.format, options.compression, [whole])
+    return path, Stored(options.format, options.compression, [whole], manifest.null_keys)
 
 
 def _how_to_resume(step: str | None) -> str:
@@ -75,6 +76,8 @@ def run(
     input_format: str | None = None,
     encoding: str = "utf-8",
     encoding_errors: str = "strict",
+    csv: Mapping[str, object] | None = None,
+    exact_csv: bool = False,
     output_format: str | None = None,
     compress: str | None = None,
     params: Mapping[str, object] | None = None,
@@ -113,6 +116,8 @@ def run(
         input_format=input_format,
         encoding=encoding,
         encoding_errors=encoding_errors,
+        csv=checked_csv(csv),
+        exact_csv=bool(exact_csv),
         output_format=output_format or ("pairs" if temporary else None),
         compression=compress,
         params=_params(params),

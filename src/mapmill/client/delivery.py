@@ -128,6 +128,7 @@ def _downloaded(
         tuple(Part(part.name, part.size, part.pairs) for part in parts),
         summary.counters,
         summary.rejected,
+        summary.null_keys,
     )
     lists = [get(f"{site.work_folder}/rejected", rejected)] if rejected else []
     return Output(manifest, blobs, lists)

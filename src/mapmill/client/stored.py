@@ -4,7 +4,9 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError, TaskError, UsageError
@@ -14,6 +16,9 @@ from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
 from mapmill.storage.anywhere import Anywhere
+
+if TYPE_CHECKING:
+    from mapmill.formats.records import Records
 
 Pair = tuple[Any, Any]
 
@@ -35,16 +40,30 @@ def _pair_of(record: Any, format: str) -> Pair:
     return record["key"], _parsed(record["value"]) if format in ("csv", "tsv") else record["value"]
 
 
+def _with_null_keys(records: "Records", format: str) -> Iterator[Pair]:
+    """Such an output has no bare records, and quotes the one string that is spelt like None."""
+    for row, record in enumerate(records.items):
+        key, value = _pair_of(record, format)
+        if format in READ_AS:
+            key, value = (value, None) if key is None else (key, value)
+            key = {"null": None, '"null"': "null"}.get(key, key)
+        elif format in ("csv", "tsv") and not key:
+            key = "" if records.place(row).text.startswith('"') else None
+        yield key, value
+
+
 @dataclass(frozen=True)
 class Stored:
     format: str
     compression: str | None
     blobs: list[Blob]
+    # None is one of its keys. Only a manifest tells, as text has no null.
+    null_keys: bool = False
 
     @staticmethod
     def of_folder(path: str, manifest: Manifest) -> "Stored":
         blobs = [Blob(os.path.join(path, part.name), part.size) for part in manifest.parts]
-        return Stored(manifest.output_format, manifest.compression, blobs)
+        return Stored(manifest.output_format, manifest.compression, blobs, manifest.null_keys)
 
     @staticmethod
     def at(path: str) -> "Stored":
@@ -72,11 +91,15 @@ class Stored:
         compression = None if self.format == "parquet" else self.compression
         for file in self.as_inputs():
             split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)
+            if self.format in ("csv", "tsv"):
+                split = replace(split, first_line=1)
             try:
                 for batch in read(reading, split):
                     if isinstance(batch, Pairs):
                         items = (decode or values.decode)(batch.values)
                         yield from zip(values.decode(batch.keys), items, strict=True)
+                    elif self.null_keys:
+                        yield from _with_null_keys(batch, self.format)
                     else:
                         yield from (_pair_of(record, self.format) for record in batch.items)
             except Damaged:

@@ -1,4 +1,4 @@
-"""Read the header of a CSV or TSV file, which decides the separator."""
+"""Read the beginning of a CSV or TSV file, which with `--csv` decides its columns and dialect."""
 
 import csv
 import io
@@ -8,18 +8,23 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from mapmill.formats.records import BadRecord, Reading
 from mapmill.formats.text import Text, decode, require_decoded
+from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure
 from mapmill.spec.formats import MAX_LINE_BYTES
-from mapmill.spec.tasks import CsvHeader
+from mapmill.spec.tasks import CsvHeader, Split
 
+INSIDE_QUOTES = "unexpected end of data"
 _SEPARATORS = ",;\t|"
-# With the line in which Excel names its separator.
-_BLANK = re.compile(f"(?:sep=.)?[{_SEPARATORS} \r\n]*")
+# The line in which Excel names its separator.
+_EXCEL_LINE = re.compile(f"sep=(.)[{_SEPARATORS} \r\n]*")
 _SAMPLE_LINES = 20
-_QUOTED_FIELD = re.compile(f'(?:^|(?<=[{_SEPARATORS}])) ?(?:"[^"]*")+')
+# A number, a date or a time. Writers quote a column name like this, to mark it as a name.
+NUMERIC = re.compile(r" *[-+]?\.?[0-9](?:[-+.,:/ ]?[0-9]|[eET][-+]?[0-9])*+[Z%.]? *")
 
 
 def split_lines(text: str) -> list[str]:
@@ -30,17 +35,48 @@ def join_lines(lines: Iterable[str]) -> bytes:
     return "".join(lines).encode("utf-8", "surrogateescape")
 
 
-def csv_reader(lines: Iterable[str], separator: str, padded: bool, strict: bool = True) -> Any:
+def csv_reader(lines: Iterable[str], header: CsvHeader, strict: bool = True) -> Any:
     csv.field_size_limit(MAX_LINE_BYTES)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=strict)
+    return csv.reader(
+        lines,
+        delimiter=header.separator,
+        quotechar=header.quote or None,
+        quoting=csv.QUOTE_MINIMAL if header.quote else csv.QUOTE_NONE,
+        escapechar=header.escape or None,
+        skipinitialspace=header.padded,
+        strict=strict,
+    )
+
+
+def unquoted_fields(line: str, header: CsvHeader) -> list[str]:
+    """The fields of one line, if its quotes are text."""
+    return next(csv_reader([line], replace(header, quote=""), strict=False), [])
+
+
+def _without_trailing_blanks(fields: list[str], least: int = 1) -> list[str]:
+    while len(fields) > least and not fields[-1]:
+        fields.pop()
+    return fields
 
 
 class HeaderReader:
-    def __init__(self, text: Text, reading: Reading, format: str) -> None:
-        self._text, self._reading, self._format = text, reading, format
+    """Finds a file's columns and dialect, and refuses a beginning that has two readings."""
+
+    def __init__(self, text: Text, reading: Reading, split: Split) -> None:
+        self._text, self._reading = text, reading
+        # Mapmill wrote it, so nothing about it is in doubt and `--csv` is not meant for it.
+        self._own = split.first_line is not None
+        self._options = options = CsvOptions() if self._own else reading.csv
+        self._usual = "\t" if split.format == "tsv" else ","
+        quote = '"' if options.quote is None else options.quote
+        self._dialect = CsvHeader((), self._usual, False, 0, quote, options.escape)
+        self._separators = options.separator or "".join(
+            each for each in _SEPARATORS if each not in (quote, options.escape)
+        )
         self._chunks = text.chunks()
         self._lines: list[str] = []
-        self._first = 0
+        # How many lines of the file came before `_lines`.
+        self._dropped = 0
 
     def _from(self, start: int) -> Iterator[str]:
         for at in count(start):
@@ -51,66 +87,155 @@ class HeaderReader:
             yield self._lines[at]
 
     def _fail(self, message: str) -> NoReturn:
-        place = self._text.place(self._first, self._lines[self._first].rstrip("\r\n"))
+        place = self._text.place(self._dropped, self._lines[0].rstrip("\r\n"))
         raise TaskError(Failure(message, place, final=True))
+
+    def _drop_preamble(self) -> bool:
+        """Drop title lines and blank ones, and say whether any line is left."""
+        while next(self._from(0), None) is not None:
+            for at, line in enumerate(self._lines):
+                if self._dropped < (self._options.skip or 0):
+                    pass
+                elif named := _EXCEL_LINE.fullmatch(line):
+                    if named[1] in self._separators:
+                        self._separators = named[1]
+                elif line.strip(f"{self._separators} \r\n"):
+                    del self._lines[:at]
+                    return True
+                self._dropped += 1
+            self._lines = []
+        return False
 
     def read(self) -> tuple[CsvHeader | None, Iterator[bytes]]:
         """The header, if the file is not blank, and the chunks that follow it."""
-        first = next(
-            (at for at, line in enumerate(self._from(0)) if not _BLANK.fullmatch(line)), None
-        )
-        if first is None:
+        if not self._drop_preamble():
             return None, iter(())
-        self._first = first
+        line, separator = self._lines[0], self._separator()
+        spaced = 0 < line.count(separator) == line.count(f"{separator} ")
+        header = replace(
+            self._dialect,
+            separator=separator,
+            padded=spaced and separator not in ("\t " if self._options.columns else " "),
+            doubts_quotes=separator == "\t" and self._options.quote is None and not self._own,
+        )
+        if columns := self._options.columns:
+            header, lines = replace(header, names=columns), 0
+            if self._sample(header)[:1] == [list(columns)]:
+                self._fail(
+                    "this row holds the names that --csv columns= gives: "
+                    f"leave that out, or pass --csv skip={self._dropped + 1} too"
+                )
+        else:
+            header, lines = self._named(header)
+        self._text.seen = self._dropped + lines
+        return header, chain([join_lines(self._lines[lines:])], self._chunks)
+
+    def _named(self, header: CsvHeader) -> tuple[CsvHeader, int]:
+        """With the names of the first row; and how many lines that has."""
+        reader, line = csv_reader(self._from(0), header), self._lines[0]
         try:
-            line = require_decoded(self._lines[first], self._reading)
-            separator = self._separator()
-            padded = 0 < line.count(separator) == line.count(f"{separator} ")
-            reader = csv_reader(self._from(first), separator, padded)
+            require_decoded(line, self._reading)
             names = next(reader)
         except BadRecord as error:
             self._fail(str(error))
         except csv.Error as error:
-            self._fail(f"the header is not valid CSV ({error})")
-        while len(names) > 1 and not names[-1]:
-            names.pop()
-        self._text.seen = first + reader.line_num
-        self._check(names)
-        header = CsvHeader(tuple(names), separator, padded, first + 1)
-        return header, chain([join_lines(self._lines[self._text.seen :])], self._chunks)
+            if not header.doubts_quotes or reader.line_num > 1 or str(error) == INSIDE_QUOTES:
+                self._fail(
+                    f"the header is not valid CSV ({error}): pass --csv quote=none if its quotes "
+                    "are text, or --csv skip=N if it is a title of N lines"
+                )
+            names = unquoted_fields(line, header)
+        else:
+            # A file that quotes a name quotes its fields too.
+            if names != unquoted_fields(line, header) and reader.line_num == 1:
+                header = replace(header, doubts_quotes=False)
+        if self._own:
+            return replace(header, names=tuple(names), line=self._dropped + 1), reader.line_num
+        names = _without_trailing_blanks(names)
+        header = replace(header, names=tuple(names), line=self._dropped + 1)
+        self._refuse_data(header, reader.line_num)
+        self._refuse_repeats(names)
+        if len(names) == 1:
+            self._refuse_title(header, reader.line_num)
+        return header, reader.line_num
+
+    def _sample(self, header: CsvHeader, start: int = 0) -> list[list[str]]:
+        lines = islice(self._from(start), _SAMPLE_LINES)
+        return list(filter(any, csv_reader(lines, header, strict=False)))
 
     def _separator(self) -> str:
-        lines = "".join(islice(self._from(self._first), _SAMPLE_LINES))
-        unquoted = re.split("[\r\n]", _QUOTED_FIELD.sub("", lines), maxsplit=1)[0]
-        widths = {separator: unquoted.count(separator) + 1 for separator in _SEPARATORS}
-        most = max(widths.values())
-        if self._format == "tsv" and (widths["\t"] > 1 or most == 1):
-            return "\t"
-        best = [separator for separator, width in widths.items() if width == most]
-        if most > 1 and len(best) > 1:
+        """Of those in the first row, the one by which most rows have a field for each column."""
+        if len(self._separators) == 1:
+            return self._separators
+        quote, columns = re.escape(self._dialect.quote), self._options.columns
+        first = "".join(islice(self._from(0), _SAMPLE_LINES))
+        if quote:
+            quoted = f"(?:^|(?<=[{_SEPARATORS}])) ?(?:{quote}[^{quote}]*{quote})+"
+            first = re.sub(quoted, "", first)
+        first = re.split("[\r\n]", first, maxsplit=1)[0]
+        found = sorted(filter(first.count, self._separators), key=first.count, reverse=True)
+        if not found or (columns and len(columns) == 1) or self._usual == "\t" in found:
+            return self._usual if self._usual in self._separators else self._separators[0]
+        fits = {separator: self._fitting_rows(separator) for separator in found}
+        best = [separator for separator in found if fits[separator] == max(fits.values())]
+        if best[1:] and (fits[best[0]] or first.count(best[0]) == first.count(best[1])):
             self._fail(
-                f"the header could be separated by {best[0]!r} or by {best[1]!r}: "
-                "put quotes around names that hold either"
+                f"the columns could be separated by {best[0]!r} or by {best[1]!r}: "
+                f"say which, as in --csv separator={best[0]!r}"
             )
         return best[0]
 
-    def _check(self, names: list[str]) -> None:
+    def _fitting_rows(self, separator: str) -> int:
+        rows = self._sample(replace(self._dialect, separator=separator))
+        names = self._options.columns or _without_trailing_blanks(rows.pop(0) if rows else [])
+        return sum(len(_without_trailing_blanks(row, len(names))) == len(names) for row in rows)
+
+    def _refuse_repeats(self, names: list[str]) -> None:
         for name, times in Counter(names).items():
             if times > 1:
                 self._fail(
-                    f"the header names the column {name!r} {times} times: "
-                    "rename the columns, or remove this line if it is a title"
+                    f"the header names the column {name!r} {times} times: pass --csv "
+                    f"skip={self._dropped + 1} if this line is a title, and with it "
+                    "--csv columns=NAME,NAME,... to give other names"
                 )
-        if len(names) > 1:
-            return
-        # A title would pass for the header of one column, whatever stands below it.
-        sample = list(islice(self._from(self._text.seen), _SAMPLE_LINES))
-        for separator in "\t" if self._format == "tsv" else _SEPARATORS:
-            rows = filter(None, csv_reader(sample, separator, False, strict=False))
-            widths = Counter(map(len, rows))
+
+    def _refuse_title(self, header: CsvHeader, start: int) -> None:
+        """A title would pass for the header of one column, whatever stands below it."""
+        for separator in "\t" if header.separator == "\t" else self._separators:
+            widths = Counter(map(len, self._sample(replace(header, separator=separator), start)))
             for width, times in widths.items():
                 if width > 1 and times >= max(2, widths.total() / 2):
                     self._fail(
                         f"the header has one column, but rows below have {width} separated by "
-                        f"{separator!r}: remove the title above the header, or quote those values"
+                        f"{separator!r}: pass --csv skip=N for a title of N lines, or, if there "
+                        "is one column, --csv separator= with a character that the file lacks"
                     )
+
+    def _refuse_data(self, header: CsvHeader, start: int) -> None:
+        """A row of data would be lost as the header of a file that has none.
+
+        It is data if it begins with a number, and has one wherever the rows below have only those.
+        """
+        names = header.names
+        if self._options.skip == 0 or not NUMERIC.fullmatch(names[0]):
+            return
+        below = [line for line in islice(self._from(start), _SAMPLE_LINES) if line.strip()]
+        if header.quote and self._lines[0].startswith(header.quote):  # noqa: SIM102
+            # Quotes mark a name, unless every field has them.
+            if not below or not all(line.startswith(header.quote) for line in below):
+                return
+        rows = [row for row in self._sample(header, start) if len(row) >= len(names)]
+        for at, name in enumerate(names):
+            cells = [row[at] for row in rows if row[at]]
+            numeric = cells and all(map(NUMERIC.fullmatch, cells))
+            if numeric and name and not NUMERIC.fullmatch(name):
+                return
+            if at == 0 and cells and not any(map(NUMERIC.fullmatch, cells)):
+                return
+        as_header = (
+            f"add --csv skip={self._dropped + 1}" if self._options.skip else "pass --csv skip=0"
+        )
+        self._fail(
+            "the first row looks like data, not like a header: name the columns with "
+            f"--csv columns=NAME,NAME,..., or if it is the header, {as_header}"
+        )

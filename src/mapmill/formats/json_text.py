@@ -91,7 +91,19 @@ def to_json(items: Sequence[Any]) -> list[str]:
     divided = [_DIVIDER] * (2 * len(items) - 1)
     divided[::2] = items
     try:
-        return _encode(divided)[1:-1].split(f',"{_DIVIDER}",')
+        text = _encode(divided)
     except (TypeError, ValueError, RecursionError) as error:
         problem = "JSON has no NaN or infinity" if "Out of range" in str(error) else str(error)
         raise BadValue(problem) from None
+    return _escape_surrogates(text)[1:-1].split(f',"{_DIVIDER}",')
+
+
+def _escape_surrogates(text: str) -> str:
+    """UTF-8 has no lone surrogate. Python's escape for one is JSON's too."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def require_json(items: list[Any]) -> None:
+    """Raise BadValue unless JSON can hold these, at less cost than writing them."""
+    if not _spelt_alike(items):
+        to_json(items)

@@ -1,9 +1,10 @@
 """What every reader is given, and the batches that it gives back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.storage.base import Store
@@ -31,6 +32,9 @@ class Reading:
     # Lines are wanted as bytes; with `wants_table`, as `Lines`.
     undecoded: bool = False
     scratch: str | None = None
+    csv: CsvOptions = field(default_factory=CsvOptions)
+    # Called for each row of CSV that is skipped because it is empty.
+    count_empty_row: Callable[[], None] = lambda: None
 
 
 @dataclass(slots=True)

@@ -21,25 +21,25 @@ _MAX_COLUMNS = 20_000
 _EMPTY_LAYOUT = pa.schema([("key", pa.null()), ("value", pa.null())])
 
 
-def _bare_row(value: Any) -> dict[Any, Any]:
+def bare_row(value: Any) -> dict[Any, Any]:
     if dataclasses.is_dataclass(value):
         return fields_of(value)
     return value if isinstance(value, dict) else {"value": value}
 
 
-def columns_of(pairs: Pairs) -> Columns:
+def columns_of(pairs: Pairs, null_keys: bool = False) -> Columns:
+    """With `null_keys`, None is a key like any other, and does not mark a bare record."""
     kind = pairs.keys.type
-    if kind != arrays.NONE and kind != values.PICKLES and not values.is_mixed(pairs.keys):
+    if null_keys or not (kind in (arrays.NONE, values.PICKLES) or values.is_mixed(pairs.keys)):
         return {"key": pairs.keys, "value": pairs.values}
     rows = [
-        _bare_row(value) if key is None else {"key": key, "value": value}
+        bare_row(value) if key is None else {"key": key, "value": value}
         for key, value in zip(values.decode(pairs.keys), values.decode(pairs.values), strict=True)
     ]
     return dict(transpose(rows))
 
 
-def layout_of(pairs: Pairs, format: str) -> pa.Schema:
-    columns = columns_of(pairs)
+def layout_of(columns: Columns, format: str) -> pa.Schema:
     if format != "parquet":
         return pa.schema([(name, pa.null()) for name in columns])
     return pa.schema([(name, to_arrow(column).type) for name, column in columns.items()])
@@ -54,6 +54,9 @@ def merge_layouts(layouts: Iterable[pa.Schema]) -> pa.Schema:
         raise BadValue(f"a column's values differ in type: {error}") from None
     for layout in found:
         _refuse_lossy(pa.struct(layout), pa.struct(merged))
+    names = merged.names
+    if "key" in names and "value" in names[: names.index("key")]:
+        return merged.remove(names.index("key")).insert(0, merged.field("key"))
     return merged
 
 

@@ -1,19 +1,25 @@
 """Write pairs into one file of an output format."""
 
 import gzip
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
 from mapmill.columns.blocks import BlockWriter
-from mapmill.columns.inference import to_arrow
+from mapmill.columns.inference import to_arrow, transpose
 from mapmill.columns.pairs import Pairs
 from mapmill.formats import tables
-from mapmill.formats.render import render_csv, render_lines
+from mapmill.formats.json_text import to_json
+from mapmill.formats.render import CsvRenderer, render_lines, survey_csv
 from mapmill.spec.errors import BadValue, TaskError
-from mapmill.spec.failure import Failure, Place, show
+from mapmill.spec.failure import SURROGATE, Failure, Place, show
+from mapmill.spec.formats import TABLE_FORMATS
+from mapmill.spec.job import RunSpec
+from mapmill.spec.tasks import ToOutput
 from mapmill.spec.units import MB
 from mapmill.storage.outbox import OutFile
 
@@ -28,22 +34,92 @@ class Writer(Protocol):
     def close(self) -> None: ...
 
 
-def _unwritable(format: str, problem: object, place: Place | None = None) -> TaskError:
-    message = f"the {format} format cannot hold this output: {problem}; --output-format pairs can"
-    return TaskError(Failure(message, place, final=True))
+def cannot_hold(format: str, problem: object) -> str:
+    return f"the {format} format cannot hold this output: {problem}; --output-format pairs can"
 
 
-def _converted(format: str, convert: Callable[[Pairs], T], pairs: Pairs) -> T:
-    """Convert a batch. If that fails, halve it until the pair at fault stands alone."""
+def _unwritable(format: str, problem: object) -> TaskError:
+    return TaskError(Failure(cannot_hold(format, problem), final=True))
+
+
+class UnwritablePairs(TaskError):
+    """Some pairs of a batch do not fit the format. None of the batch has been written."""
+
+    def __init__(self, first: tuple[int, Failure], others: Iterator[tuple[int, Failure]]) -> None:
+        super().__init__(first[1])
+        # Each one's row and failure. They are looked for only as they are asked for.
+        self.faults = chain([first], others)
+
+
+def _faults(
+    format: str, convert: Callable[[Pairs], object], pairs: Pairs, start: int = 0
+) -> Iterator[tuple[int, Failure]]:
+    """Halve a batch that cannot be converted, until each pair at fault stands alone."""
+    try:
+        convert(pairs)
+    except BadValue as error:
+        problem = cannot_hold(format, error)
+    else:
+        return
+    if half := len(pairs) // 2:
+        yield from _faults(format, convert, pairs.slice(0, half), start)
+        yield from _faults(format, convert, pairs.slice(half, len(pairs)), start + half)
+    else:
+        key, value = pairs.pair(0)
+        yield start, Failure(problem, Place(f"{show(key)}, with {show(value)}"), final=True)
+
+
+def _converted(
+    format: str,
+    convert: Callable[[Pairs], T],
+    pairs: Pairs,
+    trial: Callable[[Pairs], object] | None = None,
+) -> T:
+    """`trial` stands in for a `convert` that counts what it does, in the search for faults."""
     try:
         return convert(pairs)
     except BadValue as error:
-        if len(pairs) == 1:
-            key, value = pairs.pair(0)
-            raise _unwritable(format, error, Place(f"{show(key)}, with {show(value)}")) from None
-        _converted(format, convert, pairs.slice(0, len(pairs) // 2))
-        _converted(format, convert, pairs.slice(len(pairs) // 2, len(pairs)))
+        faults = _faults(format, trial or convert, pairs)
+        if first := next(faults, None):
+            raise UnwritablePairs(first, faults) from None
         raise _unwritable(format, error) from None
+
+
+def _surveyed(format: str, pairs: Pairs, null_keys: bool = False) -> tuple[pa.Schema, bool]:
+    """The layout of these pairs, and whether a cell of CSV or TSV has a line break."""
+    if format not in TABLE_FORMATS:
+        render_lines(format, pairs)
+        return pa.schema([]), False
+    columns = tables.columns_of(pairs, null_keys)
+    breaks = [] if format == "parquet" else list(map(survey_csv, columns.values()))
+    return tables.layout_of(columns, format), any(breaks)
+
+
+def require_writable(format: str, pairs: Pairs) -> None:
+    """Raise BadValue if the format cannot hold these pairs."""
+    _surveyed(format, pairs)
+
+
+def is_plainly_writable(format: str, key: Any, value: Any) -> bool:
+    """A quick test of one pair. What does not pass it may still pass `require_writable`."""
+    row = tables.bare_row(value) if key is None else {"key": key, "value": value}
+    try:
+        if format in TABLE_FORMATS:
+            transpose([row])
+        # Parquet lacks some of what JSON has, such as lists of mixed types.
+        if format == "parquet":
+            return all(map(_is_plain_scalar, row.values()))
+        return bool(to_json([row]))
+    except BadValue:
+        return False
+
+
+def _is_plain_scalar(item: Any) -> bool:
+    if type(item) is int:
+        return abs(item) < 2**63
+    if type(item) is str:
+        return not SURROGATE.search(item)
+    return item is None or type(item) in (bool, float, bytes)
 
 
 def _merged(format: str, layouts: Sequence[pa.Schema]) -> pa.Schema:
@@ -54,15 +130,18 @@ def _merged(format: str, layouts: Sequence[pa.Schema]) -> pa.Schema:
 
 
 class Survey:
-    """Learns the columns that the pairs of one task need."""
+    """Learns the columns that the pairs of one task need, and finds those that do not fit."""
 
-    def __init__(self, format: str) -> None:
-        self._format = format
+    def __init__(self, format: str, null_keys: bool) -> None:
+        self._format, self._null_keys = format, null_keys
         self._layouts: dict[pa.Schema, None] = {}
+        self.has_line_breaks = False
 
     def add(self, pairs: Pairs) -> None:
-        layout_of = partial(tables.layout_of, format=self._format)
-        self._layouts[_converted(self._format, layout_of, pairs)] = None
+        survey = partial(_surveyed, self._format, null_keys=self._null_keys)
+        layout, breaks = _converted(self._format, survey, pairs)
+        self._layouts[layout] = None
+        self.has_line_breaks |= breaks
 
     def result(self) -> bytes:
         if not any(map(len, self._layouts)):
@@ -88,27 +167,50 @@ class _StreamWriter:
         self.stream.close()
 
 
-def _csv_rows(separator: bytes, names: Sequence[str], pairs: Pairs) -> memoryview:
-    columns = tables.columns_of(pairs)
-    return render_csv([columns.get(name, [None] * len(pairs)) for name in names], separator)
+class CsvWriter(_StreamWriter):
+    """Writes CSV or TSV, and counts the cells that it keeps a spreadsheet from computing."""
+
+    def __init__(
+        self, file: OutFile, format: str, run: RunSpec, output: ToOutput, names: Sequence[str]
+    ) -> None:
+        self._names, self._null_keys = names, output.null_keys
+        self.renderer = CsvRenderer(
+            b"," if format == "csv" else b"\t", run.exact_csv, output.null_keys
+        )
+        super().__init__(file, format, run.compression, partial(self._rows, self.renderer))
+        # Much TSV has no quoting. Quoted names tell a reader that a quote here may span lines.
+        self.stream.write(self.renderer.header(names, format == "tsv" and output.has_line_breaks))
+
+    def _rows(self, renderer: CsvRenderer, pairs: Pairs) -> memoryview:
+        columns = tables.columns_of(pairs, self._null_keys)
+        return renderer.rows([columns.get(name, [None] * len(pairs)) for name in self._names])
+
+    def write(self, pairs: Pairs) -> None:
+        trial = partial(self._rows, copy(self.renderer))
+        self.stream.write(_converted(self._format, self._render, pairs, trial))
 
 
 class _ParquetWriter:
     def __init__(
-        self, file: OutFile, compression: str | None, layout: pa.Schema, buffer_bytes: int
+        self,
+        file: OutFile,
+        compression: str | None,
+        layout: pa.Schema,
+        buffer_bytes: int,
+        null_keys: bool,
     ) -> None:
         import pyarrow.parquet as pq
 
         self._layout, self._limit_bytes = layout, min(buffer_bytes // 2, _ROW_GROUP_BYTES)
         self._batches: list[pa.RecordBatch] = []
-        self._buffered_bytes = 0
+        self._buffered_bytes, self._null_keys = 0, null_keys
         try:
             self._writer = pq.ParquetWriter(file, layout, compression=compression or "snappy")
         except pa.ArrowNotImplementedError as error:
             raise _unwritable("parquet", error) from None
 
     def _batch(self, pairs: Pairs) -> pa.RecordBatch:
-        columns = tables.columns_of(pairs)
+        columns = tables.columns_of(pairs, self._null_keys)
         converted = [
             to_arrow(columns.get(field.name, [None] * len(pairs)), field.type)
             for field in self._layout
@@ -131,7 +233,7 @@ class _ParquetWriter:
         self._writer.close()
 
 
-class _PairsWriter:
+class PairsWriter:
     def __init__(self, file: OutFile) -> None:
         self._blocks = BlockWriter(file)
 
@@ -143,20 +245,14 @@ class _PairsWriter:
 
 
 def open_writer(
-    file: OutFile,
-    format: str,
-    compression: str | None = None,
-    layouts: Sequence[bytes] = (),
-    buffer_bytes: int = 0,
+    file: OutFile, format: str, run: RunSpec, output: ToOutput, buffer_bytes: int
 ) -> Writer:
     if format == "pairs":
-        return _PairsWriter(file)
-    layout = _merged(format, [pa.ipc.read_schema(pa.py_buffer(layout)) for layout in layouts])
+        return PairsWriter(file)
+    if format not in TABLE_FORMATS:
+        render = partial(render_lines, format, null_keys=output.null_keys)
+        return _StreamWriter(file, format, run.compression, render)
+    layout = _merged(format, [pa.ipc.read_schema(pa.py_buffer(each)) for each in output.layouts])
     if format == "parquet":
-        return _ParquetWriter(file, compression, layout, buffer_bytes)
-    if format not in ("csv", "tsv"):
-        return _StreamWriter(file, format, compression, partial(render_lines, format))
-    separator = b"," if format == "csv" else b"\t"
-    writer = _StreamWriter(file, format, compression, partial(_csv_rows, separator, layout.names))
-    writer.stream.write(render_csv([[name] for name in layout.names], separator))
-    return writer
+        return _ParquetWriter(file, run.compression, layout, buffer_bytes, output.null_keys)
+    return CsvWriter(file, format, run, output, layout.names)

@@ -1,11 +1,12 @@
 """Jobs, steps and loops as users define them. Each checks itself when it is made."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mapmill.job.builtins import Builtin, top
 from mapmill.job.command import Command
+from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
 
@@ -174,6 +175,7 @@ class Job:
         self,
         *items: Step | Loop,
         input_format: str | None = None,
+        csv: Mapping[str, object] | None = None,
         output_folder: Callable[[Any, Any], str] | None = None,
     ) -> None:
         _require(
@@ -186,6 +188,7 @@ class Job:
         )
         _require(output_folder is None or callable(output_folder), "output_folder takes a function")
         self.items, self.input_format, self.output_folder = items, input_format, output_folder
+        self.csv = checked_csv(csv)
         self.takes_arguments = False
         self.steps: list[Step] = []
         for item in items:

@@ -44,6 +44,9 @@ def _from_names(names: Mapping[str, Any], where: str) -> Job:
         raise UsageError(f"{where} defines no mapper, reducer or job = mr.Job(...)")
     step = Step(**{name: names[name] for name in (*_ROLES, *_OPTIONS) if _is_set(names, name)})
     extras = {name: names[name] for name in ("input_format", "output_folder") if name in names}
+    # The name is also that of a module, and a natural one for a path or a text.
+    if isinstance(names.get("csv"), Mapping):
+        extras["csv"] = names["csv"]
     return Job(step, **extras)
 
 

@@ -38,8 +38,9 @@ def ordinals(keys: Column, descending: bool = False) -> Column:
 
 
 def kinds_of(keys: Column) -> set[str]:
-    """Which of "number", "str" and "bytes" occur among these keys."""
+    """Which of "number", "str", "bytes", "tuple" and "None" occur among these keys."""
     names = {int: "number", float: "number", bool: "number", str: "str", bytes: "bytes"}
+    names |= {tuple: "tuple", type(None): "None"}
     found: set[type] = set()
     for _, member in values.unmix(keys):
         sample = member if member.type == values.PICKLES else member.slice(0, 1)

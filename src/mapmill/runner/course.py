@@ -27,6 +27,7 @@ def make_scheduler(
         options.format,
         options.single,
         ground.joins_parts,
+        expects_csv=bool(options.csv),
     )
     return Scheduler(
         lambda: Planner(engagement.files, settings).plan(),
@@ -86,5 +87,6 @@ class Course:
             counters=manifest.counters,
             notes=[*executor.notes, *order.outcome.notes],
             findings=findings(stage.progress for stage in chronicle.labelled_stages()),
+            null_keys=manifest.null_keys,
         )
         return summary, output

@@ -51,6 +51,8 @@ def setting_of(code: JobCode, snapshot: RunSnapshot, options: Options) -> dict[s
         "--input-format": options.input_format,
         "--encoding": options.encoding,
         "--encoding-errors": options.encoding_errors,
+        "--csv": sorted(options.csv.items()),
+        "--exact-csv": options.exact_csv,
         "--output-format": options.format,
         "--compress": options.compression,
         "--incremental": options.incremental,

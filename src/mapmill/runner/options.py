@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import (
     INPUT_FORMATS,
@@ -50,6 +51,8 @@ class Options:
     input_format: str | None = None
     encoding: str = "utf-8"
     encoding_errors: str = "strict"
+    csv: dict[str, str] = field(default_factory=dict)
+    exact_csv: bool = False
     output_format: str | None = None
     compression: str | None = None
     params: dict[str, str] = field(default_factory=dict)
@@ -83,6 +86,7 @@ class Options:
         _choice("--encoding-errors", self.encoding_errors, ("strict", "replace"))
         _choice("--compress", self.compression, OUTPUT_COMPRESSIONS)
         self.encoding = _text_encoding(self.encoding)
+        self.csv = checked_csv(self.csv)
         if self.task_timeout_s is not None and not self.task_timeout_s > 0:
             raise UsageError(f"--task-timeout must be seconds above 0, not {self.task_timeout_s!r}")
         if self.resume and self.output is None:
@@ -115,6 +119,8 @@ class Options:
             self.compression,
             self.skip_bad_records,
             tuple(self.arguments),
+            csv=self.csv,
+            exact_csv=self.exact_csv,
         )
 
     def _settle_format(self) -> None:

@@ -43,6 +43,7 @@ def name_parts(order: Publish, options: Options) -> Output:
         parts=tuple(part for _, part, _ in parts),
         counters=dict(sorted(order.outcome.counters.items())),
         rejected=order.rejected_count,
+        null_keys=order.outcome.null_keys,
     )
     return Output(manifest, [blob for _, _, blob in parts], list(order.rejected))
 

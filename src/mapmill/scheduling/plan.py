@@ -14,7 +14,7 @@ from mapmill.scheduling.splits import Piece, Source, Splitting, default_reducers
 from mapmill.spec.blob import Blob, encode_listing
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.formats import JOB_INPUT, TABLE_FORMATS
+from mapmill.spec.formats import JOB_INPUT, LINE_FORMATS, TABLE_FORMATS
 from mapmill.spec.job import InputFile, LoopSpec, StepSpec, steps_of
 from mapmill.spec.tasks import (
     Describe,
@@ -28,6 +28,7 @@ from mapmill.spec.tasks import (
     ToPairs,
     ToShuffle,
 )
+from mapmill.spec.units import plural
 
 T = TypeVar("T")
 
@@ -43,6 +44,8 @@ class Settings:
     single: bool
     # Whoever publishes can lay parts end to end, so a single file needs no task to write it.
     joins_parts: bool = True
+    # `--csv` was given.
+    expects_csv: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class Outcome:
     records: int = 0
     counters: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    # The output has None as a key, and no bare records.
+    null_keys: bool = False
 
 
 Planning = Generator[Stage, Sequence[Done], T]
@@ -111,6 +116,8 @@ class Planner:
         self._stages = 0
         self._round = ""
         self._input_read = self._one_step = False
+        # A shuffle has had None beside other keys, so None may be a key in the output too.
+        self._null_group = False
         self._reducers = 1
         # What has been counted in the current round of a loop.
         self._counted = Counter[str]()
@@ -129,41 +136,71 @@ class Planner:
             for file in self._inputs
         ]
         self._reducers = self._settings.reducers or default_reducers(self._sources)
-        table = self._settings.output_format in TABLE_FORMATS
-        last_sink: Sink = ToPairs(survey=True) if table else ToOutput()
-        joinable = self._settings.joins_parts and self._settings.output_format != "pairs"
-        if self._settings.single and not joinable and not table:
-            last_sink = ToPairs()
-        yield from self._items(job.items, last_sink)
-        assert self._last
-        if isinstance(job.items[-1], LoopSpec):
-            yield from self._rewrite("survey" if table else "write", last_sink)
-        if isinstance(last_sink, ToPairs):
-            layouts = dict.fromkeys(done.result.layout for done in self._last.tasks)
-            yield from self._rewrite(
-                "write", ToOutput(tuple(filter(None, layouts))), self._settings.single
-            )
-        self._outcome.parts = self._last.tasks
+        if self._settings.expects_csv and {each.format for each in self._sources} == {"lines"}:
+            raise UsageError("--csv is given, but no input is read as CSV: pass --input-format csv")
+        yield from self._items(job.items)
+        yield from self._write(stored=isinstance(job.items[-1], LoopSpec) or self._awaits_keys)
         return self._outcome
 
-    def _items(self, items: Sequence[StepSpec | LoopSpec], last_sink: Sink) -> Planning[None]:
+    @property
+    def _awaits_keys(self) -> bool:
+        """Whether the output's form depends on whether any of its pairs has a key."""
+        return self._null_group and self._settings.output_format != "pairs"
+
+    @property
+    def _writes_as_one(self) -> bool:
+        settings = self._settings
+        joinable = settings.joins_parts and settings.output_format in LINE_FORMATS
+        return settings.single and not joinable
+
+    def _output_sink(self) -> Sink:
+        """The output itself, if tasks can write their parts without knowing of each other's."""
+        format, null_keys = self._settings.output_format, self._outcome.null_keys
+        if format in TABLE_FORMATS or self._writes_as_one:
+            return ToPairs(survey=format != "pairs", null_keys=null_keys)
+        return ToOutput(null_keys=null_keys)
+
+    def _write(self, stored: bool) -> Planning[None]:
+        """Finish the output. `stored` pairs have yet to go to `_output_sink`."""
+        outcome = self._outcome
+        assert self._last
+        if stored:
+            keyed = any(done.result.has_keys for done in self._last.tasks)
+            outcome.null_keys = self._awaits_keys and keyed
+        sink = self._output_sink()
+        if stored:
+            yield from self._rewrite("survey" if isinstance(sink, ToPairs) else "write", sink)
+        if isinstance(sink, ToPairs):
+            results = [done.result for done in self._last.tasks]
+            layouts = tuple(dict.fromkeys(result.layout for result in results if result.layout))
+            breaks = any(result.has_line_breaks for result in results)
+            output = ToOutput(layouts, outcome.null_keys, breaks)
+            yield from self._rewrite("write", output, self._writes_as_one)
+        outcome.parts = self._last.tasks
+        if escaped := sum(done.result.escaped_cells for done in outcome.parts):
+            self._note(
+                f"put an apostrophe before {plural(escaped, 'cell')} that a spreadsheet would "
+                "compute; --exact-csv changes none"
+            )
+
+    def _items(self, items: Sequence[StepSpec | LoopSpec]) -> Planning[None]:
         straight: list[StepSpec] = []
         for at, item in enumerate(items):
             later = [step for each in items[at:] for step in steps_of(each)]
             if isinstance(item, StepSpec):
                 straight.append(item)
                 continue
-            yield from self._steps(straight, _names_read(later), ToPairs())
+            yield from self._steps(straight, _names_read(later))
             yield from self._loop(item, _names_read(later))
             straight = []
-        yield from self._steps(straight, set(), last_sink)
+        yield from self._steps(straight, set(), ends_job=True)
 
     def _loop(self, loop: LoopSpec, read_later: set[str]) -> Planning[None]:
         counter, in_round = loop.until_zero, Counter[str]()
         for number in range(1, loop.max_rounds + 1):
             self._round = f"round {number}: "
             self._counted = in_round = Counter()
-            yield from self._steps(loop.steps, read_later, ToPairs())
+            yield from self._steps(loop.steps, read_later)
             if counter is not None and not in_round[counter]:
                 if number == 1 and counter not in in_round:
                     self._note(
@@ -180,7 +217,7 @@ class Planner:
         self._round = ""
 
     def _steps(
-        self, steps: Sequence[StepSpec], read_later: set[str], last_sink: Sink
+        self, steps: Sequence[StepSpec], read_later: set[str], ends_job: bool = False
     ) -> Planning[None]:
         """Run steps in order. One whose output only the next step's mapper reads is not stored."""
         start = 0
@@ -193,10 +230,10 @@ class Planner:
                     continue
             needed = read_later | _names_read(steps[start:])
             self._named = {name: each for name, each in self._named.items() if name in needed}
-            yield from self._chain(steps[start : at + 1], ToPairs() if following else last_sink)
+            yield from self._chain(steps[start : at + 1], ends_job and not following)
             start = at + 1
 
-    def _chain(self, chain: Sequence[StepSpec], last_sink: Sink) -> Planning[None]:
+    def _chain(self, chain: Sequence[StepSpec], ends_job: bool) -> Planning[None]:
         sources, reads_input = self._sources_of(chain[0])
         pieces: Sequence[Piece] | None = None
         reducing: list[StepSpec] = []
@@ -209,7 +246,9 @@ class Planner:
                 if not step.shuffles:
                     continue
             partitions = (step.reducers or self._reducers) if step else 1
-            sink = ToShuffle(step.number, partitions) if step else last_sink
+            sink: Sink = ToShuffle(step.number, partitions) if step else ToPairs()
+            if ends_job and not step and not self._awaits_keys:
+                sink = self._output_sink()
             route = self._route(
                 [*reducing, *mapping], mapping, sink, reads_input and pieces is None
             )
@@ -226,6 +265,8 @@ class Planner:
             if first and reads_input and not self._input_read:
                 self._input_read = True
                 self._outcome.records = sum(done.result.records for done in product.tasks)
+                if empty_rows := sum(done.result.empty_rows for done in product.tasks):
+                    self._note(f"skipped {plural(empty_rows, 'empty row')}")
             if step:
                 pieces, reading = yield from self._reduces(step, product, partitions)
                 reducing, mapping = [step], []
@@ -256,7 +297,9 @@ class Planner:
     def _reduces(
         self, step: StepSpec, shuffle: Product, partitions: int
     ) -> Planning[tuple[list[Piece], frozenset[int]]]:
-        kinds = sorted({kind for done in shuffle.tasks for kind in done.result.key_kinds})
+        found_kinds = {kind for done in shuffle.tasks for kind in done.result.key_kinds}
+        self._null_group |= found_kinds > {"None"}
+        kinds = sorted(found_kinds - {"None", "tuple"})
         if len(kinds) > 1:
             self._note(
                 f"the keys of {step.name} mix {' and '.join(kinds)}: "

@@ -178,6 +178,8 @@ class JobOptions(_Request):
     split_bytes: int | None = _given({"ge": 1, "le": 2**53}, default=None)
     max_attempts: int | None = _given({"ge": 1, "le": 100}, default=None)
     task_timeout_s: float | None = _given({"gt": 0, "le": 1e9}, default=None)
+    csv: dict[str, str] = _given({"max_length": 10}, default_factory=dict)
+    exact_csv: bool = False
 
 
 @dataclass(frozen=True)

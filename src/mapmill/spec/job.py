@@ -94,6 +94,9 @@ class RunSpec(Struct, frozen=True):
     compression: str | None
     skip_bad_records: int
     arguments: tuple[str, ...] = ()
+    # The settings of `--csv`, which override the job's own.
+    csv: dict[str, str] = {}
+    exact_csv: bool = False
 
     def under(self, folder: str) -> "RunSpec":
         """With its relative paths placed in a worker's folder."""

@@ -28,12 +28,14 @@ class _Stamp(Struct, frozen=True):
     format_version: int
 
 
-class Manifest(_Stamp, frozen=True):
+class Manifest(_Stamp, frozen=True, omit_defaults=True):
     output_format: str
     compression: str | None
     parts: tuple[Part, ...]
     counters: dict[str, int | float]
     rejected: int
+    # The parts have None as a key, and no bare records.
+    null_keys: bool = False
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

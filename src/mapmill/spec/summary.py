@@ -30,6 +30,8 @@ class Summary:
     counters: dict[str, int | float]
     notes: list[str]
     findings: list[str]
+    # The output has None as a key, and no bare records.
+    null_keys: bool = False
 
 
 @dataclass(frozen=True)

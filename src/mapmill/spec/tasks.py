@@ -9,11 +9,19 @@ from mapmill.spec.job import JobSpec
 
 
 class CsvHeader(Struct, frozen=True):
+    """The columns of a CSV or TSV file, and how its rows are written."""
+
     names: tuple[str, ...]
     separator: str
     # A space follows each separator.
     padded: bool
+    # 0 if the file has no header.
     line: int
+    # Either may be empty, for none.
+    quote: str = '"'
+    escape: str = ""
+    # It is tab-separated, and nothing has said or shown that its quotes are more than text.
+    doubts_quotes: bool = False
 
 
 class Split(Struct, frozen=True, array_like=True):
@@ -79,12 +87,17 @@ class ToShuffle(Struct, frozen=True, tag=True):
 
 
 class ToPairs(Struct, frozen=True, tag=True):
-    # Also report the columns that these pairs need as a table.
+    # These pairs are the output: check that they fit its format, and report a table's columns.
     survey: bool = False
+    null_keys: bool = False
 
 
 class ToOutput(Struct, frozen=True, tag=True):
     layouts: tuple[bytes, ...] = ()
+    # None is a key like any other, and does not mark a bare record.
+    null_keys: bool = False
+    # A cell of some part holds a line break.
+    has_line_breaks: bool = False
 
 
 Sink = ToShuffle | ToPairs | ToOutput
@@ -172,6 +185,12 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     key_kinds: tuple[str, ...] = ()
     rejected: Rejected | None = None
     layout: bytes = b""
+    # Of pairs for a later stage: some key is not None; a surveyed cell holds a line break.
+    has_keys: bool = False
+    has_line_breaks: bool = False
+    # Of CSV: the empty rows that were skipped, and the cells that were given an apostrophe.
+    empty_rows: int = 0
+    escaped_cells: int = 0
     blocks: tuple[Block, ...] = ()
     # Digests of the user's modules that a local worker had loaded, by path.
     modules: dict[str, str] = {}

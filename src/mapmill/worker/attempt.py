@@ -17,6 +17,7 @@ from mapmill.job.command import Command
 from mapmill.job.describe import describe
 from mapmill.job.model import Job, is_batch, streams
 from mapmill.shuffle.ranges import choose_bounds
+from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.events import BlockCut, Event
 from mapmill.spec.failure import Failure
 from mapmill.spec.tasks import (
@@ -27,6 +28,7 @@ from mapmill.spec.tasks import (
     Reduce,
     Split,
     TaskResult,
+    ToOutput,
     ToPairs,
     ToShuffle,
 )
@@ -37,9 +39,11 @@ from mapmill.worker.reducing import Reduction
 from mapmill.worker.scope import Scope
 from mapmill.worker.sinks import FileSink, ShuffleSink, Sink
 from mapmill.worker.streaming import variables_of
+from mapmill.worker.unwritable import run_tracing_output
 
 
 def run_attempt(scope: Scope, job: Job, report: Callable[[Event], None]) -> TaskResult:
+    scope.csv = CsvOptions.parse(job.csv | scope.run.csv)
     match work := scope.task.work:
         case Describe():
             return TaskResult(job=describe(job))
@@ -55,8 +59,16 @@ def run_attempt(scope: Scope, job: Job, report: Callable[[Event], None]) -> Task
             file = BlockWriter(scope.outbox.create("bounds"))
             file.write([choose_bounds(scope.store, outputs, work.partitions)])
             return TaskResult((file.commit(),))
+        case Read() if _maps_input_to_output(scope, work):
+            return run_tracing_output(scope, partial(_run_route, scope, job, work))
         case Read() | Reduce():
             return _run_route(scope, job, work)
+
+
+def _maps_input_to_output(scope: Scope, work: Read) -> bool:
+    sink = scope.task.route.sink
+    is_last = isinstance(sink, ToOutput) or (isinstance(sink, ToPairs) and sink.survey)
+    return is_last and any(split.format != "pairs" for split in work.splits)
 
 
 def _who(scope: Scope, job: Job, role: str, number: int) -> str:
@@ -78,6 +90,8 @@ def _reading(scope: Scope) -> Reading:
         reject,
         lambda _: None,
         scratch=scope.limits.scratch,
+        csv=scope.csv,
+        count_empty_row=scope.count_empty_row,
     )
 
 
@@ -92,7 +106,7 @@ def _make_sink(scope: Scope, job: Job) -> Sink:
             scope, job.steps[sink.step], sink.partitions, _who(scope, job, "combiner", sink.step)
         )
     if isinstance(sink, ToPairs):
-        return FileSink(scope, None, sink.survey)
+        return FileSink(scope, sink)
     return (
         FolderSink(scope, sink, job.output_folder) if job.output_folder else FileSink(scope, sink)
     )
@@ -103,10 +117,15 @@ def _mappers(scope: Scope, job: Job, sink: Sink) -> Iterator[tuple[Mapper, Emit]
     """The route's first mapper, and the way to give it the pairs of a reducer."""
     emit: Emit = sink.add
     mappers: list[Mapper] = []
+    numbers = scope.task.route.mappers
+    last = max(
+        (each for each in numbers if job.steps[each].mapper), default=min(numbers, default=0)
+    )
     with scope.context.cleaning():
-        for number in reversed(scope.task.route.mappers):
+        for number in reversed(numbers):
             function, who = job.steps[number].mapper, _who(scope, job, "mapper", number)
-            mappers.insert(0, make_mapper(scope, function, who, emit))
+            checked = scope.checks_output and number == last
+            mappers.insert(0, make_mapper(scope, function, who, emit, checked))
             # Steps share a task only with the step right before them.
             emit = partial(mappers[0].map_pairs, job.step_name(number - 1))
         yield mappers[0] if mappers else make_mapper(scope, None, "", emit), emit
@@ -124,7 +143,7 @@ def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
                 records = reduction.run(emit)
     else:
         records = _read(scope, job, work, sink)
-    return replace(sink.commit(), records=records)
+    return replace(sink.commit(), records=records, empty_rows=scope.empty_rows)
 
 
 def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:
@@ -159,7 +178,7 @@ def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:
 
 
 def _reread(reading: Reading, split: Split, file_number: int, number: int) -> Records | Pairs:
-    quiet = dataclasses.replace(reading, reject=_already_listed)
+    quiet = dataclasses.replace(reading, reject=_already_listed, count_empty_row=lambda: None)
     files = islice(files_of(quiet, split), file_number, None)
     return next(islice(read(*next(files)), number, None))
 

@@ -13,7 +13,7 @@ from mapmill.shuffle.groups import Coded
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
 from mapmill.spec.manifest import subfolder_problem
-from mapmill.spec.tasks import TaskResult, ToOutput, Written
+from mapmill.spec.tasks import TaskResult, ToOutput
 from mapmill.worker.blame import Blame
 from mapmill.worker.scope import Scope
 from mapmill.worker.sinks import FileSink
@@ -70,11 +70,14 @@ class FolderSink:
 
     def commit(self) -> TaskResult:
         self._set_aside()
-        files: list[Written] = []
+        results: list[TaskResult] = []
         with closing(self._spill):
             for folder, blocks in self._blocks.items():
                 part = FileSink(self._scope, self._output, subfolder=folder)
                 for block in blocks:
                     part.add(Pairs(*values.fields(self._spill.read(block)[0])))
-                files += part.commit().files
-        return TaskResult(tuple(files))
+                results.append(part.commit())
+        return TaskResult(
+            tuple(file for result in results for file in result.files),
+            escaped_cells=sum(result.escaped_cells for result in results),
+        )

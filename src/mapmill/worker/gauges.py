@@ -15,7 +15,7 @@ from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.pairs import Pairs
 from mapmill.spec.errors import BadValue
-from mapmill.spec.failure import shorten
+from mapmill.spec.failure import escape_surrogates, shorten
 from mapmill.spec.figures import (
     SHOWN_CHARACTERS,
     SHOWN_PAIRS,
@@ -80,10 +80,8 @@ def _unpickled_text(data: bytes) -> str:
 def _text(value: Any) -> str:
     if type(value) is bytes:
         value = value[:SHOWN_CHARACTERS].decode(errors="backslashreplace")
-    return shorten(
-        value if type(value) is str else "" if value is None else _BRIEF.repr(value),
-        SHOWN_CHARACTERS,
-    )
+    text = value if type(value) is str else "" if value is None else _BRIEF.repr(value)
+    return escape_surrogates(shorten(text, SHOWN_CHARACTERS))
 
 
 @dataclass

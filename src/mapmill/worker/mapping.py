@@ -13,6 +13,7 @@ from mapmill.worker.batches import BatchMapper
 from mapmill.worker.calls import Caller, Site, instantiate
 from mapmill.worker.scope import Scope
 from mapmill.worker.streaming import CommandFunction
+from mapmill.worker.unwritable import CheckedMapper
 
 
 class Mapper(Protocol):
@@ -56,12 +57,20 @@ class _PassThrough:
         pass
 
 
-def make_mapper(scope: Scope, function: Function | None, who: str, emit: Emit) -> Mapper:
-    if function is None:
+def make_mapper(
+    scope: Scope, function: Function | None, who: str, emit: Emit, checked: bool = False
+) -> Mapper:
+    """A `checked` one fails the call that yields what the output cannot hold."""
+    if function is None and not checked:
         return _PassThrough(emit)
     if isinstance(function, Command):
         return CommandFunction(scope, function, who, emit)
-    instance, site = instantiate(function, who), Site(scope, who, skippable=True)
+    instance = _same if function is None else instantiate(function, who)
+    site = Site(scope, who, skippable=True)
     if is_batch(function):
         return BatchMapper(scope, site, instance, emit)
-    return _RecordMapper(scope, site, instance, emit)
+    return _RecordMapper(scope, site, CheckedMapper(scope, instance) if checked else instance, emit)
+
+
+def _same(key: object, value: object) -> list[tuple[object, object]]:
+    return [(key, value)]

@@ -6,8 +6,10 @@ from itertools import count
 
 from mapmill.job.context import Context
 from mapmill.shuffle.limits import Limits
+from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place, escape_surrogates, too_many_rejected
+from mapmill.spec.formats import RAW
 from mapmill.spec.job import RunSpec
 from mapmill.spec.tasks import Rejected, Task
 from mapmill.storage.base import Store
@@ -21,6 +23,9 @@ class Rejects:
 
     def __init__(self, allowed: int, outbox: Outbox) -> None:
         self._allowed, self._outbox = allowed, outbox
+        self.clear()
+
+    def clear(self) -> None:
         self._count = 0
         self._file: OutFile | None = None
         self._last: Failure | None = None
@@ -64,6 +69,24 @@ class Scope:
     gauges: Gauges = field(default_factory=Gauges)
     # Numbers the user functions of the attempt, alike in every attempt of a task.
     sites: "count[int]" = field(default_factory=count)
+
+    # The job's `csv` settings, with those of the run over them.
+    csv: CsvOptions = field(default_factory=CsvOptions)
+    empty_rows: int = 0
+    # The attempt can start again, to find the record behind a value that the output cannot hold.
+    can_trace_output: bool = False
+    # It has done so, and its last mapper checks each pair.
+    checks_output: bool = False
+    # It has met such a value since it last started.
+    met_unwritable: bool = False
+
+    @property
+    def output_format(self) -> str:
+        format = self.run.output_format
+        return RAW if self.gives_lines and format == "text" else format
+
+    def count_empty_row(self) -> None:
+        self.empty_rows += 1
 
     @property
     def traced(self) -> bool:

@@ -12,15 +12,15 @@ from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.writers import Survey, open_writer
+from mapmill.formats.render import nones
+from mapmill.formats.writers import CsvWriter, PairsWriter, Survey, UnwritablePairs, open_writer
 from mapmill.job.command import Command
 from mapmill.job.model import Step
 from mapmill.keys.hashing import hash_partitions
 from mapmill.shuffle.writer import Combining, Partitioning, ShuffleWriter
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
-from mapmill.spec.formats import RAW
-from mapmill.spec.tasks import TaskResult, ToOutput
+from mapmill.spec.tasks import TaskResult, ToOutput, ToPairs
 from mapmill.worker import folds
 from mapmill.worker.blame import Blame
 from mapmill.worker.combining import Combiner
@@ -101,35 +101,52 @@ class ShuffleSink:
 class FileSink:
     """One file: a part of the output, or else pairs for a later stage."""
 
-    def __init__(
-        self, scope: Scope, output: ToOutput | None, survey: bool = False, subfolder: str = ""
-    ) -> None:
-        run, self._limits, self._subfolder = scope.run, scope.limits, subfolder
-        self._file = scope.outbox.create("part", durable=output is not None)
-        self._writer = (
-            open_writer(self._file, "pairs")
-            if output is None
-            else open_writer(
-                self._file,
-                RAW if scope.gives_lines and run.output_format == "text" else run.output_format,
-                run.compression,
-                output.layouts,
-                scope.limits.buffer_bytes,
+    def __init__(self, scope: Scope, sink: ToOutput | ToPairs, subfolder: str = "") -> None:
+        self._scope, self._subfolder = scope, subfolder
+        self._is_output, format = isinstance(sink, ToOutput), scope.output_format
+        self._file = scope.outbox.create("part", durable=self._is_output)
+        self._survey, self._pairs, self._has_keys = None, 0, False
+        if isinstance(sink, ToOutput):
+            self._writer = open_writer(
+                self._file, format, scope.run, sink, scope.limits.buffer_bytes
             )
-        )
-        self._survey = Survey(run.output_format) if survey else None
-        self._pairs, self._gauges = 0, None if output is None else scope.gauges
+        else:
+            self._writer = PairsWriter(self._file)
+            self._survey = Survey(format, sink.null_keys) if sink.survey else None
 
     def add(self, pairs: Pairs) -> None:
+        for piece in pairs.cut(2 * self._scope.limits.batch_bytes):
+            try:
+                self._write(piece)
+            except UnwritablePairs as error:
+                if self._scope.can_trace_output:
+                    raise
+                self._scope.met_unwritable = True
+                kept = np.ones(len(piece), bool)
+                for row, failure in error.faults:
+                    self._scope.rejects.add(failure)
+                    kept[row] = False
+                if kept.any():
+                    self._write(piece.take(np.flatnonzero(kept)))
+
+    def _write(self, pairs: Pairs) -> None:
+        if self._survey:
+            self._survey.add(pairs)
+        self._writer.write(pairs)
         self._pairs += len(pairs)
-        if self._gauges:
-            self._gauges.see_output(pairs)
-        for piece in pairs.cut(2 * self._limits.batch_bytes):
-            self._writer.write(piece)
-            if self._survey:
-                self._survey.add(piece)
+        if self._is_output:
+            self._scope.gauges.see_output(pairs)
+        else:
+            self._has_keys = self._has_keys or not nones(pairs.keys).all()
 
     def commit(self) -> TaskResult:
-        self._writer.close()
-        layout = self._survey.result() if self._survey else b""
-        return TaskResult((self._file.commit(self._pairs, self._subfolder),), layout=layout)
+        writer, survey = self._writer, self._survey
+        writer.close()
+        layout = survey.result() if survey else b""
+        return TaskResult(
+            (self._file.commit(self._pairs, self._subfolder),),
+            layout=layout,
+            has_keys=self._has_keys,
+            has_line_breaks=bool(survey and survey.has_line_breaks),
+            escaped_cells=writer.renderer.escaped_cells if isinstance(writer, CsvWriter) else 0,
+        )

@@ -4,7 +4,7 @@ import pickle
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mapmill.client.checking.compare import Pair, differences
 from mapmill.client.checking.sample import Record, Sample, draw
@@ -171,6 +171,7 @@ def check(code: JobCode, inputs: Sequence[str], options: Options) -> Checked:
         job, files = _loaded(code, options, scratch), Listing(inputs, Anywhere()).files(scratch)
         if (format := options.input_format or describe(job).input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
+        options = replace(options, csv=job.csv | options.csv)
         sample = draw(
             [source_of(file, format) for file in files], options, streams(job.steps[0].mapper)
         )

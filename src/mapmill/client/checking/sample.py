@@ -10,6 +10,7 @@ from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import Reading, refuse
 from mapmill.runner.options import Options
 from mapmill.scheduling.splits import Source, Splitting
+from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import JobFailed, TaskError
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB, MB
@@ -77,7 +78,7 @@ def draw(sources: Sequence[Source], options: Options, undecoded: bool) -> Sample
     ]
     reject = (lambda _: None) if options.skip_bad_records else refuse
     reading = Reading(Anywhere(), options.encoding, options.encoding_errors, 32 * KB, reject, print)
-    reading.undecoded = undecoded
+    reading.undecoded, reading.csv = undecoded, CsvOptions.parse(options.csv)
     limits = _SAMPLE_BYTES // (len(splits) or 1), _MOST_RECORDS // (len(splits) or 1)
     try:
         drawn = [_stretch(split, reading, *limits) for split in splits]
