@@ -5,6 +5,7 @@ import py_compile
 import shutil
 import subprocess
 import sys
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -154,6 +155,22 @@ def test_stale_bytecode_is_not_run():
     assert list(mr.test(job, ["x"]).pairs()) == [("x", "new")]
 
 
+def test_a_scripts_modules_and_lines_keep_their_version(edit):
+    main = """
+    def failing(key, values):
+        raise ValueError(next(values))  # old
+
+    try:
+        mr.run(mr.Step(mapper, reducer=failing), "in", files=["table", "tree"], workers=1)
+    except mr.JobFailed as error:
+        print(error)
+    """
+    script = project(JOB + main)
+    edit(REWRITE)
+    said = python(script)
+    assert f"ValueError: {ALL_OLD}" in said and "# old" in said
+
+
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_commands_script_keeps_its_version(edit, absolute):
     script = """
@@ -186,6 +203,25 @@ def test_a_side_folder_may_hold_the_output():
         mr.Step(mapper), write("in", "x"), "all/out", files="all", output_format="pairs"
     )
     assert list(result.pairs()) == [("x", ["a"])]
+
+
+def test_an_mrjob_keeps_its_version_in_reducers_that_mrjob_runs(edit):
+    job = """
+    from mrjob.job import MRJob
+
+    class Job(MRJob):
+        FILES, SORT_VALUES = ["listed"], True
+
+        def mapper(self, _, line):
+            edit()
+            yield line, open("listed").read()
+
+        def reducer(self, key, values):
+            yield "old", next(values)
+    """
+    path = project(EDITING + job)
+    write("code/listed", "old"), edit(f"{REWRITE} code/listed")
+    assert cli("run", path, "in", "--workers", 1).stdout == '"old"\t"old"\n'
 
 
 @pytest.mark.slow
@@ -237,3 +273,22 @@ def test_spawn_and_forkserver_pools_call_the_jobs_functions(edit, job):
         wheel.writestr("a-1.dist-info/entry_points.txt", "[mapmill.jobs]\na = a.main\n")
     done = cli("run", job, "in", *SIDES, "--param", "given=+", "--workers", 1)
     assert done.stdout == FROM_POOLS
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        'mr.run(mr.Step(mapper), "in", params={"given": "+"}, workers=1)',
+        pytest.param(
+            'mr.test(mr.Step(mapper), ["x"], params={"given": "+"})', marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_pools_call_a_scripts_functions(call):
+    pools = POOLS.replace('mr.param("given") + open(mr.file("table")).read()', '"+old"')
+    main = f"""
+    if __name__ == "__main__":
+        for pair in {call}.pairs():
+            print(*pair, sep="\\t")
+    """
+    assert python(project(textwrap.dedent(EDITING + pools + main))) == FROM_POOLS

@@ -16,35 +16,41 @@ from typing import Any
 from mrjob.protocol import StandardJSONProtocol
 from mrjob.step import MRStep
 
+from mapmill.job import importing
 from mapmill.job.command import Command, command
 from mapmill.job.context import current
 from mapmill.job.model import Job, Step
 from mapmill.job.mrjob_tasks import Combiner, Mapper, Reducer, Stage, spell
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import PATHS
+from mapmill.storage.snapshot import Snapshot
 
-_BOOT = "import sys; sys.path[:0] = {!r}; from mapmill.job.mrjob_steps import serve; serve()"
+_BOOT = "import sys; sys.path[:0] = {!r}; from mapmill.job.mrjob_steps import serve; serve({!r})"
 _FOR_HADOOP = ("archives", "libjars", "hadoop_input_format", "hadoop_output_format", "partitioner")
 
 
-def serve() -> None:
+def serve(scratch: str | None) -> None:
     """Run one of a job's combiners or reducers on standard input."""
     from mapmill.job.loader import module_of
 
     path, name, *arguments = sys.argv[1:]
+    importing.install(Snapshot(scratch) if scratch else None)
+    errors = sys.stderr.buffer
     output, sys.stdout = open(1, "wb", closefd=False), sys.stderr  # noqa: SIM115
     with output:
         job = getattr(module_of(path), name)(arguments)
-        job.sandbox(sys.stdin.buffer, output, sys.stderr.buffer).execute()
+        job.sandbox(sys.stdin.buffer, output, errors).execute()
 
 
 def _files_of(job: Any) -> dict[str, str]:
     named = [entry.partition("#") for entry in (*job.files(), *job.dirs())]
     files = {name or os.path.basename(path.rstrip("/")): path for path, _, name in named}
+    pin = importing.snapshot.pin_tree if importing.snapshot else str
+    files = {name: pin(os.path.abspath(path)) for name, path in files.items()}
     for name, path in files.items():
         if not os.path.exists(path) and name not in current().files:
             raise UsageError(f"the job's file {name} is not there: pass it with --file")
-    return {name: os.path.abspath(path) for name, path in files.items()}
+    return files
 
 
 def _filter(text: str) -> str:
@@ -60,7 +66,8 @@ def _by_mrjob(stage: Stage, role: str, described: dict[str, str]) -> Command:
     if described["type"] == "command":
         return _as_command(stage, shlex.split(described["command"]))
     path = str(sys.modules[stage.kind.__module__].__file__)
-    words = [sys.executable, "-P", "-c", _BOOT.format(sys.path), path, stage.kind.__name__]
+    boot = _BOOT.format(sys.path, current().scratch)
+    words = [sys.executable, "-P", "-c", boot, path, stage.kind.__name__]
     words += [f"--step-num={stage.number}", f"--{role}", *stage.arguments]
     if "pre_filter" in described:
         piped = f'{{ {_filter(described["pre_filter"])}; }} | "$@"'

@@ -28,10 +28,11 @@ def _pin(snapshot: Snapshot, script: str) -> list[str]:
     return [script, *map(snapshot.original, modules_of_script(copy, snapshot.location(folder)))]
 
 
-def _scripts(words: Sequence[str]) -> dict[str, list[str]]:
-    """Each with its files."""
-    if not (snapshot := importing.snapshot):
+def _scripts(command: Command) -> dict[str, list[str]]:
+    """Each with its files. A command with a label is ours, and reads the snapshot by itself."""
+    if not (snapshot := importing.snapshot) or command.label:
         return {}
+    words = command.words
     named = filter(os.path.isabs, (shutil.which(words[0]) or "", *paths_in(words)))
     return {
         path: _pin(snapshot, path)
@@ -45,7 +46,7 @@ def pin_scripts(job: Job) -> None:
     for step in job.steps:
         for function in (step.mapper, step.combiner, step.reducer):
             if isinstance(function, Command):
-                _scripts(function.words)
+                _scripts(function)
 
 
 def _stand_in(files: Sequence[str]) -> str:
@@ -65,14 +66,14 @@ def _stand_in(files: Sequence[str]) -> str:
 class Scripts:
     """The scripts of one run of a command."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self.words, snapshot = list(words), importing.snapshot
+    def __init__(self, command: Command) -> None:
+        self.words, snapshot = list(command.words), importing.snapshot
         self._stamps: dict[str, tuple[int, ...]] = {}
-        for script, files in _scripts(words).items():
+        for script, files in _scripts(command).items():
             current().used_files.update(files)
             stamps = {path: stamp_of(path) for path in files}
             if snapshot and any(map(snapshot.is_outdated, files)):
-                if script == shutil.which(words[0]):
+                if script == shutil.which(command.words[0]):
                     self.words[0] = script
                 copy = _stand_in(files)
                 self.words = [word.replace(script, copy) for word in self.words]

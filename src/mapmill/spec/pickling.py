@@ -7,12 +7,13 @@ import functools
 import io
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import cloudpickle
 
+_NO_FILE = "<dynamic-code>"
 CACHED_FUNCTION = type(functools.cache(len))
 _DISPATCHING_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
@@ -51,6 +52,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Python 3.11 gives each a lock.
             state = {name: item for name, item in vars(value).items() if name != "lock"}
             return kind, (value.func,), state
+        if kind is CodeType:
+            # cloudpickle 3.1.3 drops the file's name, which tracebacks and the inliner need.
+            make, parts = self.dispatch_table[kind](value)
+            return make, tuple(value.co_filename if each == _NO_FILE else each for each in parts)
         if kind is WeakKeyDictionary:  # A dispatcher's cache is one.
             return kind, (), None, None, iter(list(value.items()))
         if is_dispatcher(value):

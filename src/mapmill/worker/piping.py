@@ -42,7 +42,7 @@ class Pipe:
         program = shutil.which(command.words[0], path=path) or ""
         named = (program, *paths_in(command.words))
         scope.context.used_files |= {os.path.join(folder, each) for each in named}
-        self._scripts = Scripts(command.words)
+        self._scripts = Scripts(command)
         try:
             self._process = process = subprocess.Popen(
                 self._scripts.words,
