@@ -118,6 +118,17 @@ def test_on_s3(bucket, size):
         assert pairs_of(mr.Step(), path, split_bytes=size) == within(path, MIXED_PAIRS)
 
 
+@pytest.mark.slow
+def test_on_a_server_and_from_the_cache(servers, request):
+    path = write("x.zip", zip_of({"a.txt": "a b\n" * 50, "b.txt.gz": gzip.compress(b"b\n")}))
+    call, expected = ["run", job_file(WORDCOUNT), path], "a\t50\nb\t51\n"
+    user = servers("embedded", request).user()
+    assert user.cli(*call, "--on", "server", "--split-size", "64").stdout == expected
+    assert cli(*call, "--incremental").stdout == cli(*call, "--incremental").stdout == expected
+    whole = cli(*call, "--incremental", "--input-format", "bytes", "-o", "out.pairs", "--json")
+    assert json.loads(whole.stdout)["input_records"] == 2
+
+
 def test_a_large_archive_gives_several_tasks_and_small_members_share_one(pack):
     members = {f"{at}.txt": os.urandom(50).hex() for at in range(100)}
     members["large.txt"] = os.urandom(50_000).hex("\n", 50)

@@ -103,6 +103,10 @@ def test_on_standard_input_and_for_a_command():
         assert b"standard input is gzip-compressed data, not text" in done.stderr
 
 
+def test_a_format_with_no_known_signature():
+    assert identify(np.arange(1000).tobytes(), or_unknown=True).name == "binary data"
+
+
 def test_parquet_with_no_rows_is_known_too():
     empty = written(lambda file: pq.write_table(pa.table({"a": pa.array([], pa.int8())}), file))
     assert identify(empty).name == "a Parquet file"

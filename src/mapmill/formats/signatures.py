@@ -63,7 +63,7 @@ _SIGNATURES = {
     rb"SQLite format 3\0": _table("a SQLite database"),
     rb".{8}DUCK.\0\0\0": _table("a DuckDB database"),
     rb"Obj\x01.*avro\.schema": _table("an Avro file"),
-    rb"ORC(\n.\n.{1,3}\0\0|..\0(\n|\x28\xb5|\xe3))": _table("an ORC file"),
+    rb"ORC(\n.[\n\x12].{1,99}P[\0\x01]|..\0(\n|\x28\xb5|\xe3))": _table("an ORC file"),
     rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0": _table("an Arrow file"),
     rb"SEQ\x06.[\w.$]+\.\w": _table("a Hadoop SequenceFile"),
     rb"\x89HDF\r\n\x1a\n": _table("an HDF5 file"),
@@ -107,10 +107,12 @@ def _is_deflate(head: bytes) -> bool:
 
 def _is_noise(head: bytes, controls: bytes) -> bool:
     """Whether it is thick with all sorts of control characters, and not for being UTF-16 or 32."""
-    if len(controls) < len(head) / 20 or len(set(controls)) < 16 or _is_utf8(head):
+    if len(controls) < len(head) / 20 or len(set(controls)) < 10 or _is_utf8(head):
+        return False
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return False
     wide = (head.decode(f"utf-{kind}", "replace") for kind in ("16le", "16be", "32le", "32be"))
-    return all(text.count("\ufffd") > 1 + len(text) / 200 for text in wide)
+    return all(text.count("\ufffd") + text.count("\0") > 1 + len(text) / 200 for text in wide)
 
 
 def identify(head: bytes, or_unknown: bool = False) -> FileType | None:
