@@ -1,4 +1,9 @@
+import datetime
+import json
+
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -56,6 +61,61 @@ def test_what_a_batch_mapper_may_yield(keys, items, expected):
     assert yielding(keys, items) == repr(expected)
 
 
+class ArrowArray:
+    def __arrow_c_array__(self, requested_schema=None):
+        return pa.array([BIG, None]).__arrow_c_array__()
+
+
+BIG, DAY = 2**60 + 1, datetime.datetime(2026, 1, 2)
+TABLE = [{"a": BIG, "b": "x"}, {"a": None, "b": "y"}]
+COLUMNS = {"a": [BIG, None], "b": ["x", "y"]}
+
+
+@pytest.mark.parametrize(
+    "given, expected",
+    [
+        (COLUMNS, TABLE),
+        ({"a": pa.array([BIG, None]), "b": np.array(["x", "y"])}, TABLE),
+        ({"in": {"a": np.arange(2)}}, [{"in": {"a": 0}}, {"in": {"a": 1}}]),
+        ({"a": 1, "b": "xy"}, [{"a": 1, "b": "xy"}]),
+        ([{"a": [1, 2], "n": 3}], [{"a": [1, 2], "n": 3}]),
+        (pd.Series([BIG, None], dtype="Int64"), [BIG, None]),
+        (pd.Index([BIG, None], dtype="Int64"), [BIG, None]),
+        (pd.array([True, None]), [True, None]),
+        (pd.Series([0.5, None]), [0.5, None]),
+        (pd.Series(["x", None]), ["x", None]),
+        (pd.Series([BIG, None], dtype="Int64").astype("category"), [BIG, None]),
+        (pd.Categorical(["x", 1, None]), ["x", 1, None]),
+        (pd.Series([DAY, pd.NaT]), [DAY, None]),
+        (pd.Series([1, 2.5, pd.NA, pd.NaT, {1}], dtype=object), [1, 2.5, None, None, {1}]),
+        (pd.period_range("2026-01", periods=1, freq="M"), [pd.Period("2026-01")]),
+        (pd.MultiIndex.from_tuples([("a", 1)]), [("a", 1)]),
+        (pd.DataFrame(COLUMNS, index=[5, 3], dtype=object), TABLE),
+        (pd.DataFrame({**COLUMNS, "a": pd.array(COLUMNS["a"], "Int64")}), TABLE),
+        (pd.DataFrame({"k": ["x", "x"], "n": [1, 2]}).groupby("k").sum(), [{"k": "x", "n": 3}]),
+        (pl.Series([BIG, None]), [BIG, None]),
+        (pl.Series(["x", None], dtype=pl.Categorical), ["x", None]),
+        (pl.Series([["x"], None, []]), [["x"], None, []]),
+        (pl.Series([{"a": "x"}, None]), [{"a": "x"}, None]),
+        (pl.Series([DAY, None]), [DAY, None]),
+        (pl.Series([{1}], dtype=pl.Object), [{1}]),
+        (pl.DataFrame(COLUMNS), TABLE),
+        (np.ma.array([BIG, 0], mask=[0, 1]), [BIG, None]),
+        (np.ma.array(np.zeros(2, "M8[D]"), mask=[0, 1]), [np.datetime64("1970-01-01"), None]),
+        (ArrowArray(), [BIG, None]),
+        (pa.table(COLUMNS).to_reader(), TABLE),
+    ],
+)
+def test_columns_and_tables_keep_their_types_and_nulls(given, expected):
+    assert yielding("k", given) == repr([("k", item) for item in expected])
+
+
+@pytest.mark.parametrize("given", [{"a": np.arange(2), "n": 3}, {"a": [1, 2], "b": [1]}])
+def test_a_dict_that_could_mean_two_things_is_refused(given):
+    with pytest.raises(mr.JobFailed, match=r"For a table, .* For one value, "):
+        yielding(np.arange(2), given)
+
+
 def test_arrays_of_unequal_length_are_an_error():
     with pytest.raises(mr.JobFailed, match="equally long"):
         yielding([1, 2], [1])
@@ -109,10 +169,45 @@ def test_only_the_bad_records_of_a_batch_are_skipped():
     assert sorted(entry["line"] for entry in result.rejected()) == [2, 4]
 
 
-@pytest.mark.parametrize("first, second", [(1.5, True), (1, "1"), ("x", b"y"), (2**53 + 1, 0.5)])
-def test_records_that_arrow_would_alter_make_no_batch(first, second):
-    with pytest.raises(mr.JobFailed, match=r"in 'v'.*without @mr\.batch"):
-        mr.test(mr.Step(rows), [{"v": first}, {"v": second}])
+MIXTURES = [
+    [1, 2.5, 3, 4.0, None, 2**53 + 1, 2**63, -1],
+    [1.5, True, "1", 1],
+    [[1], [], [2.5], [None, 3], "x"],
+    [{"n": 1}, {"n": 1.5}, None, {"n": "x"}],
+]
+
+
+@pytest.mark.parametrize("items", MIXTURES)
+@pytest.mark.parametrize("split_bytes", [5, 30, 999])
+def test_a_json_value_has_the_type_that_it_was_written_with(items, split_bytes):
+    path = write("in.jsonl", "".join(json.dumps({"v": item}) + "\n" for item in items))
+    found = pairs_of(mr.Step(rows), path, split_bytes=split_bytes)
+    assert repr([row["v"] for _, row in found]) == repr(items)
+
+
+@pytest.mark.parametrize(
+    "items", [*MIXTURES, ["x", b"y"], [(1, None), (1.5, 2), (1,), [(1, 2)]], [(1, 2), (1.5, 2)]]
+)
+def test_a_pair_has_the_type_that_it_was_yielded_with(items):
+    passing = mr.batch(lambda _, batch: [(batch["key"], batch["value"])])
+    job = mr.Job(mr.Step(lambda *_: enumerate(items)), mr.Step(passing))
+    assert repr(list(mr.test(job, [0]).pairs())) == repr(list(enumerate(items)))
+
+
+def test_records_of_one_type_stay_in_one_batch():
+    sizes = mr.Step(mr.batch(lambda _, batch: [("rows", len(batch))]))
+    records = [{"v": 1}, {"v": None}, {"w": [0, 0.5]}, {"v": 2, "w": [1.5]}, {"v": 2.5}]
+    assert list(mr.test(sizes, records).pairs()) == [("rows", 4), ("rows", 1)]
+
+
+@pytest.mark.parametrize("bad", [[1, "1"], [2**53 + 1, 0.5], 2**64])
+@pytest.mark.parametrize("split_bytes", [5, 999])
+def test_a_record_that_arrow_would_alter_is_a_bad_record(bad, split_bytes):
+    path = write("in.jsonl", "".join(json.dumps({"v": v}) + "\n" for v in ([1], bad, [2])))
+    with pytest.raises(mr.JobFailed, match=r"(?s)in 'v'.*without @mr\.batch.*in.jsonl:2"):
+        pairs_of(mr.Step(rows), path, split_bytes=split_bytes)
+    found = pairs_of(mr.Step(rows), path, split_bytes=split_bytes, skip_bad_records=1)
+    assert found == [(None, {"v": [1]}), (None, {"v": [2]})]
 
 
 def test_halves_of_a_batch_keep_its_columns():

@@ -2,10 +2,14 @@
 
 import gzip
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import job_file, peak_mb
 
@@ -122,3 +126,35 @@ def test_an_archive_that_is_larger_than_the_limit(format):
     peak, output = run_at_limit(COUNT, shutil.make_archive("in", format, "in"))
     assert output == "records\t400000\n"
     assert peak <= LIMIT_MB
+
+
+def texts(count, size):
+    return [os.urandom(size // 2).hex() for _ in range(count)]
+
+
+SMALL_PAGES = {"use_dictionary": False, "write_batch_size": 4}
+PARQUET = {
+    "rows that grow": (lambda: {"d": ["a"] * 100_000 + ["x" * 200_000] * 2500}, SMALL_PAGES),
+    "lists that grow": (lambda: {"d": [[0.5]] * 100_000 + [np.arange(25e3)] * 1000}, {}),
+    "a long value that repeats": (lambda: {"d": texts(20_000, 8) + ["x" * 200_000] * 2500}, {}),
+    "200 columns": (lambda: {f"c{at}": np.random.random(150_000) for at in range(200)}, {}),
+    "documents": (lambda: {"d": texts(5000, 50_000)}, {}),
+    "nested documents": (lambda: {"d": [[{"text": each}] for each in texts(5000, 50_000)]}, {}),
+    "documents for two workers": (lambda: {"d": texts(5000, 50_000)}, {"row_group_size": 1250}),
+}
+
+
+@pytest.mark.parametrize("columns, options", PARQUET.values(), ids=list(PARQUET))
+def test_parquet(columns, options):
+    pq.write_table(table := pa.table(columns()), "in.parquet", **options)
+    peak, output = run_at_limit(COUNT, "in.parquet")
+    assert output == f"records\t{len(table)}\n"
+    assert peak <= LIMIT_MB
+
+
+def test_parquet_pages_as_large_as_the_limit_are_held_once_and_one_at_a_time():
+    pq.write_table(pa.table({"d": texts(600, 10**6)}), "in.parquet", row_group_size=300)
+    peak, output = run_at_limit(COUNT, "in.parquet")
+    assert output == "records\t600\n"
+    # Beside the page: the driver and two idle workers.
+    assert peak <= 300 + 150

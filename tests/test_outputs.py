@@ -132,7 +132,6 @@ def test_parquet_holds_pairs_of_tuples_and_nested_values():
                 [["a"], [b"a"]],
                 [2**53 + 1, 0.5],
                 [object()],
-                [{}],
             )
         ],
     ],

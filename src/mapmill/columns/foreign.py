@@ -1,14 +1,18 @@
-"""Between our columns and the Arrow and numpy arrays that batch mappers take and give."""
+"""The arrays and tables that batch mappers yield, as our columns.
 
+No library is imported here for the sake of its types: one that is not loaded has made no value.
+"""
+
+import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from mapmill.columns import arrays, values
+from mapmill.columns import arrays, objects, values
 from mapmill.columns.arrays import Column
-from mapmill.columns.inference import to_arrow
 from mapmill.spec.errors import BadValue
 
 _WIDE_TYPES = (
@@ -18,28 +22,149 @@ _WIDE_TYPES = (
     (lambda kind: kind in (pa.binary(), pa.binary_view(), arrays.BYTES), arrays.BYTES),
     (lambda kind: kind == arrays.BOOL, arrays.BOOL),
 )
-_ARROW = (pa.Array, pa.ChunkedArray, pa.RecordBatch, pa.Table)
+_TWO_MEANINGS = (
+    "a dict {} could be a table or one value. For a table, make every item a column of the same "
+    "length (repeat a single value with [value] * length). For one value, put the dict in a list: "
+    "[{{...}}], or [{{...}}] * length beside an array"
+)
+
+
+@dataclass(frozen=True)
+class _Table:
+    names: list[Any]
+    columns: list[Any]
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+
+@dataclass(frozen=True)
+class _Single:
+    """One value for every row."""
+
+    value: Any
+
+
+def _from_dict(given: dict[Any, Any]) -> _Table | _Single:
+    columns = [recognise(item) for item in given.values()]
+    lengths = set(map(length_of, columns))
+    if lengths <= {None}:
+        return _Single(given)
+    if None in lengths:
+        raise BadValue(_TWO_MEANINGS.format("of both columns and single values"))
+    if len(lengths) > 1:
+        raise BadValue(_TWO_MEANINGS.format("of columns that differ in length"))
+    return _Table(list(given), columns, lengths.pop() or 0)
+
+
+def _from_pandas(given: Any, pandas: Any) -> Any:
+    """Whatever pandas counts as missing is None."""
+    if isinstance(given, pandas.DataFrame):
+        # An index with a name holds data, as after `groupby`. One without only numbers the rows.
+        named = [name for name in given.index.names if name is not None and name not in given]
+        given = given.reset_index(named) if named else given
+        columns = [_from_pandas(column, pandas) for _, column in given.items()]
+        return _Table(list(map(str, given.columns)), columns, len(given))
+    if isinstance(given, pandas.MultiIndex):
+        return tuple(recognise(given.get_level_values(at)) for at in range(given.nlevels))
+    kind = given.dtype
+    kind = kind.categories.dtype if isinstance(kind, pandas.CategoricalDtype) else kind
+    typed = kind.kind in "biufmM" or isinstance(kind, pandas.StringDtype | pandas.ArrowDtype)
+    if typed and not isinstance(kind, pandas.SparseDtype):
+        return recognise(pa.array(given, from_pandas=True))
+    # Arrow would give the objects of a column one type, and periods as bare numbers.
+    rows = zip(given.tolist(), pandas.isna(given).tolist(), strict=True)
+    return [None if missing else item for item, missing in rows]
+
+
+def _from_numpy(given: Any) -> Any:
+    if given.ndim > 1:
+        return list(given)
+    if isinstance(given, np.ma.MaskedArray):
+        if given.dtype.kind not in "mM":
+            return given.tolist()
+        rows = zip(given.data, np.ma.getmaskarray(given), strict=True)
+        return [None if masked else item for item, masked in rows]
+    if given.dtype.kind in "biuf":
+        return arrays.from_numpy(given.astype(given.dtype.newbyteorder("="), copy=False))
+    return list(given) if given.dtype.kind in "mM" else given.tolist()
+
+
+def _from_polars(given: Any, polars: Any) -> Any:
+    if isinstance(given, polars.DataFrame):
+        return _Table(given.columns, list(map(recognise, given.get_columns())), len(given))
+    # Arrow has no such types, and would be given the addresses of objects.
+    if str(given.dtype) in ("Object", "Int128", "UInt128"):
+        return given.to_list()
+    return recognise(pa.chunked_array(given))
+
+
+def recognise(given: Any) -> Any:
+    """What was yielded, as an Arrow array, a list, a table, a single value or a tuple of these."""
+    if isinstance(given, pa.Array | list):
+        return given
+    if type(given) in values.SCALARS:
+        return _Single(given)
+    if isinstance(given, tuple):
+        items = tuple(map(recognise, given))
+        if type(given) is tuple:
+            return items
+        if length_of(items) is not None:
+            raise BadValue(
+                f"a {type(given).__name__} of arrays could be many rows or one value. For rows, "
+                "yield a plain tuple or a dict of the arrays. For one value, put it in a list"
+            )
+    if isinstance(given, dict):
+        return _from_dict(given)
+    if isinstance(given, range):
+        return list(given)
+    if isinstance(given, pa.ChunkedArray):
+        return given.chunk(0) if given.num_chunks == 1 else given.combine_chunks()
+    if isinstance(given, pa.RecordBatch | pa.Table):
+        return _Table(given.schema.names, list(map(recognise, given.columns)), len(given))
+    if isinstance(given, pa.Scalar):
+        return _Single(objects.to_objects(pa.repeat(given, 1), tuples=True)[0])
+    return _from_library(given)
+
+
+def _from_library(given: Any) -> Any:
+    if isinstance(given, np.ndarray) and given.ndim:
+        return _from_numpy(given)
+    if pandas := sys.modules.get("pandas"):
+        columns = pandas.Series, pandas.Index, pandas.api.extensions.ExtensionArray
+        if isinstance(given, (pandas.DataFrame, *columns)):
+            return _from_pandas(given, pandas)
+        if given is pandas.NA or given is pandas.NaT:
+            return _Single(None)
+    if (polars := sys.modules.get("polars")) and isinstance(
+        given, polars.DataFrame | polars.Series
+    ):
+        return _from_polars(given, polars)
+    if hasattr(given, "__arrow_c_stream__"):
+        return recognise(pa.chunked_array(given))
+    if hasattr(given, "__arrow_c_array__"):
+        return pa.Array._import_from_c_capsule(*given.__arrow_c_array__())
+    if getattr(given, "ndim", 0) > 0:
+        return _from_numpy(np.asanyarray(given))
+    return _Single(None if isinstance(given, np.ndarray) and np.ma.is_masked(given) else given)
 
 
 def length_of(given: Any) -> int | None:
-    """How many rows an array, or a tuple of them, has. None for a value for every row."""
+    """How many rows there are in what `recognise` gave. None for a single value."""
     if type(given) is tuple:
         lengths = {length for item in given if (length := length_of(item)) is not None}
         if len(lengths) > 1:
             raise BadValue(f"arrays yielded together must be equally long, not {sorted(lengths)}")
         return next(iter(lengths), None)
-    if isinstance(given, (list, range, *_ARROW)) or getattr(given, "ndim", 0) > 0:
-        return len(given)
-    return None
+    return None if isinstance(given, _Single) else len(given)
 
 
 def _typed(array: Column) -> Column | None:
-    if pa.types.is_struct(array.type) and not array.null_count:
-        numbered = array.type.names == list(map(str, range(array.type.num_fields or 1)))
-        items = [_typed(field) for field in array.flatten()] if numbered else [None]
+    if objects.is_numbered(array.type) and not array.null_count:
+        items = [_typed(field) for field in array.flatten()]
         return None if any(item is None for item in items) else values.from_items(items)
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+    array = objects.without_dictionary(array)
     wide = next((wide for fits, wide in _WIDE_TYPES if fits(array.type)), None)
     if wide is None or array.null_count:
         return None
@@ -55,38 +180,22 @@ def _typed(array: Column) -> Column | None:
     )
 
 
+def _rows(given: Any, count: int) -> list[Any]:
+    if isinstance(given, _Single):
+        return [given.value] * count
+    if isinstance(given, _Table):
+        return objects.dicts_of(given.names, [_rows(each, count) for each in given.columns], count)
+    if isinstance(given, tuple):
+        return list(zip(*(_rows(item, count) for item in given), strict=True)) or [()] * count
+    return given if isinstance(given, list) else objects.to_objects(given, tuples=True)
+
+
 def to_column(given: Any, count: int, plain: Callable[[Any], Any]) -> Column:
-    """`plain` checks a key or freezes a value, where rows have to become Python objects."""
+    """Of what `recognise` gave. `plain` checks a key or freezes a value that is a Python object."""
     if type(given) is tuple and 0 < len(given) <= values.MAX_TUPLE_ITEMS:
         return values.from_items([to_column(item, count, plain) for item in given])
-    if length_of(given) is None:
-        return values.constant(
-            plain(given.as_py() if isinstance(given, pa.Scalar) else given), count
-        )
-    if isinstance(given, pa.ChunkedArray):
-        given = given.combine_chunks()
-    elif hasattr(given, "columns") and not isinstance(given, _ARROW):
-        given = pa.table(given)
-    elif not isinstance(given, (list, range, *_ARROW)):
-        given = np.asanyarray(given)
-        if (
-            given.ndim == 1
-            and not isinstance(given, np.ma.MaskedArray)
-            and given.dtype.kind in "biuf"
-        ):
-            given = arrays.from_numpy(given.astype(given.dtype.newbyteorder("="), copy=False))
-        elif given.ndim == 1 and given.dtype.kind not in "mM":
-            given = given.tolist()
+    if isinstance(given, _Single):
+        return values.constant(plain(given.value), count)
     if isinstance(given, pa.Array) and (column := _typed(given)) is not None:
         return column
-    return values.encode(
-        list(map(plain, given.to_pylist() if isinstance(given, _ARROW) else given))
-    )
-
-
-def to_batch(records: list[Any]) -> pa.RecordBatch:
-    """Dicts as their columns, and other records as one column."""
-    if isinstance(records[0], dict):
-        return pa.RecordBatch.from_struct_array(to_arrow(records))
-    name = "line" if isinstance(records[0], str) else "value"
-    return pa.RecordBatch.from_arrays([to_arrow(values.encode(records))], [name])
+    return values.encode(list(map(plain, _rows(given, count))))

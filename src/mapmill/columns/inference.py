@@ -11,10 +11,19 @@ import pyarrow as pa
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
+from mapmill.columns.nanoseconds import extra_ns, total_ns
+from mapmill.columns.objects import Map
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import SURROGATE
 
 _MAX_SPARSE_COLUMNS = 1000
+_MAX_COLUMNS = 20_000
+_NARROW = {arrays.STR: pa.string(), arrays.BYTES: pa.binary()}
+_PANDAS_NULLS = ("NaTType", "NAType")
+_SIGNS = (
+    "no integer column can hold both negative numbers and those of 2**63 or more "
+    "(yield them as strings)"
+)
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
@@ -39,7 +48,7 @@ def transpose(rows: Sequence[Any]) -> dict[str, list[Any]]:
     return {name: [row.get(name) if row else None for row in rows] for name in names}
 
 
-def _family(item: Any) -> str:
+def family_of(item: Any) -> str:
     """Arrow would quietly turn some of these into others: True into 1.0, a str into bytes."""
     if isinstance(item, dict | tuple) or dataclasses.is_dataclass(item):
         return "record"
@@ -53,73 +62,206 @@ def _family(item: Any) -> str:
         return "datetime with a zone" if item.tzinfo else "datetime"
     if isinstance(item, datetime.timedelta):
         return "timedelta"
+    if isinstance(item, datetime.time):
+        return "time"
     return "str" if isinstance(item, str) else type(item).__name__
 
 
-def _as_record(item: Any) -> Any:
+def as_record(item: Any) -> Any:
     if isinstance(item, tuple):
         return dict(zip(getattr(item, "_fields", map(str, range(len(item)))), item, strict=True))
     return item if item is None or isinstance(item, dict) else fields_of(item)
 
 
-def _nested(items: list[Any], family: str, kind: pa.DataType | None) -> Column:
+def _is_map(items: list[Any], kind: pa.DataType | None) -> bool:
+    return Map in set(map(type, items)) if kind is None else bool(pa.types.is_map(kind))
+
+
+def _nested(items: list[Any], family: str, kind: pa.DataType | None, alike: bool) -> Column:
     missing = arrays.from_numpy(np.array([item is None for item in items], bool))
-    if family == "list":
-        lists = [() if item is None else item for item in items]
-        offsets = arrays.from_numpy(arrays.starts_from(np.array(list(map(len, lists)), np.int64)))
-        flat = _from_objects(list(chain.from_iterable(lists)), kind and kind.value_type)
-        return pa.ListArray.from_arrays(offsets.cast(pa.int32()), flat, mask=missing)
-    fields = transpose(list(map(_as_record, items)))
+    if family == "list" or _is_map(items, kind):
+        rows = items if family == "list" else map(as_record, items)
+        lists: list[Any] = [() if row is None else row for row in rows]
+        starts = arrays.starts_from(np.array(list(map(len, lists)), np.int64))
+        offsets, flat = arrays.from_numpy(starts).cast(pa.int32()), [*chain.from_iterable(lists)]
+        if family == "list":
+            inner = _from_objects(flat, kind and kind.value_type, alike)
+            return pa.ListArray.from_arrays(offsets, inner, mask=missing)
+        if None in flat:
+            raise BadValue("a map's key cannot be None")
+        keys = _from_objects(flat, kind.key_type if kind else None if flat else pa.string(), alike)
+        flat = [item for row in lists if row for item in row.values()]
+        inner = _from_objects(flat, kind and kind.item_type, alike)
+        return pa.MapArray.from_arrays(offsets, keys, inner, mask=missing)
+    fields = transpose(list(map(as_record, items)))
     kinds = dict.fromkeys(fields) if kind is None else {field.name: field.type for field in kind}
     if not kinds:
-        return pa.array([None if item is None else {} for item in items], pa.struct([]))
+        present = arrays.from_numpy(~arrays.to_numpy(missing)).buffers()[1]
+        return pa.Array.from_buffers(pa.struct([]), len(items), [present], children=[])
     children = [
-        to_arrow(fields.get(name, [None] * len(items)), kinds[name], name) for name in kinds
+        to_arrow(fields.get(name, [None] * len(items)), kinds[name], name, alike) for name in kinds
     ]
     return pa.StructArray.from_arrays(children, names=list(kinds), mask=missing)
 
 
-def _time_type(family: str, items: list[Any]) -> pa.DataType | None:
+def _integers(items: list[int], alike: bool) -> Column:
+    least, most = min(items), max(items)
+    if least < -(2**63) or most >= 2**64:
+        raise BadValue("an integer has more than 64 bits")
+    if most >= 2**63 and least < (2**63 if alike else 0):
+        raise BadValue(_SIGNS)
+    return arrays.from_numpy(np.array(items, np.int64 if most < 2**63 else np.uint64))
+
+
+def _times(items: list[Any], family: str) -> Column:
     """By itself, Arrow drops nanoseconds and a time's zone, and takes the first zone it sees."""
-    if family == "time" and any(item and item.tzinfo for item in items):
-        raise BadValue("a time of day cannot have a zone")
-    if not family.startswith("datetime") and family != "timedelta":
-        return None
-    fine = any(getattr(item, "nanosecond", 0) or getattr(item, "nanoseconds", 0) for item in items)
-    unit = "ns" if fine else "us"
-    return (
-        pa.duration(unit)
-        if family == "timedelta"
-        else pa.timestamp(unit, None if family == "datetime" else "UTC")
-    )
+    extras = [extra_ns(item) for item in items]
+    unit = "ns" if any(extras) else "us"
+    if family == "timedelta":
+        kind, ticks = pa.duration(unit), list(map(total_ns, items))
+    elif family == "time":
+        if any(item.tzinfo for item in items):
+            raise BadValue("a time of day cannot have a zone")
+        seconds = (((item.hour * 60 + item.minute) * 60 + item.second, item) for item in items)
+        kind = pa.time64(unit)
+        ticks = [
+            whole * 10**9 + item.microsecond * 1000 + extra_ns(item) for whole, item in seconds
+        ]
+    else:
+        zone = None if family == "datetime" else datetime.UTC
+        kind, epoch = pa.timestamp(unit, zone and "UTC"), datetime.datetime(1970, 1, 1, tzinfo=zone)
+        spans = (datetime.datetime.__sub__(item, epoch) for item in items)
+        ticks = [total_ns(span) + extra for span, extra in zip(spans, extras, strict=True)]
+    try:
+        numbers = np.array(ticks if unit == "ns" else [tick // 1000 for tick in ticks], np.int64)
+    except OverflowError:
+        raise BadValue(
+            "a column with nanoseconds reaches only 292 years from 1970 or from zero"
+            if unit == "ns"
+            else "a duration has more than 64 bits of microseconds"
+        ) from None
+    return arrays.from_numpy(numbers).view(kind)
 
 
-def _from_objects(items: list[Any], kind: pa.DataType | None) -> Column:
-    samples = {type(item): item for item in items if item is not None}
+def _scalars(items: list[Any], family: str, types: set[type], alike: bool) -> Column:
+    """None is not among them. `pa.array` imports pandas, so it is left to the rarer types."""
+    if types == {int}:
+        return _integers(items, alike)
+    if types == {int, float}:
+        if any(type(item) is int and abs(item) > 2**53 for item in items):
+            raise BadValue("a column of floats cannot hold an integer beyond 2**53 exactly")
+        return arrays.from_numpy(np.array(items, float))
+    if family == "str":
+        return arrays.from_strings(items).cast(pa.string())
+    if types in ({float}, {bool}, {bytes}):
+        column = values.encode_uniform(items, type(items[0]))
+        return column.cast(_NARROW.get(column.type, column.type))
+    if family.startswith("datetime") or family in ("time", "timedelta"):
+        return _times(items, family)
+    if family == "date":
+        days = np.array([item.toordinal() for item in items], np.int32)
+        return arrays.from_numpy(days - datetime.date(1970, 1, 1).toordinal()).view(pa.date32())
+    return pa.array(items)
+
+
+def _from_objects(items: list[Any], kind: pa.DataType | None, alike: bool) -> Column:
+    samples = dict(zip(map(type, items), items, strict=True))
+    if missing := {each for each in samples if each.__name__ in _PANDAS_NULLS}:
+        items = [None if type(item) in missing else item for item in items]
+        return _from_objects(items, kind, alike)
+    has_nulls = samples.pop(type(None), False) is None
     if not samples:
         return pa.nulls(len(items), kind)
-    checked = (
-        items if any(issubclass(each, datetime.datetime) for each in samples) else samples.values()
-    )
-    family, *others = sorted({_family(item) for item in checked if item is not None})
+    present = [item for item in items if item is not None] if has_nulls else items
+    zoned = any(issubclass(each, datetime.datetime) for each in samples)
+    family, *others = sorted(set(map(family_of, present if zoned else samples.values())))
     if others:
         raise BadValue(f"one column cannot hold both {family} and {others[0]}")
+    if alike and (len(samples) > 1 or (tuple in samples and len(set(map(len, present))) > 1)):
+        raise BadValue("the values differ in type")
     if family in ("record", "list"):
-        return _nested(items, family, kind)
-    array = pa.array(items, _time_type(family, items))
-    return array if kind is None else array.cast(kind)
+        return _nested(items, family, kind, alike)
+    array = _scalars(present, family, set(samples), alike)
+    if has_nulls:
+        valid = np.array([item is not None for item in items])
+        array = array.take(arrays.from_numpy(np.cumsum(valid) - valid, valid))
+    return _cast(array, kind)
 
 
-def to_arrow(column: Column | list[Any], kind: pa.DataType | None = None, name: str = "") -> Column:
-    """In the given type, or else its own. Tuples are structs with the fields "0", "1", ..."""
+def _cast(array: Column, kind: pa.DataType | None) -> Column:
+    try:
+        return array if kind is None else array.cast(kind)
+    except pa.ArrowInvalid:
+        if kind == pa.uint64():
+            raise BadValue(_SIGNS) from None
+        raise
+
+
+def to_arrow(
+    column: Column | list[Any], kind: pa.DataType | None = None, name: str = "", alike: bool = False
+) -> Column:
+    """In the given type, or else its own. Tuples are structs with the fields "0", "1", ...
+
+    With `alike`, no value may change its type to suit the others, as an integer beside floats does.
+    """
     try:
         if isinstance(column, list):
-            return _from_objects(column, kind)
+            return _from_objects(column, kind, alike)
         if kind is None and values.is_tuples(column):
-            return values.from_items([to_arrow(field) for field in values.fields(column)])
+            fields = [to_arrow(field, alike=alike) for field in values.fields(column)]
+            return values.from_items(fields)
         if pa.types.is_struct(column.type):
-            return _from_objects(values.decode(column), kind)
-        narrow = {arrays.STR: pa.string(), arrays.BYTES: pa.binary()}
-        return column.cast(narrow.get(column.type, column.type) if kind is None else kind)
+            return _from_objects(values.decode(column), kind, alike)
+        return _cast(column, _NARROW.get(column.type) if kind is None else kind)
     except (BadValue, pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
         raise BadValue(f"in {name!r}, {error}" if name else str(error)) from None
+
+
+def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """The type that holds the values of all these, as `to_arrow` would have made it of them all."""
+    types = pa.types
+    kinds = [kind for kind in dict.fromkeys(kinds) if not types.is_null(kind)]
+    if len(kinds) <= 1:
+        return kinds[0] if kinds else arrays.NONE
+    if all(map(types.is_struct, kinds)):
+        fields: dict[str, list[pa.DataType]] = {}
+        for field in chain.from_iterable(kinds):
+            fields.setdefault(field.name, []).append(field.type)
+        require_few_names(len(fields), widest_row=_MAX_COLUMNS // 4)
+        return pa.struct([(name, common_type(found)) for name, found in fields.items()])
+    if all(map(types.is_list, kinds)):
+        return pa.list_(common_type([kind.value_type for kind in kinds]))
+    if all(types.is_map(kind) or types.is_struct(kind) for kind in kinds):
+        entries = [
+            (pa.string(), field.type) for kind in filter(types.is_struct, kinds) for field in kind
+        ]
+        entries += [(kind.key_type, kind.item_type) for kind in filter(types.is_map, kinds)]
+        # Maps that are all empty have string keys only for want of others.
+        keys = [key for key, item in entries if (key, item) != (pa.string(), arrays.NONE)]
+        return pa.map_(common_type(keys or [pa.string()]), common_type([i for _, i in entries]))
+    if pa.uint64() in kinds and all(map(types.is_integer, kinds)):
+        return pa.uint64()
+    return _widest(kinds)
+
+
+def _widest(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """Arrow widens more kinds into each other than one task would accept side by side."""
+    types = pa.types
+    for belongs in (types.is_string, types.is_decimal, types.is_nested):
+        if len(sides := {belongs(kind): kind for kind in kinds}) > 1:
+            raise BadValue(f"one column cannot hold both {sides[True]} and {sides[False]}")
+    try:
+        schemas = [pa.schema([("value", kind)]) for kind in kinds]
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except pa.ArrowException as error:
+        raise BadValue(f"a column's values differ in type: {error}") from None
+
+
+def storable(kind: pa.DataType) -> pa.DataType:
+    """Parquet has no struct without fields, so dicts that are always empty become maps."""
+    if pa.types.is_struct(kind):
+        fields = [(field.name, storable(field.type)) for field in kind]
+        return pa.struct(fields) if fields else pa.map_(pa.string(), pa.string())
+    if pa.types.is_map(kind):
+        return pa.map_(kind.key_type, storable(kind.item_type))
+    return pa.list_(storable(kind.value_type)) if pa.types.is_list(kind) else kind

@@ -74,7 +74,7 @@ class Limits:
             "a counter is too large"
         )
         counts = [result.records, result.rejected.count if result.rejected else 0]
-        counts += [result.empty_rows, result.escaped_cells]
+        counts += [result.empty_rows, result.page_bytes, result.escaped_cells]
         counts += (number for file in result.files for number in (file.pairs, file.size))
         yield not all(0 <= count < _LARGEST for count in counts) and "a count is out of range"
         yield any(len(file.subfolder) > _NAME_CHARACTERS for file in result.files) and (

@@ -3,19 +3,27 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.binary import read_given, read_pairs, read_parquet
+from mapmill.formats.binary import read_given, read_pairs
 from mapmill.formats.csv_rows import read_csv
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
 from mapmill.formats.records import Reading, Records
 from mapmill.spec.formats import ARCHIVE_FORMATS, PATHS
 from mapmill.spec.tasks import Split
 
+
+def _read_parquet(reading: Reading, split: Split) -> Iterator[Records]:
+    """Other jobs need not load Arrow's Parquet library."""
+    from mapmill.formats.parquet import read_parquet
+
+    return read_parquet(reading, split)
+
+
 _READERS: dict[str, Callable[[Reading, Split], Iterator[Records | Pairs]]] = {
     "lines": read_lines,
     "jsonl": read_jsonl,
     "csv": read_csv,
     "tsv": read_csv,
-    "parquet": read_parquet,
+    "parquet": _read_parquet,
     "files": read_file,
     "bytes": read_bytes,
     "pairs": read_pairs,

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
+from mapmill.spec.units import MB
 from mapmill.storage.base import Store
 
 # What a conversion returns for a blank row.
@@ -32,6 +33,10 @@ class Reading:
     # Lines are wanted as bytes; with `wants_table`, as `Lines`.
     undecoded: bool = False
     scratch: str | None = None
+    # The size of the worker's buffers, by which a Parquet reader judges how much it may hold.
+    buffer_bytes: int = 128 * MB
+    # Told the size of a Parquet page that is larger than the worker's share of memory.
+    note_page: Callable[[int], None] = lambda _: None
     csv: CsvOptions = field(default_factory=CsvOptions)
     # Called for each row of CSV that is skipped because it is empty.
     count_empty_row: Callable[[], None] = lambda: None

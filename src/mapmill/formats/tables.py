@@ -12,12 +12,10 @@ import pyarrow as pa
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
-from mapmill.columns.inference import fields_of, require_few_names, to_arrow, transpose
+from mapmill.columns.inference import common_type, fields_of, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
-from mapmill.spec.errors import BadValue
 
 Columns = dict[str, Column | list[Any]]
-_MAX_COLUMNS = 20_000
 _EMPTY_LAYOUT = pa.schema([("key", pa.null()), ("value", pa.null())])
 
 
@@ -48,27 +46,8 @@ def layout_of(columns: Columns, format: str) -> pa.Schema:
 def merge_layouts(layouts: Iterable[pa.Schema]) -> pa.Schema:
     if not (found := [layout for layout in layouts if len(layout)]):
         return _EMPTY_LAYOUT
-    try:
-        merged = pa.unify_schemas(found, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise BadValue(f"a column's values differ in type: {error}") from None
-    for layout in found:
-        _refuse_lossy(pa.struct(layout), pa.struct(merged))
+    merged = pa.schema(common_type([pa.struct(layout) for layout in found]))
     names = merged.names
     if "key" in names and "value" in names[: names.index("key")]:
         return merged.remove(names.index("key")).insert(0, merged.field("key"))
     return merged
-
-
-def _refuse_lossy(kind: pa.DataType, merged: pa.DataType) -> None:
-    """Arrow widens more kinds into each other than one task would accept side by side."""
-    if pa.types.is_struct(kind):
-        require_few_names(merged.num_fields, widest_row=_MAX_COLUMNS // 4)
-        for field in kind:
-            _refuse_lossy(field.type, merged.field(field.name).type)
-    elif pa.types.is_list(kind):
-        _refuse_lossy(kind.value_type, merged.value_type)
-    elif not pa.types.is_null(kind):
-        for belongs in (pa.types.is_string, pa.types.is_decimal):
-            if belongs(kind) != belongs(merged):
-                raise BadValue(f"one column cannot hold both {kind} and {merged}")

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from mapmill.columns.blocks import BlockWriter
-from mapmill.columns.inference import to_arrow, transpose
+from mapmill.columns.inference import storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
 from mapmill.formats import tables
 from mapmill.formats.json_text import to_json
@@ -201,6 +201,7 @@ class _ParquetWriter:
     ) -> None:
         import pyarrow.parquet as pq
 
+        layout = pa.schema(storable(pa.struct(layout)))
         self._layout, self._limit_bytes = layout, min(buffer_bytes // 2, _ROW_GROUP_BYTES)
         self._batches: list[pa.RecordBatch] = []
         self._buffered_bytes, self._null_keys = 0, null_keys

@@ -28,7 +28,7 @@ from mapmill.spec.tasks import (
     ToPairs,
     ToShuffle,
 )
-from mapmill.spec.units import plural
+from mapmill.spec.units import format_size, plural
 
 T = TypeVar("T")
 
@@ -267,6 +267,11 @@ class Planner:
                 self._outcome.records = sum(done.result.records for done in product.tasks)
                 if empty_rows := sum(done.result.empty_rows for done in product.tasks):
                     self._note(f"skipped {plural(empty_rows, 'empty row')}")
+                if page_bytes := max((done.result.page_bytes for done in product.tasks), default=0):
+                    self._note(
+                        f"a Parquet page of {format_size(page_bytes)} had to be unpacked whole, "
+                        "which may take more than --memory: write the file with smaller pages"
+                    )
             if step:
                 pieces, reading = yield from self._reduces(step, product, partitions)
                 reducing, mapping = [step], []

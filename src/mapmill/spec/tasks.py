@@ -190,6 +190,8 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     has_line_breaks: bool = False
     # Of CSV: the empty rows that were skipped, and the cells that were given an apostrophe.
     empty_rows: int = 0
+    # The largest Parquet page that was read, if it was larger than the worker's share of memory.
+    page_bytes: int = 0
     escaped_cells: int = 0
     blocks: tuple[Block, ...] = ()
     # Digests of the user's modules that a local worker had loaded, by path.

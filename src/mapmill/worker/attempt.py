@@ -90,6 +90,8 @@ def _reading(scope: Scope) -> Reading:
         reject,
         lambda _: None,
         scratch=scope.limits.scratch,
+        buffer_bytes=scope.limits.buffer_bytes,
+        note_page=scope.note_page,
         csv=scope.csv,
         count_empty_row=scope.count_empty_row,
     )
@@ -143,7 +145,9 @@ def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
                 records = reduction.run(emit)
     else:
         records = _read(scope, job, work, sink)
-    return replace(sink.commit(), records=records, empty_rows=scope.empty_rows)
+    return replace(
+        sink.commit(), records=records, empty_rows=scope.empty_rows, page_bytes=scope.page_bytes
+    )
 
 
 def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:

@@ -1,13 +1,12 @@
 """Run a mapper that takes and gives arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
-from mapmill.columns import foreign, values
-from mapmill.columns.inference import to_arrow
+from mapmill.columns import foreign, tabular, values
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.formats.records import Records
 from mapmill.job.model import Function
@@ -24,13 +23,17 @@ Places = Callable[[int], Place]
 
 def _columns(result: Any) -> Iterator[Pairs]:
     for pair in require_iterable(result):
-        keys, items = require_pair(pair)
+        keys, items = map(foreign.recognise, require_pair(pair))
         count = foreign.length_of((keys, items))
         if count != 0:
             yield Pairs(
                 foreign.to_column(keys, count or 1, plain_key),
                 foreign.to_column(items, count or 1, values.snapshot),
             )
+
+
+def _place_from(place: Places, first: int, row: int) -> Place:
+    return place(first + row)
 
 
 class BatchMapper:
@@ -41,28 +44,28 @@ class BatchMapper:
         self._rows = 0
 
     def map_records(self, records: Records) -> None:
-        def table() -> pa.RecordBatch:
-            return foreign.to_batch(items) if isinstance(items, list) else items
-
         if len(items := records.items):
-            self._map(records.source, table, records.place)
+            batches = tabular.of_records(items) if isinstance(items, list) else [items]
+            self._map_each(records.source, batches, records.place)
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
-        def table() -> pa.RecordBatch:
-            columns = [to_arrow(pairs.keys, name="key"), to_arrow(pairs.values, name="value")]
-            return pa.RecordBatch.from_arrays(columns, ["key", "value"])
+        self._map_each(source, tabular.of_pairs(pairs), partial(pairs.place, source))
 
-        self._map(source, table, partial(pairs.place, source))
+    def _map_each(self, source: str, batches: Iterable[tabular.Batch], place: Places) -> None:
+        first = 0
+        for batch in batches:
+            if isinstance(batch, BadValue):
+                message = (
+                    f"{self._site.who} takes batches, and none can hold this record: "
+                    f"{batch}; map records one by one, without @mr.batch"
+                )
+                self._scope.rejects.add(Failure(message, place(first), final=True))
+                first += 1
+            else:
+                self._map(source, batch, partial(_place_from, place, first))
+                first += len(batch)
 
-    def _map(self, source: str, table: Callable[[], pa.RecordBatch], place: Places) -> None:
-        try:
-            batch = table()
-        except BadValue as error:
-            message = (
-                f"{self._site.who} takes batches, and the records from this one on make none: "
-                f"{error}; map them one by one, without @mr.batch"
-            )
-            raise TaskError(Failure(message, place(0), final=True)) from None
+    def _map(self, source: str, batch: pa.RecordBatch, place: Places) -> None:
         pending = [(0, len(batch))]
         while pending:
             start, end = pending.pop()

@@ -73,6 +73,8 @@ class Scope:
     # The job's `csv` settings, with those of the run over them.
     csv: CsvOptions = field(default_factory=CsvOptions)
     empty_rows: int = 0
+    # The largest Parquet page that was read, if it was larger than the worker's share of memory.
+    page_bytes: int = 0
     # The attempt can start again, to find the record behind a value that the output cannot hold.
     can_trace_output: bool = False
     # It has done so, and its last mapper checks each pair.
@@ -84,6 +86,9 @@ class Scope:
     def output_format(self) -> str:
         format = self.run.output_format
         return RAW if self.gives_lines and format == "text" else format
+
+    def note_page(self, size: int) -> None:
+        self.page_bytes = max(self.page_bytes, size)
 
     def count_empty_row(self) -> None:
         self.empty_rows += 1

@@ -1,0 +1,188 @@
+"""The reader of Parquet files: which row groups a split owns, and their rows as records."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import pyarrow as pa
+
+from mapmill.columns import objects
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.nanoseconds import total_ns, with_ns
+from mapmill.formats.parquet_groups import Batches, Footer, RowGroup, side_by_side
+from mapmill.formats.records import Reading, Records
+from mapmill.formats.text import stored_bytes
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import BadValue, TaskError
+from mapmill.spec.failure import Failure, Place, show
+from mapmill.spec.tasks import Split
+from mapmill.storage.local import LocalStore, naming
+
+_MAX_ROWS = 4096
+_MAX_TABLE_ROWS = 65_536
+_MAGIC = b"PAR1"
+Convert = Callable[[pa.RecordBatch], Any]
+
+
+def read_parquet(reading: Reading, split: Split) -> Iterator[Records]:
+    if not (size := split.blob.size):
+        return
+    try:
+        # Spark and pandas name a file after the compression inside it, too.
+        if not split.compression or reading.store.read(split.blob, 0, min(size, 4)) == _MAGIC:
+            yield from _row_groups(reading, split.source, split.blob, split.start, split.end)
+        elif not split.start:
+            with _unpacked(reading, split) as blob:
+                local = dataclasses.replace(
+                    reading,
+                    store=LocalStore(),
+                    advance=lambda done: reading.advance(done * split.end // blob.size),
+                )
+                yield from _row_groups(local, split.source, blob, 0, blob.size)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        message = f"{split.source} cannot be read as Parquet: {error}"
+        raise TaskError(Failure(message, final=True)) from None
+
+
+@contextmanager
+def _unpacked(reading: Reading, split: Split) -> Iterator[Blob]:
+    quiet = dataclasses.replace(reading, advance=lambda _: None)
+    with NamedTemporaryFile(dir=reading.scratch) as copy:
+        with naming("unpack", split.source):
+            copy.writelines(stored_bytes(quiet, split, 0, split.blob.size))
+            copy.flush()
+        yield Blob(copy.name, copy.tell())
+
+
+def _row_groups(
+    reading: Reading, source: str, blob: Blob, start: int, end: int
+) -> Iterator[Records]:
+    """Rows are taken as spread evenly over the file; a split owns the groups that begin in it."""
+    footer = Footer(reading.store, blob)
+    metadata = footer.metadata
+    # Some writers leave the file's own count of rows at 0.
+    counts = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+    total, done = sum(counts), 0
+    for number, count in enumerate(counts):
+        first, done = done, done + count
+        if not count or not start <= first * blob.size // total < end:
+            continue
+        batches, convert = _batches(reading, footer, RowGroup(reading, blob, footer, number))
+        for batch in batches:
+            yield from _records(reading, source, first, batch, convert)
+            first += len(batch)
+            reading.advance(first * blob.size // total - start)
+        if first != done:
+            raise ValueError(f"a row group of {count} rows holds {count - done + first}")
+
+
+def _batches(reading: Reading, footer: Footer, group: RowGroup) -> tuple[Batches, Convert]:
+    """INT96 times reach further than Arrow's nanoseconds, and are finer than its microseconds."""
+    leaves = range(len(footer.columns))
+    rows = _MAX_TABLE_ROWS if reading.wants_table else _MAX_ROWS
+    int96 = [leaf for leaf in leaves if footer.columns[leaf].physical_type == "INT96"]
+    is_fine = is_far = False
+    # Spark has only microseconds.
+    if int96 and b"org.apache.spark.version" not in (footer.metadata.metadata or {}):
+        for micros, nanos in _int96_ticks(group, int96):
+            is_fine |= bool((nanos - micros * 1000).any())
+            is_far |= bool((nanos // 1000 != micros).any())
+    if not (is_fine and is_far):
+        convert = _valid if reading.wants_table else objects.to_records
+        return group.batches(leaves, rows, "ns" if is_fine else "us"), convert
+    fields = {footer.fields[leaf] for leaf in int96}
+    twins = [leaf for leaf in leaves if footer.fields[leaf] in fields]
+    both = side_by_side([group.batches(leaves, rows, "us"), group.batches(twins, rows, "ns")])
+    return both, partial(_from_twins, len(footer.schema), reading.wants_table)
+
+
+def _leaf_ticks(array: Column) -> Iterator[Numbers]:
+    if pa.types.is_struct(array.type):
+        for field in array.flatten():
+            yield from _leaf_ticks(field)
+    elif pa.types.is_map(array.type):
+        offsets = objects.numbers_of(array.offsets)
+        yield from _leaf_ticks(array.values[int(offsets[0]) : int(offsets[-1])])
+    elif objects.is_list(array.type):
+        yield from _leaf_ticks(array.flatten())
+    elif pa.types.is_timestamp(array.type) and array.null_count < len(array):
+        yield objects.numbers_of(array.drop_null())
+
+
+def _int96_ticks(group: RowGroup, leaves: list[int]) -> Iterator[tuple[Numbers, Numbers]]:
+    """The same times in microseconds and in nanoseconds, which wrap round at 64 bits."""
+    streams = [group.batches(leaves, _MAX_TABLE_ROWS, unit) for unit in ("us", "ns")]
+    for batch in side_by_side(streams):
+        ticks = [found for column in batch.columns for found in _leaf_ticks(column)]
+        yield from zip(ticks[: len(ticks) // 2], ticks[len(ticks) // 2 :], strict=True)
+
+
+def _refined(coarse: Any, wrapped: Any) -> Any:
+    """A value read in microseconds, with the further digits of the same read in nanoseconds."""
+    if isinstance(coarse, datetime):
+        return coarse if coarse == wrapped else with_ns(coarse, total_ns(wrapped - coarse) % 2**64)
+    if isinstance(coarse, dict):
+        return type(coarse)(map(_refined, coarse.items(), wrapped.items()))
+    if isinstance(coarse, list | tuple):
+        return type(coarse)(map(_refined, coarse, wrapped))
+    return coarse
+
+
+def _from_twins(width: int, wants_table: bool, batch: pa.RecordBatch) -> Any:
+    """The columns after the first `width` repeat those with INT96 times, in nanoseconds."""
+    coarse, twins = batch.select(range(width)), batch.select(range(width, batch.num_columns))
+    records = objects.to_records(coarse)
+    for record, twin in zip(records, objects.to_records(twins), strict=True):
+        for name, wrapped in twin.items():
+            exact = _refined(record[name], wrapped)
+            if wants_table and show(exact) != show(record[name]):
+                raise BadValue(
+                    f"in {name!r}, no Arrow column holds both nanoseconds and years outside 1678 "
+                    "to 2261; map the records one by one, without @mr.batch"
+                )
+            record[name] = exact
+    return _valid(coarse) if wants_table else records
+
+
+def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow's reader does not check text."""
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid as error:
+            if "UTF8" in str(error):
+                raise BadValue(f"in {name!r}, text is not valid UTF-8") from None
+    return batch
+
+
+def _row_place(source: str, first: int, batch: pa.RecordBatch, row: int) -> Place:
+    record: dict[str, Any] = {}
+    for name, column in zip(batch.schema.names, batch.slice(row, 1).columns, strict=True):
+        try:
+            record.setdefault(name, objects.to_objects(column)[0])
+        except BadValue:
+            record.setdefault(name, "<unreadable>")
+    return Place(show(record), source, first + row + 1)
+
+
+def _records(
+    reading: Reading, source: str, first: int, batch: pa.RecordBatch, convert: Convert
+) -> Iterator[Records]:
+    """A batch with a value that cannot be converted is halved until its row stands alone."""
+    place = partial(_row_place, source, first, batch)
+    try:
+        items = convert(batch)
+    except BadValue as error:
+        problem = str(error)
+    else:
+        yield Records(source, items, place)
+        return
+    if half := len(batch) // 2:
+        yield from _records(reading, source, first, batch.slice(0, half), convert)
+        yield from _records(reading, source, first + half, batch.slice(half), convert)
+    else:
+        reading.reject(Failure(problem, place(0), final=True))
