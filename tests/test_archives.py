@@ -139,7 +139,7 @@ def test_a_large_archive_gives_several_tasks_and_small_members_share_one(pack):
 
 @pytest.mark.parametrize("name", ["b.txt", "b.csv"])
 def test_a_failure_names_member_and_line(pack, size, name):
-    path = pack({"a.txt": "1\n2\n", name: "3\n4\n5\n6\nboom\n7\n"})
+    path = pack({"a.txt": "1\n2\n", name: "n\n4\n5\n6\nboom\n7\n"})
     step = mr.Step(lambda _, record: [(1, 1 / ("boom" not in str(record)))])
     place = failure(path, step, split_bytes=size).place
     assert (place.source, place.line, place.text) == (f"{path}/{name}", 5, "boom")
