@@ -1,5 +1,6 @@
 """A generator whose `yield`s are compiled away must behave as it did with them."""
 
+import re
 import runpy
 from collections import namedtuple
 from types import FunctionType
@@ -170,6 +171,16 @@ def split_lines(source, line):
         yield word, value
 
 
+def finding(source, line):
+    for word in re.findall({"2900": "(.)(.)", "2901": "x"}.get(line, "[0-4]"), line):
+        yield word, 1
+    for word in re.compile(b"." if line == "2902" else ".").findall(ODD_TEXT.get(line, line)):
+        yield word, 1
+
+
+ODD_TEXT = {"2902": b"ab", "2903": Text("a")}
+
+
 def mutable_for_each(source, line):
     items = [line]
     for word in [line, "w"]:
@@ -213,7 +224,7 @@ KEPT = []
 INLINED = [delegating, changing_shape, changing_length, literal_or_not, naming, shadowing]
 INLINED += [looping, in_order, huge_record, whole_lists, split_lines, mutable_for_each]
 INLINED += [depending_on_the_key, unset_without_words, returning, returning_from_a_loop]
-INLINED += [with_late_closures]
+INLINED += [with_late_closures, finding]
 
 
 @pytest.mark.parametrize("mapper", [*INLINED, Methods], ids=lambda each: each.__name__)

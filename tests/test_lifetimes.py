@@ -33,6 +33,9 @@ class Noted:
     def split(self):
         return each(self.items)
 
+    def findall(self):
+        return [NotedText(item) if len(EVENTS) > COUNT else item for item in self.items]
+
 
 def each(items):
     for item in items:
@@ -126,6 +129,11 @@ def looping_over(key, value):
         yield word, 1
 
 
+def finding(key, value):
+    for word in Noted("pattern", [key]).findall():
+        yield word, 1
+
+
 def one_value_for_a_list(key, value):
     shared = Noted("shared")
     for word in [key]:
@@ -144,7 +152,7 @@ def returning_a_list(key, value):
 
 FUNCTIONS = [in_order, parameters, returning_early, returning_from_a_loop, with_a_comprehension]
 FUNCTIONS += [yielding, yielding_a_tuple, yielding_another_shape, delegating, looping_over]
-FUNCTIONS += [one_value_for_a_list, listing_subclasses, returning_a_list]
+FUNCTIONS += [one_value_for_a_list, listing_subclasses, finding, returning_a_list]
 
 
 def events_of(action):
@@ -192,6 +200,24 @@ def test_a_skipped_calls_variables_end_before_the_next_call():
 
     found = events_of(lambda: pairs_of(mr.Step(mapper), "in.txt", skip_bad_records=COUNT))
     assert found == events_of(lambda: plainly(mapper))
+
+
+@pytest.mark.parametrize("role", ["mapper", "combiner", "reducer"])
+def test_a_failed_calls_variables_end_before_the_retry(role):
+    def function(key, value):
+        if Path("log").exists():
+            yield "log", Path("log").read_text()
+            return
+        log = open("log", "w")  # noqa: SIM115
+        log.write("flushed")
+        raise OSError
+
+    def one_line(source, line):
+        yield "log", line
+
+    step = mr.Step(**{"mapper": one_line, "reducer": lambda *pair: [(1, *pair[1])], role: function})
+    result = mr.run(step, write("one.txt", "x"), workers=1)
+    assert [value for _, value in result.pairs()] == ["flushed"]
 
 
 @pytest.mark.parametrize("role", ["mapper", "combiner", "reducer"])

@@ -214,7 +214,8 @@ def test_counts_from_threads_are_exact(skip_bad_records):
 
     def mapper(source, line):
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(tally, range(4)))
+            others = pool.map(tally, range(3))
+            tally(None), list(others)
         yield int(line), 1
 
     interval_s = sys.getswitchinterval()

@@ -59,7 +59,7 @@ class InlineExecutor:
     def start(self, task: Task) -> str:
         if self.session is None or self._afresh:
             page = beacon.Beacon(bytearray(beacon.SIZE))
-            self.session = Session(self._setup, page, self._job, self._afresh)
+            self.session = Session(self._setup, page, self._job, self._afresh, keeps_errors=True)
         self.session.run(task, self._events.append)
         return "this process"
 

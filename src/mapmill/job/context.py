@@ -2,10 +2,10 @@
 
 import numbers
 import os
-import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from threading import RLock, get_ident
 from typing import Any, NoReturn, TypeVar, overload
 
 from mapmill.spec.errors import BadValue, NotGiven
@@ -13,8 +13,8 @@ from mapmill.spec.errors import BadValue, NotGiven
 T = TypeVar("T")
 _REQUIRED: Any = object()
 Counts = defaultdict[str, int | float]
-# Guards every context's counters. Reentrant, since a finalizer or a signal handler may count.
-_counting = threading.RLock()
+# Guards what threads other than a task's own count. Reentrant, since a finalizer may count too.
+_counting = RLock()
 os.register_at_fork(
     before=_counting.acquire, after_in_parent=_counting.release, after_in_child=_counting.release
 )
@@ -43,26 +43,39 @@ class Context:
     ) -> None:
         self.params, self.files, self.arguments, self.scratch = params, files, arguments, scratch
         self.sides: dict[str, SideTable] = {}
-        self.counters: Counts = defaultdict(int)
+        # The task's own thread counts apart from the others, since a lock would triple the cost.
+        self._thread = get_ident()
+        self._counters: Counts = defaultdict(int)
+        self._from_threads: Counts = defaultdict(int)
         # The variables that Hadoop would give this task.
         self.task: dict[str, str] = {}
         # Scripts and the like, which the results depend on as they do on modules.
         self.used_files: set[str] = set()
         self.cleanups = ExitStack()
 
+    @property
+    def counters(self) -> Counts:
+        """What all threads have counted. For the task's own thread."""
+        if self._from_threads:
+            with _counting:
+                counted, self._from_threads = self._from_threads, defaultdict(int)
+            self._add(counted)
+        return self._counters
+
+    def _add(self, counted: Counts) -> None:
+        for name, amount in counted.items():
+            self._counters[name] += amount
+
     def begin_counting(self) -> Counts:
         """Count apart from here on, and return the earlier counts for `end_counting`."""
-        with _counting:
-            earlier, self.counters = self.counters, defaultdict(int)
+        earlier, self._counters = self.counters, defaultdict(int)
         return earlier
 
     def end_counting(self, earlier: Counts, keep: bool) -> None:
         """Keep or drop what any thread has counted since. Other counters cost nothing."""
-        with _counting:
-            counted, self.counters = self.counters, earlier
-            if keep:
-                for name, amount in counted.items():
-                    earlier[name] += amount
+        counted, self._counters = self.counters, earlier
+        if keep and counted:
+            self._add(counted)
 
     @contextmanager
     def cleaning(self) -> Iterator[None]:
@@ -99,9 +112,12 @@ def increment(name: str, by: float = 1) -> None:
         if not isinstance(name, str) or not isinstance(by, numbers.Real) or by - by != 0:
             raise BadValue(f"mr.increment takes a name and a finite number, not {name!r}, {by!r}")
         name, by = str.__str__(name), int(by) if isinstance(by, numbers.Integral) else float(by)
-    # With no call in here, CPython does not switch threads, so none has to wait for the lock.
-    with _counting:
-        _current.counters[name] += by
+    context = _current
+    if get_ident() == context._thread:
+        context._counters[name] += by
+    else:
+        with _counting:
+            context._from_threads[name] += by
 
 
 @overload

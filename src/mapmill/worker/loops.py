@@ -19,6 +19,7 @@ Once a pair is taken, no variable here holds an object of the user's. Built-in s
 since nothing can tell when they end.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache
 from operator import countOf
@@ -35,7 +36,7 @@ _KEY = f"{PAIR}_0"
 _LISTED_BYTES = 64
 # Every name that the source uses, since a user's function may have its own `len` or `type`.
 _HELPERS: tuple[Any, ...] = (
-    *(type, len, tuple, list, map, countOf, ValueError, *SCALARS),
+    *(type, len, tuple, list, map, countOf, re, re.Pattern, ValueError, *SCALARS),
     *(plain_key, weigh, values.dumps, Pickled),
 )
 

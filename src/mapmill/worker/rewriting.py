@@ -83,11 +83,16 @@ class Yields(ast.NodeTransformer):
         fits = "type(keys) is list and countOf(map(type, keys), str) == len(keys)"
         before, size = [_assign("keys", loop.iter, loop)], 'len("".join(keys))'
         match loop.iter:
-            case ast.Call(ast.Attribute(text, "split") as method):
-                method.value = ours("text", loop).value
-                release = ours("if type(text) is not str: text = None", loop)
-                before = [_assign("text", text, loop), *before, release]
-                fits, size = f"(text or {fits})", f"(len(text) if text else {size})"
+            case ast.Call(ast.Attribute(owner, "split" | "findall" as name) as method):
+                # The built-in methods give no subclass, so their lists need no check.
+                method.value = ours("owner", loop).value
+                if name == "split":
+                    release = "if type(owner) is not str: owner = None"
+                    fits, size = f"(owner or {fits})", f"(len(owner) if owner else {size})"
+                else:
+                    release = "owner = owner is re or type(owner) is Pattern"
+                    fits = f"(owner and keys and type(keys[0]) is str or {fits})"
+                before = [_assign("owner", owner, loop), *before, ours(release, loop)]
         source, bound = Source(size), list[ast.stmt]()
         _bind(f"{PAIR}_1", value, self._shape[1], source, bound)
         taken = source.lines("full()", "break")

@@ -1,5 +1,6 @@
 """What a worker keeps from one attempt to the next: the loaded job and the side steps in use."""
 
+import gc
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -61,14 +62,15 @@ class Session:
         beacon: Beacon,
         job: Job | None = None,
         adapt: Callable[[Job], None] | None = None,
+        keeps_errors: bool = False,
     ) -> None:
-        self._adapt = adapt
+        self._adapt, self._keeps_errors = adapt, keeps_errors
         self._setup, self._beacon, self._job = setup, beacon, job
         self._store: Store | None = None
         self.snapshot = Snapshot(setup.scratch)
         self._modules = None if setup.remote else LoadedModules(self.snapshot)
         self._sides: dict[Blob, SideTable] = {}
-        # What the last failed attempt raised, for a caller in the same process.
+        # What the last failed attempt raised, if `keeps_errors`, for a debugger in this process.
         self.last_error: BaseException | None = None
         support_spawning()
 
@@ -94,12 +96,16 @@ class Session:
         except Exception as error:
             # What the store remembers may be what was damaged.
             self._store = None
-            self.last_error = error.__cause__ if isinstance(error, TaskError) else error
+            if self._keeps_errors:
+                self.last_error = error.__cause__ if isinstance(error, TaskError) else error
             event = Failed(
                 task.attempt, replace(_failure(error).shown(), unloaded=self._job is None)
             )
         finally:
             outbox.discard_unfinished()
+        if isinstance(event, Failed) and not self._keeps_errors:
+            # The failed call's variables end now, so a file is not flushed over a retry's.
+            gc.collect()
         report(event)
 
     def _run(
