@@ -12,6 +12,7 @@ from mapmill.spec.manifest import MANIFEST_NAME
 from mapmill.storage.local import naming
 
 _NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", f"{Path(__file__).parents[1]}/")
+_INSTALLED = ("/site-packages/", "/dist-packages/", "/mapmill/packages/")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".awk", ".sed", ".jq", ".pl", ".rb", ".js", ".R", ".lua", ".php")
 CODE_SUFFIXES = (".py", ".so")
 # They grow while the job runs, and are no part of it.
@@ -20,8 +21,7 @@ _LOG_SUFFIXES = (".log", ".out", ".err")
 
 def is_own(path: str) -> bool:
     """Not Python's, Mapmill's or an installed package's."""
-    installed = "-packages/" in path or "/mapmill/packages/" in path
-    return not installed and not path.startswith(_NOT_THE_USERS)
+    return not any(each in path for each in _INSTALLED) and not path.startswith(_NOT_THE_USERS)
 
 
 def is_own_script(path: str) -> bool:
