@@ -202,6 +202,17 @@ def test_a_skipped_calls_variables_end_before_the_next_call():
     assert found == events_of(lambda: plainly(mapper))
 
 
+def test_a_failed_batchs_variables_end_before_its_halves_are_tried():
+    @mr.batch
+    def mapper(source, batch):
+        held = Noted("held")  # noqa: F841
+        if "0005" in batch.column(0).to_pylist():
+            raise ValueError
+
+    found = events_of(lambda: pairs_of(mr.Step(mapper), "in.txt", skip_bad_records=1))
+    assert len(found) > 20 and found == ["+held", "-held"] * (len(found) // 2)
+
+
 @pytest.mark.parametrize("role", ["mapper", "combiner", "reducer"])
 def test_a_failed_calls_variables_end_before_the_retry(role):
     def function(key, value):

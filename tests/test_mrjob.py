@@ -112,9 +112,9 @@ JOBS = {
         def mapper(self, _, line):
             yield os.environ["map_input_file"], os.environ["mapreduce_map_input_file"]
     """,
-    "a command's lines with no tab": """
+    "a command's input file, and lines with no tab": """
         def steps(self):
-            return [MRStep(mapper_cmd="echo key", reducer_cmd="cat -T")]
+            return [MRStep(mapper_cmd="printenv map_input_file", reducer_cmd="cat -T")]
     """,
     "files, jobconf and arguments": """
         FILES, JOBCONF = ["data/stop.txt#stop"], {"my.setting": "job"}

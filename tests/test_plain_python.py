@@ -66,6 +66,10 @@ class BatchAtFinish(AtFinish):
     pass
 
 
+class Converted(int):
+    __int__ = stop
+
+
 class Value:
     def __init__(self, number):
         self.number = number
@@ -120,6 +124,7 @@ STOPPING |= {
     "partitioner": mr.Step(by_line, partitioner=lambda key, _: stop_at_500(key) % 2, reducers=2),
     "output_folder": mr.Job(mr.Step(by_line), output_folder=lambda key, _: str(stop_at_500(key))),
     "batch": mr.Step(mr.batch(lambda *_: stop())),
+    "batch key": mr.Step(mr.batch(lambda *_: [([1, Converted(2)], [1, 2])])),
     "batch finish": mr.Step(BatchAtFinish),
     "comparison": mr.Step(giving(Compared, one_key), reducer=counting, sort_values=True),
     "comparison in min": mr.Step(giving(Compared, one_key), reducer=mr.min),

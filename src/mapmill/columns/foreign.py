@@ -48,7 +48,7 @@ class _Single:
 
 def _from_dict(given: dict[Any, Any]) -> _Table | _Single:
     columns = [recognise(item) for item in given.values()]
-    lengths = set(map(length_of, columns))
+    lengths = {length_of(column) for column in columns}
     if lengths <= {None}:
         return _Single(given)
     if None in lengths:
@@ -107,7 +107,7 @@ def recognise(given: Any) -> Any:
     if type(given) in values.SCALARS:
         return _Single(given)
     if isinstance(given, tuple):
-        items = tuple(map(recognise, given))
+        items = tuple(recognise(item) for item in given)
         if type(given) is tuple:
             return items
         if length_of(items) is not None:
@@ -198,4 +198,4 @@ def to_column(given: Any, count: int, plain: Callable[[Any], Any]) -> Column:
         return values.constant(plain(given.value), count)
     if isinstance(given, pa.Array) and (column := _typed(given)) is not None:
         return column
-    return values.encode(list(map(plain, _rows(given, count))))
+    return values.encode([plain(row) for row in _rows(given, count)])

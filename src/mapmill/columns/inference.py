@@ -80,7 +80,7 @@ def _is_map(items: list[Any], kind: pa.DataType | None) -> bool:
 def _nested(items: list[Any], family: str, kind: pa.DataType | None, alike: bool) -> Column:
     missing = arrays.from_numpy(np.array([item is None for item in items], bool))
     if family == "list" or _is_map(items, kind):
-        rows = items if family == "list" else map(as_record, items)
+        rows = items if family == "list" else [as_record(item) for item in items]
         lists: list[Any] = [() if row is None else row for row in rows]
         starts = arrays.starts_from(np.array(list(map(len, lists)), np.int64))
         offsets, flat = arrays.from_numpy(starts).cast(pa.int32()), [*chain.from_iterable(lists)]
@@ -93,7 +93,7 @@ def _nested(items: list[Any], family: str, kind: pa.DataType | None, alike: bool
         flat = [item for row in lists if row for item in row.values()]
         inner = _from_objects(flat, kind and kind.item_type, alike)
         return pa.MapArray.from_arrays(offsets, keys, inner, mask=missing)
-    fields = transpose(list(map(as_record, items)))
+    fields = transpose([as_record(item) for item in items])
     kinds = dict.fromkeys(fields) if kind is None else {field.name: field.type for field in kind}
     if not kinds:
         present = arrays.from_numpy(~arrays.to_numpy(missing)).buffers()[1]

@@ -27,7 +27,6 @@ def _flaws_of_job(job: JobSpec) -> Iterator[str | bool]:
         yield (unknown or not 0 < (step.reducers or 1) <= MAX_REDUCERS) and "a step is not sound"
         known.add(step.name)
     yield not all(item.steps for item in job.loops()) and "a loop is empty"
-    yield sum(map(len, job.notes)) + len(job.notes) > MB and "a job has too many notes"
 
 
 class Limits:

@@ -69,7 +69,7 @@ def command(
     return Command(tuple(words), key_fields, partition_fields)
 
 
-def task_variables(own: Mapping[str, str], of_mrjob: bool = False) -> dict[str, str]:
+def task_variables(own: Mapping[str, str], of_mrjob: bool) -> dict[str, str]:
     """As Hadoop passes its configuration: dots become underscores."""
     context = current()
     settings = {**own, **context.params, **context.task}

@@ -129,7 +129,6 @@ class Planner:
         self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
         if job.has_output_folder and self._settings.single:
             raise UsageError("this job has an output_folder, so -o must name a folder")
-        self._outcome.notes += job.notes
         self._one_step = len(job.steps()) == 1
         self._sources = [
             source_of(file, self._settings.input_format or job.input_format)

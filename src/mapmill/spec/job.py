@@ -39,7 +39,6 @@ class JobSpec(Struct, frozen=True):
     items: tuple[StepSpec | LoopSpec, ...]
     input_format: str | None = None
     has_output_folder: bool = False
-    notes: tuple[str, ...] = ()
 
     def loops(self) -> list[LoopSpec]:
         return [item for item in self.items if isinstance(item, LoopSpec)]

@@ -92,6 +92,7 @@ class BatchMapper:
             raise self._failure(outcome, source, batch, start, place)
         if alone:
             site.reject(outcome, here)
+        del outcome  # Its traceback holds the call's variables, and this frame.
         return alone
 
     def _failure(

@@ -38,6 +38,7 @@ class Pipe:
         self._scope, self._take = scope, take
         self._who = f"{who} ({shorten(str(command), 100)})"
         folder = task_folder(command.files)
+        variables = task_variables(command.variables, command.of_mrjob)
         path = f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{folder}"
         program = shutil.which(command.words[0], path=path) or ""
         named = (program, *paths_in(command.words))
@@ -51,7 +52,7 @@ class Pipe:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 cwd=folder,
-                env={**os.environ, "PATH": path, **task_variables(command.variables)},
+                env={**os.environ, "PATH": path, **variables},
             )
         except (OSError, ValueError) as error:
             advice = "; a script needs a path such as ./name or --file, a #! line and chmod +x"

@@ -74,7 +74,7 @@ class ShuffleSink:
             assign, hashed = partial(hash_partitions, partitions=partitions), True
         spell = partial(_spelt, step.spell) if step.spell else None
         self._builtin = step.builtin
-        combiner = step.builtin or (step.combiner if step.reducer is not None else None)
+        combiner = step.builtin or step.combiner
         self._gauges = scope.gauges
         self._as_fields = isinstance(step.reducer, Command) and not isinstance(step.mapper, Command)
         self._combinable = not (combiner or step.sort_values) and step.reducer is not None
