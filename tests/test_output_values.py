@@ -181,7 +181,7 @@ def with_nan_in(*bad):
     return records({"n": n, "x": math.nan if n in bad else 1.5} for n in range(1, 41))
 
 
-@pytest.mark.parametrize("mapper", [twice, None])
+@pytest.mark.parametrize("mapper", [twice, twice_in_batches, None])
 @pytest.mark.parametrize("output", ["out.txt", "out.jsonl", "out.csv"])
 @pytest.mark.parametrize("split_bytes", [None, 200])
 def test_an_unwritable_value_names_its_record_which_can_be_skipped(mapper, output, split_bytes):

@@ -39,7 +39,11 @@ def _place_from(place: Places, first: int, row: int) -> Place:
 class BatchMapper:
     """A batch that fails is halved until one record stands alone, to be named or skipped."""
 
-    def __init__(self, scope: Scope, site: Site, function: Function, emit: Emit) -> None:
+    def __init__(
+        self, scope: Scope, site: Site, function: Function, emit: Emit, check: Emit | None = None
+    ) -> None:
+        """`check` sees what a call gives, and may fail that call."""
+        self._check = check
         self._scope, self._site, self._function, self._emit = scope, site, function, emit
         self._rows = 0
 
@@ -121,7 +125,11 @@ class BatchMapper:
 
     def _drain(self, source: str, batch: pa.RecordBatch) -> list[Pairs]:
         with self._scope.gauges.user:
-            return list(_columns(self._function(source, batch)))
+            results = list(_columns(self._function(source, batch)))
+        if self._check:
+            for pairs in results:
+                self._check(pairs)
+        return results
 
     def close(self) -> None:
         if finish := finish_of(self._function):

@@ -13,7 +13,7 @@ from mapmill.worker.batches import BatchMapper
 from mapmill.worker.calls import Caller, Site, instantiate
 from mapmill.worker.scope import Scope
 from mapmill.worker.streaming import CommandFunction
-from mapmill.worker.unwritable import CheckedMapper
+from mapmill.worker.unwritable import CheckedMapper, check_pairs
 
 
 class Mapper(Protocol):
@@ -68,7 +68,8 @@ def make_mapper(
     instance = _same if function is None else instantiate(function, who)
     site = Site(scope, who, skippable=True)
     if is_batch(function):
-        return BatchMapper(scope, site, instance, emit)
+        check = partial(check_pairs, scope) if checked else None
+        return BatchMapper(scope, site, instance, emit, check)
     return _RecordMapper(scope, site, CheckedMapper(scope, instance) if checked else instance, emit)
 
 
