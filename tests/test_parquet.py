@@ -213,8 +213,9 @@ def test_a_value_that_python_cannot_hold_is_one_bad_record(column, problem):
     assert rows_of(path, ids, skip_bad_records=1) == [1, 3]
 
 
-def test_invalid_text_is_one_bad_record_of_a_batch():
-    path = saved({"text": pa.array([b"a", b"\xff", b"c"]).view(pa.string())})
+@pytest.mark.parametrize("encode", [lambda texts: texts, pc.dictionary_encode])
+def test_invalid_text_is_one_bad_record_of_a_batch(encode):
+    path = saved({"text": encode(pa.array([b"a", b"\xff", b"c"]).view(pa.string()))})
     assert rows_of(path, COPY_BATCHES, skip_bad_records=1) == [{"text": "a"}, {"text": "c"}]
 
 
@@ -294,6 +295,18 @@ def test_pages_that_do_not_fit_give_the_same_records(options):
         }
     )
     assert rows_of(saved(table, **options), buffer_bytes=1 << 19) == table.to_pylist()
+
+
+def test_damage_to_the_header_of_a_large_page_is_called_that():
+    texts = [f"{at}{'x' * 30_000}" for at in range(200)]
+    options = {"compression": "zstd", "data_page_version": "2.0", "write_statistics": False}
+    data = Path(saved({"text": texts}, use_dictionary=False, **options)).read_bytes()
+    for at in range(4, 32):
+        write("in.parquet", data[:at] + bytes([data[at] ^ 0x19]) + data[at + 1 :])
+        try:
+            assert rows_of("in.parquet", buffer_bytes=1 << 18) == [{"text": each} for each in texts]
+        except mr.JobFailed as error:
+            assert "in.parquet cannot be read as Parquet" in error.failure.message
 
 
 def test_the_summary_tells_of_a_page_that_is_larger_than_a_workers_share():

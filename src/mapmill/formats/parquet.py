@@ -154,7 +154,9 @@ def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
         try:
             column.validate(full=True)
         except pa.ArrowInvalid as error:
-            if "UTF8" in str(error):
+            if pa.types.is_dictionary(column.type):  # These rows may not use the bad entry.
+                _valid(pa.RecordBatch.from_arrays([objects.without_dictionary(column)], [name]))
+            elif "UTF8" in str(error):
                 raise BadValue(f"in {name!r}, text is not valid UTF-8") from None
     return batch
 

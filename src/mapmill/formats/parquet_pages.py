@@ -24,6 +24,8 @@ ReadRange = Callable[[int, int], bytes]
 # From parquet.thrift: page types, each with the field of the page header that describes it.
 _DATA, DICTIONARY, _DATA_V2 = 0, 2, 3
 _DETAILS = {_DATA: 5, DICTIONARY: 7, _DATA_V2: 8}
+# How many of the first fields of those details are numbers that must be there.
+_COUNTS = {_DATA: 4, DICTIONARY: 2, _DATA_V2: 6}
 _PLAIN, _RLE = 0, 3
 CODECS = {
     "UNCOMPRESSED": "",
@@ -115,6 +117,12 @@ def range_of(chunk: Any) -> tuple[int, int]:
     return start, start + chunk.total_compressed_size
 
 
+def _require_counts(fields: Any, last: int) -> None:
+    found = [isinstance(fields, dict) and fields.get(at + 1) for at in range(last)]
+    if not isinstance(fields, dict) or any(type(each) is not int or each < 0 for each in found):
+        raise ValueError("a page header is damaged")
+
+
 def pages_of(read: ReadRange, chunk: Any) -> Iterator[Page]:
     (at, end), values, window = range_of(chunk), 0, KB
     while at < end and values < chunk.num_values:
@@ -126,11 +134,12 @@ def pages_of(read: ReadRange, chunk: Any) -> Iterator[Page]:
                 raise ValueError("a page header is cut short") from None
             window *= 16
             continue
-        if not all(
-            isinstance(fields.get(number), int) and fields[number] >= 0 for number in (1, 2, 3)
-        ):
-            raise ValueError("a page header is damaged")
+        _require_counts(fields, 3)
         body, details = at + header.at, fields.get(_DETAILS.get(fields[1], 0), {})
+        _require_counts(details, _COUNTS.get(fields[1], 0))
+        bare_bytes = details[5] + details[6] if fields[1] == _DATA_V2 else 0
+        if body + fields[3] > end or bare_bytes > min(fields[2], fields[3]):
+            raise ValueError("a page header is damaged")
         yield (page := Page(fields[1], at, body, body + fields[3], fields[2], details))
         at, values = page.end, values + page.values * (page.kind != DICTIONARY)
 
@@ -153,6 +162,8 @@ def _unpack(file: IO[bytes], size: int, codec: str) -> Any:
         (thread := threading.Thread(target=release)).start()
         try:
             return pa.decompress(packed, size, codec)
+        except OSError as error:
+            raise ValueError(f"a page is damaged: {error}") from None
         finally:
             done.set()
             thread.join()
