@@ -9,6 +9,8 @@ from servers import own_server, server, servers, team, user  # noqa: F401
 from services import bucket, hosts, s3_server  # noqa: F401
 from support import Processes
 
+from mapmill.worker.collector import Collector
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -34,6 +36,19 @@ def start():
     """Starts `mr` commands in the background, and kills those that a test leaves running."""
     with Processes() as processes:
         yield processes.start
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The names of the functions that have run inlined."""
+    names, feed = set(), Collector.feed
+
+    def noting(self, inlined, *rest):
+        names.add(getattr(inlined.run, "args", [inlined.run])[0].__name__)
+        return feed(self, inlined, *rest)
+
+    monkeypatch.setattr(Collector, "feed", noting)
+    return names
 
 
 def pytest_configure():

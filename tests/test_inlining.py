@@ -16,17 +16,8 @@ Pair = namedtuple("Pair", "key value")
 
 
 @pytest.fixture(autouse=True)
-def fed(monkeypatch):
-    """The names of the functions that have run inlined."""
-    names, feed = set(), Collector.feed
-
-    def noting(self, inlined, *rest):
-        names.add(getattr(inlined.run, "args", [inlined.run])[0].__name__)
-        return feed(self, inlined, *rest)
-
-    monkeypatch.setattr(Collector, "feed", noting)
+def numbers():
     write("in.txt", "".join(f"{number}\n" for number in range(COUNT)))
-    return names
 
 
 def run(job):

@@ -7,7 +7,6 @@ import pytest
 from support import listed, pairs_of, write
 
 import mapmill as mr
-from mapmill.worker.collector import Collector
 
 COUNT = 3000
 EVENTS = []
@@ -49,18 +48,10 @@ class NotedText(str):
 
 
 @pytest.fixture(autouse=True)
-def fed(monkeypatch):
-    """The names of the functions that have run inlined. No cycle is collected meanwhile."""
-    names, feed = set(), Collector.feed
-
-    def noting(self, inlined, *rest):
-        names.add(getattr(inlined.run, "args", [inlined.run])[0].__name__)
-        return feed(self, inlined, *rest)
-
-    monkeypatch.setattr(Collector, "feed", noting)
+def numbers_and_no_collecting_of_cycles():
     write("in.txt", "".join(f"{number:04}\n" for number in range(COUNT)))
     gc.collect(), gc.disable(), EVENTS.clear()
-    yield names
+    yield
     gc.enable()
 
 
