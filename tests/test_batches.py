@@ -93,6 +93,15 @@ COLUMNS = {"a": [BIG, None], "b": ["x", "y"]}
         (pd.DataFrame(COLUMNS, index=[5, 3], dtype=object), TABLE),
         (pd.DataFrame({**COLUMNS, "a": pd.array(COLUMNS["a"], "Int64")}), TABLE),
         (pd.DataFrame({"k": ["x", "x"], "n": [1, 2]}).groupby("k").sum(), [{"k": "x", "n": 3}]),
+        (pd.DataFrame({"n": [1, 2]}).agg(["max"]), [{"index": "max", "n": 2}]),
+        (
+            pd.DataFrame({"k": ["x"], "n": [2]}).groupby("k").apply(lambda rows: rows.agg(["max"])),
+            [{"k": "x", "level_1": "max", "n": 2}],
+        ),
+        (
+            pa.array([(0, 2, 3000), None], pa.month_day_nano_interval()),
+            [datetime.timedelta(2, microseconds=3), None],
+        ),
         (pl.Series([BIG, None]), [BIG, None]),
         (pl.Series(["x", None], dtype=pl.Categorical), ["x", None]),
         (pl.Series([["x"], None, []]), [["x"], None, []]),

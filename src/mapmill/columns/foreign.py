@@ -61,9 +61,14 @@ def _from_dict(given: dict[Any, Any]) -> _Table | _Single:
 def _from_pandas(given: Any, pandas: Any) -> Any:
     """Whatever pandas counts as missing is None."""
     if isinstance(given, pandas.DataFrame):
-        # An index with a name holds data, as after `groupby`. One without only numbers the rows.
-        named = [name for name in given.index.names if name is not None and name not in given]
-        given = given.reset_index(named) if named else given
+        # An index holds data, as after `groupby` or `describe`, unless it only numbers the rows.
+        levels = map(given.index.get_level_values, range(given.index.nlevels))
+        kept = [
+            at
+            for at, level in enumerate(levels)
+            if (level.dtype.kind not in "iu" if level.name is None else level.name not in given)
+        ]
+        given = given.reset_index(kept) if kept else given
         columns = [_from_pandas(column, pandas) for _, column in given.items()]
         return _Table(list(map(str, given.columns)), columns, len(given))
     if isinstance(given, pandas.MultiIndex):

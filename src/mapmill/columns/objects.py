@@ -122,6 +122,14 @@ def _times(array: Column) -> list[Any]:
     return items if extras is None or not extras.any() else [*map(with_ns, items, extras.tolist())]
 
 
+def _interval(months: int, days: int, nanoseconds: int) -> Any:
+    """DuckDB gives one for the difference of two times."""
+    if months:
+        raise BadValue("Python has no duration in months: convert the interval to days or seconds")
+    microseconds, extra = divmod(nanoseconds, 1000)
+    return with_ns(datetime.timedelta(days, microseconds=microseconds), extra)
+
+
 def _lists(array: Column, tuples: bool) -> list[Any]:
     items = to_objects(array.flatten(), tuples)
     ends = arrays.starts_from(numbers_of(array.value_lengths())).tolist()
@@ -150,6 +158,8 @@ def _without_nulls(array: Column, tuples: bool) -> list[Any]:
         items = numbers_of(array, f"{letter}{kind.byte_width}").tolist()
     elif types.is_timestamp(kind) or types.is_time(kind) or types.is_duration(kind):
         items = _times(array)
+    elif types.is_interval(kind):
+        items = [_interval(*parts) for parts in array.to_pylist()]
     elif types.is_date32(kind):
         _require_within(days := numbers_of(array), _FIRST_DAY, _END_DAY, _BAD_YEAR)
         items = days.astype("M8[D]").tolist()

@@ -34,6 +34,8 @@ def _expression(operand: str) -> re.Pattern[str]:
 
 
 _SIGNED_NUMBER = re.compile(rf"[-+@] *+{_NUMBER} *+%?")
+# A user's name, such as `@joe123`, may have the form of a cell.
+_MENTION = re.compile("@[A-Z]?[a-z]{1,3}[0-9]++")
 _ARITHMETIC = _expression(_VALUE)
 # Words are often joined by `-` or `/`, so an expression with names needs another operator.
 _WITH_NAMES, _OPERATOR = _expression(f"{_VALUE}|{_NAME}"), re.compile("[+*^&=<>]")
@@ -47,7 +49,7 @@ _CALL_OR_LINK = re.compile(
 
 
 def is_formula(text: str) -> bool:
-    if not _SIGNED.match(text) or _SIGNED_NUMBER.fullmatch(text):
+    if not _SIGNED.match(text) or _SIGNED_NUMBER.fullmatch(text) or _MENTION.fullmatch(text):
         return False
     text = _IGNORED.sub("", " ".join(unicodedata.normalize("NFKC", text).split())).strip()
     if text[0] == "=" or _SIGNED_NUMBER.fullmatch(text):
