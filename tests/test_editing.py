@@ -3,10 +3,12 @@
 import os
 import py_compile
 import shutil
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -192,6 +194,41 @@ def test_a_script_that_is_edited_as_it_runs_in_place_runs_again():
     write(script, f"sed -i.bak 's/^echo old/echo new/' {script}\necho old")
     job = mr.Job(mr.Step(mr.command(["sh", "-c", f"sh {script} && sh {script}"])))
     assert list(mr.run(job, write("in", "x"), workers=1).pairs()) == [(b"old", None)] * 2
+
+
+def test_a_side_script_finds_the_files_around_it():
+    write("in.txt", "a\n")
+    for name in ("bin/package/words", "bin/data/given", "bin/data/other", "above"):
+        write(name, name)
+    write("bin/package/__init__.py", "WORDS = open(__path__[0] + '/words').read()")
+    script = """
+        import os, pathlib, sys, package
+        here = pathlib.Path(__file__).resolve().parent
+        sys.stdin.read()
+        print(package.WORDS, *sorted(os.listdir(here / "data")), open(here / "../above").read())
+    """
+    write("bin/tool.py", textwrap.dedent(script))
+    job = mr.Job(mr.Step(mr.command([sys.executable, "tool.py"])))
+    result = mr.run(job, "in.txt", files=["bin/tool.py", "bin/data/given"], workers=1)
+    assert [key for key, _ in result.pairs()] == [b"bin/package/words given other above"]
+
+
+@pytest.mark.parametrize(("given", "inner"), [("side/open.db", ""), ("side", "/open.db")])
+def test_a_side_database_that_is_open_has_all_its_commits(given, inner):
+    def mapper(source, line):
+        with closing(sqlite3.connect(mr.file(os.path.basename(given)) + inner)) as copy:
+            yield line, copy.execute("select count(*) from rows").fetchone()[0]
+
+    write("in.txt", "a\n")
+    write("side/tool.py", "")
+    with closing(sqlite3.connect("side/open.db")) as database:
+        database.executescript(
+            "pragma journal_mode=wal; create table rows(a); pragma wal_checkpoint(truncate);"
+            "insert into rows values (1), (2)"
+        )
+        files = [given, "side/tool.py"]
+        result = mr.run(mr.Job(mr.Step(mapper)), "in.txt", files=files, workers=1)
+        assert list(result.pairs()) == [("a", 2)]
 
 
 def test_a_side_folder_may_hold_the_output():

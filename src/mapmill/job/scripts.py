@@ -9,7 +9,6 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from functools import lru_cache
-from pathlib import Path
 
 from mapmill.job import importing
 from mapmill.job.command import Command, paths_in
@@ -58,8 +57,7 @@ def _stand_in(files: Sequence[str]) -> str:
     for path in files:
         os.makedirs(os.path.dirname(tree.location(path)), exist_ok=True)
         shutil.copy(importing.pinned(path), tree.location(path))
-    for folder in filter(Path.is_dir, {each for path in files for each in Path(path).parents}):
-        tree.link_neighbours(str(folder))
+    tree.link_neighbours()
     return tree.location(files[0])
 
 

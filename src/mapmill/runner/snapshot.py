@@ -45,8 +45,8 @@ class RunSnapshot:
             self._imports[script] = sorted(modules_of_script(self._side.pin(script), folder))
             for path in self._imports[script]:
                 self._side.pin(path)
-        for folder in set(folders.values()):
-            self._side.link_neighbours(folder, inputs)
+        if folders:
+            self._side.link_neighbours(inputs)
         return copies
 
     def source_digests(self) -> dict[str, str]:

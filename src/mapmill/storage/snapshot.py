@@ -12,7 +12,7 @@ import os
 import shutil
 import sys
 from collections.abc import Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from mapmill.spec.errors import StorageError
@@ -21,6 +21,8 @@ from mapmill.storage.sources import everything_under, is_own_script
 
 _FICLONE = 0x40049409
 _COPY_TRIES = 3
+# Beside an open SQLite database. Its latest commits are only in the first.
+_SQLITE_LOGS = ("-wal", "-shm")
 
 
 def stamp_of(path: str | Path) -> tuple[int, ...]:
@@ -42,7 +44,32 @@ def _clone(source: str, target: str) -> bool:
     return False
 
 
+def _is_open_database(path: str) -> bool:
+    return all(os.path.isfile(path + end) for end in _SQLITE_LOGS)
+
+
+def _is_database_log(path: str) -> bool:
+    return path.endswith(_SQLITE_LOGS) and _is_open_database(path.rpartition("-")[0])
+
+
+def _copy_database(source: str, target: str) -> None:
+    """As one file that holds every commit."""
+    import sqlite3
+
+    Path(target).unlink(missing_ok=True)
+    try:
+        with (
+            closing(sqlite3.connect(f"{Path(source).as_uri()}?mode=ro", uri=True)) as old,
+            closing(sqlite3.connect(target)) as new,
+        ):
+            old.backup(new)
+    except sqlite3.Error as error:
+        raise StorageError(f"cannot copy the open database {source}: {error}") from error
+
+
 def _copy_whole(source: str, target: str) -> None:
+    if _is_open_database(source):
+        return _copy_database(source, target)
     for _ in range(_COPY_TRIES):
         Path(target).unlink(missing_ok=True)
         status, before = os.stat(source), stamp_of(source)
@@ -109,9 +136,13 @@ class Snapshot:
                 self._add(path)
         return self.location(path)
 
+    def _mark_of_tree(self, path: str) -> Path:
+        """Exists once the whole folder has been copied."""
+        return Path(self._folder, hashlib.sha256(os.fsencode(self.location(path))).hexdigest())
+
     def pin_tree(self, path: str) -> str:
         """As `pin`, for a file or a folder."""
-        complete = Path(self._folder, hashlib.sha256(os.fsencode(path)).hexdigest())
+        complete = self._mark_of_tree(path)
         if complete.exists():
             return self.location(path)
         if self.is_scratch(path) or not os.path.isdir(path):
@@ -121,7 +152,7 @@ class Snapshot:
             for member in () if complete.exists() else members:
                 if member.is_dir():
                     os.makedirs(self.location(member), exist_ok=True)
-                else:
+                elif not _is_database_log(str(member)):
                     self._add(member)
             complete.touch()
         return self.location(path)
@@ -140,13 +171,21 @@ class Snapshot:
         real, scratch = path.resolve(), Path(self._not_copied[1])
         return real == scratch or (real == scratch.parent and real.suffix == ".mapmill")
 
-    def link_neighbours(self, folder: str, left_out: Container[str] = ()) -> None:
-        """For a script that looks beside itself. Nothing may be pinned after this."""
-        with self._writing(folder), suppress(PermissionError):
-            for name in os.listdir(folder):
-                if (path := os.path.join(folder, name)) not in left_out and name != "__pycache__":
-                    with suppress(FileExistsError):
-                        os.symlink(path, self.location(path))
+    def link_neighbours(self, left_out: Container[str] = ()) -> None:
+        """Link to all that lies around the copies, for a script that looks beside itself.
+
+        Nothing may be pinned after this.
+        """
+        for location, inner, _ in os.walk(self._root):
+            if self._mark_of_tree(folder := self.original(location) or "/").exists():
+                inner.clear()
+                continue
+            with self._writing(folder), suppress(PermissionError, FileNotFoundError):
+                for name in os.listdir(folder):
+                    path = os.path.join(folder, name)
+                    if not (path in left_out or name == "__pycache__" or _is_database_log(path)):
+                        with suppress(FileExistsError):
+                            os.symlink(path, self.location(path))
 
     def digest(self, path: str | Path) -> str:
         """Of the version that the run reads, or nothing if there is none. Pins it if it is code."""
