@@ -188,6 +188,7 @@ def test_hidden_names_folders_and_links_are_skipped(pack):
     members = dict.fromkeys(("._a", "__MACOSX/a", "d/_SUCCESS", "./.git/config"), b"\x00\xff")
     members |= {"d": (tarfile.DIRTYPE, ""), "d/a": "a\n", "../up": "b\n", "/root": "c\n"}
     members |= {"d/soft": (tarfile.SYMTYPE, "a"), "hard": (tarfile.LNKTYPE, "d/a")}
+    members |= {"latest": (tarfile.SYMTYPE, "d"), "via": (tarfile.SYMTYPE, "latest/soft")}
     path = pack(members)
     assert pairs_of(mr.Step(), path) == within(path, [("d/a", "a"), ("../up", "b"), ("root", "c")])
 
@@ -203,6 +204,7 @@ def test_hidden_names_folders_and_links_are_skipped(pack):
         ({"_out/a.txt": "a\n"}, "holds no files"),
         ({"a.txt": (tarfile.SYMTYPE, "../b.txt")}, "outside the archive"),
         ({".blobs/1": "a\n", "a.txt": (tarfile.SYMTYPE, ".blobs/1")}, "hidden name"),
+        ({"d/a.txt": (tarfile.SYMTYPE, "../blobs/1"), "b.txt": "b"}, "blobs/1, which is missing"),
         ({"a.txt": "old\n", "./a.txt": "new\n"}, "holds a.txt twice"),
         ({"a.tgz": PACK["TGZ"]({"a": "a"})}, "a.tgz is an archive in an archive"),
         ({"a.lz4": "x"}, "lz4, which is unsupported"),

@@ -103,8 +103,26 @@ def test_on_standard_input_and_for_a_command():
         assert b"standard input is gzip-compressed data, not text" in done.stderr
 
 
-def test_a_format_with_no_known_signature():
-    assert identify(np.arange(1000).tobytes(), or_unknown=True).name == "binary data"
+@pytest.mark.parametrize(
+    "content",
+    [
+        np.arange(1000).tobytes(),
+        np.arange(100).tobytes(),
+        np.arange(500.0).tobytes(),
+        np.array([200, 1, 2] * 300, np.int32).tobytes(),
+        pickle.dumps({"a": [1, 2, 300]}, 2),
+    ],
+    ids=["integers", "valid UTF-8", "floats", "valid UTF-32", "old pickle"],
+)
+def test_a_binary_file_with_few_kinds_of_bytes(content):
+    message = failure(write("in", content)).message
+    assert ", not text: " in message and "--encoding" not in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_log_with_a_run_of_zeros_is_text(encoding):
+    lines = ["café", "\0" * 3000 + "next"]
+    assert records(write("in", "\n".join(lines).encode(encoding)), encoding=encoding) == lines
 
 
 def test_parquet_with_no_rows_is_known_too():

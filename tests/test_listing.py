@@ -94,6 +94,17 @@ def test_a_folder_with_files_that_are_not_data_is_refused_with_a_glob_that_works
     assert len(files.read("sets/one/**")) == len(files.read("sets", input_format="files")) == 3
 
 
+@pytest.mark.parametrize("data", ["a.jsonl", "a.tar.gz", "a.zip"])
+def test_the_glob_works_for_archives_and_a_folder_with_brackets(files, data):
+    files.add("set [1]/README.md", f"set [1]/{data}")
+    with pytest.raises(mr.UsageError, match="README") as refusal:
+        files.read("set [1]")
+    [glob] = shlex.split(str(refusal.value).partition("such as ")[2])
+    assert glob == f"{files.root}set [[]1]/**/*{data[1:]}"
+    if data == "a.jsonl":
+        assert files.read(glob.removeprefix(files.root)) == ["set [1]/a.jsonl"]
+
+
 def test_text_and_logs_may_stand_beside_records_and_anything_beside_text(files):
     files.add("a/1.jsonl", "a/2.txt", "a/3.log", "a/4.log.1", "a/part-00000", "b/README", "b/1.txt")
     assert len(files.read("a", "b")) == 7

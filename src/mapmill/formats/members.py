@@ -6,9 +6,11 @@ end; then a list of their splits; then that list's length.
 
 import dataclasses
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
+from pathlib import PurePosixPath
 from tempfile import NamedTemporaryFile
 from typing import NoReturn
 
@@ -87,26 +89,39 @@ def _check_names(split: Split, paths: Sequence[str]) -> None:
         raise UsageError(problem)
 
 
-def _check_link(split: Split, path: str, target: str, is_relative: bool) -> None:
-    """A link is not read, since what it leads to is. Refuse one for which that does not hold."""
-    folder = posixpath.dirname(path)
-    found = posixpath.normpath(posixpath.join(folder, target)) if is_relative else _path(target)
-    if is_relative and found.startswith(("/", "../")):
-        problem = "is outside the archive"
-    elif is_hidden(found):
-        problem = "has a hidden name"
-    else:
-        return
-    raise UsageError(
+def _bad_link(split: Split, path: str, target: str, problem: str) -> UsageError:
+    return UsageError(
         f"{split.source}/{path} is a link to {target}, which {problem}: "
         "unpack the archive, or make it again with files in place of links"
     )
+
+
+def _link_target(split: Split, path: str, target: str, is_relative: bool) -> str:
+    """A link is not read, since what it leads to is. Refuse one for which that cannot hold."""
+    folder = posixpath.dirname(path)
+    found = posixpath.normpath(posixpath.join(folder, target)) if is_relative else _path(target)
+    if is_relative and found.startswith(("/", "../")):
+        raise _bad_link(split, path, target, "is outside the archive")
+    if is_hidden(found):
+        raise _bad_link(split, path, target, "has a hidden name")
+    return found
+
+
+def _check_targets(split: Split, paths: Collection[str], links: dict[str, str]) -> None:
+    """Each link must lead to a file, to a folder with files, or on through another link."""
+    folders = {posixpath.dirname(path) for path in chain(paths, links)}
+    folders |= {str(above) for folder in folders for above in PurePosixPath(folder).parents}
+    for path, target in links.items():
+        is_found = target in paths or target in links or target in folders or target in (".", "..")
+        if not (is_found or any(str(above) in links for above in PurePosixPath(target).parents)):
+            raise _bad_link(split, path, target, "is missing from the archive or an empty folder")
 
 
 def _chosen(reading: Reading, split: Split) -> Iterator[tuple[str, Entry]]:
     """Listing a tar means reading it, so names are checked at the end, unless one is in doubt."""
     quiet = dataclasses.replace(reading, advance=lambda _: None)
     paths: dict[str, None] = {}
+    links: dict[str, str] = {}
     is_checked = False
     for entry in _entries(reading, split):
         path = _path(entry.name)
@@ -119,7 +134,7 @@ def _chosen(reading: Reading, split: Split) -> Iterator[tuple[str, Entry]]:
             _check_names(split, list(map(_path, names)))
             is_checked = True
         if entry.link:
-            _check_link(split, path, *entry.link)
+            links[path] = _link_target(split, path, *entry.link)
             continue
         if path in paths:
             raise UsageError(
@@ -130,6 +145,8 @@ def _chosen(reading: Reading, split: Split) -> Iterator[tuple[str, Entry]]:
         yield path, entry
     if not is_checked:
         _check_names(split, list(paths))
+    if links:
+        _check_targets(split, paths, links)
 
 
 def stored_members(reading: Reading, split: Split) -> Iterator[tuple[Reading, Split]]:

@@ -68,7 +68,8 @@ _SIGNATURES = {
     rb"SEQ\x06.[\w.$]+\.\w": _table("a Hadoop SequenceFile"),
     rb"\x89HDF\r\n\x1a\n": _table("an HDF5 file"),
     rb"\x93NUMPY[\x01-\x03]\0": _table("a numpy array"),
-    rb"\x80[\x04\x05]\x95.{4}\0{4}": _table("a pickle"),
+    rb"\x80[\x04\x05]\x95.{4}\0{4}"
+    rb"|\x80[\x02\x03]([]}]|c[\w.]+\n\w+\n)q\0": _table("a pickle"),
     rb"\x89PNG\r\n\x1a\n": FileType("a PNG image"),
     rb"\xff\xd8\xff[\xc0-\xfe].*\0": FileType("a JPEG image"),
     rb"GIF8[79]a.[\0-\x08\x0e-\x1f].[\0-\x1f]": FileType("a GIF image"),
@@ -105,14 +106,25 @@ def _is_deflate(head: bytes) -> bool:
     return False
 
 
+def _is_wide_text(head: bytes, encoding: str) -> bool:
+    text = head.decode(encoding, "replace")
+    is_sound = text.count("\ufffd") + text.count("\0") <= 1 + len(text) / 200
+    return is_sound and len(text.encode().translate(None, _TEXT_BYTES)) <= len(text) / 2
+
+
 def _is_noise(head: bytes, controls: bytes) -> bool:
-    """Whether it is thick with all sorts of control characters, and not for being UTF-16 or 32."""
-    if len(controls) < len(head) / 20 or len(set(controls)) < 10 or _is_utf8(head):
+    """Whether it is thick with control characters, and not for being UTF-16 or 32.
+
+    Text may have a few kinds as separators, or a run of zeros that a crash left in a log.
+    """
+    kinds, zeros = len(set(controls)), head.count(0)
+    if _is_utf8(head):
+        is_thick = kinds >= 10 and zeros > len(head) / 2
+    else:
+        is_thick = kinds > 1 and (len(controls) if kinds >= 10 else zeros) >= len(head) / 20
+    if not is_thick or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return False
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return False
-    wide = (head.decode(f"utf-{kind}", "replace") for kind in ("16le", "16be", "32le", "32be"))
-    return all(text.count("\ufffd") + text.count("\0") > 1 + len(text) / 200 for text in wide)
+    return not any(_is_wide_text(head, f"utf-{kind}") for kind in ("16le", "16be", "32le", "32be"))
 
 
 def identify(head: bytes, or_unknown: bool = False) -> FileType | None:

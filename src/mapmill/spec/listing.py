@@ -1,5 +1,6 @@
 """Which files of a folder, an S3 prefix or an archive are input, judged by their names."""
 
+import glob
 import posixpath
 import re
 import shlex
@@ -17,10 +18,13 @@ Pattern = tuple[str, ...]
 
 _HIDDEN = re.compile(r"(?:^|/)(?:\.(?!\.?(?:/|$))|_(?![^/]*=[^/]*/))")
 _PACKED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd|deflate))?"
-_RECORD_FILE = re.compile(rf"\.(?:jsonl|ndjson|csv|tsv|parquet|pairs){_PACKED}$", re.I)
-# Text, logs (rotated ones too), archives, and the parts that Hadoop, Hive and Spark write.
+# Archives count, since they may hold records.
+_RECORD_FILE = re.compile(
+    rf"\.(?:jsonl|ndjson|csv|tsv|parquet|pairs|tar){_PACKED}$|\.(?:zip|tgz|tbz2?|txz|tzst)$", re.I
+)
+# Text, logs (rotated ones too), and the parts that Hadoop, Hive and Spark write.
 _OTHER_DATA = re.compile(
-    rf"(?:\.txt|\.log(?:[.-][\d_-]+)?|\.tar){_PACKED}$|\.(?:zip|tgz|tbz2?|txz|tzst)$"
+    rf"(?:\.txt|\.log(?:[.-][\d_-]+)?){_PACKED}$"
     r"|^(?:part-(?:[mr]-)?\d{5}|mr-out-\d|\d{6}_\d)",
     re.I,
 )
@@ -44,10 +48,10 @@ def is_hidden(path: str) -> bool:
     return bool(_HIDDEN.search(path))
 
 
-def split_glob(glob: str) -> tuple[str, Pattern]:
+def split_glob(pattern: str) -> tuple[str, Pattern]:
     """The folder before the first wildcard, with its slash, and the names that follow."""
-    start = glob.rfind("/", 0, len(re.split(r"[*?\[]", glob)[0])) + 1
-    return glob[:start], tuple(filter(None, glob[start:].split("/")))
+    start = pattern.rfind("/", 0, len(re.split(r"[*?\[]", pattern)[0])) + 1
+    return pattern[:start], tuple(filter(None, pattern[start:].split("/")))
 
 
 def wildcard_matches(pattern: str, name: str) -> bool:
@@ -101,6 +105,8 @@ def mixed_folder_problem(folder: str, paths: Iterable[str], is_archive: bool = F
     if len(strays) > _NAMED_FILES:
         named += f" and {len(strays) - _NAMED_FILES:,} more"
     root = "DIR" if is_archive else folder.rstrip("/")
+    if strays[0].startswith(f"{root}/"):  # Its brackets are part of its name.
+        root = glob.escape(root)
     globs = " ".join(shlex.quote(f"{root}/**/*{end}") for end in sorted(endings))
     first = "unpack it into a folder DIR, and " if is_archive else ""
     return (
