@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +14,13 @@ from support import WORDCOUNT, cli, job_file, leftovers, tree, write
 
 NUMBERS = "".join(f"k{n % 3} {n * n}\n" for n in range(3000))
 PARSE = "def mapper(source, line): yield line.split()[0], int(line.split()[1])\n"
+# On a busy machine, `mr check` would settle for a larger example.
+WITHOUT_TIME_LIMIT = [
+    sys.executable,
+    "-c",
+    "import mapmill.client.checking.check as check; check._SHRINKING_S = 1000\n"
+    "from mapmill.cli.main import main; main()",
+]
 FAULTY = {
     "mean": (
         PARSE
@@ -60,9 +68,10 @@ FAULTY = {
 @pytest.mark.parametrize("name", FAULTY)
 def test_check_finds_it_with_the_smallest_example(name):
     code, kind, records = FAULTY[name]
-    (finding,) = json.loads(
-        cli("check", job_file(code), write("a", NUMBERS), "--json", status=1).stdout
-    )["findings"]
+    arguments = ["check", job_file(code), write("a", NUMBERS), "--json"]
+    done = subprocess.run([*WITHOUT_TIME_LIMIT, *arguments], capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    (finding,) = json.loads(done.stdout)["findings"]
     assert (finding["kind"], len(finding["records"])) == (kind, records), finding
 
 

@@ -89,7 +89,7 @@ def test_bytes_pass_undecoded_and_sort_as_bytes():
         write("in/a.csv", b"\xef\xbb\xbf\xff\t1\r\nb\t\t2\r\n\xc3\xa9\n"),
         write("in/b.gz", gzip.compress(b'b\t"0\n\nB\t\n\0')),
     )
-    cli("run", "--reducer", "cat", "in/a.csv", "in/b.gz", "-o", "out.txt")
+    cli("run", "--reducer", "cat", "in", "-o", "out.txt")
     assert Path("out.txt").read_bytes() == b'\t\n\0\t\nB\t\nb\t\t2\nb\t"0\n\xc3\xa9\t\n\xff\t1\n'
 
 

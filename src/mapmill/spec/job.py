@@ -59,7 +59,8 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     mixed_folder: str = ""
 
     def refuse_mixed_folder(self, format: str | None) -> None:
-        if self.mixed_folder and format not in WHOLE_FILE_FORMATS:
+        """Read as plain lines or as whole files, no file holds records, so none is a stray."""
+        if self.mixed_folder and format not in (*WHOLE_FILE_FORMATS, "lines"):
             raise UsageError(self.mixed_folder)
 
     @property
