@@ -6,38 +6,38 @@ from mapmill.spec.failure import Failure, Place
 from mapmill.spec.tasks import Block, Call, TaskResult
 
 
-class Progressed(Struct, frozen=True, tag=True):
+class Progressed(Struct, frozen=True, tag="Progressed"):
     """Also the heartbeat."""
 
     attempt: str
     fraction: float
 
 
-class Logged(Struct, frozen=True, tag=True):
+class Logged(Struct, frozen=True, tag="Logged"):
     """What the attempt's process has printed since it last said."""
 
     attempt: str
     text: str
 
 
-class BlockCut(Struct, frozen=True, tag=True):
+class BlockCut(Struct, frozen=True, tag="BlockCut"):
     attempt: str
     block: Block
 
 
-class Finished(Struct, frozen=True, tag=True):
+class Finished(Struct, frozen=True, tag="Finished"):
     attempt: str
     result: TaskResult
 
 
-class Failed(Struct, frozen=True, tag=True):
+class Failed(Struct, frozen=True, tag="Failed"):
     """The attempt raised."""
 
     attempt: str
     failure: Failure
 
 
-class Lost(Struct, frozen=True, tag=True):
+class Lost(Struct, frozen=True, tag="Lost"):
     """The attempt's process died, or went silent."""
 
     attempt: str
@@ -51,7 +51,7 @@ class Lost(Struct, frozen=True, tag=True):
     place: Place | None = None
 
 
-class HandedBack(Struct, frozen=True, tag=True):
+class HandedBack(Struct, frozen=True, tag="HandedBack"):
     """The worker will not finish the attempt, through no fault of the task."""
 
     attempt: str

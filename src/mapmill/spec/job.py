@@ -13,7 +13,7 @@ from mapmill.spec.listing import WHOLE_FILE_FORMATS
 PICKLED_JOB = ".pickle"
 
 
-class StepSpec(Struct, frozen=True, tag=True):
+class StepSpec(Struct, frozen=True, tag="StepSpec"):
     # The step's position in the job, counting through loops.
     number: int
     name: str
@@ -25,7 +25,7 @@ class StepSpec(Struct, frozen=True, tag=True):
     total_order: bool = False
 
 
-class LoopSpec(Struct, frozen=True, tag=True):
+class LoopSpec(Struct, frozen=True, tag="LoopSpec"):
     steps: tuple[StepSpec, ...]
     max_rounds: int
     until_zero: str | None = None

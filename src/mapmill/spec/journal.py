@@ -19,7 +19,7 @@ class Kept(Struct, frozen=True):
     workers: int
 
 
-class Began(Struct, frozen=True, tag=True):
+class Began(Struct, frozen=True, tag="Began"):
     format_version: int
     run: str = ""
     # A digest of each thing that the results depend on, by a name that can be shown.
@@ -27,33 +27,33 @@ class Began(Struct, frozen=True, tag=True):
     kept: Kept | None = None
 
 
-class Admitted(Struct, frozen=True, tag=True):
+class Admitted(Struct, frozen=True, tag="Admitted"):
     """Workers that hold the token with this SHA-256 may go on working after a restart."""
 
     token_digest: str
 
 
-class Accepted(Struct, frozen=True, tag=True):
+class Accepted(Struct, frozen=True, tag="Accepted"):
     stage: int
     order: Order
     attempt: str
     result: TaskResult
 
 
-class Dropped(Struct, frozen=True, tag=True):
+class Dropped(Struct, frozen=True, tag="Dropped"):
     """This task, or with no order its whole stage, no longer counts. Nor does any later stage."""
 
     stage: int
     order: Order | None
 
 
-class Publishing(Struct, frozen=True, tag=True):
+class Publishing(Struct, frozen=True, tag="Publishing"):
     """Parts may be on the move. A mark says that the output is built, and how to recognise it."""
 
     mark: str = ""
 
 
-class Published(Struct, frozen=True, tag=True):
+class Published(Struct, frozen=True, tag="Published"):
     pass
 
 

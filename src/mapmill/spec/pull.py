@@ -32,7 +32,7 @@ class Parcel(Struct, frozen=True):
     unpack: bool
 
 
-class Welcome(Struct, frozen=True, tag=True):
+class Welcome(Struct, frozen=True, tag="Welcome"):
     run: str
     # Its paths are relative, as those of the parcels are.
     spec: RunSpec
@@ -40,7 +40,7 @@ class Welcome(Struct, frozen=True, tag=True):
     memory_bytes: int | None
 
 
-class Pooled(Struct, frozen=True, tag=True):
+class Pooled(Struct, frozen=True, tag="Pooled"):
     """The token is not a job's: offer each slot, and be given the token of a job to serve."""
 
 
@@ -65,18 +65,18 @@ class Orders(Struct, frozen=True):
     beat_s: float = 1
 
 
-class AskToRead(Struct, frozen=True, tag=True):
+class AskToRead(Struct, frozen=True, tag="AskToRead"):
     locations: list[str]
 
 
-class AskToWrite(Struct, frozen=True, tag=True):
+class AskToWrite(Struct, frozen=True, tag="AskToWrite"):
     location: str
     part: Annotated[int, Meta(ge=1, le=10_000)]
     offset: Annotated[int, Meta(ge=0, lt=2**50)]
     size: Annotated[int, Meta(ge=0, lt=2**40)]
 
 
-class AskToComplete(Struct, frozen=True, tag=True):
+class AskToComplete(Struct, frozen=True, tag="AskToComplete"):
     location: str
     tags: list[Name]
     durable: bool

@@ -41,29 +41,29 @@ class Split(Struct, frozen=True, array_like=True):
     member_format: str | None = None
 
 
-class Describe(Struct, frozen=True, tag=True):
+class Describe(Struct, frozen=True, tag="Describe"):
     """Load the job and report its shape."""
 
 
-class Cut(Struct, frozen=True, tag=True):
+class Cut(Struct, frozen=True, tag="Cut"):
     """Read once a file that cannot be split, and hand it out in blocks."""
 
     file: Split
     block_bytes: int
 
 
-class Read(Struct, frozen=True, tag=True):
+class Read(Struct, frozen=True, tag="Read"):
     splits: tuple[Split, ...]
 
 
-class FindBounds(Struct, frozen=True, tag=True):
+class FindBounds(Struct, frozen=True, tag="FindBounds"):
     """Choose the key ranges of a total order from the map outputs that a manifest lists."""
 
     manifest: Blob
     partitions: int
 
 
-class Reduce(Struct, frozen=True, tag=True):
+class Reduce(Struct, frozen=True, tag="Reduce"):
     step: int
     manifest: Blob
     partition: int
@@ -81,18 +81,18 @@ def splits_of(work: Work) -> tuple[Split, ...]:
     return work.splits if isinstance(work, Read) else ()
 
 
-class ToShuffle(Struct, frozen=True, tag=True):
+class ToShuffle(Struct, frozen=True, tag="ToShuffle"):
     step: int
     partitions: int
 
 
-class ToPairs(Struct, frozen=True, tag=True):
+class ToPairs(Struct, frozen=True, tag="ToPairs"):
     # These pairs are the output: check that they fit its format, and report a table's columns.
     survey: bool = False
     null_keys: bool = False
 
 
-class ToOutput(Struct, frozen=True, tag=True):
+class ToOutput(Struct, frozen=True, tag="ToOutput"):
     layouts: tuple[bytes, ...] = ()
     # None is a key like any other, and does not mark a bare record.
     null_keys: bool = False

@@ -1,4 +1,7 @@
-"""Messages and journal entries as JSON, checked against their types when they are read."""
+"""Messages and journal entries as JSON, checked against their types when they are read.
+
+A server's database stores them, so tags are written out and never change with a class's name.
+"""
 
 import json
 from typing import Any
