@@ -10,14 +10,14 @@ from itertools import count
 from statistics import mean
 
 from mapmill.scheduling.effects import Abort, Publish, Save, Stop
-from mapmill.scheduling.plan import Planner, Settings
+from mapmill.scheduling.plan import Planner, PlanSettings
 from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Splitting
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob
 from mapmill.spec.events import Finished, Progressed
 from mapmill.spec.job import InputFile, JobSpec, StepSpec
-from mapmill.spec.tasks import Describe, Reduce, Task, TaskResult, Written
+from mapmill.spec.tasks import Describe, Reduce, TaskResult, TaskSpec, WrittenFile
 from mapmill.spec.units import MB
 
 SPLIT_BYTES = 64 * MB
@@ -39,14 +39,14 @@ class Cluster:
     def _scheduler(self) -> Scheduler:
         inputs = [InputFile("in", Blob("in", self.maps * (SPLIT_BYTES - 1)))]
         splitting = Splitting(SPLIT_BYTES, "utf-8", max_fetches=self.maps * self.reducers)
-        settings = Settings("work", splitting, self.reducers, None, "text", single=False)
+        settings = PlanSettings("work", splitting, self.reducers, None, "text", single=False)
         return Scheduler(lambda: Planner(inputs, settings).plan(), "work", Policy(remote=True), "e")
 
-    def _outcome(self, task: Task, rng: random.Random) -> tuple[float, TaskResult]:
+    def _outcome(self, task: TaskSpec, rng: random.Random) -> tuple[float, TaskResult]:
         if isinstance(task.work, Describe):
             return 1, TaskResult(job=JobSpec((StepSpec(0, "s", shuffles=True),)))
         usual_s = self.reduce_s if isinstance(task.work, Reduce) else self.map_s
-        result = TaskResult((Written("file-0", SPLIT_BYTES),), counters={"tasks": 1})
+        result = TaskResult((WrittenFile("file-0", SPLIT_BYTES),), counters={"tasks": 1})
         return usual_s * rng.uniform(0.8, 1.2), result
 
     def run(self, seed: int, kill_at_s: float | None = None) -> tuple[float, int]:

@@ -15,24 +15,24 @@ from collections import Counter
 from itertools import count
 
 from mapmill.scheduling.effects import Abort, Free, Publish, Save, Write
-from mapmill.scheduling.plan import Planner, Settings
+from mapmill.scheduling.plan import Planner, PlanSettings
 from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Splitting
 from mapmill.spec.blob import Blob, decode_listing
 from mapmill.spec.errors import Damaged
-from mapmill.spec.events import BlockCut, Failed, Finished, HandedBack, Lost, Progressed
+from mapmill.spec.events import BlockWritten, Failed, Finished, HandedBack, Lost, Progressed
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
 from mapmill.spec.journal import Accepted, Dropped
 from mapmill.spec.tasks import (
     Block,
-    Cut,
     Describe,
     FindBounds,
     Read,
+    Rechunk,
     TaskResult,
     ToShuffle,
-    Written,
+    WrittenFile,
 )
 
 FAULTS_END_S, DEADLINE_S = 300, 20_000
@@ -55,7 +55,7 @@ class World:
             self.files[name] = list(range(self.records, self.records + size))
             self.inputs.append(InputFile(name, Blob(name, size)))
             self.records += size
-        self.settings = Settings(
+        self.settings = PlanSettings(
             "work", Splitting(8, "utf-8"), rng.randint(1, 3), None, "text", False
         )
         self.rate = rng.choice([0.02, 0.1, 0.25])
@@ -196,7 +196,7 @@ class World:
 
     def write(self, task, name, content, size):
         self.files[f"{task.folder}/{name}"] = content
-        return Written(name, size)
+        return WrittenFile(name, size)
 
     def attempt(self, worker, task):
         work = task.work
@@ -209,13 +209,13 @@ class World:
             return TaskResult(job=JobSpec(self.items), workers=self.rng.randint(1, 4))
         if isinstance(work, FindBounds):
             return TaskResult((self.write(task, "bounds", [], 1),))
-        if isinstance(work, Cut):
+        if isinstance(work, Rechunk):
             pieces = [contents[0][at : at + 5] for at in range(0, len(contents[0]), 5)]
             blocks = [
                 Block(n, self.write(task, f"b{n}", p, len(p)), 1, 0.1) for n, p in enumerate(pieces)
             ]
             for block in blocks:
-                self.send(worker, BlockCut(task.attempt, block))
+                self.send(worker, BlockWritten(task.attempt, block))
             return TaskResult(blocks=tuple(blocks))
         if isinstance(work, Read):
             records = [

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from mapmill.client.inline import InlineExecutor
-from mapmill.client.stored import Stored
+from mapmill.client.stored import OutputReader
 from mapmill.job.namespace import as_job
 from mapmill.runner.options import Options
 from mapmill.runner.run import Run
@@ -104,7 +104,7 @@ def run_inline(job, inputs, output, buffer_bytes=1 << 22, **options):
 def pairs_of(job, inputs, **options):
     with tempfile.TemporaryDirectory(dir=".") as folder:
         run_inline(job, inputs, f"{folder}/out", output_format="pairs", **options)
-        return list(Stored.at(f"{folder}/out").pairs())
+        return list(OutputReader.at(f"{folder}/out").pairs())
 
 
 def tree(folder):

@@ -22,7 +22,7 @@ from test_compression import COMPRESS
 from test_reading_lines import failure, records
 
 from mapmill.formats.readers import read
-from mapmill.formats.records import Reading, refuse
+from mapmill.formats.records import ReadContext, refuse
 from mapmill.formats.signatures import identify
 from mapmill.spec.errors import TaskError
 from mapmill.spec.tasks import Split
@@ -91,7 +91,7 @@ def test_in_every_text_format_also_after_decompression(format, options):
 
 def test_a_later_split_refuses_the_file_too():
     blob = blob_at(write("in", BINARY["tar"]))
-    reading = Reading(LocalStore(), "utf-8", "strict", 100, refuse, print)
+    reading = ReadContext(LocalStore(), "utf-8", "strict", 100, refuse, print)
     with pytest.raises(TaskError, match="a tar archive"):
         list(read(reading, Split("in", blob, "lines", None, 600, 700)))
 

@@ -12,7 +12,7 @@ import pytest
 from support import MR, ROOT, WORDCOUNT, cli, job_file, leftovers, tree, write
 
 from mapmill.spec.units import MB
-from mapmill.supervisor.resources import share_out
+from mapmill.supervisor.resources import divide_memory
 
 
 @pytest.fixture(autouse=True)
@@ -178,7 +178,7 @@ def test_results_lists_what_is_not_numbers_and_unpickles_only_on_request():
 
 
 def test_too_little_memory_means_fewer_workers():
-    assert [share_out(8, size * MB).workers for size in (1, 256, 512, 4096)] == [1, 2, 4, 8]
+    assert [divide_memory(8, size * MB).workers for size in (1, 256, 512, 4096)] == [1, 2, 4, 8]
     summary = json.loads(
         cli("run", "job.py", "in.txt", "--workers", 8, "--memory", "150MB", "--json").stderr
     )

@@ -111,13 +111,13 @@ def test_a_worker_rides_out_a_coordinators_restart(cluster, gated, at, maps, how
 
 
 MOMENTS = {
-    "before the first task": ("mapmill.executors.pull:PullExecutor.start", 1),
+    "before the first task": ("mapmill.executors.pull:RemoteExecutor.start", 1),
     "between stages": ("mapmill.storage.local:LocalStore.create", 1),
-    "before publishing": ("mapmill.runner.local_site:LocalSite.publish", 1),
+    "before publishing": ("mapmill.runner.local_site:LocalCommitter.publish", 1),
     "among the parts": ("os:rename", 2),
     "before the swap": ("mapmill.runner.local_site:exchange", 1),
     "after the swap": ("mapmill.runner.local_site:exchange", 1, True),
-    "before cleaning up": ("mapmill.runner.local_site:LocalSite.close", 1),
+    "before cleaning up": ("mapmill.runner.local_site:LocalCommitter.close", 1),
 }
 
 

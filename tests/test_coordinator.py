@@ -17,8 +17,16 @@ from mapmill.spec import wire
 from mapmill.spec.events import Failed, Finished
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import JobSpec, StepSpec
-from mapmill.spec.pull import PYTHON, AskToComplete, AskToRead, AskToWrite, Join, Orders, Report
-from mapmill.spec.tasks import TaskResult, Written
+from mapmill.spec.pull import (
+    PYTHON,
+    CompleteRequest,
+    Heartbeat,
+    Instructions,
+    Join,
+    ReadRequest,
+    WriteRequest,
+)
+from mapmill.spec.tasks import TaskResult, WrittenFile
 from mapmill.spec.version import VERSION
 
 
@@ -195,7 +203,8 @@ class HandWorker:
 
     def report(self, *events, claim=False, slot="hand-0"):
         return wire.decode(
-            self.call("/v1/report", Report(self.run, slot, list(events), claim)).data, Orders
+            self.call("/v1/report", Heartbeat(self.run, slot, list(events), claim)).data,
+            Instructions,
         )
 
     def ask(self, ask):
@@ -232,7 +241,7 @@ def test_every_request_needs_the_token(hand):
 def test_a_worker_touches_only_its_tasks_objects(hand):
     own, folder = hand.task.blobs()[0].location, hand.task.folder
     for location in (os.path.abspath("in/b"), os.path.abspath("job.py"), own + "/../b"):
-        assert hand.ask(AskToRead([location])).status == 403
+        assert hand.ask(ReadRequest([location])).status == 403
     for location in (
         own,
         f"{folder}/../part-0",
@@ -240,30 +249,35 @@ def test_a_worker_touches_only_its_tasks_objects(hand):
         f"{folder}x/part-0",
         os.path.abspath("part-0"),
     ):
-        assert hand.ask(AskToWrite(location, 1, 0, 1)).status == 403
+        assert hand.ask(WriteRequest(location, 1, 0, 1)).status == 403
     reading, writing = (
-        hand.url_for(AskToRead([own])),
-        hand.url_for(AskToWrite(f"{folder}/part-0", 1, 0, 1)),
+        hand.url_for(ReadRequest([own])),
+        hand.url_for(WriteRequest(f"{folder}/part-0", 1, 0, 1)),
     )
     assert hand.call(reading, None, None, "GET", Range="bytes=1-3").data == b"irs"
     assert hand.call(reading, b"x", None, "PUT").status == 403
     assert hand.call(writing, b"x", None, "PUT").status == 200
-    hand.ask(AskToComplete(f"{folder}/part-0", [""], True))
+    hand.ask(CompleteRequest(f"{folder}/part-0", [""], True))
     assert hand.call(writing, b"y", None, "PUT").status == 403
-    hand.report(Finished(hand.task.attempt, TaskResult((Written("part-0", 1),))))
+    hand.report(Finished(hand.task.attempt, TaskResult((WrittenFile("part-0", 1),))))
     assert hand.call(reading, None, None, "GET", Range="bytes=1-3").status == 401
     assert Path("in/a").read_text() == "first" and Path(folder, "part-0").read_text() == "x"
 
 
 @pytest.mark.parametrize(
     "file",
-    [Written("../../../in/b", 6), Written("part-0", 1, 0, "../up"), Written("part-0", 2), None],
+    [
+        WrittenFile("../../../in/b", 6),
+        WrittenFile("part-0", 1, 0, "../up"),
+        WrittenFile("part-0", 2),
+        None,
+    ],
     ids=str,
 )
 def test_a_worker_cannot_name_paths_in_its_result(hand, file):
     location = f"{hand.task.folder}/part-0"
-    hand.call(hand.url_for(AskToWrite(location, 1, 0, 1)), b"x", None, "PUT")
-    hand.ask(AskToComplete(location, [""], True))
+    hand.call(hand.url_for(WriteRequest(location, 1, 0, 1)), b"x", None, "PUT")
+    hand.ask(CompleteRequest(location, [""], True))
     result = TaskResult((file,)) if file else TaskResult(job=JobSpec(()))
     hand.report(Finished(hand.task.attempt, result))
     assert "did not write" in hand.coordinator.finish(1) and os.path.exists("in/b")
@@ -271,7 +285,7 @@ def test_a_worker_cannot_name_paths_in_its_result(hand, file):
 
 def test_a_report_about_another_slots_attempt_changes_nothing(hand):
     hand.report(Failed(hand.task.attempt, Failure("not mine")), slot="other")
-    assert hand.report() == Orders("running")
+    assert hand.report() == Instructions("running")
 
 
 def test_a_side_folder_arrives_whole_and_its_scripts_run(cluster):
@@ -292,11 +306,11 @@ def test_a_large_range_arrives_whole_and_a_changed_file_does_not(cluster):
     data = os.urandom(300_000)
     write("in/a.gz", data)
     hand = HandWorker(cluster)
-    url = hand.url_for(AskToRead([hand.task.blobs()[0].location]))
+    url = hand.url_for(ReadRequest([hand.task.blobs()[0].location]))
     for _ in range(2):
         assert hand.call(url, None, None, "GET", Range="bytes=7-250000").data == data[7:250_001]
     assert hand.call(url, None, None, "GET", Range="bytes=300000-").status == 416
-    writing = hand.url_for(AskToWrite(f"{hand.task.folder}/part-0", 1, 0, len(data) * 30))
+    writing = hand.url_for(WriteRequest(f"{hand.task.folder}/part-0", 1, 0, len(data) * 30))
     assert hand.call(writing, data * 30, None, "PUT").status == 200
     assert Path(hand.task.folder, "part-0").read_bytes() == data * 30
     write("in/a.gz", data[::-1])

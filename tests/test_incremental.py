@@ -161,7 +161,7 @@ def test_a_packages_version_counts_and_a_pipe_is_never_reused():
 
 def test_a_crash_while_an_entry_is_written_costs_only_that_entry(start):
     job_file(WORDCOUNT), write("in/a", "x"), write("in/b", "x")
-    dying = dying_at("mapmill.runner.cache:Cache._write_record", 2)
+    dying = dying_at("mapmill.runner.cache:MapOutputCache._write_record", 2)
     start("run", "job.py", "in", "-o", "out.txt", "--incremental", program=dying).finish(
         -signal.SIGKILL
     )

@@ -48,7 +48,7 @@ def test_device_login_run_renew_and_logout(team, start):
     cli("logout")
     assert refresh_token not in saved_logins().read_text()
     assert (
-        team.realm.grant(grant_type="refresh_token", refresh_token=refresh_token)["error"]
+        team.realm.lease(grant_type="refresh_token", refresh_token=refresh_token)["error"]
         == "invalid_grant"
     )
 

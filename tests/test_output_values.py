@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import cli, job_file, pairs_of, run_inline, write
 
 import mapmill as mr
-from mapmill.client.stored import Stored
+from mapmill.client.stored import OutputReader
 from mapmill.columns import arrays
 from mapmill.formats.formulas import formula_flags, is_formula
 
@@ -119,7 +119,7 @@ def test_the_null_group_keeps_its_key(job, reducers):
 def test_the_null_group_is_read_back_apart_from_strings_like_it(format):
     path = records([None, "", "", "null", "null", "null"])
     run_inline(COUNTS["own"], path, "out", output_format=format, reducers=3)
-    assert dict(Stored.at("out").pairs()) == {None: 1, "": 2, "null": 3}
+    assert dict(OutputReader.at("out").pairs()) == {None: 1, "": 2, "null": 3}
 
 
 def test_the_null_group_in_a_result_and_a_chart():
@@ -162,7 +162,10 @@ def test_a_lone_surrogate_goes_out_as_its_escape(half):
     assert lines[1] == '{"key":"?","value":{"é?":["?"]}}'.replace("?", escaped)
     for output in ("out.jsonl", "out.txt", "out.csv"):
         run_inline(step, path, output, overwrite=True, report="report.html")
-        assert [value for _, value in Stored.at(output).pairs()] == [half, {f"é{half}": [half]}]
+        assert [value for _, value in OutputReader.at(output).pairs()] == [
+            half,
+            {f"é{half}": [half]},
+        ]
 
 
 def twice(_, record):
@@ -195,17 +198,19 @@ def test_an_unwritable_value_names_its_record_which_can_be_skipped(mapper, outpu
     summary = run_inline(
         step, path, output, split_bytes=split_bytes, skip_bad_records=2, overwrite=True
     )
-    listed = [(e["source"], e["line"]) for _, e in Stored.at(summary.rejected_file).pairs()]
+    listed = [(e["source"], e["line"]) for _, e in OutputReader.at(summary.rejected_file).pairs()]
     assert listed == [("in.jsonl", 7), ("in.jsonl", 33)]
     assert summary.counters == ({"seen": 38} if mapper else {})
-    assert summary.output_pairs == len(list(Stored.at(output).pairs())) == (76 if mapper else 38)
+    assert (
+        summary.output_pairs == len(list(OutputReader.at(output).pairs())) == (76 if mapper else 38)
+    )
 
 
 def test_a_value_that_parquet_cannot_hold_is_skipped_beside_other_bad_records():
     path = write("in.jsonl", f'{{\n{{"n":1}}\n{{"n":{2**70}}}\n{{"n":3}}\n')
     summary = run_inline(mr.Step(bare), path, "out.parquet", skip_bad_records=2)
     assert pq.read_table("out.parquet").to_pydict() == {"n": [1, 3]}
-    assert [entry["line"] for _, entry in Stored.at(summary.rejected_file).pairs()] == [1, 3]
+    assert [entry["line"] for _, entry in OutputReader.at(summary.rejected_file).pairs()] == [1, 3]
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv"])
@@ -214,9 +219,9 @@ def test_after_a_shuffle_the_pair_is_named_and_skipped(output):
     with pytest.raises(mr.JobFailed, match=r"key: +'=7', with nan"):
         run_inline(step, with_nan_in(7, 8), output)
     summary = run_inline(step, "in.jsonl", output, skip_bad_records=2, overwrite=True)
-    listed = [entry["record"] for _, entry in Stored.at(summary.rejected_file).pairs()]
+    listed = [entry["record"] for _, entry in OutputReader.at(summary.rejected_file).pairs()]
     assert listed == ["'=7', with nan", "'=8', with nan"]
-    assert [value for _, value in Stored.at(output).pairs()] == [1.5] * 38
+    assert [value for _, value in OutputReader.at(output).pairs()] == [1.5] * 38
     assert ["38 cells" in note for note in summary.notes] == [True] * (output == "out.csv")
 
 
@@ -250,7 +255,7 @@ def test_an_output_reads_back_with_no_option(output, rows):
     run_inline(mr.Step(bare), records(rows), output, split_bytes=9)
     for size in (None, 3):
         assert [row for _, row in pairs_of(mr.Step(), output, split_bytes=size)] == rows
-    stored = Stored.at(output)
+    stored = OutputReader.at(output)
     assert [row for _, row in stored.pairs()] == rows
     # The settings of a run are for its other inputs.
     again = pairs_of(mr.Step(), stored.as_inputs(), csv={"skip": 1, "quote": None}, split_bytes=3)
@@ -281,7 +286,7 @@ def test_the_options_on_a_server(user):
     """)
     given = job, write("in.csv", "=A1;x\n;y\n"), "--csv", "columns=key,other", "--exact-csv"
     user.json("run", *given, "--on", "server", "--output-format", "csv", "-r", 1, "-o", "out")
-    assert list(Stored.at("out").pairs()) == [(None, 1), ("=A1", 1)]
+    assert list(OutputReader.at("out").pairs()) == [(None, 1), ("=A1", 1)]
 
 
 def test_the_cache_is_not_used_for_other_settings():

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from support import ROOT, leftovers, pairs_of, run_inline, tree, write
 
 import mapmill as mr
-from mapmill.client.stored import Stored
+from mapmill.client.stored import OutputReader
 
 
 @dataclass
@@ -213,7 +213,7 @@ def test_output_folder_cannot_leave_or_hide_in_the_output(name):
 
 
 def test_an_output_of_format_version_1_still_opens():
-    assert repr(list(Stored.at(str(ROOT / "tests/stored/pairs-v1")).pairs())) == repr(
+    assert repr(list(OutputReader.at(str(ROOT / "tests/stored/pairs-v1")).pairs())) == repr(
         [("a", 1), ((1, b"k"), [2.5, None]), (2**70, ("x", True)), (None, {"k": "é"})]
     )
 

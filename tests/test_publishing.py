@@ -11,7 +11,7 @@ from support import WORDCOUNT, cli, job_file, leftovers, run_inline, tree, write
 
 import mapmill as mr
 from mapmill.runner import local_site
-from mapmill.runner.local_site import LocalSite
+from mapmill.runner.local_site import LocalCommitter
 from mapmill.spec.errors import StorageError
 
 COUNT = mr.Step(lambda _, line: [(line, 1)], reducer=mr.sum)
@@ -167,7 +167,7 @@ def test_a_run_that_cannot_begin_gives_its_lock_back(monkeypatch):
         raise StorageError("no space")
 
     with monkeypatch.context() as patch, pytest.raises(mr.JobFailed, match="no space"):
-        patch.setattr(LocalSite, "reset_scratch", full)
+        patch.setattr(LocalCommitter, "reset_scratch", full)
         run_inline(mr.Step(), write("a", "x"), "new")
     assert run_inline(mr.Step(), "a", "new").output_pairs == 1
 

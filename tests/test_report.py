@@ -142,5 +142,5 @@ def test_all_hot_keys_are_found_among_many_distinct_ones():
 
     run = Run(JobCode(), [write("a", "x")], Options("out", reducers=3))
     run.on(InlineExecutor(mr.Job(mr.Step(mapper, reducer=count)), 1 << 26))
-    shuffled = run.chronicle.labelled_stages()[0].progress.figures.shuffled
+    shuffled = run.history.labelled_stages()[0].progress.figures.shuffled
     assert sorted(shuffled.hot_keys) == [(f"'hot{n}'", 7500) for n in range(4)]

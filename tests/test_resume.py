@@ -263,7 +263,7 @@ def test_what_has_vanished_since_publishing_began_is_never_called_done(start):
     start(*RUN, program=dying_at("mapmill.runner.local_site:_move", 1)).finish(-signal.SIGKILL)
     shutil.rmtree(".out.mapmill/2")
     assert "run the job again" in cli(*RUN, "--resume", status=1).stderr and not leftovers()
-    start(*RUN, program=dying_at("mapmill.runner.local_site:LocalSite.close", 1)).finish(
+    start(*RUN, program=dying_at("mapmill.runner.local_site:LocalCommitter.close", 1)).finish(
         -signal.SIGKILL
     )
     shutil.rmtree("out")

@@ -18,7 +18,7 @@ from test_coordinator import HandWorker
 import mapmill as mr
 from mapmill.runner import s3_lock
 from mapmill.spec.errors import StorageError
-from mapmill.spec.pull import AskToComplete, AskToRead, AskToWrite
+from mapmill.spec.pull import CompleteRequest, ReadRequest, WriteRequest
 from mapmill.storage import s3
 from mapmill.storage.http import PATIENCE_S
 
@@ -210,14 +210,14 @@ def test_workers_need_no_credentials_and_data_never_passes_the_coordinator(bucke
 def test_a_workers_urls_reach_only_its_objects_and_cannot_be_replayed(bucket, start):
     own, other = bucket.put("in/a", "first"), bucket.put("in/b", "second")
     hand = HandWorker(Cluster(start), f"{bucket.url}/in", f"{bucket.url}/out")
-    assert hand.ask(AskToRead([other])).status == 403
-    reading = hand.url_for(AskToRead([own]))
+    assert hand.ask(ReadRequest([other])).status == 403
+    reading = hand.url_for(ReadRequest([own]))
     assert hand.call(reading, None, None, "GET").data == b"first"
     assert hand.call(reading.replace("in/a", "in/b"), None, None, "GET").status == 403
     location = f"{hand.task.folder}/part-0"
-    writing = hand.url_for(AskToWrite(location, 1, 0, 5))
+    writing = hand.url_for(WriteRequest(location, 1, 0, 5))
     tag = hand.call(writing, b"right", None, "PUT").headers["ETag"]
-    assert hand.ask(AskToComplete(location, [tag], True)).status == 200
+    assert hand.ask(CompleteRequest(location, [tag], True)).status == 200
     assert hand.call(writing, b"wrong", None, "PUT").status == 404
     assert bucket.get(s3.split_url(location)[1]) == b"right"
 

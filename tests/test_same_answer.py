@@ -95,9 +95,9 @@ def run(pairs, layout, **step):
         rewritten.add((getattr(inlined.run, "args", [inlined.run])[0].__name__, loops))
         return feed(self, inlined, *rest)
 
-    generate_as_usual = calls.Caller._generate
+    generate_as_usual = calls.FunctionRunner._generate
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls.Caller, "_generate", generate)
+        patch.setattr(calls.FunctionRunner, "_generate", generate)
         patch.setattr(Collector, "feed", noting)
         found = pairs_of(mr.Step(mapper, **step), path, **layout)
     # The engine starts with the shape (None, None), so such pairs teach it none.

@@ -3,14 +3,14 @@
 import pytest
 
 from mapmill.scheduling.effects import Abort, Free, Stop
-from mapmill.scheduling.plan import Planner, Settings
+from mapmill.scheduling.plan import Planner, PlanSettings
 from mapmill.scheduling.scheduler import Policy, Scheduler
-from mapmill.scheduling.splits import Source, Splitting, default_reducers
+from mapmill.scheduling.splits import InputSource, Splitting, default_reducers
 from mapmill.spec.blob import Blob
-from mapmill.spec.events import BlockCut, Failed, Finished, Lost, Progressed
+from mapmill.spec.events import BlockWritten, Failed, Finished, Lost, Progressed
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.job import InputFile, JobSpec, StepSpec
-from mapmill.spec.tasks import Block, Call, Cut, Read, TaskResult, Written
+from mapmill.spec.tasks import Block, Read, Rechunk, TaskResult, UserCall, WrittenFile
 from mapmill.spec.units import GB, MB
 
 COUNTED = TaskResult(counters={"n": 1})
@@ -18,7 +18,7 @@ COUNTED = TaskResult(counters={"n": 1})
 
 def mapping(name="in", size=10, shuffles=False, **policy):
     """A scheduler at the map stage of a one-step job."""
-    settings = Settings("work", Splitting(None, "utf-8"), 2, None, "text", False)
+    settings = PlanSettings("work", Splitting(None, "utf-8"), 2, None, "text", False)
     inputs = [InputFile(name, Blob(name, size))]
     scheduler = Scheduler(lambda: Planner(inputs, settings).plan(), "work", Policy(**policy), "e")
     scheduler.start()
@@ -119,7 +119,7 @@ def test_an_attempt_twice_as_slow_as_the_median_gets_a_backup():
 
 
 def test_damaged_map_output_is_remade_with_the_reducers_that_read_it():
-    scheduler, wrote = mapping(shuffles=True), TaskResult((Written("shuffle-0", 9),))
+    scheduler, wrote = mapping(shuffles=True), TaskResult((WrittenFile("shuffle-0", 9),))
     for tries_left in (2, 1, 0):
         mapper = scheduler.claim(0)
         assert isinstance(mapper.work, Read)
@@ -135,9 +135,11 @@ def test_damaged_map_output_is_remade_with_the_reducers_that_read_it():
 def test_a_retried_cut_adds_each_block_once():
     scheduler = mapping("in.gz", GB)
     cutter = scheduler.claim(0)
-    assert isinstance(cutter.work, Cut)
-    blocks = [Block(number, Written(f"block-{number}", 5), number + 1, 0.5) for number in range(2)]
-    scheduler.handle(BlockCut(cutter.attempt, blocks[0]), 0)
+    assert isinstance(cutter.work, Rechunk)
+    blocks = [
+        Block(number, WrittenFile(f"block-{number}", 5), number + 1, 0.5) for number in range(2)
+    ]
+    scheduler.handle(BlockWritten(cutter.attempt, blocks[0]), 0)
     scheduler.handle(Lost(cutter.attempt, "died"), 0)
     scheduler.handle(Finished(scheduler.claim(0).attempt, TaskResult(blocks=tuple(blocks))), 0)
     assert [task.work.splits[0].first_line for task in iter(lambda: scheduler.claim(0), None)] == [
@@ -148,7 +150,7 @@ def test_a_retried_cut_adds_each_block_once():
 
 def test_the_default_reducer_count_follows_the_size():
     sizes = [0, 3 * MB, 20 * MB, GB, 10 * GB, 1000 * GB]
-    assert [default_reducers([Source("a", Blob("a", size), "lines")]) for size in sizes] == [
+    assert [default_reducers([InputSource("a", Blob("a", size), "lines")]) for size in sizes] == [
         1,
         1,
         8,
@@ -159,7 +161,7 @@ def test_the_default_reducer_count_follows_the_size():
 
 
 def test_splits_grow_to_cap_maps_times_reducers():
-    pieces = Splitting(1, "utf-8").pieces([Source("a", Blob("a", 100 * GB), "lines")], 1000)
+    pieces = Splitting(1, "utf-8").pieces([InputSource("a", Blob("a", 100 * GB), "lines")], 1000)
     assert 3000 < len(pieces) <= 4001
 
 
@@ -169,5 +171,5 @@ def test_kills_that_may_come_from_outside_do_not_soon_condemn_a_record(crashed, 
     for _ in range(deaths):
         task = scheduler.claim(0)
         assert not task.skip
-        scheduler.handle(Lost(task.attempt, "died", False, crashed, Call(0, 7), True), 0)
-    assert scheduler.claim(0).skip == (Call(0, 7),)
+        scheduler.handle(Lost(task.attempt, "died", False, crashed, UserCall(0, 7), True), 0)
+    assert scheduler.claim(0).skip == (UserCall(0, 7),)

@@ -15,7 +15,7 @@ from services import Bucket, Relay, require
 from support import cli, is_running, tree, wait_until
 
 from mapmill.server.database import Database
-from mapmill.server.errors import Deposed
+from mapmill.server.errors import LeadershipLost
 from mapmill.server.schema import metadata
 
 pytestmark = pytest.mark.slow
@@ -56,7 +56,7 @@ def test_migrations_give_the_schema_and_a_successor_ends_the_right_to_write(data
     first.take_over(), second.take_over()
     with second.write() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
-    with pytest.raises(Deposed), first.write():
+    with pytest.raises(LeadershipLost), first.write():
         pass
     assert first.secret == second.secret
 

@@ -16,11 +16,11 @@ from identity import Realm, new_key, require_realm
 from servers import Server, User
 from support import WORDCOUNT, Processes, cli, free_port, job_file, wait_until, write
 
-from mapmill.executors.limits import Limits
+from mapmill.executors.limits import JobLimits
 from mapmill.spec import wire
 from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
 from mapmill.spec.pull import PYTHON, Join
-from mapmill.spec.tasks import TaskResult, Written
+from mapmill.spec.tasks import TaskResult, WrittenFile
 from mapmill.spec.version import VERSION
 
 UNKNOWN = "0" * 12
@@ -205,7 +205,7 @@ def test_the_server_never_loads_a_job_and_a_job_gets_no_credentials(server, user
         TaskResult(counters={"x" * 2000: 1}),
         TaskResult(counters={"x": float("nan")}),
         TaskResult(records=2**70),
-        TaskResult((Written("part-0", 1, -1),)),
+        TaskResult((WrittenFile("part-0", 1, -1),)),
         TaskResult(layout=bytes(2 << 20)),
         TaskResult(job=JobSpec(())),
         TaskResult(job=JobSpec((StepSpec(0, "s", reducers=10**9),))),
@@ -215,8 +215,8 @@ def test_the_server_never_loads_a_job_and_a_job_gets_no_credentials(server, user
     ids=lambda result: str(result)[:120],
 )
 def test_what_workers_report_is_capped(result):
-    assert "refuses" in Limits(1).of(result)
-    assert Limits(1).of(TaskResult(counters={"x": 1}, job=JobSpec((StepSpec(0, "s"),)))) is None
+    assert "refuses" in JobLimits(1).of(result)
+    assert JobLimits(1).of(TaskResult(counters={"x": 1}, job=JobSpec((StepSpec(0, "s"),)))) is None
 
 
 def test_large_bodies_and_floods_are_refused(start):

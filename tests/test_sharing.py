@@ -1,12 +1,12 @@
 import pytest
 
-from mapmill.scheduling.sharing import TURN_S, Share, must_yield, neediest
+from mapmill.scheduling.sharing import TURN_S, JobShare, must_yield, next_to_serve
 
 
 def test_slots_go_equally_to_users_however_many_jobs_each_has():
-    shares = [Share(owner, 0, wants=100) for owner in "aaab"]
+    shares = [JobShare(owner, 0, wants=100) for owner in "aaab"]
     for now_s in range(1, 13):
-        share = neediest(shares)
+        share = next_to_serve(shares)
         share.holds, share.served_s = share.holds + 1, now_s
     assert [share.holds for share in shares] == [2, 2, 2, 6]
 
@@ -23,5 +23,5 @@ def test_slots_go_equally_to_users_however_many_jobs_each_has():
 )
 @pytest.mark.parametrize("rival", ["a", "b"])
 def test_when_a_slot_is_given_up(rival, ours, theirs, wants, held_for_s, yields):
-    shares = [Share("a", 0, ours, 5), Share(rival, 0, theirs, wants)]
+    shares = [JobShare("a", 0, ours, 5), JobShare(rival, 0, theirs, wants)]
     assert must_yield(shares[0], held_for_s, shares) == yields

@@ -3,7 +3,7 @@ from collections import Counter
 from simulation import simulate
 
 from mapmill.scheduling import scheduler
-from mapmill.scheduling.ledger import Ledger
+from mapmill.scheduling.ledger import AcceptedAttempts
 
 
 def findings():
@@ -20,14 +20,14 @@ def test_every_schedule_ends_with_each_record_once_and_exact_counters():
 
 
 def test_it_catches_keeping_the_reducers_that_read_a_remade_map(monkeypatch):
-    def keep_later_stages(ledger, dropped, drop=Ledger.drop):
+    def keep_later_stages(ledger, dropped, drop=AcceptedAttempts.drop):
         gone = drop(ledger, dropped)
         for entry in gone:
             if entry.stage > dropped.stage:
                 ledger.accept(entry)
         return [entry for entry in gone if entry.stage == dropped.stage]
 
-    monkeypatch.setattr(Ledger, "drop", keep_later_stages)
+    monkeypatch.setattr(AcceptedAttempts, "drop", keep_later_stages)
     assert any("not each record once" in finding for finding in findings())
 
 

@@ -15,9 +15,9 @@ LINKS = Dataset("edges", 0.3)
 
 
 def _as_text(output: Path) -> Iterator[bytes]:
-    from mapmill.client.stored import Stored
+    from mapmill.client.stored import OutputReader
 
-    return (f"{key}\t{value}\n".encode() for key, value in Stored.at(str(output)).pairs())
+    return (f"{key}\t{value}\n".encode() for key, value in OutputReader.at(str(output)).pairs())
 
 
 def _other_interfaces(ours: Contender) -> Iterator[Contender]:

@@ -2,10 +2,10 @@
 
 import index
 
-from mapmill.shuffle.census import Census
-from mapmill.worker.gauges import Gauges, Stopwatch
+from mapmill.shuffle.census import ShuffleStats
+from mapmill.worker.gauges import MetricsRecorder, Stopwatch
 
-Stopwatch.__enter__ = Stopwatch.__exit__ = Gauges.see_output = lambda *_: None
-Census.count_run = Census.count_bytes = lambda *_: None
+Stopwatch.__enter__ = Stopwatch.__exit__ = MetricsRecorder.see_output = lambda *_: None
+ShuffleStats.count_run = ShuffleStats.count_bytes = lambda *_: None
 
 mapper, reducer = index.mapper, index.reducer

@@ -88,8 +88,8 @@ def worker(
     import ssl
 
     from mapmill.spec.job import Access
-    from mapmill.supervisor.link import Link
-    from mapmill.supervisor.puller import Puller
+    from mapmill.supervisor.link import CoordinatorClient
+    from mapmill.supervisor.puller import WorkerAgent
 
     url = url.rstrip("/") if "://" in url else f"http://{url}"
     try:
@@ -106,6 +106,6 @@ def worker(
         raise UsageError(f"--ca-file {ca_file} holds no PEM certificate") from None
     if not (token := read_token()):
         raise UsageError(f"set {TOKEN_VARIABLE} to the token that the coordinator has or shows")
-    link = Link(Access(url, ca_file), token, patience_s, say)
-    published = Puller(link, workers, memory_bytes, say).work() == "published"
+    client = CoordinatorClient(Access(url, ca_file), token, patience_s, say)
+    published = WorkerAgent(client, workers, memory_bytes, say).work() == "published"
     say("The output is published." if published else "The server has no more work for this worker.")

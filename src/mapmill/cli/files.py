@@ -40,15 +40,18 @@ def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
     What is there already is not sent again, so this also goes on with a broken upload.
     """
     from mapmill.client.server import Client
-    from mapmill.client.uploading import Outgoing, Uploader
-    from mapmill.runner.inputs import Listing
-    from mapmill.storage.anywhere import Anywhere
+    from mapmill.client.uploading import PendingUpload, Uploader
+    from mapmill.runner.inputs import InputListing
+    from mapmill.storage.anywhere import RoutingStore
 
-    store = Anywhere()
+    store = RoutingStore()
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
-        listed, uploader = Listing(paths, store).files(scratch), Uploader(Client(), store, watch)
+        listed, uploader = (
+            InputListing(paths, store).files(scratch),
+            Uploader(Client(), store, watch),
+        )
         done = uploader.upload(
-            [Outgoing(f.name, f.blob, "code" if code else "raw") for f in listed]
+            [PendingUpload(f.name, f.blob, "code" if code else "raw") for f in listed]
         )
     _list(done, as_json)
     total = format_size(sum(file.size for file in done))

@@ -44,11 +44,11 @@ _job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, cal
 def submit(name: str | None, key: str | None, **given: Any) -> None:
     """Start JOB on the server, and print its ID. An INPUT may also be file:ID or job:ID."""
     from mapmill.client.server import Client
-    from mapmill.client.submitting import Submission
+    from mapmill.client.submitting import JobSubmitter
     from mapmill.spec.addresses import checked_token
 
     call, key = JobCall(output="results", on="server", **given), checked_token(key or "", "--key")
-    submission = Submission(call.code, call.inputs, call.options)
+    submission = JobSubmitter(call.code, call.inputs, call.options)
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
         job = submission.submit(Client(), scratch, watch, False, name, key)
     show_json(job) if call.as_json else show(job.id)

@@ -82,12 +82,12 @@ def debug(out: str | None) -> None:
 @json_option
 def cache(place: str | None, clear: bool, as_json: bool) -> None:
     """Show the cache at PLACE, a folder or on s3://. Without PLACE, the one for local outputs."""
-    from mapmill.runner.cache import Cache, default_cache
+    from mapmill.runner.cache import MapOutputCache, default_cache
     from mapmill.runner.workfiles import remove
-    from mapmill.storage.anywhere import Anywhere
+    from mapmill.storage.anywhere import RoutingStore
     from mapmill.storage.local import cache_folder
 
-    found = Cache(place or default_cache(None), Anywhere())
+    found = MapOutputCache(place or default_cache(None), RoutingStore())
     if clear:
         found.trim(0)
         if not place:

@@ -11,7 +11,7 @@ import click
 from mapmill.spec.failure import printable
 
 if TYPE_CHECKING:
-    from mapmill.runner.loop import Watcher
+    from mapmill.runner.loop import ProgressListener
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
@@ -47,7 +47,7 @@ def moment(time_s: float) -> str:
 
 
 @contextmanager
-def watching() -> "Iterator[Watcher | None]":
+def watching() -> "Iterator[ProgressListener | None]":
     from mapmill.client.progress import ProgressDisplay, can_show_progress
 
     display = ProgressDisplay()

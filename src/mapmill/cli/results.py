@@ -119,13 +119,13 @@ def results(
 
     OUT is an output, or the ID of a job on the server.
     """
-    from mapmill.client.stored import Stored
+    from mapmill.client.stored import OutputReader
 
     id = None if os.path.exists(out) else id_in(out, "job:", "")
     if output and not id:
         raise UsageError(f"-o is for the results of a server's job, and {out} is not a job's ID")
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
-        stored = Stored.at(_download(id, output, overwrite, scratch) if id else out)
+        stored = OutputReader.at(_download(id, output, overwrite, scratch) if id else out)
         trusted = stored.format != "pairs" or input_format
         if not trusted and not output:
             raise untrusted_pairs(out)

@@ -108,12 +108,12 @@ def server(**given: Any) -> None:
     """
     from platformdirs import user_data_path
 
-    from mapmill.server.settings import OidcSettings, Quota, Settings
+    from mapmill.server.settings import OidcSettings, Quota, ServerSettings
 
     oidc = {name[5:]: value for name, value in given.items() if name.startswith("oidc_")}
     for_workers = given["worker_listen"]
     images = tuple((given["allowed_images"] or "").replace(",", " ").split())
-    settings = Settings(
+    settings = ServerSettings(
         data=Path(given["data"] or user_data_path("mapmill") / "server").expanduser().resolve(),
         listen=address(given["listen"], "--listen"),
         worker_listen=for_workers and address(for_workers, "--worker-listen"),

@@ -61,10 +61,10 @@ def shell(context: click.Context) -> None:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.history import FileHistory
 
-    from mapmill.storage.local import naming
+    from mapmill.storage.local import os_errors
 
     history = user_state_path("mapmill") / "history"
-    with naming("write", str(history)):
+    with os_errors("write", str(history)):
         history.parent.mkdir(0o700, parents=True, exist_ok=True)
         history.touch(0o600)
     completer = _completer(context.find_root().command)

@@ -9,7 +9,7 @@ from mapmill.client.places import run_where_asked
 from mapmill.client.progress import ProgressDisplay, can_show_progress
 from mapmill.client.result import Result, TemporaryFolder
 from mapmill.client.shipping import ship
-from mapmill.client.stored import Stored
+from mapmill.client.stored import OutputReader
 from mapmill.job.model import Job, Step
 from mapmill.job.namespace import as_job
 from mapmill.runner.job_files import job_at, name_files
@@ -50,13 +50,13 @@ def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]
             )
 
 
-def _stored(options: Options, manifest: Manifest) -> tuple[str, Stored]:
+def _stored(options: Options, manifest: Manifest) -> tuple[str, OutputReader]:
     given = options.output or ""
     path = given.rstrip("/") if is_s3(given) else os.path.abspath(given)
     if not options.single:
-        return path, Stored.of_folder(path, manifest)
+        return path, OutputReader.of_folder(path, manifest)
     whole = Blob(path, sum(part.size for part in manifest.parts))
-    return path, Stored(options.format, options.compression, [whole], manifest.null_keys)
+    return path, OutputReader(options.format, options.compression, [whole], manifest.null_keys)
 
 
 def _how_to_resume(step: str | None) -> str:

@@ -15,7 +15,7 @@ from mapmill.identity.oauth import Login
 from mapmill.identity.private import config_folder, local_server, write_private
 from mapmill.spec.addresses import DEFAULT_SERVER, is_loopback, read_token
 from mapmill.spec.errors import UsageError
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 # A token is renewed when it has less than this left.
 _MARGIN_S = 15
@@ -29,7 +29,7 @@ class _Saved(Struct):
 def _read() -> _Saved:
     path = config_folder() / "credentials.json"
     try:
-        with naming("read", str(path)):
+        with os_errors("read", str(path)):
             return (
                 msgspec.json.decode(path.read_bytes(), type=_Saved) if path.exists() else _Saved()
             )
@@ -41,7 +41,7 @@ def _read() -> _Saved:
 def _changing() -> Iterator[_Saved]:
     """One process at a time, since a refresh token may be good for only one use."""
     folder = config_folder()
-    with naming("write", str(folder)):
+    with os_errors("write", str(folder)):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
     try:

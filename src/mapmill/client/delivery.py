@@ -11,29 +11,29 @@ from dataclasses import replace
 from functools import partial
 
 from mapmill.client.server import Client
-from mapmill.client.submitting import Submission
-from mapmill.runner.inputs import Listing
+from mapmill.client.submitting import JobSubmitter
+from mapmill.runner.inputs import InputListing
 from mapmill.runner.journal import Journal
-from mapmill.runner.loop import Watcher
+from mapmill.runner.loop import ProgressListener
 from mapmill.runner.options import Options
 from mapmill.runner.parts import Output
-from mapmill.runner.run import find_site
-from mapmill.runner.site import Site
+from mapmill.runner.run import committer_for
+from mapmill.runner.site import OutputCommitter
 from mapmill.spec import api
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable
 from mapmill.spec.job import InputFile, JobCode
-from mapmill.spec.manifest import FORMAT_VERSION, Manifest, Part, is_part_name
+from mapmill.spec.manifest import FORMAT_VERSION, Manifest, ManifestPart, is_part_name
 from mapmill.spec.summary import DOWNLOADING, Progress, Summary
 from mapmill.spec.units import MB
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.signed import read_url
 
 _AT_ONCE, _REQUEST_BYTES = 4, 8 * MB
 
 
-def follow(client: Client, job: str, watch: Watcher | None) -> api.Job:
+def follow(client: Client, job: str, watch: ProgressListener | None) -> api.Job:
     """Until it has ended."""
     shown = -1
 
@@ -63,18 +63,20 @@ def summary_of(job: api.Job) -> Summary:
 
 
 @contextmanager
-def _opened(options: Options, listing: Listing, store: Anywhere) -> Iterator[Site]:
-    site = find_site(options, listing, store)
-    site.check()
-    site.open()
+def _opened(
+    options: Options, listing: InputListing, store: RoutingStore
+) -> Iterator[OutputCommitter]:
+    committer = committer_for(options, listing, store)
+    committer.check()
+    committer.open()
     try:
-        site.clear()
-        yield site
+        committer.clear()
+        yield committer
     finally:
-        site.close(keep=False, in_a_hurry=False)
+        committer.close(keep=False, in_a_hurry=False)
 
 
-def fetch(store: Anywhere, location: str, files: Iterable[api.Download]) -> Blob:
+def fetch(store: RoutingStore, location: str, files: Iterable[api.Download]) -> Blob:
     upload, size = store.create(location, durable=True), 0
     try:
         for file in files:
@@ -96,14 +98,18 @@ def _listed(client: Client, job: api.Job, rejected: bool) -> Iterator[api.Result
 
 
 def _downloaded(
-    client: Client, job: api.Job, site: Site, single: bool, watch: Watcher | None
+    client: Client,
+    job: api.Job,
+    committer: OutputCommitter,
+    single: bool,
+    watch: ProgressListener | None,
 ) -> Output:
-    summary, get = summary_of(job), partial(fetch, Anywhere())
+    summary, get = summary_of(job), partial(fetch, RoutingStore())
     files, blobs = list[api.ResultFile](), list[Blob]()
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         for page in client.results(job.id):
             wanted = [] if single else [[file] for file in page.items if not file.rejected]
-            places = [f"{site.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
+            places = [f"{committer.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
             files += page.items
             for blob in pool.map(get, places, wanted):
                 blobs.append(blob)
@@ -117,7 +123,9 @@ def _downloaded(
         raise StorageError("the server lists a result whose name is not a part's")
     if single:
         blobs = [
-            get(posixpath.join(site.work_folder, "whole"), _listed(client, job, rejected=False))
+            get(
+                posixpath.join(committer.work_folder, "whole"), _listed(client, job, rejected=False)
+            )
         ]
     rejected = _listed(client, job, rejected=True) if len(parts) < len(files) else None
     manifest = Manifest(
@@ -125,36 +133,42 @@ def _downloaded(
         FORMAT_VERSION,
         page.output_format,
         page.compression,
-        tuple(Part(part.name, part.size, part.pairs) for part in parts),
+        tuple(ManifestPart(part.name, part.size, part.pairs) for part in parts),
         summary.counters,
         summary.rejected,
         summary.null_keys,
     )
-    lists = [get(f"{site.work_folder}/rejected", rejected)] if rejected else []
+    lists = [get(f"{committer.work_folder}/rejected", rejected)] if rejected else []
     return Output(manifest, blobs, lists)
 
 
 def _publish(
-    client: Client, job: api.Job, site: Site, options: Options, watch: Watcher | None
+    client: Client,
+    job: api.Job,
+    committer: OutputCommitter,
+    options: Options,
+    watch: ProgressListener | None,
 ) -> tuple[Summary, Manifest]:
     try:
-        output = _downloaded(client, job, site, options.single, watch)
+        output = _downloaded(client, job, committer, options.single, watch)
     finally:
         if watch:
             watch.close()
-    site.publish(output, Journal(site))
-    rejected_file = site.rejected_path() if output.rejected else None
+    committer.publish(output, Journal(committer))
+    rejected_file = committer.rejected_path() if output.rejected else None
     summary = replace(summary_of(job), output=options.output, rejected_file=rejected_file)
     return summary, output.manifest
 
 
-def deliver(client: Client, job: api.Job, options: Options, watch: Watcher | None) -> Summary:
-    store = Anywhere()
-    with _opened(options, Listing([], store), store) as site:
-        return _publish(client, job, site, options, watch)[0]
+def deliver(
+    client: Client, job: api.Job, options: Options, watch: ProgressListener | None
+) -> Summary:
+    store = RoutingStore()
+    with _opened(options, InputListing([], store), store) as committer:
+        return _publish(client, job, committer, options, watch)[0]
 
 
-def _echo_logs(client: Client, job: api.Job, watch: Watcher | None) -> None:
+def _echo_logs(client: Client, job: api.Job, watch: ProgressListener | None) -> None:
     for log in client.logs(job.id):
         if watch:
             watch.close()
@@ -163,25 +177,28 @@ def _echo_logs(client: Client, job: api.Job, watch: Watcher | None) -> None:
 
 def _report(client: Client, job: api.Job, path: str) -> None:
     from mapmill.client.reporting import write_report
-    from mapmill.report.page import Story, standalone
+    from mapmill.report.page import JobReport, standalone
 
-    story = Story(job, list(client.attempts(job.id)), list(client.logs(job.id)))
-    write_report(path, standalone(story))
+    job_report = JobReport(job, list(client.attempts(job.id)), list(client.logs(job.id)))
+    write_report(path, standalone(job_report))
 
 
 def run_on_server(
-    code: JobCode, inputs: Sequence[str | InputFile], options: Options, watch: Watcher | None
+    code: JobCode,
+    inputs: Sequence[str | InputFile],
+    options: Options,
+    watch: ProgressListener | None,
 ) -> tuple[Summary, Manifest]:
-    started_s, client, submission = time.monotonic(), Client(), Submission(code, inputs, options)
+    started_s, client, submission = time.monotonic(), Client(), JobSubmitter(code, inputs, options)
     job: api.Job | None = None
-    with _opened(options, submission.listing, submission.store) as site:
+    with _opened(options, submission.listing, submission.store) as committer:
         try:
-            job = submission.submit(client, site.scratch, watch, options.single)
+            job = submission.submit(client, committer.scratch, watch, options.single)
             job = follow(client, job.id, watch)
             _echo_logs(client, job, watch)
             if options.report:
                 _report(client, job, options.report)
-            summary, manifest = _publish(client, job, site, options, watch)
+            summary, manifest = _publish(client, job, committer, options, watch)
         except KeyboardInterrupt as error:
             if job and error.args == (signal.SIGHUP,):
                 error.add_note(f"The job goes on: see mr status {job.id}")

@@ -6,16 +6,16 @@ from typing import Any
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockWriter
 from mapmill.job.model import Job
-from mapmill.runner.loop import Engagement
+from mapmill.runner.loop import RunContext
 from mapmill.spec.errors import BadValue, UsageError
 from mapmill.spec.events import Event
 from mapmill.spec.job import InputFile, WorkerSetup
-from mapmill.spec.tasks import Task
+from mapmill.spec.tasks import TaskSpec
 from mapmill.spec.units import MB
 from mapmill.storage.local import LocalStore
-from mapmill.storage.outbox import Outbox
+from mapmill.storage.outbox import AttemptFiles
 from mapmill.supervisor import beacon
-from mapmill.worker.session import Session
+from mapmill.worker.session import TaskRunner
 
 
 def stored_records(
@@ -28,7 +28,7 @@ def stored_records(
     except BadValue as error:
         raise UsageError(f"a record of {source}: {error}") from None
     file, column = (
-        BlockWriter(Outbox(LocalStore(), folder).create("records")),
+        BlockWriter(AttemptFiles(LocalStore(), folder).create("records")),
         values.encode(frozen),
     )
     file.write(values.fields(column) if as_pairs else [values.constant(None, len(frozen)), column])
@@ -48,18 +48,18 @@ class InlineExecutor:
         """With `afresh`, each task loads the job as a new worker would, and that may change it."""
         self._job, self._buffer_bytes, self._afresh = job, buffer_bytes, afresh
         self._events: list[Event] = []
-        self.session: Session | None = None
+        self.session: TaskRunner | None = None
 
-    def prepare(self, engagement: Engagement) -> None:
-        self._setup = WorkerSetup(engagement.spec, self._buffer_bytes, engagement.scratch)
+    def prepare(self, run_context: RunContext) -> None:
+        self._setup = WorkerSetup(run_context.spec, self._buffer_bytes, run_context.scratch)
 
     def has_room(self) -> bool:
         return not self._events
 
-    def start(self, task: Task) -> str:
+    def start(self, task: TaskSpec) -> str:
         if self.session is None or self._afresh:
-            page = beacon.Beacon(bytearray(beacon.SIZE))
-            self.session = Session(self._setup, page, self._job, self._afresh, keeps_errors=True)
+            page = beacon.SharedTaskStatus(bytearray(beacon.SIZE))
+            self.session = TaskRunner(self._setup, page, self._job, self._afresh, keeps_errors=True)
         self.session.run(task, self._events.append)
         return "this process"
 

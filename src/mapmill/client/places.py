@@ -9,7 +9,7 @@ from mapmill.spec.job import InputFile, JobCode
 
 if TYPE_CHECKING:
     from mapmill.executors.coordinator import Coordinator
-    from mapmill.runner.loop import Executor, Watcher
+    from mapmill.runner.loop import Executor, ProgressListener
     from mapmill.runner.run import HowToResume
     from mapmill.spec.manifest import Manifest
     from mapmill.spec.summary import Summary
@@ -29,7 +29,7 @@ def run_where_asked(
     code: JobCode,
     inputs: Sequence[str | InputFile],
     options: Options,
-    watch: "Watcher | None",
+    watch: "ProgressListener | None",
     how_to_resume: "HowToResume | None",
     coordinator: "Coordinator | None" = None,
     last: bool = False,
@@ -52,18 +52,18 @@ def run_where_asked(
     run.debug_name = (how_to_resume and options.output) or ""
     if not (options.report or coordinator):
         return run.on(executor)
-    from mapmill.client.reporting import Narrator, write_report
+    from mapmill.client.reporting import RunReporter, write_report
 
-    narrator = Narrator(code, run.chronicle)
+    reporter = RunReporter(code, run.history)
     if coordinator:
-        coordinator.page = narrator.page
+        coordinator.page = reporter.page
     try:
         done = run.on(executor)
-        narrator.ending = done[0]
+        reporter.ending = done[0]
         return done
     except BaseException as error:
-        narrator.ending = error
+        reporter.ending = error
         raise
     finally:
-        if options.report and (run.chronicle.attempts or run.chronicle.stages):
-            write_report(options.report, narrator.page())
+        if options.report and (run.history.attempts or run.history.stages):
+            write_report(options.report, reporter.page())

@@ -7,18 +7,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from mapmill.job.context import Context, SideTable
+from mapmill.job.context import SideTable, UserContext
 from mapmill.job.loader import load
 from mapmill.job.model import Job, is_batch
 from mapmill.runner.options import Options
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import printable, shorten, show
 from mapmill.spec.job import JobCode, RunSpec
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.archives import unzip
-from mapmill.worker.blame import OUR_FILES, Blame, failure_of
+from mapmill.worker.blame import OUR_FILES, UserErrors, failure_of
 from mapmill.worker.calls import instantiate
-from mapmill.worker.capsule import read_capsule
+from mapmill.worker.capsule import read_failure_snapshot
 from mapmill.worker.collector import freeze, require_iterable
 from mapmill.worker.grouped import Values
 
@@ -32,10 +32,12 @@ def fetch_from_server(job: str, scratch: str) -> tuple[RunSpec, Path]:
         path = Path(scratch, parcel.name).resolve()
         if not path.is_relative_to(Path(scratch).resolve()):
             raise UsageError("the server names a file outside the job's folder")
-        blob = fetch(Anywhere(), f"{scratch}/{at}.zip" if parcel.unpack else str(path), [parcel])
+        blob = fetch(
+            RoutingStore(), f"{scratch}/{at}.zip" if parcel.unpack else str(path), [parcel]
+        )
         if parcel.unpack:
             unzip(blob.location, path, "the job's code or a --file")
-    capsule = fetch(Anywhere(), f"{scratch}/capsule", [replay.capsule])
+    capsule = fetch(RoutingStore(), f"{scratch}/capsule", [replay.capsule])
     options = Options(params=replay.params, files=replay.files, arguments=replay.arguments)
     return options.run_spec(JobCode(replay.code)).under(scratch), Path(capsule.location)
 
@@ -72,12 +74,12 @@ def _users_frames(frames: TracebackType | None) -> TracebackType | None:
 
 def replay(spec: RunSpec, capsule: Path, scratch: str) -> bool:
     """Whether the call has failed again. If so, the debugger has been run."""
-    context = Context(spec.params, spec.files, spec.arguments, scratch)
+    context = UserContext(spec.params, spec.files, spec.arguments, scratch)
     with context.active():
-        with Blame("loading the job"):
+        with UserErrors("loading the job"):
             job = load(spec.code, scratch)
-        with Blame("reading the kept call"), capsule.open("rb") as file:
-            number, role, key, given, sides = read_capsule(file)
+        with UserErrors("reading the kept call"), capsule.open("rb") as file:
+            number, role, key, given, sides = read_failure_snapshot(file)
         if number >= len(job.steps) or getattr(job.steps[number], role) is None:
             raise UsageError(f"the job no longer has the {role} that failed")
         context.sides = {name: SideTable(table) for name, table in sides.items()}

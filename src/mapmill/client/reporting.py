@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from mapmill.runner.chronicle import Chronicle
+from mapmill.runner.chronicle import RunHistory
 from mapmill.runner.options import Options
 from mapmill.spec import api
 from mapmill.spec.errors import JobFailed, UsageError
@@ -13,7 +13,7 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.job import JobCode
 from mapmill.spec.listing import is_hidden
 from mapmill.spec.summary import Fault, Summary
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 _OUR_MARK = b'<meta name="generator" content="Mapmill">'
 
@@ -28,26 +28,26 @@ def check_report(options: Options, inputs: Iterable[object]) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"cannot write the report {options.report}: name a file in a folder")
     if path.exists():
-        with naming("read", str(path)), path.open("rb") as file:
+        with os_errors("read", str(path)), path.open("rb") as file:
             if (head := file.read(500)) and _OUR_MARK not in head:
                 raise UsageError(f"{options.report} exists, and is not a report: not replacing it")
 
 
 def write_report(path: str, page: str) -> None:
-    with naming("write", path):
+    with os_errors("write", path):
         Path(path).write_text(page, "utf-8")
 
 
-class Narrator:
-    def __init__(self, code: JobCode, chronicle: Chronicle) -> None:
+class RunReporter:
+    def __init__(self, code: JobCode, history: RunHistory) -> None:
         self._name, self._started_s = os.path.basename(code.path) or "job", time.time()
-        self._chronicle = chronicle
+        self._history = history
         self.ending: Summary | BaseException | None = None
 
     def page(self) -> str:
-        from mapmill.report.page import Story, standalone
+        from mapmill.report.page import JobReport, standalone
 
-        chronicle, ending = self._chronicle, self.ending
+        history, ending = self._history, self.ending
         state: api.JobState = "running" if ending is None else "cancelled"
         summary, fault = None, None
         if isinstance(ending, Summary):
@@ -56,7 +56,7 @@ class Narrator:
             failure = ending.failure if isinstance(ending, JobFailed) else Failure(str(ending))
             state, fault = "failed", Fault.of(failure)
         times = self._started_s, self._started_s, None if ending is None else time.time()
-        stages, attempts = chronicle.labelled_stages(), dict(chronicle.attempts)
+        stages, attempts = history.labelled_stages(), dict(history.attempts)
         job = api.Job(
             "",
             self._name,
@@ -66,14 +66,14 @@ class Narrator:
             "",
             *times,
             False,
-            chronicle.steps,
+            history.steps,
             stages,
             summary,
             fault,
         )
         logs = [
-            api.Log(name, each.stage, each.task, each.state, chronicle.logs[name])
+            api.Log(name, each.stage, each.task, each.state, history.logs[name])
             for name, each in attempts.items()
-            if name in chronicle.logs
+            if name in history.logs
         ]
-        return standalone(Story(job, list(attempts.values()), logs))
+        return standalone(JobReport(job, list(attempts.values()), logs))

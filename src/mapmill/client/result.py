@@ -9,8 +9,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from mapmill.client.stored import Stored
-from mapmill.job.context import Context
+from mapmill.client.stored import OutputReader
+from mapmill.job.context import UserContext
 from mapmill.job.loader import Imports, load
 from mapmill.runner.sources import source_files
 from mapmill.spec.blob import is_s3
@@ -43,7 +43,7 @@ class Result:
     def __init__(
         self,
         path: str,
-        stored: Stored,
+        stored: OutputReader,
         summary: Summary,
         spec: RunSpec,
         classes: list[type],
@@ -79,7 +79,7 @@ class Result:
                 # Values are instances of the job's own classes, which only workers have loaded.
                 if self._imports.roots:
                     raise
-            with Context(self._spec.params, self._spec.files, self._spec.arguments).active():
+            with UserContext(self._spec.params, self._spec.files, self._spec.arguments).active():
                 load(self._spec.code, _scratch().path)
             return decode(column)
 
@@ -87,7 +87,7 @@ class Result:
         """The skipped records, each with its `source`, `line`, `record` and `error`."""
         if not self.summary.rejected_file:
             return []
-        return [entry for _, entry in Stored.at(self.summary.rejected_file).pairs()]
+        return [entry for _, entry in OutputReader.at(self.summary.rejected_file).pairs()]
 
     def __repr__(self) -> str:
         return f"<Result: {plural(self.summary.output_pairs, 'pair')} in {self.path}>"

@@ -15,7 +15,7 @@ from mapmill.spec.job import InputFile
 from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 
 if TYPE_CHECKING:
     from mapmill.formats.records import Records
@@ -53,7 +53,7 @@ def _with_null_keys(records: "Records", format: str) -> Iterator[Pair]:
 
 
 @dataclass(frozen=True)
-class Stored:
+class OutputReader:
     format: str
     compression: str | None
     blobs: list[Blob]
@@ -61,18 +61,18 @@ class Stored:
     null_keys: bool = False
 
     @staticmethod
-    def of_folder(path: str, manifest: Manifest) -> "Stored":
+    def of_folder(path: str, manifest: Manifest) -> "OutputReader":
         blobs = [Blob(os.path.join(path, part.name), part.size) for part in manifest.parts]
-        return Stored(manifest.output_format, manifest.compression, blobs, manifest.null_keys)
+        return OutputReader(manifest.output_format, manifest.compression, blobs, manifest.null_keys)
 
     @staticmethod
-    def at(path: str) -> "Stored":
-        store, (format, compression) = Anywhere(), output_kind(path)
+    def at(path: str) -> "OutputReader":
+        store, (format, compression) = RoutingStore(), output_kind(path)
         if format and (blob := store.find(path)):
-            return Stored(format, compression, [blob])
+            return OutputReader(format, compression, [blob])
         stamp = store.find(f"{path.rstrip('/')}/{MANIFEST_NAME}")
         if stamp and (manifest := decode_manifest(store.read(stamp, 0, stamp.size))):
-            return Stored.of_folder(path, manifest)
+            return OutputReader.of_folder(path, manifest)
         problem = "is not an output of Mapmill" if os.path.exists(path) else "does not exist"
         raise UsageError(f"{path} {problem}")
 
@@ -85,9 +85,9 @@ class Stored:
         from mapmill.columns import values
         from mapmill.columns.pairs import Pairs
         from mapmill.formats.readers import read
-        from mapmill.formats.records import Reading, refuse
+        from mapmill.formats.records import ReadContext, refuse
 
-        reading = Reading(Anywhere(), "utf-8", "strict", MB, refuse, lambda _: None)
+        reading = ReadContext(RoutingStore(), "utf-8", "strict", MB, refuse, lambda _: None)
         compression = None if self.format == "parquet" else self.compression
         for file in self.as_inputs():
             split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from xxhash import xxh3_128
 
 from mapmill.client.server import Client
-from mapmill.runner.loop import Watcher
+from mapmill.runner.loop import ProgressListener
 from mapmill.spec import api
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, StorageError, UsageError
 from mapmill.spec.failure import SURROGATE
 from mapmill.spec.summary import UPLOADING, Progress
 from mapmill.spec.units import MB
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.base import read_chunks
 from mapmill.storage.http import persist
 from mapmill.storage.signed import put_to
@@ -23,18 +23,18 @@ _AT_ONCE = 4
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class PendingUpload:
     name: str
     blob: Blob
     kind: api.FileKind = "raw"
 
 
 class Uploader:
-    def __init__(self, client: Client, store: Anywhere, watch: Watcher | None) -> None:
+    def __init__(self, client: Client, store: RoutingStore, watch: ProgressListener | None) -> None:
         self._client, self._store, self._watch = client, store, watch
         self.sent_bytes = 0
 
-    def upload(self, files: Sequence[Outgoing]) -> list[api.File]:
+    def upload(self, files: Sequence[PendingUpload]) -> list[api.File]:
         for file in files:
             if SURROGATE.search(file.name) or len(file.name) > api.MAX_NAME_CHARACTERS:
                 raise UsageError(
@@ -62,7 +62,7 @@ class Uploader:
                 Progress(UPLOADING, "upload", self._done_bytes, total_bytes, done, total)
             )
 
-    def _described(self, file: Outgoing) -> api.NewFile:
+    def _described(self, file: PendingUpload) -> api.NewFile:
         blob, digest = file.blob, xxh3_128()
         if is_s3(blob.location) and blob.version:
             digest.update(f"{blob.location} {blob.version}".encode())
@@ -71,7 +71,7 @@ class Uploader:
                 digest.update(chunk)
         return api.NewFile(file.name, blob.size, digest.hexdigest(), file.kind)
 
-    def _batch(self, files: Sequence[Outgoing], pool: ThreadPoolExecutor) -> list[api.File]:
+    def _batch(self, files: Sequence[PendingUpload], pool: ThreadPoolExecutor) -> list[api.File]:
         described = list(pool.map(self._described, files))
         blobs = dict(zip(described, (file.blob for file in files), strict=True))
         uploads = self._client.begin_uploads(described)

@@ -21,11 +21,11 @@ from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
-from mapmill.spec.tasks import Written
+from mapmill.spec.tasks import WrittenFile
 from mapmill.spec.units import KB
 from mapmill.storage.base import Bytes, Store
-from mapmill.storage.local import naming
-from mapmill.storage.outbox import OutFile
+from mapmill.storage.local import os_errors
+from mapmill.storage.outbox import AttemptFile
 
 MAGIC = b"mapmill\x01"
 _TRAILER = struct.Struct("<QQ8s")
@@ -61,7 +61,7 @@ def _deserialize(data: Bytes) -> list[Column]:
 
 
 class BlockWriter:
-    def __init__(self, file: OutFile) -> None:
+    def __init__(self, file: AttemptFile) -> None:
         self._file = file
         self._index = bytearray()
 
@@ -75,7 +75,7 @@ class BlockWriter:
             self._index + _TRAILER.pack(len(self._index), checksum(self._index), MAGIC)
         )
 
-    def commit(self, pairs: int = 0) -> Written:
+    def commit(self, pairs: int = 0) -> WrittenFile:
         self.finish()
         return self._file.commit(pairs)
 
@@ -129,12 +129,12 @@ class SpillFile:
 
     def __init__(self, folder: str) -> None:
         self._folder, self._size = folder, 0
-        with naming("write in", folder):
+        with os_errors("write in", folder):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def write(self, columns: Sequence[Column]) -> Spilled:
         data = _serialize(columns)
-        with naming("write in", self._folder):
+        with os_errors("write in", self._folder):
             self._file.seek(self._size)
             self._file.write(data)
             self._file.flush()
@@ -143,10 +143,10 @@ class SpillFile:
 
     def read(self, block: Spilled) -> list[Column]:
         offset, length = block
-        with naming("read in", self._folder):
+        with os_errors("read in", self._folder):
             self._file.seek(offset)
             return _deserialize(self._file.read(length))
 
     def close(self) -> None:
-        with naming("write in", self._folder):
+        with os_errors("write in", self._folder):
             self._file.close()

@@ -7,28 +7,28 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mapmill.runner.loop import Engagement
+from mapmill.runner.loop import RunContext
 from mapmill.runner.sources import entry_of, members_of, sendable
 from mapmill.spec.job import JobCode, RunSpec
 from mapmill.storage.archives import write_zip
 
 
-def _members(engagement: Engagement, files: dict[str, str]) -> Iterator[tuple[str, Path]]:
-    for name, path in sendable(engagement.sources, engagement.spec.code, engagement.scratch):
+def _members(run_context: RunContext, files: dict[str, str]) -> Iterator[tuple[str, Path]]:
+    for name, path in sendable(run_context.sources, run_context.spec.code, run_context.scratch):
         yield f"code/{name}", path
-    for name, given in engagement.spec.files.items():
+    for name, given in run_context.spec.files.items():
         for inner, path in members_of(Path(given)):
             yield f"{files[name]}/{inner}".removesuffix("/."), path
 
 
-def write_bundle(engagement: Engagement, location: str, secret: str | None = None) -> RunSpec:
+def write_bundle(run_context: RunContext, location: str, secret: str | None = None) -> RunSpec:
     """Return the run's spec with paths relative to the bundle. The secret file is left out."""
-    spec = engagement.spec
+    spec = run_context.spec
     files = {
         name: f"files/{at}/{os.path.basename(path)}"
         for at, (name, path) in enumerate(spec.files.items())
     }
-    members = _members(engagement, files)
+    members = _members(run_context, files)
     if secret:  # By content, since a member may be the run's copy of it.
         members = (each for each in members if not filecmp.cmp(each[1], secret, shallow=False))
     write_zip(location, members)

@@ -11,14 +11,14 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from mapmill.executors.bundle import write_bundle
-from mapmill.executors.desk import Desk
-from mapmill.executors.endpoint import Endpoint, token_digest
+from mapmill.executors.desk import TaskBroker
+from mapmill.executors.endpoint import WorkerEndpoint, token_digest
 from mapmill.executors.listener import Listener
-from mapmill.executors.pull import POLL_S, PullExecutor
-from mapmill.runner.loop import Engagement
+from mapmill.executors.pull import POLL_S, RemoteExecutor
+from mapmill.runner.loop import RunContext
 from mapmill.spec.blob import Blob
-from mapmill.spec.journal import Admitted, Began
-from mapmill.spec.pull import Parcel, State, Welcome
+from mapmill.spec.journal import RunStarted, TokenAdmitted
+from mapmill.spec.pull import Artifact, JoinedJob, State
 
 # Workers that started first try every second, and must still get an answer from a quick run.
 _LINGER_S = 3
@@ -31,7 +31,7 @@ class Token:
     is_new: bool
 
 
-class Coordinator(PullExecutor):
+class Coordinator(RemoteExecutor):
     def __init__(
         self,
         listener: Listener,
@@ -40,8 +40,8 @@ class Coordinator(PullExecutor):
         memory_bytes: int | None,
         announce: Callable[[], None],
     ) -> None:
-        self._endpoint = Endpoint()
-        super().__init__(Desk(self._endpoint.tickets), workers)
+        self._endpoint = WorkerEndpoint()
+        super().__init__(TaskBroker(self._endpoint.tickets), workers)
         self._listener, self._token = listener, token
         self._memory_bytes, self._announce = memory_bytes, announce
         self.page: Callable[[], str] = str
@@ -52,32 +52,32 @@ class Coordinator(PullExecutor):
     def _show(self, request: Request) -> Response:
         return HTMLResponse(self.page(), headers={"Cache-Control": "no-store"})
 
-    def prepare(self, engagement: Engagement) -> None:
-        super().prepare(engagement)
+    def prepare(self, run_context: RunContext) -> None:
+        super().prepare(run_context)
         listener, journal, digests = (
             self._listener,
-            engagement.journal,
+            run_context.journal,
             {token_digest(self._token.text)},
         )
         if self._token.is_new:
-            journal.commit(Admitted(*digests))
-            digests |= {entry.token_digest for entry in journal.all(Admitted)}
-        bundle = f"{engagement.scratch}/job.zip"
-        spec = write_bundle(engagement, bundle, listener.key_file or listener.cert_file)
-        welcome = Welcome(
-            journal.all(Began)[-1].run, spec, (Parcel(".", True),), self._memory_bytes
+            journal.commit(TokenAdmitted(*digests))
+            digests |= {entry.token_digest for entry in journal.all(TokenAdmitted)}
+        bundle = f"{run_context.scratch}/job.zip"
+        spec = write_bundle(run_context, bundle, listener.key_file or listener.cert_file)
+        welcome = JoinedJob(
+            journal.all(RunStarted)[-1].run, spec, (Artifact(".", True),), self._memory_bytes
         )
-        self.desk.open(welcome, [Blob(bundle, os.path.getsize(bundle))], engagement.store)
-        self._endpoint.desks.update(dict.fromkeys(digests, self.desk))
+        self.broker.open(welcome, [Blob(bundle, os.path.getsize(bundle))], run_context.store)
+        self._endpoint.brokers.update(dict.fromkeys(digests, self.broker))
         listener.serve(self._endpoint.app)
         self._announce()
 
     def conclude(self, state: State, message: str = "") -> None:
         """Tell the workers how the run has ended, and go on answering until they can all know."""
-        if not self._endpoint.desks:
+        if not self._endpoint.brokers:
             return
-        self.desk.conclude(state, message)
+        self.broker.conclude(state, message)
         with suppress(KeyboardInterrupt):
             time.sleep(_LINGER_S)
-            while not self.desk.all_told():
+            while not self.broker.all_told():
                 time.sleep(POLL_S)

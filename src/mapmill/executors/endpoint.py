@@ -15,18 +15,27 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from mapmill.executors.bodies import blob_response, pour
-from mapmill.executors.desk import Desk
-from mapmill.executors.grants import Forbidden, Grant
-from mapmill.executors.pool import Pool
+from mapmill.executors.desk import TaskBroker
+from mapmill.executors.grants import AttemptLease, Forbidden
+from mapmill.executors.pool import FairSharePool
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.failure import printable
 from mapmill.spec.formats import MAX_WORKERS
-from mapmill.spec.pull import LONG_POLL_S, PYTHON, Ask, AskToWrite, Join, Name, Pooled, Report
+from mapmill.spec.pull import (
+    LONG_POLL_S,
+    PYTHON,
+    Heartbeat,
+    Join,
+    JoinedPool,
+    Name,
+    UrlRequest,
+    WriteRequest,
+)
 from mapmill.spec.units import MB
 from mapmill.spec.version import VERSION
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 _MAX_MESSAGE_BYTES = 64 * MB
 _STATUS_OF = {Forbidden: 403, Damaged: 412, StorageError: 507, ClientDisconnect: 400}
@@ -73,13 +82,13 @@ async def _held_open(request: Request, answer: Future[Any]) -> None:
         hung_up.cancel()
 
 
-class Endpoint:
+class WorkerEndpoint:
     def __init__(self) -> None:
         # By the digest of a token, so the time that a look-up takes says nothing about it.
         # None stands for a run that is about to go on.
-        self.desks: dict[str, Desk | None] = {}
-        self.pools: dict[str, Pool] = {}
-        self.tickets: dict[str, Grant] = {}
+        self.brokers: dict[str, TaskBroker | None] = {}
+        self.pools: dict[str, FairSharePool] = {}
+        self.tickets: dict[str, AttemptLease] = {}
         routes = [
             Route("/v1/join", self._join, methods=["POST"]),
             Route("/v1/offer", self._offer, methods=["POST"]),
@@ -91,26 +100,26 @@ class Endpoint:
         handlers: dict[Any, Any] = dict.fromkeys(_STATUS_OF, _refusal)
         self.app = Starlette(routes=routes, exception_handlers={**handlers, 404: self._unknown})
 
-    def _desk(self, request: Request) -> Desk:
-        if (desk := self.desks.get(token_digest(_bearer(request)), False)) is None:
+    def _broker(self, request: Request) -> TaskBroker:
+        if (broker := self.brokers.get(token_digest(_bearer(request)), False)) is None:
             raise HTTPException(503, "the run is not ready")
-        if not isinstance(desk, Desk):
+        if not isinstance(broker, TaskBroker):
             raise _unauthorized()
-        return desk
+        return broker
 
     async def _unknown(self, request: Request, error: Exception) -> Response:
-        known = token_digest(_bearer(request)) in self.desks
+        known = token_digest(_bearer(request)) in self.brokers
         return PlainTextResponse(
             "not found" if known else _unauthorized().detail, 404 if known else 401
         )
 
-    def _grant(self, ticket: str) -> Grant:
-        if (grant := self.tickets.get(ticket)) is None:
+    def _lease(self, ticket: str) -> AttemptLease:
+        if (lease := self.tickets.get(ticket)) is None:
             raise _unauthorized()
-        return grant
+        return lease
 
     async def _join(self, request: Request) -> Response:
-        desk = None if token_digest(_bearer(request)) in self.pools else self._desk(request)
+        broker = None if token_digest(_bearer(request)) in self.pools else self._broker(request)
         join = await _message(request, Join)
         for what, theirs, ours in (
             ("Mapmill", join.mapmill, VERSION),
@@ -119,11 +128,11 @@ class Endpoint:
             if theirs != ours:
                 message = f"this worker has {what} {theirs}, and needs the coordinator's {ours}"
                 raise HTTPException(409, printable(message))
-        if desk is None:
-            return _json(Pooled())
-        if len(desk.slots_by_worker) < MAX_WORKERS:
-            desk.slots_by_worker[join.worker] = join.slots
-        return _json(desk.welcome)
+        if broker is None:
+            return _json(JoinedPool())
+        if len(broker.slots_by_worker) < MAX_WORKERS:
+            broker.slots_by_worker[join.worker] = join.slots
+        return _json(broker.welcome)
 
     async def _offer(self, request: Request) -> Response:
         if (pool := self.pools.get(token_digest(_bearer(request)))) is None:
@@ -134,41 +143,41 @@ class Endpoint:
         return _json(answer.result())
 
     async def _job(self, request: Request) -> Response:
-        desk, number = self._desk(request), request.path_params["number"]
+        broker, number = self._broker(request), request.path_params["number"]
         with suppress(Damaged, IndexError):
-            return blob_response(request, desk.store, desk.parcels[number])
+            return blob_response(request, broker.store, broker.parcels[number])
         raise HTTPException(410, "the run is over")
 
     async def _report(self, request: Request) -> Response:
-        desk = self._desk(request)
-        answer = desk.hear(report := await _message(request, Report))
+        broker = self._broker(request)
+        answer = broker.hear(report := await _message(request, Heartbeat))
         await _held_open(request, answer)
-        desk.withdraw(report.slot, answer)
+        broker.withdraw(report.slot, answer)
         return _json(answer.result())
 
     async def _urls(self, request: Request) -> Response:
-        grant = self._grant(_bearer(request))
-        ask = await _message(request, Ask)
-        if grant.may_wait(ask):
-            return _json(await run_in_threadpool(grant.answer, ask))
-        return _json(grant.answer(ask))
+        lease = self._lease(_bearer(request))
+        ask = await _message(request, UrlRequest)
+        if lease.may_wait(ask):
+            return _json(await run_in_threadpool(lease.answer, ask))
+        return _json(lease.answer(ask))
 
     async def _data(self, request: Request) -> Response:
-        grant, number = self._grant(request.path_params["ticket"]), request.path_params["number"]
-        target = grant.targets[number] if number < len(grant.targets) else None
+        lease, number = self._lease(request.path_params["ticket"]), request.path_params["number"]
+        target = lease.targets[number] if number < len(lease.targets) else None
         if request.method == "GET" and isinstance(target, Blob):
-            return blob_response(request, grant.store, target)
-        if request.method == "PUT" and isinstance(target, AskToWrite):
-            return await _write(request, grant, target)
+            return blob_response(request, lease.store, target)
+        if request.method == "PUT" and isinstance(target, WriteRequest):
+            return await _write(request, lease, target)
         raise Forbidden("this URL is not for that")
 
 
-async def _write(request: Request, grant: Grant, ask: AskToWrite) -> Response:
+async def _write(request: Request, lease: AttemptLease, ask: WriteRequest) -> Response:
     """Parts are written at their offset, so a repeated request changes nothing."""
-    with naming("write", ask.location):
-        with grant.lock:
-            grant.require_open(ask.location)
-            os.makedirs(grant.task.folder, exist_ok=True)
+    with os_errors("write", ask.location):
+        with lease.lock:
+            lease.require_open(ask.location)
+            os.makedirs(lease.task.folder, exist_ok=True)
             descriptor = os.open(ask.location, os.O_WRONLY | os.O_CREAT, 0o666)
         with open(descriptor, "wb") as file:
             if ask.offset > os.fstat(descriptor).st_size:
@@ -176,7 +185,7 @@ async def _write(request: Request, grant: Grant, ask: AskToWrite) -> Response:
             file.seek(ask.offset)
 
             def write(piece: bytes) -> None:
-                grant.require_open(ask.location)
+                lease.require_open(ask.location)
                 if file.tell() + len(piece) > ask.offset + ask.size:
                     raise Forbidden("this part is longer than was said")
                 file.write(piece)

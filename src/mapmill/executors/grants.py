@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from mapmill.executors.limits import Limits, is_sound
+from mapmill.executors.limits import JobLimits, is_sound
 from mapmill.spec.blob import Blob, is_s3
-from mapmill.spec.events import BlockCut, Event, Failed, Finished, Lost
+from mapmill.spec.events import BlockWritten, Event, Failed, Finished, Lost
 from mapmill.spec.failure import Failure, printable, shorten
 from mapmill.spec.manifest import subfolder_problem
-from mapmill.spec.pull import Ask, AskToComplete, AskToRead, AskToWrite
-from mapmill.spec.tasks import Cut, Describe, Task, TaskResult, Written
-from mapmill.storage.anywhere import Anywhere
-from mapmill.storage.local import naming
+from mapmill.spec.pull import CompleteRequest, ReadRequest, UrlRequest, WriteRequest
+from mapmill.spec.tasks import Describe, Rechunk, TaskResult, TaskSpec, WrittenFile
+from mapmill.storage.anywhere import RoutingStore
+from mapmill.storage.local import os_errors
 from mapmill.storage.renames import begin_sync
 
 _FILE_NAME = re.compile(r"[a-z]{1,20}-[0-9]{1,9}")
@@ -28,20 +28,20 @@ class Forbidden(Exception):
 
 
 @dataclass(eq=False)
-class Grant:
+class AttemptLease:
     """One attempt's rights. They end when it does."""
 
-    task: Task
+    task: TaskSpec
     # By location. Tables that come from a manifest are shared by all tasks of the stage.
     readable: Sequence[Mapping[str, Blob]]
-    store: Anywhere
+    store: RoutingStore
     # A server has them, since its workers run other people's code.
-    limits: Limits | None = None
+    limits: JobLimits | None = None
     ticket: str = field(default_factory=secrets.token_urlsafe)
     revoked: bool = False
     lock: threading.Lock = field(default_factory=threading.Lock)
     # What the URLs given out for local files stand for: a blob to read, or a place to write.
-    targets: list[Blob | AskToWrite] = field(default_factory=list)
+    targets: list[Blob | WriteRequest] = field(default_factory=list)
     # How far each file has been begun.
     _ends: dict[str, int] = field(default_factory=dict)
     _complete: set[str] = field(default_factory=set)
@@ -53,27 +53,27 @@ class Grant:
     def _blob(self, location: str) -> Blob | None:
         return next((table[location] for table in self.readable if location in table), None)
 
-    def may_wait(self, ask: Ask) -> bool:
+    def may_wait(self, ask: UrlRequest) -> bool:
         """Whether answering involves S3 or a flush of the disk."""
-        locations = ask.locations if isinstance(ask, AskToRead) else [ask.location]
-        flushes = isinstance(ask, AskToComplete) and ask.durable
+        locations = ask.locations if isinstance(ask, ReadRequest) else [ask.location]
+        flushes = isinstance(ask, CompleteRequest) and ask.durable
         return flushes or self.lock.locked() or any(map(is_s3, locations))
 
-    def answer(self, ask: Ask) -> list[str]:
+    def answer(self, ask: UrlRequest) -> list[str]:
         with self.lock:
             if self.revoked:
                 raise Forbidden("this attempt is over")
-            if isinstance(ask, AskToRead):
+            if isinstance(ask, ReadRequest):
                 return list(map(self._read_url, ask.locations))
             folder, _, name = ask.location.rpartition("/")
             if folder != self.task.folder or not _FILE_NAME.fullmatch(name):
                 raise Forbidden("this task may not write that")
-            if isinstance(ask, AskToWrite):
+            if isinstance(ask, WriteRequest):
                 return [self._write_url(ask)]
             self._finish(ask)
             return []
 
-    def _own_url(self, target: Blob | AskToWrite) -> str:
+    def _own_url(self, target: Blob | WriteRequest) -> str:
         if self.limits and len(self.targets) >= self.limits.urls:
             raise Forbidden(f"a task may ask for {self.limits.urls:,} URLs")
         self.targets.append(target)
@@ -84,7 +84,7 @@ class Grant:
             raise Forbidden("this task may not read that")
         return self.store.s3.read_urls([location])[0] if is_s3(location) else self._own_url(blob)
 
-    def _write_url(self, ask: AskToWrite) -> str:
+    def _write_url(self, ask: WriteRequest) -> str:
         self.require_open(ask.location)
         self._ends[ask.location] = ask.offset + ask.size
         if self.limits and (excess := self.limits.of_part(ask.location, ask.part, ask.size)):
@@ -98,17 +98,17 @@ class Grant:
         if self.revoked or location in self._complete:
             raise Forbidden("that file can no longer be written")
 
-    def _finish(self, ask: AskToComplete) -> None:
+    def _finish(self, ask: CompleteRequest) -> None:
         if ask.location not in self._ends:
             raise Forbidden("that file was never begun")
         if is_s3(ask.location):
             self.store.s3.complete(ask.location, ask.tags, ask.durable)
         elif ask.durable:
-            with naming("write", ask.location):
+            with os_errors("write", ask.location):
                 begin_sync(ask.location)
         self._complete.add(ask.location)
 
-    def _wrote(self, file: Written) -> bool:
+    def _wrote(self, file: WrittenFile) -> bool:
         location = file.blob(self.task.folder).location
         if location not in self._complete or subfolder_problem(file.subfolder):
             return False
@@ -131,7 +131,7 @@ class Grant:
             and len({file.subfolder for file in result.files}) == len(result.files)
             and all(map(is_sound, result.blocks))
             and isinstance(work, Describe) == (result.job is not None)
-            and isinstance(work, Cut) == bool(result.blocks)
+            and isinstance(work, Rechunk) == bool(result.blocks)
         )
 
     def vetted(self, event: Event) -> Event:
@@ -147,7 +147,7 @@ class Grant:
                 return Failed(attempt, Failure(excess, final=True))
             case Finished(result=result) if not self._fits(result):
                 pass
-            case BlockCut(block=block) if not (self._wrote(block.file) and is_sound(block)):
+            case BlockWritten(block=block) if not (self._wrote(block.file) and is_sound(block)):
                 pass
             case _:
                 return event

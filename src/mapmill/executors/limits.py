@@ -29,7 +29,7 @@ def _flaws_of_job(job: JobSpec) -> Iterator[str | bool]:
     yield not all(item.steps for item in job.loops()) and "a loop is empty"
 
 
-class Limits:
+class JobLimits:
     urls = 1_000_000
 
     def __init__(self, work_bytes: int) -> None:

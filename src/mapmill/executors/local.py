@@ -10,12 +10,12 @@ from mapmill.spec.errors import JobFailed, StorageError
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
-from mapmill.spec.tasks import Task
+from mapmill.spec.tasks import TaskSpec
 from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
-from mapmill.supervisor.resources import default_memory_bytes, share_out
+from mapmill.supervisor.resources import default_memory_bytes, divide_memory
 
 if TYPE_CHECKING:
-    from mapmill.runner.loop import Engagement
+    from mapmill.runner.loop import RunContext
 
 # These start at once and load their libraries while inputs are listed; more start when tasks wait.
 _EAGER_WORKERS = 8
@@ -38,7 +38,7 @@ class LocalExecutor:
         """Decide how many workers fit in what is left, and stop those that do not."""
         limit_bytes = self._options.memory_bytes or default_memory_bytes()
         left_bytes = max(limit_bytes - reserved_bytes, limit_bytes // 4, 1)
-        self._share = share_out(self._options.workers, left_bytes, self._networked)
+        self._share = divide_memory(self._options.workers, left_bytes, self._networked)
         self.workers, self.notes = self._share.workers, self._share.notes
         while len(self._processes) > self.workers:
             (process := self._processes.pop()).kill()
@@ -53,10 +53,10 @@ class LocalExecutor:
             why = f"{error.strerror}; try fewer --workers" if isinstance(error, OSError) else error
             raise JobFailed(Failure(f"cannot start a worker: {why}")) from None
 
-    def prepare(self, engagement: "Engagement") -> None:
-        listing_bytes = sum(_LISTED_FILE_BYTES + 2 * len(file.name) for file in engagement.files)
+    def prepare(self, run_context: "RunContext") -> None:
+        listing_bytes = sum(_LISTED_FILE_BYTES + 2 * len(file.name) for file in run_context.files)
         self._share_memory(listing_bytes)
-        self._setup = WorkerSetup(engagement.spec, self._share.buffer_bytes, engagement.scratch)
+        self._setup = WorkerSetup(run_context.spec, self._share.buffer_bytes, run_context.scratch)
 
     def _idle(self) -> WorkerProcess | None:
         running = (each for each in self._processes if each.stopped_s is None)
@@ -65,7 +65,7 @@ class LocalExecutor:
     def has_room(self) -> bool:
         return self._idle() is not None
 
-    def start(self, task: Task) -> str:
+    def start(self, task: TaskSpec) -> str:
         process = self._idle()
         assert process
         process.start(self._setup, task)

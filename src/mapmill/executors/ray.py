@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from mapmill.executors.bundle import write_bundle
-from mapmill.runner.loop import Engagement
+from mapmill.runner.loop import RunContext
 from mapmill.runner.options import Options
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import JobFailed, UsageError, needing
-from mapmill.spec.events import Event, Logged, Lost, News, Progressed
+from mapmill.spec.events import Event, Logged, Lost, Progressed, Update
 from mapmill.spec.failure import Failure, printable, shorten
-from mapmill.spec.tasks import Task
+from mapmill.spec.tasks import TaskSpec
 from mapmill.spec.version import VERSION
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 from mapmill.supervisor import ray_task
 from mapmill.supervisor.process import POLL_S
 
@@ -34,9 +34,11 @@ _S3_PLACE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "A
 _INPUT_FOLDERS_CHECKED, _CHECK_S, _STOP_S, _STARVED_S = 20, 30, 5, 10
 
 
-def _attempt(charter: ray_task.Charter, bundle: list[Any], task: Task) -> Iterator[list[Event]]:
+def _attempt(
+    config: ray_task.RayRunConfig, bundle: list[Any], task: TaskSpec
+) -> Iterator[list[Event]]:
     """The bundle's reference is in a list, so that Ray fetches it only when asked."""
-    yield from ray_task.attempt(charter, lambda: ray.get(bundle[0]), task)
+    yield from ray_task.attempt(config, lambda: ray.get(bundle[0]), task)
 
 
 def _checker() -> Any:
@@ -48,8 +50,8 @@ def _checker() -> Any:
         found = importlib.util.find_spec("mapmill") and importlib.import_module("mapmill")
         if getattr(found, "__version__", None) != version:
             return f"a Ray node lacks Mapmill {version}: install it on every node"
-        greet, charter = pickle.loads(pickled)
-        return str(greet(charter, lambda: ray.get(bundle[0])))
+        greet, config = pickle.loads(pickled)
+        return str(greet(config, lambda: ray.get(bundle[0])))
 
     return ray.remote(num_cpus=0, max_retries=0)(check)
 
@@ -72,14 +74,14 @@ def _connect() -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _landmarks(engagement: Engagement) -> list[str]:
-    by_folder = {os.path.dirname(f.blob.location): f.blob.location for f in engagement.files}
+def _landmarks(run_context: RunContext) -> list[str]:
+    by_folder = {os.path.dirname(f.blob.location): f.blob.location for f in run_context.files}
     found = list(by_folder.values())[:_INPUT_FOLDERS_CHECKED]
-    if is_s3(engagement.work_folder):
-        return [*found, f"{engagement.work_folder}/lock"]
+    if is_s3(run_context.work_folder):
+        return [*found, f"{run_context.work_folder}/lock"]
     # A folder of the same name on another disk would not have this.
-    with naming("write in", engagement.scratch):
-        (mark := Path(engagement.scratch, secrets.token_hex(8))).touch()
+    with os_errors("write in", run_context.scratch):
+        (mark := Path(run_context.scratch, secrets.token_hex(8))).touch()
     return [*found, str(mark)]
 
 
@@ -104,11 +106,11 @@ class RayExecutor:
         self._starved_s = 0
         self._counted_s, self.workers = 0.0, 1
 
-    def prepare(self, engagement: Engagement) -> None:
-        spec = write_bundle(engagement, bundle := f"{engagement.scratch}/job.zip")
+    def prepare(self, run_context: RunContext) -> None:
+        spec = write_bundle(run_context, bundle := f"{run_context.scratch}/job.zip")
         place = {name: os.environ[name] for name in _S3_PLACE if name in os.environ}
-        self._charter = ray_task.Charter(
-            secrets.token_hex(8), spec, self._options.memory_bytes, place, _landmarks(engagement)
+        self._config = ray_task.RayRunConfig(
+            secrets.token_hex(8), spec, self._options.memory_bytes, place, _landmarks(run_context)
         )
         if not ray.is_initialized():
             self._disconnects = not self._just_leaves
@@ -120,7 +122,7 @@ class RayExecutor:
         self._count()
 
     def _check_nodes(self) -> None:
-        checker, question = _checker(), ray.cloudpickle.dumps((ray_task.greet, self._charter))
+        checker, question = _checker(), ray.cloudpickle.dumps((ray_task.greet, self._config))
         asked = [
             checker.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -145,8 +147,8 @@ class RayExecutor:
     def has_room(self) -> bool:
         return len(self._running) < self.workers
 
-    def start(self, task: Task) -> str:
-        stream = self._task.remote(self._charter, self._bundle, task)
+    def start(self, task: TaskSpec) -> str:
+        stream = self._task.remote(self._config, self._bundle, task)
         self._running[stream] = _Running(task.attempt)
         return "Ray"
 
@@ -187,7 +189,7 @@ class RayExecutor:
             why = printable(shorten(str(cause).partition("\n")[0], 200))
             how = f"ended on Ray with {type(cause).__name__}: {why}"
             events = [Lost(running.attempt, how, isinstance(error, OutOfMemoryError))]
-        if not all(isinstance(event, News) for event in events):
+        if not all(isinstance(event, Update) for event in events):
             del self._running[stream]
         return events
 

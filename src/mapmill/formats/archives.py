@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mapmill.formats.records import Reading
+from mapmill.formats.records import ReadContext
 from mapmill.formats.signatures import identify, wrong_type
 from mapmill.formats.text import peek, stored_bytes
 from mapmill.spec.errors import TaskError
@@ -30,7 +30,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, EOFError
 
 
 @dataclass(slots=True)
-class Entry:
+class ArchiveEntry:
     """A file or a link. It can be read only until the next entry is asked for."""
 
     name: str
@@ -78,7 +78,7 @@ class _ForwardFile:
             pass
 
 
-def tar_entries(reading: Reading, split: Split) -> Iterator[Entry]:
+def tar_entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
     has_ended = True
 
     class StrictHeader(tarfile.TarInfo):
@@ -122,9 +122,11 @@ def tar_entries(reading: Reading, split: Split) -> Iterator[Entry]:
         while header := archive.next():
             archive.members.clear()
             if header.issym() or header.islnk():
-                yield Entry(header.name, 0, bytes, (header.linkname, header.issym()))
+                yield ArchiveEntry(header.name, 0, bytes, (header.linkname, header.issym()))
             elif header.isreg():
-                yield Entry(header.name, header.size, partial(read, archive.extractfile(header)))
+                yield ArchiveEntry(
+                    header.name, header.size, partial(read, archive.extractfile(header))
+                )
             elif header.type == b"M":
                 raise tarfile.ReadError("it is one volume of several")
     except (tarfile.TarError, ValueError) as error:
@@ -179,7 +181,7 @@ def _zip_errors(source: str) -> Iterator[None]:
         raise _damaged(source, "zip", str(error) or "a member ends early") from None
 
 
-def zip_entries(reading: Reading, split: Split) -> Iterator[Entry]:
+def zip_entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
     if not split.blob.size:
         return
     stored = BlobFile(reading.store, split.blob)
@@ -199,7 +201,9 @@ def zip_entries(reading: Reading, split: Split) -> Iterator[Entry]:
     for info in infos:
         if (name := _zip_name(info)).endswith("/"):
             continue
-        entry = Entry(name, info.file_size, partial(read, _ZipMember(archive, info, split.source)))
+        entry = ArchiveEntry(
+            name, info.file_size, partial(read, _ZipMember(archive, info, split.source))
+        )
         if stat.S_ISLNK(info.external_attr >> 16) and 0 < entry.size <= 4 * KB:
             entry.link = entry.read(entry.size).decode(errors="backslashreplace"), True
         yield entry

@@ -7,7 +7,7 @@ from typing import Any
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockReader
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.records import Reading, Records
+from mapmill.formats.records import ReadContext, Records
 from mapmill.spec.failure import Place, show
 from mapmill.spec.tasks import Split
 
@@ -16,7 +16,7 @@ def _row_place(source: str, first: int, items: list[Any], row: int) -> Place:
     return Place(show(items[row]), source, first + row + 1)
 
 
-def read_pairs(reading: Reading, split: Split) -> Iterator[Pairs]:
+def read_pairs(reading: ReadContext, split: Split) -> Iterator[Pairs]:
     if not split.blob.size:
         return
     file = BlockReader(reading.store, split.blob)
@@ -26,7 +26,7 @@ def read_pairs(reading: Reading, split: Split) -> Iterator[Pairs]:
         yield from Pairs(*block).cut(reading.batch_bytes)
 
 
-def read_given(reading: Reading, split: Split) -> Iterator[Records]:
+def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:
     """Records that were handed over in memory, and stored as the values of pairs."""
     first = 0
     for pairs in read_pairs(reading, split):

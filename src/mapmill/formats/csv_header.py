@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from mapmill.formats.records import BadRecord, Reading
+from mapmill.formats.records import BadRecord, ReadContext
 from mapmill.formats.text import Text, decode, require_decoded
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
@@ -62,7 +62,7 @@ def _without_trailing_blanks(fields: list[str], least: int = 1) -> list[str]:
 class HeaderReader:
     """Finds a file's columns and dialect, and refuses a beginning that has two readings."""
 
-    def __init__(self, text: Text, reading: Reading, split: Split) -> None:
+    def __init__(self, text: Text, reading: ReadContext, split: Split) -> None:
         self._text, self._reading = text, reading
         # Mapmill wrote it, so nothing about it is in doubt and `--csv` is not meant for it.
         self._own = split.first_line is not None

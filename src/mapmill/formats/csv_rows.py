@@ -14,7 +14,7 @@ from mapmill.formats.csv_header import (
     split_lines,
     unquoted_fields,
 )
-from mapmill.formats.records import BLANK, BadRecord, Reading, Records
+from mapmill.formats.records import BLANK, BadRecord, ReadContext, Records
 from mapmill.formats.text import Text, count_lines, decode, require_decoded
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
@@ -25,10 +25,10 @@ from mapmill.spec.units import plural
 _IF_TEXT = "if quotes are text in this file, pass --csv quote=none"
 
 
-class Piece:
+class CsvChunk:
     """Whole lines that begin with a row. The last row may be unfinished."""
 
-    def __init__(self, data: bytes, header: CsvHeader, text: Text, reading: Reading) -> None:
+    def __init__(self, data: bytes, header: CsvHeader, text: Text, reading: ReadContext) -> None:
         self.data, self._header, self._text, self._reading = data, header, text, reading
         self._first = text.seen
         self._sound = True
@@ -131,7 +131,7 @@ class Piece:
         return dict(zip(names, row, strict=False))
 
 
-def csv_pieces(reading: Reading, split: Split) -> Iterator[tuple[CsvHeader, int, Piece]]:
+def csv_pieces(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, int, CsvChunk]]:
     """Pieces of whole rows, each with the header and the index of its first line."""
     text = Text(reading, split)
     header, chunks = split.header, text.chunks()
@@ -144,7 +144,7 @@ def csv_pieces(reading: Reading, split: Split) -> Iterator[tuple[CsvHeader, int,
         pending += chunk or b""
         if chunk is not None and len(pending) < min(enough_bytes, MAX_LINE_BYTES):
             continue
-        piece = Piece(bytes(pending), header, text, reading)
+        piece = CsvChunk(bytes(pending), header, text, reading)
         pending[:] = piece.drop_unfinished()
         # Waiting for four times as much keeps a very long row from being parsed over and over.
         enough_bytes = 4 * len(pending) + 1
@@ -154,9 +154,9 @@ def csv_pieces(reading: Reading, split: Split) -> Iterator[tuple[CsvHeader, int,
         if len(pending) >= MAX_LINE_BYTES:
             raise text.too_long(bytes(pending[:1000]), f": is a quote left open? {_IF_TEXT}")
         if chunk is None and pending:
-            raise Piece(bytes(pending), header, text, reading).stray_quote(0, "is never closed")
+            raise CsvChunk(bytes(pending), header, text, reading).stray_quote(0, "is never closed")
 
 
-def read_csv(reading: Reading, split: Split) -> Iterator[Records]:
+def read_csv(reading: ReadContext, split: Split) -> Iterator[Records]:
     for _, _, piece in csv_pieces(reading, split):
         yield piece.records(split.source)

@@ -7,14 +7,14 @@ from itertools import chain
 from msgspec.structs import replace
 
 from mapmill.formats.csv_rows import csv_pieces
-from mapmill.formats.records import Reading
+from mapmill.formats.records import ReadContext
 from mapmill.formats.text import Text, count_lines
 from mapmill.spec.blob import Blob
 from mapmill.spec.formats import ARCHIVE_FORMATS, TEXT_FORMATS
 from mapmill.spec.tasks import Block, Split
 from mapmill.spec.units import KB
 from mapmill.storage.base import read_chunks
-from mapmill.storage.outbox import Outbox, OutFile
+from mapmill.storage.outbox import AttemptFile, AttemptFiles
 
 # Not the worker's own batch size, which would make the cuts depend on its memory.
 _CHUNK_BYTES = 256 * KB
@@ -25,7 +25,7 @@ _MEMBER_BYTES = KB
 Piece = tuple[Split, Iterable[bytes]]
 
 
-def _text_pieces(reading: Reading, split: Split) -> Iterator[Piece]:
+def _text_pieces(reading: ReadContext, split: Split) -> Iterator[Piece]:
     plain = replace(split, compression=None)
     if split.format in ("csv", "tsv"):
         for header, index, piece in csv_pieces(reading, split):
@@ -37,7 +37,7 @@ def _text_pieces(reading: Reading, split: Split) -> Iterator[Piece]:
         text.seen += count_lines(run) if isinstance(run, bytes) else 1
 
 
-def _archive_pieces(reading: Reading, split: Split, block_bytes: int) -> Iterator[Piece]:
+def _archive_pieces(reading: ReadContext, split: Split, block_bytes: int) -> Iterator[Piece]:
     from mapmill.formats.members import stored_members
 
     for inner, member in stored_members(reading, split):
@@ -47,7 +47,7 @@ def _archive_pieces(reading: Reading, split: Split, block_bytes: int) -> Iterato
             yield member, read_chunks(inner.store, member.blob, 0, member.end, _CHUNK_BYTES)
 
 
-def _fill(file: OutFile, pieces: Iterable[Piece], block_bytes: int) -> list[Split]:
+def _fill(file: AttemptFile, pieces: Iterable[Piece], block_bytes: int) -> list[Split]:
     """Write pieces until the block is full, and return a split for each file that they are of."""
     splits: list[Split] = []
     start = 0
@@ -64,7 +64,9 @@ def _fill(file: OutFile, pieces: Iterable[Piece], block_bytes: int) -> list[Spli
     return splits
 
 
-def cut(reading: Reading, split: Split, block_bytes: int, outbox: Outbox) -> Iterator[Block]:
+def rechunk(
+    reading: ReadContext, split: Split, block_bytes: int, attempt_files: AttemptFiles
+) -> Iterator[Block]:
     """Every attempt cuts at the same places, so a retry can carry on from an earlier one."""
     read_bytes = shared_bytes = 0
 
@@ -81,7 +83,7 @@ def cut(reading: Reading, split: Split, block_bytes: int, outbox: Outbox) -> Ite
     # A file with no records gives one empty block, and so a task, as it would uncut.
     nothing: Piece = replace(split, format="lines", compression=None, first_line=1), []
     for number, piece in enumerate(chain([next(pieces, nothing)], pieces)):
-        file = outbox.create("block")
+        file = attempt_files.create("block")
         splits = _fill(file, chain([piece], pieces), block_bytes)
         if is_archive:
             from mapmill.formats.members import block_trailer

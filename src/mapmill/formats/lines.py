@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mapmill.columns import arrays
-from mapmill.formats.records import BLANK, BadRecord, Lines, Reading, Records
+from mapmill.formats.records import BLANK, BadRecord, Lines, ReadContext, Records
 from mapmill.formats.text import (
     LONG_LINE_BYTES,
     Text,
@@ -30,7 +30,7 @@ from mapmill.spec.failure import SHOWN_CHARACTERS, Failure, Place
 from mapmill.spec.formats import MAX_WHOLE_FILE_BYTES
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import format_size
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 _decode_json = msgspec.json.Decoder().decode
 
@@ -39,7 +39,7 @@ def _line_place(text: Text, first: int, lines: Any, row: int) -> Place:
     return text.place(first + row, str(lines[row]))
 
 
-def _lines(reading: Reading, split: Split, as_table: bool) -> Iterator[Records]:
+def _lines(reading: ReadContext, split: Split, as_table: bool) -> Iterator[Records]:
     text = Text(reading, split)
     for chunk in text.runs():
         if not isinstance(chunk, bytes):
@@ -72,7 +72,7 @@ def _joined(parts: Iterable[bytes]) -> bytes:
 
 
 def _long_line(
-    reading: Reading, split: Split, text: Text, parts: Iterable[bytes], as_table: bool
+    reading: ReadContext, split: Split, text: Text, parts: Iterable[bytes], as_table: bool
 ) -> Records:
     """One record, made while holding one copy of it."""
     errors = "surrogateescape" if reading.encoding_errors == "strict" else reading.encoding_errors
@@ -104,7 +104,7 @@ def _is_utf8(data: bytes) -> bool:
     return True
 
 
-def _undecoded_lines(reading: Reading, split: Split) -> Iterator[Records]:
+def _undecoded_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
     def place(first: int, data: bytes, row: int) -> Place:
         return text.place(first + row, data.split(b"\n")[row].decode(errors="surrogateescape"))
 
@@ -124,18 +124,18 @@ def _undecoded_lines(reading: Reading, split: Split) -> Iterator[Records]:
         del data, items  # The next line may be as long.
 
 
-def read_lines(reading: Reading, split: Split) -> Iterator[Records]:
+def read_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
     if reading.undecoded:
         return _undecoded_lines(reading, split)
     return _lines(reading, split, reading.wants_table)
 
 
-def read_path(reading: Reading, split: Split) -> Iterator[Records]:
+def read_path(reading: ReadContext, split: Split) -> Iterator[Records]:
     """A local copy of the file, unpacked, with its name's ending."""
     name = os.path.basename(split.source)[-50:]
     suffix = f"-{os.path.splitext(name)[0] if split.compression else name}"
     with (
-        naming("copy", split.source),
+        os_errors("copy", split.source),
         NamedTemporaryFile(suffix=suffix, dir=reading.scratch) as copy,
     ):
         copy.writelines(stored_bytes(reading, split, 0, split.end))
@@ -156,7 +156,7 @@ def _parse_json(line: str) -> Any:
     )
 
 
-def read_jsonl(reading: Reading, split: Split) -> Iterator[Records]:
+def read_jsonl(reading: ReadContext, split: Split) -> Iterator[Records]:
     for records in _lines(reading, split, as_table=False):
         # msgspec would make one more copy of a string that has escapes.
         if len(records.items) == 1 and len(records.items[0]) > LONG_LINE_BYTES:
@@ -183,14 +183,14 @@ def _whole(split: Split, chunks: Iterable[bytes]) -> bytes:
     return b"".join(parts)
 
 
-def read_bytes(reading: Reading, split: Split) -> Iterator[Records]:
+def read_bytes(reading: ReadContext, split: Split) -> Iterator[Records]:
     data = _whole(split, stored_bytes(reading, split, 0, split.end))
     yield Records(
         split.source, [data], lambda _: Place(repr(data[:SHOWN_CHARACTERS]), split.source)
     )
 
 
-def read_file(reading: Reading, split: Split) -> Iterator[Records]:
+def read_file(reading: ReadContext, split: Split) -> Iterator[Records]:
     text = Text(reading, split)
     content, sound = decode(with_line_feeds(_whole(split, text.utf8())), reading)
     content = content.removeprefix("\ufeff")

@@ -17,8 +17,8 @@ from typing import NoReturn
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from mapmill.formats.archives import Entry, tar_entries, zip_entries
-from mapmill.formats.records import Reading
+from mapmill.formats.archives import ArchiveEntry, tar_entries, zip_entries
+from mapmill.formats.records import ReadContext
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, TaskError, UsageError
 from mapmill.spec.failure import Failure
@@ -34,7 +34,7 @@ from mapmill.spec.manifest import MANIFEST_NAME
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
 from mapmill.storage.base import read_chunks
-from mapmill.storage.local import LocalStore, naming
+from mapmill.storage.local import LocalStore, os_errors
 
 _LENGTH_BYTES = 8
 
@@ -58,7 +58,7 @@ class _MemberStore:
         raise AssertionError("readers write nothing")
 
 
-def _in_sequence(entry: Entry) -> _MemberStore:
+def _in_sequence(entry: ArchiveEntry) -> _MemberStore:
     position = 0
 
     def read(start: int, end: int) -> bytes:
@@ -74,7 +74,7 @@ def _path(name: str) -> str:
     return posixpath.normpath(name).lstrip("/")
 
 
-def _entries(reading: Reading, split: Split) -> Iterator[Entry]:
+def _entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
     return (zip_entries if split.format == "zip" else tar_entries)(reading, split)
 
 
@@ -117,7 +117,7 @@ def _check_targets(split: Split, paths: Collection[str], links: dict[str, str]) 
             raise _bad_link(split, path, target, "is missing from the archive or an empty folder")
 
 
-def _chosen(reading: Reading, split: Split) -> Iterator[tuple[str, Entry]]:
+def _chosen(reading: ReadContext, split: Split) -> Iterator[tuple[str, ArchiveEntry]]:
     """Listing a tar means reading it, so names are checked at the end, unless one is in doubt."""
     quiet = dataclasses.replace(reading, advance=lambda _: None)
     paths: dict[str, None] = {}
@@ -149,7 +149,7 @@ def _chosen(reading: Reading, split: Split) -> Iterator[tuple[str, Entry]]:
         _check_targets(split, paths, links)
 
 
-def stored_members(reading: Reading, split: Split) -> Iterator[tuple[Reading, Split]]:
+def stored_members(reading: ReadContext, split: Split) -> Iterator[tuple[ReadContext, Split]]:
     """Each can be read once, from its start, until the next is asked for."""
     try:
         for path, entry in _chosen(reading, split):
@@ -169,7 +169,7 @@ def block_trailer(members: Sequence[Split]) -> bytes:
     return listing + len(listing).to_bytes(_LENGTH_BYTES)
 
 
-def _block_members(reading: Reading, block: Blob) -> Iterator[tuple[Reading, Split]]:
+def _block_members(reading: ReadContext, block: Blob) -> Iterator[tuple[ReadContext, Split]]:
     store, end = reading.store, block.size - _LENGTH_BYTES
     start = max(end - int.from_bytes(store.read(block, end, block.size)), 0)
     try:
@@ -196,15 +196,15 @@ def _block_members(reading: Reading, block: Blob) -> Iterator[tuple[Reading, Spl
 
 
 @contextmanager
-def _on_disk(reading: Reading, member: Split) -> Iterator[tuple[Reading, Split]]:
-    with naming("copy", member.source), NamedTemporaryFile(dir=reading.scratch) as copy:
+def _on_disk(reading: ReadContext, member: Split) -> Iterator[tuple[ReadContext, Split]]:
+    with os_errors("copy", member.source), NamedTemporaryFile(dir=reading.scratch) as copy:
         copy.writelines(read_chunks(reading.store, member.blob, 0, member.end, MB))
         copy.flush()
         blob = Blob(copy.name, member.end)
         yield dataclasses.replace(reading, store=LocalStore()), replace(member, blob=blob)
 
 
-def members_of(reading: Reading, split: Split) -> Iterator[tuple[Reading, Split]]:
+def members_of(reading: ReadContext, split: Split) -> Iterator[tuple[ReadContext, Split]]:
     """The members of an archive or of a block cut from one, each with the way to read it."""
     if split.first_line is not None:
         yield from _block_members(reading, split.blob)

@@ -14,13 +14,13 @@ from mapmill.columns import objects
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.nanoseconds import total_ns, with_ns
 from mapmill.formats.parquet_groups import Batches, Footer, RowGroup, side_by_side
-from mapmill.formats.records import Reading, Records
+from mapmill.formats.records import ReadContext, Records
 from mapmill.formats.text import stored_bytes
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import Failure, Place, show
 from mapmill.spec.tasks import Split
-from mapmill.storage.local import LocalStore, naming
+from mapmill.storage.local import LocalStore, os_errors
 
 _MAX_ROWS = 4096
 _MAX_TABLE_ROWS = 65_536
@@ -28,7 +28,7 @@ _MAGIC = b"PAR1"
 Convert = Callable[[pa.RecordBatch], Any]
 
 
-def read_parquet(reading: Reading, split: Split) -> Iterator[Records]:
+def read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
     if not (size := split.blob.size):
         return
     try:
@@ -49,17 +49,17 @@ def read_parquet(reading: Reading, split: Split) -> Iterator[Records]:
 
 
 @contextmanager
-def _unpacked(reading: Reading, split: Split) -> Iterator[Blob]:
+def _unpacked(reading: ReadContext, split: Split) -> Iterator[Blob]:
     quiet = dataclasses.replace(reading, advance=lambda _: None)
     with NamedTemporaryFile(dir=reading.scratch) as copy:
-        with naming("unpack", split.source):
+        with os_errors("unpack", split.source):
             copy.writelines(stored_bytes(quiet, split, 0, split.blob.size))
             copy.flush()
         yield Blob(copy.name, copy.tell())
 
 
 def _row_groups(
-    reading: Reading, source: str, blob: Blob, start: int, end: int
+    reading: ReadContext, source: str, blob: Blob, start: int, end: int
 ) -> Iterator[Records]:
     """Rows are taken as spread evenly over the file; a split owns the groups that begin in it."""
     footer = Footer(reading.store, blob)
@@ -80,7 +80,7 @@ def _row_groups(
             raise ValueError(f"a row group of {count} rows holds {count - done + first}")
 
 
-def _batches(reading: Reading, footer: Footer, group: RowGroup) -> tuple[Batches, Convert]:
+def _batches(reading: ReadContext, footer: Footer, group: RowGroup) -> tuple[Batches, Convert]:
     """INT96 times reach further than Arrow's nanoseconds, and are finer than its microseconds."""
     leaves = range(len(footer.columns))
     rows = _MAX_TABLE_ROWS if reading.wants_table else _MAX_ROWS
@@ -172,7 +172,7 @@ def _row_place(source: str, first: int, batch: pa.RecordBatch, row: int) -> Plac
 
 
 def _records(
-    reading: Reading, source: str, first: int, batch: pa.RecordBatch, convert: Convert
+    reading: ReadContext, source: str, first: int, batch: pa.RecordBatch, convert: Convert
 ) -> Iterator[Records]:
     """A batch with a value that cannot be converted is halved until its row stands alone."""
     place = partial(_row_place, source, first, batch)

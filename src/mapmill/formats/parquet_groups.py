@@ -21,11 +21,11 @@ import pyarrow.parquet as pq
 
 from mapmill.columns.objects import without_dictionary
 from mapmill.formats.parquet_pages import CODECS, DICTIONARY, LongStrings, pages_of, range_of
-from mapmill.formats.records import Reading
+from mapmill.formats.records import ReadContext
 from mapmill.spec.blob import Blob
 from mapmill.spec.units import KB, MB
 from mapmill.storage.base import BlobFile, Store
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 # Of a worker's buffers, this many are for Arrow's pages.
 _PAGE_BUFFERS = 3
@@ -133,7 +133,7 @@ def side_by_side(streams: Sequence[Batches]) -> Batches:
 
 
 class RowGroup:
-    def __init__(self, reading: Reading, blob: Blob, footer: Footer, number: int) -> None:
+    def __init__(self, reading: ReadContext, blob: Blob, footer: Footer, number: int) -> None:
         self._reading, self._blob, self._footer, self._number = reading, blob, footer, number
         self._group = footer.metadata.row_group(number)
         self._room_bytes = _PAGE_BUFFERS * reading.buffer_bytes
@@ -213,7 +213,7 @@ class RowGroup:
     def _rewrite(self, need: _Need, strings: LongStrings, stored: StoredFile) -> None:
         (leaf,) = need.leaves
         chunk = self._group.column(leaf)
-        with _in_turn(self._reading.scratch), naming("unpack", self._blob.location):
+        with _in_turn(self._reading.scratch), os_errors("unpack", self._blob.location):
             rewritten = strings.rewrite(chunk, self._footer.columns[leaf])
         # It takes the place of the original, so it cannot be longer.
         if rewritten.tell() <= chunk.total_compressed_size:
@@ -240,7 +240,7 @@ class RowGroup:
             if (first := next(batches, None)) is None:
                 return iter(())
             stream = pa.ipc.new_stream(file, first.schema)
-            with naming("unpack", self._blob.location), stream:
+            with os_errors("unpack", self._blob.location), stream:
                 stream.write_batch(first)
                 for batch in batches:
                     stream.write_batch(batch)

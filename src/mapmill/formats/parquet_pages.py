@@ -97,7 +97,7 @@ def _size_fields(*numbers: int) -> bytes:
 
 
 @dataclass(frozen=True, slots=True)
-class Page:
+class ParquetPage:
     kind: int
     # Where its header begins in the file, where its content does, and where that ends.
     start: int
@@ -123,7 +123,7 @@ def _require_counts(fields: Any, last: int) -> None:
         raise ValueError("a page header is damaged")
 
 
-def pages_of(read: ReadRange, chunk: Any) -> Iterator[Page]:
+def pages_of(read: ReadRange, chunk: Any) -> Iterator[ParquetPage]:
     (at, end), values, window = range_of(chunk), 0, KB
     while at < end and values < chunk.num_values:
         header = _Thrift(read(at, min(at + window, end)))
@@ -140,7 +140,7 @@ def pages_of(read: ReadRange, chunk: Any) -> Iterator[Page]:
         bare_bytes = details[5] + details[6] if fields[1] == _DATA_V2 else 0
         if body + fields[3] > end or bare_bytes > min(fields[2], fields[3]):
             raise ValueError("a page header is damaged")
-        yield (page := Page(fields[1], at, body, body + fields[3], fields[2], details))
+        yield (page := ParquetPage(fields[1], at, body, body + fields[3], fields[2], details))
         at, values = page.end, values + page.values * (page.kind != DICTIONARY)
 
 
@@ -198,7 +198,7 @@ class LongStrings:
         return output
 
     def _rewrite_page(
-        self, page: Page, codec: str, bare_bytes: int, levels: int, output: IO[bytes]
+        self, page: ParquetPage, codec: str, bare_bytes: int, levels: int, output: IO[bytes]
     ) -> None:
         """Before the values come `bare_bytes` that are never compressed, or runs of `levels`."""
         start = page.body + bare_bytes

@@ -6,19 +6,19 @@ from mapmill.columns.pairs import Pairs
 from mapmill.formats.binary import read_given, read_pairs
 from mapmill.formats.csv_rows import read_csv
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
-from mapmill.formats.records import Reading, Records
+from mapmill.formats.records import ReadContext, Records
 from mapmill.spec.formats import ARCHIVE_FORMATS, PATHS
 from mapmill.spec.tasks import Split
 
 
-def _read_parquet(reading: Reading, split: Split) -> Iterator[Records]:
+def _read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
     """Other jobs need not load Arrow's Parquet library."""
     from mapmill.formats.parquet import read_parquet
 
     return read_parquet(reading, split)
 
 
-_READERS: dict[str, Callable[[Reading, Split], Iterator[Records | Pairs]]] = {
+_READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] = {
     "lines": read_lines,
     "jsonl": read_jsonl,
     "csv": read_csv,
@@ -32,7 +32,7 @@ _READERS: dict[str, Callable[[Reading, Split], Iterator[Records | Pairs]]] = {
 }
 
 
-def files_of(reading: Reading, split: Split) -> Iterable[tuple[Reading, Split]]:
+def files_of(reading: ReadContext, split: Split) -> Iterable[tuple[ReadContext, Split]]:
     """The split itself, or each member of an archive, with the way to read it."""
     if split.format not in ARCHIVE_FORMATS:
         return [(reading, split)]
@@ -41,6 +41,6 @@ def files_of(reading: Reading, split: Split) -> Iterable[tuple[Reading, Split]]:
     return members_of(reading, split)
 
 
-def read(reading: Reading, split: Split) -> Iterator[Records | Pairs]:
+def read(reading: ReadContext, split: Split) -> Iterator[Records | Pairs]:
     """The batches of one of `files_of`."""
     return _READERS[split.format](reading, split)

@@ -19,7 +19,7 @@ class BadRecord(Exception):
 
 
 @dataclass
-class Reading:
+class ReadContext:
     store: Store
     encoding: str
     encoding_errors: str
@@ -68,7 +68,7 @@ class Records:
         changeable = self.again and not isinstance(self.items[row], str | bytes)
         return self.source, (self.again() if self.again and changeable else self).items[row]
 
-    def sift(self, convert: Callable[[Any], Any], reading: Reading) -> "Records":
+    def sift(self, convert: Callable[[Any], Any], reading: ReadContext) -> "Records":
         """Convert one record at a time, leaving out the blank and the bad."""
         rows, items = [], []
         for row, item in enumerate(self.items):

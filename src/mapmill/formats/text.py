@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import chain
 
 from mapmill.formats.compression import decompress
-from mapmill.formats.records import BadRecord, Reading
+from mapmill.formats.records import BadRecord, ReadContext
 from mapmill.formats.signatures import HEAD_BYTES, identify, wrong_type
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
@@ -39,7 +39,7 @@ def with_line_feeds(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def decode(data: bytes, reading: Reading) -> tuple[str, bool]:
+def decode(data: bytes, reading: ReadContext) -> tuple[str, bool]:
     """The text, and whether it is sound. If not, `require_decoded` finds the lines at fault."""
     try:
         return data.decode("utf-8", reading.encoding_errors), True
@@ -47,7 +47,7 @@ def decode(data: bytes, reading: Reading) -> tuple[str, bool]:
         return data.decode("utf-8", "surrogateescape"), False
 
 
-def require_decoded(text: str, reading: Reading) -> str:
+def require_decoded(text: str, reading: ReadContext) -> str:
     if _UNDECODED.search(text):
         raise BadRecord(
             f"not valid {reading.encoding}: name the file's encoding with --encoding "
@@ -56,7 +56,7 @@ def require_decoded(text: str, reading: Reading) -> str:
     return text
 
 
-def _range(reading: Reading, split: Split, start: int, end: int, size: int) -> Iterator[bytes]:
+def _range(reading: ReadContext, split: Split, start: int, end: int, size: int) -> Iterator[bytes]:
     done_bytes = 0
     for chunk in read_chunks(reading.store, split.blob, start, end, size, ahead=True):
         yield chunk
@@ -64,7 +64,7 @@ def _range(reading: Reading, split: Split, start: int, end: int, size: int) -> I
         reading.advance(done_bytes)
 
 
-def stored_bytes(reading: Reading, split: Split, start: int, end: int) -> Iterator[bytes]:
+def stored_bytes(reading: ReadContext, split: Split, start: int, end: int) -> Iterator[bytes]:
     """A range of a plain file, or all of a compressed one, decompressed."""
     if not split.compression:
         return _range(reading, split, start, end, reading.batch_bytes)
@@ -94,7 +94,7 @@ def _with_crlf_whole(chunks: Iterable[bytes]) -> Iterator[bytes]:
 class Text:
     """The text of one split."""
 
-    def __init__(self, reading: Reading, split: Split) -> None:
+    def __init__(self, reading: ReadContext, split: Split) -> None:
         self._reading, self._split = reading, split
         # Lines of this split so far. The consumer counts them, as it has to find them anyway.
         self.seen = 0

@@ -21,7 +21,7 @@ from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import RunSpec
 from mapmill.spec.tasks import ToOutput
 from mapmill.spec.units import MB
-from mapmill.storage.outbox import OutFile
+from mapmill.storage.outbox import AttemptFile
 
 T = TypeVar("T")
 # Small enough to be the unit of splitting for whoever reads the file next.
@@ -151,7 +151,11 @@ class Survey:
 
 class _StreamWriter:
     def __init__(
-        self, file: OutFile, format: str, compression: str | None, render: Callable[[Pairs], Any]
+        self,
+        file: AttemptFile,
+        format: str,
+        compression: str | None,
+        render: Callable[[Pairs], Any],
     ) -> None:
         self._format, self._render = format, render
         self.stream: Any = file
@@ -171,7 +175,7 @@ class CsvWriter(_StreamWriter):
     """Writes CSV or TSV, and counts the cells that it keeps a spreadsheet from computing."""
 
     def __init__(
-        self, file: OutFile, format: str, run: RunSpec, output: ToOutput, names: Sequence[str]
+        self, file: AttemptFile, format: str, run: RunSpec, output: ToOutput, names: Sequence[str]
     ) -> None:
         self._names, self._null_keys = names, output.null_keys
         self.renderer = CsvRenderer(
@@ -193,7 +197,7 @@ class CsvWriter(_StreamWriter):
 class _ParquetWriter:
     def __init__(
         self,
-        file: OutFile,
+        file: AttemptFile,
         compression: str | None,
         layout: pa.Schema,
         buffer_bytes: int,
@@ -235,7 +239,7 @@ class _ParquetWriter:
 
 
 class PairsWriter:
-    def __init__(self, file: OutFile) -> None:
+    def __init__(self, file: AttemptFile) -> None:
         self._blocks = BlockWriter(file)
 
     def write(self, pairs: Pairs) -> None:
@@ -246,7 +250,7 @@ class PairsWriter:
 
 
 def open_writer(
-    file: OutFile, format: str, run: RunSpec, output: ToOutput, buffer_bytes: int
+    file: AttemptFile, format: str, run: RunSpec, output: ToOutput, buffer_bytes: int
 ) -> Writer:
     if format == "pairs":
         return PairsWriter(file)

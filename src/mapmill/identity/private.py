@@ -10,7 +10,7 @@ from pathlib import Path
 from platformdirs import user_config_path
 
 from mapmill.spec.errors import StorageError
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 
 def config_folder() -> Path:
@@ -18,7 +18,7 @@ def config_folder() -> Path:
 
 
 def write_private(path: Path, text: str) -> None:
-    with naming("write", str(path)):
+    with os_errors("write", str(path)):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=path.parent)
         with open(descriptor, "w") as file:
@@ -30,7 +30,7 @@ def write_private(path: Path, text: str) -> None:
 
 def secret_in(path: Path) -> str:
     """Made if it is not there."""
-    with naming("read", str(path)):
+    with os_errors("read", str(path)):
         if not path.exists() or not path.read_text().strip():
             write_private(path, secrets.token_urlsafe() + "\n")
         return path.read_text().strip()

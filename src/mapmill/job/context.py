@@ -33,7 +33,7 @@ class SideTable(dict[Any, Any]):
         return dict, (dict(self),)
 
 
-class Context:
+class UserContext:
     def __init__(
         self,
         params: Mapping[str, str],
@@ -99,10 +99,10 @@ class Context:
 
 
 # Outside a task, so that a unit test can call a mapper directly.
-_current = Context({}, {})
+_current = UserContext({}, {})
 
 
-def current() -> Context:
+def current() -> UserContext:
     return _current
 
 

@@ -20,7 +20,7 @@ from mapmill.job import importing
 from mapmill.job.command import Command, command
 from mapmill.job.context import current
 from mapmill.job.model import Job, Step
-from mapmill.job.mrjob_tasks import Combiner, Mapper, Reducer, Stage, spell
+from mapmill.job.mrjob_tasks import MRJobCombiner, MRJobMapper, MRJobPhase, MRJobReducer, spell
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import PATHS
 from mapmill.storage.snapshot import Snapshot
@@ -58,11 +58,11 @@ def _filter(text: str) -> str:
     return f"{{ {text}\n}}; [ $? -le 1 ]"
 
 
-def _as_command(stage: Stage, words: list[str]) -> Command:
+def _as_command(stage: MRJobPhase, words: list[str]) -> Command:
     return replace(command(words), variables=stage.variables, files=stage.files, of_mrjob=True)
 
 
-def _by_mrjob(stage: Stage, role: str, described: dict[str, str]) -> Command:
+def _by_mrjob(stage: MRJobPhase, role: str, described: dict[str, str]) -> Command:
     if described["type"] == "command":
         return _as_command(stage, shlex.split(described["command"]))
     path = str(sys.modules[stage.kind.__module__].__file__)
@@ -86,18 +86,18 @@ def _is_plain(job: Any, number: int, step: Any, described: dict[str, Any]) -> bo
     )
 
 
-def _steps_of(job: Any, stage: Stage, step: Any) -> Iterator[Step]:
+def _steps_of(job: Any, stage: MRJobPhase, step: Any) -> Iterator[Step]:
     described, name = step.description(stage.number), f"step {stage.number + 1}"
     mapping, plain = described.get("mapper", {}), _is_plain(job, stage.number, step, described)
     if "pre_filter" in mapping:
         filtering = _as_command(stage, ["sh", "-c", _filter(mapping["pre_filter"])])
         yield Step(filtering, name=f"the filter of {name}")
-    mapper: Any = partial(Mapper, stage, plain, bool(mapping)) if mapping or plain else None
+    mapper: Any = partial(MRJobMapper, stage, plain, bool(mapping)) if mapping or plain else None
     if mapping.get("type") == "command":
         mapper = _by_mrjob(stage, "mapper", mapping)
     if plain:
-        combiner = partial(Combiner, stage) if "combiner" in described else None
-        made = Step(mapper, combiner, partial(Reducer, stage), total_order=True, name=name)
+        combiner = partial(MRJobCombiner, stage) if "combiner" in described else None
+        made = Step(mapper, combiner, partial(MRJobReducer, stage), total_order=True, name=name)
         made.spell = spell
         yield made
         return
@@ -130,7 +130,7 @@ def adapt(kind: type) -> Job:
         settings = {**job.jobconf(), **(job.options.jobconf or {}), **(step["jobconf"] or {})}
         settings |= job.options.cmdenv or {}
         variables = {name: str(value) for name, value in settings.items() if value is not None}
-        steps += _steps_of(job, Stage(kind, arguments, number, variables, files), step)
+        steps += _steps_of(job, MRJobPhase(kind, arguments, number, variables, files), step)
     adapted = Job(*steps, input_format="lines")
     adapted.takes_arguments = True
     if given[0]["mapper_raw"]:

@@ -22,7 +22,7 @@ _decode = msgspec.json.Decoder().decode
 
 
 @dataclass(frozen=True)
-class Stage:
+class MRJobPhase:
     kind: type
     arguments: list[str]
     number: int
@@ -92,7 +92,7 @@ class _Task:
     active: ClassVar["_Task | None"] = None
     streams = True
 
-    def __init__(self, stage: Stage, role: str, has_role: bool = True) -> None:
+    def __init__(self, stage: MRJobPhase, role: str, has_role: bool = True) -> None:
         if _Task.active is None:
             current().cleanups.callback(_restore, os.getcwd(), dict(os.environ))
         self._folder = task_folder(stage.files)
@@ -140,8 +140,8 @@ def _whole_line(key: bytes, value: bytes | None) -> bytes:
     return key if value is None else key + b"\t" + value
 
 
-class Mapper(_Task, Wrapper):
-    def __init__(self, stage: Stage, plain: bool, has_mapper: bool) -> None:
+class MRJobMapper(_Task, Wrapper):
+    def __init__(self, stage: MRJobPhase, plain: bool, has_mapper: bool) -> None:
         super().__init__(stage, "mapper", has_mapper)
         self._plain, self._raw = plain, self._step["mapper_raw"]
         self.wrapped = self._function if plain and not self._raw else None
@@ -186,8 +186,8 @@ def _key_of(text: str) -> Any:
     return text[1:-1] if text[0] == '"' and "\\" not in text else _loads(text)
 
 
-class Combiner(_Task):
-    def __init__(self, stage: Stage) -> None:
+class MRJobCombiner(_Task):
+    def __init__(self, stage: MRJobPhase) -> None:
         super().__init__(stage, "combiner")
 
     def __call__(self, held: str | bytes, values: Iterable[Any]) -> Pairs:
@@ -201,8 +201,8 @@ class Combiner(_Task):
                 yield _held(given), _round_trip(value)
 
 
-class Reducer(_Task):
-    def __init__(self, stage: Stage) -> None:
+class MRJobReducer(_Task):
+    def __init__(self, stage: MRJobPhase) -> None:
         super().__init__(stage, "reducer")
 
     def __call__(self, text: str, values: Iterable[Any]) -> Pairs:

@@ -19,7 +19,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from mapmill.spec.errors import TaskError, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.storage.local import cache_folder, naming
+from mapmill.storage.local import cache_folder, os_errors
 
 _SCRIPT_BLOCK = re.compile(r"^# /// script\n((?:#(?: .*)?\n)*?)# ///$", re.M)
 # A worker has loaded these before it reads the job, so no other version can take their place.
@@ -98,7 +98,7 @@ def provide(requirements: Iterable[Requirement]) -> None:
     pins = [f"{name}=={version(name)}" for name in _LOADED]
     name = hashlib.sha256(ascii((wanted, pins, sys.version)).encode()).hexdigest()[:24]
     folder = cache_folder("packages") / name
-    with naming("write in", str(folder.parent)):
+    with os_errors("write in", str(folder.parent)):
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from mapmill.job import importing, loader
-from mapmill.job.context import Context, current
+from mapmill.job.context import UserContext, current
 from mapmill.storage.snapshot import Snapshot
 
 # The child has no sys.path yet, and may need ours to find Mapmill.
@@ -29,7 +29,7 @@ class _SetUp:
 
 def set_up(state: bytes) -> None:
     given, renamed, pickled_script = pickle.loads(state)
-    context = Context(*given)
+    context = UserContext(*given)
     _entered.append(active := context.active())
     active.__enter__()
     importing.install(Snapshot(context.scratch) if context.scratch else None)

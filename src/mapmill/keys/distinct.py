@@ -4,7 +4,7 @@ import numpy as np
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.keys.ordinals import ordinals
+from mapmill.keys.ordinals import normalize
 
 _EQUAL_AS_STORED = (arrays.STR, arrays.BYTES, arrays.INT)
 # Measured: about as many keys as Arrow's hash table holds within the CPU's own cache.
@@ -18,7 +18,7 @@ def distinct(keys: Column) -> tuple[Column, Numbers]:
     if keys.type in _EQUAL_AS_STORED:
         coded = keys.dictionary_encode()
         return coded.dictionary, arrays.to_numpy(coded.indices)
-    coded = ordinals(keys).dictionary_encode()
+    coded = normalize(keys).dictionary_encode()
     codes = arrays.to_numpy(coded.indices)
     firsts = np.full(len(coded.dictionary), len(codes))
     np.minimum.at(firsts, codes, np.arange(len(codes)))

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.keys.ordinals import ordinals
+from mapmill.keys.ordinals import normalize
 
 # An odd factor for each eight bytes. Beyond these, a call to xxhash for each key is quicker.
 _FACTORS = np.array(
@@ -28,7 +28,7 @@ def hash_partitions(keys: Column, partitions: int) -> Numbers:
     if partitions == 1:
         return np.zeros(len(keys), np.int64)
     plain = keys.type in (arrays.STR, arrays.BYTES) and arrays.data_of(keys).all()
-    strings, trim = (keys, 0) if plain else (ordinals(keys), 1)
+    strings, trim = (keys, 0) if plain else (normalize(keys), 1)
     words, lengths = arrays.Words(strings), np.diff(arrays.offsets_of(strings)) - 2 * trim
     hashes = _mixed(words.at(trim, lengths), _FACTORS[0])
     for number, factor in enumerate(_FACTORS[1:], 1):

@@ -28,7 +28,7 @@ _INT64 = range(-(2**63), 2**63)
 _SIGN = np.uint64(1 << 63)
 
 
-def ordinals(keys: Column, descending: bool = False) -> Column:
+def normalize(keys: Column, descending: bool = False) -> Column:
     encoded = _encode(keys)
     if not descending:
         return encoded

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.keys.distinct import distinct, sample_of
-from mapmill.keys.ordinals import ordinals
+from mapmill.keys.ordinals import normalize
 
 # Rows. A small sample holds few repeats even where each key comes several times.
 _WORTH_SAMPLING, _SAMPLED, _NEARLY_ALL = 8192, 2048, 2000
@@ -32,10 +32,10 @@ def _sort_each(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
             order, repeats = _sort_words((numbers - least).view(np.uint64) << 63 - bits)
             return order, np.flatnonzero(~repeats)
     plain = keys.type in (arrays.STR, arrays.BYTES) and not descending
-    return sort_ordinals(keys.view(arrays.BYTES) if plain else ordinals(keys, descending))
+    return sort_normalized(keys.view(arrays.BYTES) if plain else normalize(keys, descending))
 
 
-def sort_ordinals(strings: Column) -> tuple[Numbers, Numbers]:
+def sort_normalized(strings: Column) -> tuple[Numbers, Numbers]:
     """The rows in order, and the places in that order where a new key begins.
 
     numpy sorts integers with vector instructions, many times as fast as any library sorts strings.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from mapmill.spec.figures import Figures, Shuffled, merge
+from mapmill.spec.figures import ShuffleMetrics, TaskMetrics, merge
 from mapmill.spec.summary import Progress
 
 # Below these, nothing is slow enough to be worth a word.
@@ -10,7 +10,7 @@ _LEAST_PAIRS, _LEAST_S = 100_000, 20
 _HOT_SHARE, _WORTH_COMBINING, _MOST_OF_THE_TIME = 0.25, 10, 0.75
 
 
-def _of_shuffle(shuffled: Shuffled) -> Iterator[tuple[str, str]]:
+def _of_shuffle(shuffled: ShuffleMetrics) -> Iterator[tuple[str, str]]:
     if shuffled.pairs < _LEAST_PAIRS:
         return
     for key, count in shuffled.hot_keys[:1]:
@@ -24,7 +24,7 @@ def _of_shuffle(shuffled: Shuffled) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_job(figures: Figures) -> Iterator[str]:
+def _of_job(figures: TaskMetrics) -> Iterator[str]:
     if figures.spills:
         times = "once" if figures.spills == 1 else f"{figures.spills:,} times"
         yield f"spilled {times}: more {'--memory' if figures.cramped else '--reducers'} would help"

@@ -25,7 +25,7 @@ SHOWN_LOGS = 50
 
 
 @dataclass(frozen=True)
-class Story:
+class JobReport:
     """All that a job's page shows."""
 
     job: Job
@@ -90,9 +90,9 @@ def templates(*more_folders: Path) -> Environment:
     return environment
 
 
-def standalone(story: Story) -> str:
+def standalone(job_report: JobReport) -> str:
     """One file that needs nothing else, and runs no script."""
     style = (STATIC / "page.css").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     page = templates().get_template("report.html")
-    return page.render(story.context(), style=Markup(style), style_digest=digest)
+    return page.render(job_report.context(), style=Markup(style), style_digest=digest)

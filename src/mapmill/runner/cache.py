@@ -19,11 +19,11 @@ from mapmill.runner.workfiles import free, remove
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, StorageError
-from mapmill.spec.tasks import TaskResult, Written
+from mapmill.spec.tasks import TaskResult, WrittenFile
 from mapmill.spec.units import GB, MB
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.base import read_chunks
-from mapmill.storage.local import cache_folder, naming
+from mapmill.storage.local import cache_folder, os_errors
 
 DEFAULT_LIMIT_BYTES = 10 * GB
 # Only what lies in this is ever removed, whatever folder the user names.
@@ -43,26 +43,26 @@ class _Record(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     key: str
     size: int
     used_s: float
 
 
-class Cache:
-    def __init__(self, place: str, store: Anywhere) -> None:
+class MapOutputCache:
+    def __init__(self, place: str, store: RoutingStore) -> None:
         self.folder = f"{place.rstrip('/') if is_s3(place) else os.path.abspath(place)}/{_OWN}"
         self._store = store
 
     def open(self) -> None:
         if not is_s3(self.folder):
             # It holds pickles, so it is this user's alone.
-            with naming("write", self.folder):
+            with os_errors("write", self.folder):
                 os.makedirs(self.folder, 0o700, exist_ok=True)
                 if os.geteuid() not in (os.stat(self.folder).st_uid, 0):
                     raise StorageError(f"the cache {self.folder} belongs to another user")
 
-    def _carry(self, file: Written, source: str, target: str) -> None:
+    def _carry(self, file: WrittenFile, source: str, target: str) -> None:
         """A shuffle file never changes, and is checked when it is read. Others are checked here."""
         blob, location, store = file.blob(source), file.blob(target).location, self._store
         if is_s3(source) and is_s3(target) and file.checksum is None:
@@ -134,7 +134,7 @@ class Cache:
                     status = os.stat(path := f"{folder}/{name}")
                     yield Blob(path, status.st_size), status.st_mtime
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         """The latest used first, with what crashes have left."""
         sizes, used_s = Counter[str](), dict[str, float]()
         for blob, written_s in self._contents():
@@ -142,7 +142,7 @@ class Cache:
             if re.fullmatch("[0-9a-f]{32}", key):
                 sizes[key] += blob.size
                 used_s[key] = max(used_s.get(key, 0), written_s)
-        found = (Entry(key, size, used_s[key]) for key, size in sizes.items())
+        found = (CacheEntry(key, size, used_s[key]) for key, size in sizes.items())
         return sorted(found, key=lambda entry: -entry.used_s)
 
     def trim(self, limit_bytes: int) -> int:

@@ -16,7 +16,7 @@ _ATTEMPT_LOG_CHARACTERS, _RUN_LOG_CHARACTERS = 128 * KB, 16 * MB
 _LAST_WORDS = 2 * KB
 
 
-class Chronicle:
+class RunHistory:
     def __init__(self, stages: Iterable[StageRecord] = ()) -> None:
         self.stages = {record.progress.stage: record for record in stages}
         self.steps: list[StepNode] = []

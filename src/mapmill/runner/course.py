@@ -4,12 +4,12 @@ import os
 import time
 
 from mapmill.report.findings import findings
-from mapmill.runner.chronicle import Chronicle
-from mapmill.runner.loop import Engagement, Executor, Loop, Watcher
+from mapmill.runner.chronicle import RunHistory
+from mapmill.runner.loop import EventLoop, Executor, ProgressListener, RunContext
 from mapmill.runner.options import Options
 from mapmill.runner.parts import Output, name_parts
-from mapmill.runner.site import Ground
-from mapmill.scheduling.plan import Planner, Settings
+from mapmill.runner.site import JournalStore
+from mapmill.scheduling.plan import Planner, PlanSettings
 from mapmill.scheduling.scheduler import Policy, Scheduler
 from mapmill.scheduling.splits import Splitting
 from mapmill.spec.journal import Published
@@ -17,53 +17,63 @@ from mapmill.spec.summary import Summary
 
 
 def make_scheduler(
-    ground: Ground, options: Options, engagement: Engagement, remote: bool
+    journal_store: JournalStore, options: Options, run_context: RunContext, remote: bool
 ) -> Scheduler:
-    settings = Settings(
-        ground.work_folder,
+    settings = PlanSettings(
+        journal_store.work_folder,
         Splitting(options.split_bytes, options.encoding, file_by_file=options.incremental),
         options.reducers,
         options.input_format,
         options.format,
         options.single,
-        ground.joins_parts,
+        journal_store.joins_parts,
         expects_csv=bool(options.csv),
     )
     return Scheduler(
-        lambda: Planner(engagement.files, settings).plan(),
-        ground.work_folder,
+        lambda: Planner(run_context.files, settings).plan(),
+        journal_store.work_folder,
         Policy(options.max_attempts, options.skip_bad_records, options.task_timeout_s, remote),
         os.urandom(4).hex(),
-        engagement.journal.entries,
+        run_context.journal.entries,
     )
 
 
-class Course:
+class Driver:
     def __init__(
-        self, ground: Ground, options: Options, executor: Executor, engagement: Engagement
+        self,
+        journal_store: JournalStore,
+        options: Options,
+        executor: Executor,
+        run_context: RunContext,
     ) -> None:
-        self._ground, self._files, self._options = ground, engagement.files, options
-        self._executor, self._engagement = executor, engagement
-        self.scheduler = make_scheduler(ground, options, engagement, executor.remote)
+        self._journal_store, self._files, self._options = journal_store, run_context.files, options
+        self._executor, self._run_context = executor, run_context
+        self.scheduler = make_scheduler(journal_store, options, run_context, executor.remote)
 
     def complete(
-        self, chronicle: Chronicle, watch: Watcher | None, started_s: float
+        self, history: RunHistory, watch: ProgressListener | None, started_s: float
     ) -> tuple[Summary, Output]:
         """`started_s` is by the wall clock."""
-        ground, options, executor = self._ground, self._options, self._executor
-        scheduler, store, journal = self.scheduler, self._engagement.store, self._engagement.journal
+        journal_store, options, executor = self._journal_store, self._options, self._executor
+        scheduler, store, journal = (
+            self.scheduler,
+            self._run_context.store,
+            self._run_context.journal,
+        )
         resumed_tasks = scheduler.accepted_tasks
         try:
-            executor.prepare(self._engagement)
-            order = Loop(scheduler, executor, ground, store, journal, chronicle, watch).drive()
+            executor.prepare(self._run_context)
+            order = EventLoop(
+                scheduler, executor, journal_store, store, journal, history, watch
+            ).drive()
         finally:
             executor.stop()
-            chronicle.close()
+            history.close()
             if watch:
                 watch.close()
         output = name_parts(order, options)
         if not journal.last(Published):
-            ground.publish(output, journal)
+            journal_store.publish(output, journal)
             journal.add(Published())
             journal.flush()
         manifest = output.manifest
@@ -83,10 +93,10 @@ class Course:
             reused_tasks=0,
             retries=scheduler.retries,
             rejected=manifest.rejected,
-            rejected_file=ground.rejected_path() if manifest.rejected else None,
+            rejected_file=journal_store.rejected_path() if manifest.rejected else None,
             counters=manifest.counters,
             notes=[*executor.notes, *order.outcome.notes],
-            findings=findings(stage.progress for stage in chronicle.labelled_stages()),
+            findings=findings(stage.progress for stage in history.labelled_stages()),
             null_keys=manifest.null_keys,
         )
         return summary, output

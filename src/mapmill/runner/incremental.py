@@ -6,27 +6,27 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from mapmill.runner.cache import Cache
+from mapmill.runner.cache import MapOutputCache
 from mapmill.runner.fingerprint import changed_modules, digest, mark_of
-from mapmill.runner.loop import Engagement, Executor
+from mapmill.runner.loop import Executor, RunContext
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError
 from mapmill.spec.events import Event, Finished
-from mapmill.spec.figures import Figures
+from mapmill.spec.figures import TaskMetrics
 from mapmill.spec.journal import Accepted
-from mapmill.spec.tasks import Read, Task, TaskResult
+from mapmill.spec.tasks import Read, TaskResult, TaskSpec
 from mapmill.spec.units import format_size
 from mapmill.storage.base import read_listing
 from mapmill.storage.snapshot import Snapshot
 
 
-class Incremental:
+class IncrementalExecutor:
     remote = False
 
     def __init__(
         self,
         inner: Executor,
-        cache: Cache,
+        cache: MapOutputCache,
         limit_bytes: int,
         setting: Mapping[str, str],
         code: Snapshot,
@@ -36,7 +36,7 @@ class Incremental:
         self._setting, self.notes = digest(sorted(setting.items())), inner.notes
         self._code = code
         self._answers: list[Event] = []
-        self._begun: dict[str, tuple[Task, str | None]] = {}
+        self._begun: dict[str, tuple[TaskSpec, str | None]] = {}
         # If a task comes up again, what the cache gave for it was damaged.
         self._asked: set[str] = set()
         self._checksums: dict[tuple[str, str], int | None] = {}
@@ -48,12 +48,12 @@ class Incremental:
     def workers(self) -> int:
         return self._inner.workers
 
-    def prepare(self, engagement: Engagement) -> None:
-        self._inner.prepare(engagement)
+    def prepare(self, run_context: RunContext) -> None:
+        self._inner.prepare(run_context)
         self._cache.open()
-        self._store, self._room_bytes = engagement.store, self._limit_bytes
-        self._marks = {file.blob: mark_of(file) for file in engagement.files if file.is_traceable}
-        for entry in engagement.journal.all(Accepted):
+        self._store, self._room_bytes = run_context.store, self._limit_bytes
+        self._marks = {file.blob: mark_of(file) for file in run_context.files if file.is_traceable}
+        for entry in run_context.journal.all(Accepted):
             self._note(entry.attempt, entry.result)
 
     def _note(self, attempt: str, result: TaskResult) -> None:
@@ -66,7 +66,7 @@ class Incremental:
             self._sides[manifest] = [self._checksums.get((folder, name)) for folder, name in names]
         return self._sides[manifest]
 
-    def _key(self, task: Task) -> str | None:
+    def _key(self, task: TaskSpec) -> str | None:
         work, route = task.work, task.route
         if (
             not isinstance(work, Read)
@@ -91,13 +91,13 @@ class Incremental:
     def has_room(self) -> bool:
         return self._inner.has_room()
 
-    def start(self, task: Task) -> str:
+    def start(self, task: TaskSpec) -> str:
         key = self._key(task)
         found = self._cache.look_up(key) if key and key not in self._asked else None
         self._asked.add(key or "")
         if key and found and self._is_current(found) and self._cache.take(key, found, task.folder):
             idle = dataclasses.replace(
-                found.figures or Figures(), user_s=0, engine_s=0, waiting_s=0
+                found.figures or TaskMetrics(), user_s=0, engine_s=0, waiting_s=0
             )
             self._answers.append(Finished(task.attempt, replace(found, figures=idle)))
             self._note(task.attempt, found)
@@ -120,7 +120,7 @@ class Incremental:
                 self._remember(*self._begun.pop(event.attempt), event.result)
         return events
 
-    def _remember(self, task: Task, key: str | None, result: TaskResult) -> None:
+    def _remember(self, task: TaskSpec, key: str | None, result: TaskResult) -> None:
         if key is None:
             return
         self._room_bytes -= sum(file.size for file in result.files)

@@ -30,8 +30,8 @@ from mapmill.spec.listing import (
 )
 from mapmill.spec.manifest import MANIFEST_NAME
 from mapmill.spec.units import MB
-from mapmill.storage.anywhere import Anywhere
-from mapmill.storage.local import naming, version_of
+from mapmill.storage.anywhere import RoutingStore
+from mapmill.storage.local import os_errors, version_of
 
 # A file's device and inode, as one number, which takes a third of a tuple's memory.
 Identity = int
@@ -163,15 +163,15 @@ def _stamp(status: os.stat_result) -> str:
 
 def _spool(name: str, stream: BinaryIO, path: str) -> InputFile:
     """A pipe can be read only once, and a task may need several attempts."""
-    with naming(f"copy {name} to", path), open(path, "wb") as file:
+    with os_errors(f"copy {name} to", path), open(path, "wb") as file:
         shutil.copyfileobj(stream, file, MB)
     return InputFile(name, Blob(path, os.path.getsize(path)))
 
 
-class Listing:
+class InputListing:
     """The files that a run's input arguments name, local and on S3."""
 
-    def __init__(self, arguments: Sequence[str | InputFile], store: Anywhere) -> None:
+    def __init__(self, arguments: Sequence[str | InputFile], store: RoutingStore) -> None:
         if arguments.count("-") > 1:
             raise UsageError("standard input (-) can be named only once")
         # A str is a pipe that has yet to be read.
@@ -198,7 +198,7 @@ class Listing:
     def has_pipes(self) -> bool:
         return any(isinstance(entry, str) for entry in self._entries)
 
-    def _add_objects(self, argument: str, store: Anywhere) -> None:
+    def _add_objects(self, argument: str, store: RoutingStore) -> None:
         s3 = store.s3
         from mapmill.runner.s3_inputs import objects_of
 
@@ -229,7 +229,7 @@ class Listing:
         if is_s3(path):
             self.objects.add(path)
             return
-        with naming("read", path):
+        with os_errors("read", path):
             self.identities[identity(os.stat(path))] = path
 
     def files(self, scratch: str) -> list[InputFile]:
@@ -242,6 +242,6 @@ class Listing:
             if entry == "-":
                 files.append(_spool(entry, sys.stdin.buffer, copy))
             else:
-                with naming("read", entry), open(entry, "rb") as stream:
+                with os_errors("read", entry), open(entry, "rb") as stream:
                     files.append(_spool(entry, stream, copy))
         return files

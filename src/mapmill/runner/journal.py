@@ -5,10 +5,10 @@ import os
 from typing import TypeVar
 
 from mapmill.runner.fingerprint import changed_modules, is_code
-from mapmill.runner.site import Ground
+from mapmill.runner.site import JournalStore
 from mapmill.spec import wire
 from mapmill.spec.errors import UsageError
-from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Began, Dropped, Entry, Kept
+from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Dropped, Entry, Kept, RunStarted
 from mapmill.spec.units import plural
 from mapmill.storage.snapshot import Snapshot
 
@@ -51,20 +51,20 @@ def _refuse_changes(old: dict[str, str], new: dict[str, str]) -> None:
 
 
 class Journal:
-    def __init__(self, site: Ground) -> None:
-        self._site = site
+    def __init__(self, store: JournalStore) -> None:
+        self._store = store
         self._pending: list[bytes] = []
         # What earlier runners wrote, and this one's own entries other than tasks.
         self.entries: list[Entry] = []
 
     def resume(self, fingerprint: dict[str, str], code: Snapshot | None = None) -> bool:
         """Take up an earlier run's journal. False if there is none. With no `code`, any will do."""
-        data = self._site.read_journal()
+        data = self._store.read_journal()
         if data and not data.endswith(b"\n"):
             data = data.rpartition(b"\n")[0]
             self._pending.append(_TORN + b"\n")
         self.entries = _parse(data)
-        if began := self.last(Began):
+        if began := self.last(RunStarted):
             old, new = (
                 {name: mark for name, mark in marks.items() if not (code is None and is_code(name))}
                 for marks in (began.fingerprint, fingerprint)
@@ -82,11 +82,11 @@ class Journal:
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self._pending, self.entries = [], []
-        self.add(Began(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint))
+        self.add(RunStarted(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint))
 
     def keep(self, fingerprint: dict[str, str], kept: Kept) -> None:
         """Go on under a new name, so that workers which hold the old code start again."""
-        self.commit(Began(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint, kept))
+        self.commit(RunStarted(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint, kept))
 
     def all(self, kind: type[E]) -> list[E]:
         return [entry for entry in self.entries if isinstance(entry, kind)]
@@ -102,7 +102,7 @@ class Journal:
     def flush(self, sync: bool = False) -> None:
         if self._pending or sync:
             data, self._pending = b"".join(self._pending), []
-            self._site.append_journal(data, sync)
+            self._store.append_journal(data, sync)
 
     def commit(self, entry: Entry) -> None:
         self.add(entry)

@@ -16,13 +16,13 @@ from mapmill.runner.options import Options
 from mapmill.runner.overwriting import check_target
 from mapmill.runner.parts import Output, gone_while_publishing, rejected_beside
 from mapmill.runner.workfiles import remove, sync_all
-from mapmill.runner.workspace import Workspace, lock, work_folder_of
+from mapmill.runner.workspace import WorkFolder, lock, work_folder_of
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
 from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME
 from mapmill.spec.units import MB
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 from mapmill.storage.renames import exchange, sync
 
 
@@ -54,7 +54,7 @@ def _mark_of(path: str) -> str:
     return str(os.lstat(path).st_ino) if os.path.lexists(path) else ""
 
 
-class LocalSite(Workspace):
+class LocalCommitter(WorkFolder):
     def __init__(self, options: Options, inputs: Mapping[Identity, str]) -> None:
         self._options, self._inputs = options, inputs
         self._given = options.output or ""
@@ -98,7 +98,7 @@ class LocalSite(Workspace):
         begun = journal.last(Publishing)
         if not begun:
             sync_all([*output.parts, *output.rejected])
-        with naming("write", self._target):
+        with os_errors("write", self._target):
             if not begun or not begun.mark:
                 journal.commit(Publishing())
                 self._build(output)
@@ -152,7 +152,7 @@ class LocalSite(Workspace):
         os.close(self._lock)
 
 
-class StdoutSite(Workspace):
+class StdoutCommitter(WorkFolder):
     def __init__(self, options: Options) -> None:
         self._options, self._rejected_path = options, ""
 
@@ -160,7 +160,7 @@ class StdoutSite(Workspace):
         pass
 
     def open(self) -> None:
-        with naming("write in", tempfile.gettempdir()):
+        with os_errors("write in", tempfile.gettempdir()):
             super().__init__(tempfile.mkdtemp(prefix="mapmill-"))
         self.reset_scratch()
 
@@ -184,7 +184,7 @@ class StdoutSite(Workspace):
             raise StorageError(f"cannot write to standard output: {error.strerror}") from error
         if output.rejected:
             descriptor, self._rejected_path = tempfile.mkstemp(REJECTED_NAME, "mapmill-")
-            with naming("write", self._rejected_path), open(descriptor, "wb") as sink:
+            with os_errors("write", self._rejected_path), open(descriptor, "wb") as sink:
                 _copy(output.rejected, sink)
 
     def close(self, keep: bool, in_a_hurry: bool) -> None:

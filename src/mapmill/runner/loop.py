@@ -8,9 +8,9 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from mapmill.runner.chronicle import Chronicle
+from mapmill.runner.chronicle import RunHistory
 from mapmill.runner.journal import Journal
-from mapmill.runner.site import Ground
+from mapmill.runner.site import JournalStore
 from mapmill.runner.workfiles import first_damaged, free
 from mapmill.scheduling.effects import Abort, Effect, Free, Publish, Save, Stop, Write
 from mapmill.scheduling.scheduler import Scheduler
@@ -20,14 +20,14 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, RunSpec
 from mapmill.spec.journal import Accepted, Publishing
 from mapmill.spec.summary import Progress
-from mapmill.spec.tasks import Task
-from mapmill.storage.anywhere import Anywhere
+from mapmill.spec.tasks import TaskSpec
+from mapmill.storage.anywhere import RoutingStore
 
 _TICK_S = 0.25
 
 
 @dataclass(frozen=True)
-class Engagement:
+class RunContext:
     """What an executor is told about the run that it works for."""
 
     spec: RunSpec
@@ -35,11 +35,11 @@ class Engagement:
     files: Sequence[InputFile]
     work_folder: str
     scratch: str
-    store: Anywhere
+    store: RoutingStore
     journal: Journal
 
 
-class Watcher(Protocol):
+class ProgressListener(Protocol):
     def update(self, progress: Progress) -> None: ...
 
     def close(self) -> None:
@@ -55,11 +55,11 @@ class Executor(Protocol):
     def workers(self) -> int:
         """How many attempts it runs at once."""
 
-    def prepare(self, engagement: Engagement) -> None: ...
+    def prepare(self, run_context: RunContext) -> None: ...
 
     def has_room(self) -> bool: ...
 
-    def start(self, task: Task) -> str:
+    def start(self, task: TaskSpec) -> str:
         """Return the name of the worker."""
 
     def cancel(self, attempt: str) -> None: ...
@@ -72,14 +72,14 @@ class Executor(Protocol):
 
 
 @dataclass
-class Loop:
+class EventLoop:
     scheduler: Scheduler
     executor: Executor
-    ground: Ground
-    store: Anywhere
+    journal_store: JournalStore
+    store: RoutingStore
     journal: Journal
-    chronicle: Chronicle
-    watch: Watcher | None
+    history: RunHistory
+    watch: ProgressListener | None
 
     def drive(self) -> Publish:
         scheduler, executor = self.scheduler, self.executor
@@ -87,27 +87,27 @@ class Loop:
         while order is None:
             while executor.has_room() and (task := scheduler.claim(time.monotonic())):
                 attempt = scheduler.attempt(task.attempt)
-                self.chronicle.begin(attempt, scheduler.stage, executor.start(task))
+                self.history.begin(attempt, scheduler.stage, executor.start(task))
             self._show()
             events, now_s = executor.wait(scheduler.waiting), time.monotonic()
             effects = [effect for event in events for effect in self._handle(event, now_s)]
             if now_s - ticked_s >= _TICK_S:
-                self.chronicle.see(overdue := scheduler.tick(now_s))
+                self.history.see(overdue := scheduler.tick(now_s))
                 effects, ticked_s = effects + overdue, now_s
             order = self._perform(effects)
         self._show()
         return order
 
     def _handle(self, event: Event, now_s: float) -> list[Effect]:
-        self.chronicle.hear(event)
-        self.chronicle.see(effects := self.scheduler.handle(self._sized(event), now_s))
+        self.history.hear(event)
+        self.history.see(effects := self.scheduler.handle(self._sized(event), now_s))
         return effects
 
     def _show(self) -> None:
-        if not self.chronicle.steps and (job := self.scheduler.job):
-            self.chronicle.describe(job)
+        if not self.history.steps and (job := self.scheduler.job):
+            self.history.describe(job)
         for progress in self.scheduler.progress():
-            self.chronicle.advance(progress)
+            self.history.advance(progress)
             if self.watch:
                 self.watch.update(progress)
 
@@ -131,7 +131,7 @@ class Loop:
                 case Stop(attempt):
                     self.executor.cancel(attempt)
                 case Free(locations):
-                    self.ground.freeing(locations)
+                    self.journal_store.freeing(locations)
                     free(self.store, locations)
                 case Abort(failure):
                     raise UsageError(failure.message) if failure.usage else JobFailed(failure)
@@ -143,7 +143,9 @@ class Loop:
         # What an earlier runner left has had time to rot.
         resumed = self.journal.last(Accepted) is not None
         if self.journal.last(Publishing) or not (
-            blob := first_damaged(self.store, self.ground.work_folder, order.files(), resumed)
+            blob := first_damaged(
+                self.store, self.journal_store.work_folder, order.files(), resumed
+            )
         ):
             return order
         failure = Failure(f"{blob.location} is missing or corrupt", damaged=blob.location)

@@ -9,7 +9,7 @@ from mapmill.scheduling.effects import Publish
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
 from mapmill.spec.formats import extension_of
-from mapmill.spec.manifest import FORMAT_VERSION, REJECTED_NAME, Manifest, Part
+from mapmill.spec.manifest import FORMAT_VERSION, REJECTED_NAME, Manifest, ManifestPart
 from mapmill.spec.version import VERSION
 
 
@@ -33,7 +33,7 @@ def name_parts(order: Publish, options: Options) -> Output:
         stem = f"mr-out-{number}" if options.format == "mr-out" else f"part-{number:0{digits}}"
         for file, blob in zip(done.result.files, done.blobs(), strict=True):
             name = posixpath.join(file.subfolder, stem + extension)
-            parts.append((file.subfolder, Part(name, file.size, file.pairs), blob))
+            parts.append((file.subfolder, ManifestPart(name, file.size, file.pairs), blob))
     parts.sort(key=lambda entry: entry[0])
     manifest = Manifest(
         mapmill=VERSION,

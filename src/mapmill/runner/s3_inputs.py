@@ -16,7 +16,7 @@ from mapmill.spec.listing import (
     wildcard_matches,
 )
 from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME
-from mapmill.storage.s3 import S3, Refused, split_url
+from mapmill.storage.s3 import S3, S3Error, split_url
 
 # Each folder's name with its slash, and then the object's.
 _names_of = re.compile(r"[^/]*/|[^/]+").findall
@@ -70,7 +70,7 @@ def objects_of(s3: S3, argument: str) -> tuple[list[Blob], list[str]]:
         raise UsageError(f"input {argument} matches no objects")
     for log in (each for each in table_markers_above(folder) if is_s3(each)):
         # The user may have rights to the input's own prefix only.
-        with suppress(Refused):
+        with suppress(S3Error):
             locations.update(blob.location for blob in s3.under(log))
     names = [blob.location for blob in chosen]
     for name in names:

@@ -25,18 +25,18 @@ from mapmill.spec.manifest import (
     own_names,
 )
 from mapmill.spec.units import MB
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.base import read_chunks
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 from mapmill.storage.s3 import split_url
 
 _REQUESTS_AT_ONCE = 8
 
 
-class S3Site:
+class S3Committer:
     joins_parts = False
 
-    def __init__(self, options: Options, store: Anywhere, inputs: Collection[str]) -> None:
+    def __init__(self, options: Options, store: RoutingStore, inputs: Collection[str]) -> None:
         self._options, self._store, self._s3, self._inputs = options, store, store.s3, inputs
         self._target = (options.output or "").rstrip("/")
         if not split_url(self._target)[1]:
@@ -93,7 +93,7 @@ class S3Site:
         whose = (os.geteuid(), self._s3.read_urls([self._target])[0].partition("?")[0])
         digest = hashlib.sha256(ascii(whose).encode()).hexdigest()[:16]
         folder = f"{tempfile.gettempdir()}/mapmill-{digest}"
-        with naming("write", folder):
+        with os_errors("write", folder):
             self._scratch_lock, self.scratch = lock(folder, self._target), f"{folder}/scratch"
             undo.callback(os.close, self._scratch_lock)
             remove(self.scratch)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mapmill.runner.journal import Journal
 
 
-class Ground(Protocol):
+class JournalStore(Protocol):
     """What the loop needs."""
 
     work_folder: str
@@ -28,7 +28,7 @@ class Ground(Protocol):
     def rejected_path(self) -> str: ...
 
 
-class Site(Ground, Protocol):
+class OutputCommitter(JournalStore, Protocol):
     """The ground of a run whose user names the output."""
 
     # A local folder that lasts as long as the run.

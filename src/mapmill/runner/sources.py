@@ -10,7 +10,7 @@ from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import MAX_CODE_BYTES
 from mapmill.spec.job import PICKLED_JOB, JobCode
 from mapmill.spec.units import format_size
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 from mapmill.storage.sources import everything_under, files_under, imported, names_in, nodes_of
 
 
@@ -63,7 +63,7 @@ def sendable(
     sources: Mapping[str, Path], code: JobCode, scratch: str
 ) -> Iterator[tuple[str, Path]]:
     if code.pickled:
-        with naming("write in", scratch):
+        with os_errors("write in", scratch):
             (pickled := Path(scratch, entry_of(code))).write_bytes(code.pickled)
         sources = {pickled.name: pickled, **sources}
     size = 0

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from xxhash import xxh3_64
 
 from mapmill.spec.blob import Blob, is_s3
-from mapmill.storage.anywhere import Anywhere
-from mapmill.storage.local import naming
+from mapmill.storage.anywhere import RoutingStore
+from mapmill.storage.local import os_errors
 from mapmill.storage.renames import sync
 
 
@@ -20,7 +20,7 @@ def remove(path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def free(store: Anywhere, locations: Sequence[str]) -> None:
+def free(store: RoutingStore, locations: Sequence[str]) -> None:
     """All lie in one place. A location that ends in a slash is a folder."""
     if not locations or not is_s3(locations[0]):
         for location in locations:
@@ -37,12 +37,12 @@ def sync_all(files: Sequence[Blob]) -> None:
     """Until publishing begins, a part that a power cut has damaged is found and made again."""
     for file in files:
         if not is_s3(file.location):
-            with naming("write", file.location):
+            with os_errors("write", file.location):
                 sync(file.location)
 
 
 def first_damaged(
-    store: Anywhere, folder: str, files: Mapping[Blob, int | None], read: bool
+    store: RoutingStore, folder: str, files: Mapping[Blob, int | None], read: bool
 ) -> Blob | None:
     """Files come with their checksums. S3 checks what it stores, so nothing is read there."""
     if is_s3(folder):
@@ -52,7 +52,7 @@ def first_damaged(
         if not os.path.isfile(blob.location) or os.path.getsize(blob.location) != blob.size:
             return blob
         if read and checksum is not None:
-            with naming("read", blob.location), open(blob.location, "rb") as file:
+            with os_errors("read", blob.location), open(blob.location, "rb") as file:
                 if int(hashlib.file_digest(file, xxh3_64).hexdigest(), 16) != checksum:
                     return blob
     return None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mapmill.runner.workfiles import remove
 from mapmill.spec.errors import UsageError
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 _LONGEST_NAME = 200
 JOURNAL_NAME = "journal"
@@ -45,7 +45,7 @@ def lock(folder: str, target: str) -> int:
                 os.close(descriptor)
 
 
-class Workspace:
+class WorkFolder:
     joins_parts = True
 
     def __init__(self, folder: str) -> None:
@@ -54,15 +54,15 @@ class Workspace:
 
     def reset_scratch(self) -> None:
         remove(self.scratch)
-        with naming("write", self.scratch):
+        with os_errors("write", self.scratch):
             os.mkdir(self.scratch)
 
     def read_journal(self) -> bytes:
-        with naming("read", str(self._journal)):
+        with os_errors("read", str(self._journal)):
             return self._journal.read_bytes() if self._journal.exists() else b""
 
     def append_journal(self, data: bytes, sync: bool) -> None:
-        with naming("write", str(self._journal)), self._journal.open("ab") as file:
+        with os_errors("write", str(self._journal)), self._journal.open("ab") as file:
             file.write(data)
             file.flush()
             if sync:

@@ -5,30 +5,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
-from mapmill.scheduling.ledger import Ledger
+from mapmill.scheduling.ledger import AcceptedAttempts
 from mapmill.scheduling.plan import Stage
-from mapmill.scheduling.retries import History
-from mapmill.scheduling.splits import Piece
-from mapmill.spec.journal import WHOLE, Order
+from mapmill.scheduling.retries import RetryState
+from mapmill.scheduling.splits import TaskInput
+from mapmill.spec.journal import WHOLE, TaskIndex
 from mapmill.spec.summary import Progress
-from mapmill.spec.tasks import Block, Cut, Read, Split, splits_of
+from mapmill.spec.tasks import Block, Read, Rechunk, Split, splits_of
 
 # Before this, a backup would cost more than it could save.
 _STRAGGLER_S = 10
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class PendingTask:
     """A task of the stage that has no accepted attempt yet."""
 
-    order: Order
-    piece: Piece
-    history: History | None = None
+    order: TaskIndex
+    piece: TaskInput
+    history: RetryState | None = None
     running: list["Attempt"] = field(default_factory=list)
 
     @property
     def is_cut(self) -> bool:
-        return isinstance(self.piece.work, Cut)
+        return isinstance(self.piece.work, Rechunk)
 
     @property
     def block_location(self) -> str | None:
@@ -39,7 +39,7 @@ class Slot:
 @dataclass(slots=True, eq=False)
 class Attempt:
     name: str
-    slot: Slot
+    slot: PendingTask
     folder: str
     started_s: float
     heard_s: float
@@ -48,16 +48,20 @@ class Attempt:
     backed_up: bool = False
 
 
-class Board:
-    def __init__(self, stage: Stage, ledger: Ledger) -> None:
-        self.stage, self._ledger = stage, ledger
+class TaskSet:
+    def __init__(self, stage: Stage, accepted_attempts: AcceptedAttempts) -> None:
+        self.stage, self._accepted_attempts = stage, accepted_attempts
         self.running: dict[str, Attempt] = {}
         pieces = list(enumerate(stage.pieces))
-        slots = [Slot((at, WHOLE), piece) for at, piece in pieces if not ledger.of_piece(stage, at)]
+        slots = [
+            PendingTask((at, WHOLE), piece)
+            for at, piece in pieces
+            if not accepted_attempts.of_piece(stage, at)
+        ]
         # Cuts go first, since other tasks come of them.
         self._queue = deque(sorted(slots, key=lambda slot: not slot.is_cut))
         self._stragglers: deque[Attempt] = deque()
-        self._blocks: set[Order] = set()
+        self._blocks: set[TaskIndex] = set()
         self._seconds_per_byte: list[float] = []
         self.unfinished, self._tasks = len(slots), len(pieces)
         self._total_bytes = sum(piece.weight for piece in stage.pieces)
@@ -67,7 +71,7 @@ class Board:
     def waiting(self) -> int:
         return len(self._queue) + len(self._stragglers)
 
-    def next_slot(self) -> Slot | None:
+    def next_slot(self) -> PendingTask | None:
         if self._queue:
             return self._queue.popleft()
         while self._stragglers:
@@ -77,8 +81,8 @@ class Board:
                 return attempt.slot
         return None
 
-    def begin(self, name: str, slot: Slot, now_s: float) -> Attempt:
-        folder = self._ledger.folder(self.stage.number, name)
+    def begin(self, name: str, slot: PendingTask, now_s: float) -> Attempt:
+        folder = self._accepted_attempts.folder(self.stage.number, name)
         self.running[name] = attempt = Attempt(name, slot, folder, now_s, now_s, now_s)
         slot.running.append(attempt)
         return attempt
@@ -87,7 +91,7 @@ class Board:
         del self.running[attempt.name]
         attempt.slot.running.remove(attempt)
 
-    def requeue(self, slot: Slot) -> None:
+    def requeue(self, slot: PendingTask) -> None:
         if not slot.running:
             self._queue.appendleft(slot)
 
@@ -101,19 +105,19 @@ class Board:
     def add_block(self, attempt: Attempt, block: Block) -> Iterator[str]:
         """Make a task of a block, unless that has been done. Yields its location if it is spare."""
         cut, order = attempt.slot.piece, (attempt.slot.order[0], block.number)
-        if not isinstance(cut.work, Cut) or order in self._blocks:
+        if not isinstance(cut.work, Rechunk) or order in self._blocks:
             return
         self._blocks.add(order)
         blob = block.file.blob(attempt.folder)
         weight, whole = int(block.share * cut.weight), cut.work.file
-        if self._ledger.has(self.stage.number, order):
+        if self._accepted_attempts.has(self.stage.number, order):
             self._done_bytes += weight
             yield blob.location
             return
         split = Split(
             whole.source, blob, whole.format, None, 0, blob.size, block.first_line, block.header
         )
-        self._queue.append(Slot(order, Piece(Read((split,)), weight)))
+        self._queue.append(PendingTask(order, TaskInput(Read((split,)), weight)))
         self.unfinished += 1
         self._tasks += 1
 
@@ -129,7 +133,7 @@ class Board:
             if now_s - attempt.moved_s >= _STRAGGLER_S or now_s - attempt.started_s >= slow_s:
                 self._stragglers.append(attempt)
 
-    def describe(self, slot: Slot) -> str:
+    def describe(self, slot: PendingTask) -> str:
         splits = splits_of(slot.piece.work)
         reading = f", which reads {splits[0].source}," if splits else ""
         return f"task {slot.order[0]} of {self.stage.label or 'planning'}{reading}"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mapmill.scheduling.plan import Outcome
+from mapmill.scheduling.plan import PlanResult
 from mapmill.spec.blob import Blob
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
@@ -39,7 +39,7 @@ class Free:
 
 @dataclass(frozen=True)
 class Publish:
-    outcome: Outcome
+    outcome: PlanResult
     rejected: dict[Blob, int | None]
     rejected_count: int
 

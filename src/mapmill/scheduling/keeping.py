@@ -12,7 +12,7 @@ from mapmill.spec.tasks import Reduce
 
 
 @dataclass(frozen=True)
-class Passed:
+class ReachedStage:
     """A stage that the plan has reached."""
 
     reducer: int | None
@@ -22,11 +22,11 @@ class Passed:
     shape: str
 
     @staticmethod
-    def of(stage: Stage) -> "Passed":
+    def of(stage: Stage) -> "ReachedStage":
         work = stage.pieces[0].work if stage.pieces else None
         reducer = work.step if isinstance(work, Reduce) else None
         shape = hashlib.sha256(wire.encode((stage.route, len(stage.pieces), work))).hexdigest()[:16]
-        return Passed(reducer, stage.route.mappers, stage.keeps, shape)
+        return ReachedStage(reducer, stage.route.mappers, stage.keeps, shape)
 
     def is_beyond(self, step: int) -> bool:
         reduces = self.reducer is not None and self.reducer >= step
@@ -43,7 +43,7 @@ def step_number(job: JobSpec, name: str) -> int:
     raise UsageError(f"--keep takes a step's name or number: {', '.join(s.name for s in steps)}")
 
 
-def stages_kept(passed: Sequence[Passed], freed: Container[int], step: int) -> int:
+def stages_kept(passed: Sequence[ReachedStage], freed: Container[int], step: int) -> int:
     """How many, the job's description among them. The last stage passed is unfinished."""
     count = next((at for at, each in enumerate(passed) if each.is_beyond(step)), len(passed) - 1)
     return 0 if count < 2 or any(stage in freed for stage in passed[count].keeps) else count

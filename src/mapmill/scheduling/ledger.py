@@ -3,16 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from mapmill.scheduling.plan import Done, Stage
+from mapmill.scheduling.plan import Stage, TaskOutput
 from mapmill.spec.blob import Blob
-from mapmill.spec.journal import WHOLE, Accepted, Began, Dropped, Entry, Kept, Order
-from mapmill.spec.tasks import Cut
+from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Kept, RunStarted, TaskIndex
+from mapmill.spec.tasks import Rechunk
 
 
-class Ledger:
+class AcceptedAttempts:
     def __init__(self, work_folder: str, entries: Iterable[Entry] = ()) -> None:
         self._work_folder = work_folder
-        self._stages: defaultdict[int, dict[Order, Accepted]] = defaultdict(dict)
+        self._stages: defaultdict[int, dict[TaskIndex, Accepted]] = defaultdict(dict)
         self.rejected_count = 0
         self.kept: Kept | None = None
         for entry in entries:
@@ -20,7 +20,7 @@ class Ledger:
                 self.accept(entry)
             elif isinstance(entry, Dropped):
                 self.drop(entry)
-            elif isinstance(entry, Began) and entry.kept:
+            elif isinstance(entry, RunStarted) and entry.kept:
                 self.kept = entry.kept
                 self.drop(Dropped(len(entry.kept.shapes) + 1, None))
                 # The new code describes itself anew.
@@ -49,27 +49,27 @@ class Ledger:
         for stage in sorted(self._stages):
             yield from (self._stages[stage][order] for order in sorted(self._stages[stage]))
 
-    def has(self, stage: int, order: Order) -> bool:
+    def has(self, stage: int, order: TaskIndex) -> bool:
         return order in self._stages[stage]
 
     def folder(self, stage: int, attempt: str) -> str:
         return f"{self._work_folder}/{stage}/{attempt}"
 
-    def done(self, entry: Accepted) -> Done:
-        return Done(self.folder(entry.stage, entry.attempt), entry.result)
+    def done(self, entry: Accepted) -> TaskOutput:
+        return TaskOutput(self.folder(entry.stage, entry.attempt), entry.result)
 
     def of_piece(self, stage: Stage, number: int) -> list[Accepted] | None:
         """The piece's task, or for a cut its blocks' tasks, if all of them are accepted."""
         accepted = self._stages[stage.number]
         entry = accepted.get((number, WHOLE))
-        if entry is None or not isinstance(stage.pieces[number].work, Cut):
+        if entry is None or not isinstance(stage.pieces[number].work, Rechunk):
             return [entry] if entry else None
         orders = [(number, block.number) for block in entry.result.blocks]
         return [accepted[order] for order in orders] if accepted.keys() >= set(orders) else None
 
-    def results(self, stage: Stage) -> list[Done] | None:
+    def results(self, stage: Stage) -> list[TaskOutput] | None:
         """In input order, if the stage is complete."""
-        results: list[Done] = []
+        results: list[TaskOutput] = []
         for number in range(len(stage.pieces)):
             if (entries := self.of_piece(stage, number)) is None:
                 return None

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from mapmill.scheduling.splits import Piece, Source, Splitting, default_reducers, source_of
+from mapmill.scheduling.splits import InputSource, Splitting, TaskInput, default_reducers, source_of
 from mapmill.spec.blob import Blob, encode_listing
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Settings:
+class PlanSettings:
     work_folder: str
     splitting: Splitting
     reducers: int | None
@@ -49,7 +49,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Done:
+class TaskOutput:
     """The accepted attempt of a task."""
 
     folder: str
@@ -63,7 +63,7 @@ class Done:
 class Stage:
     number: int
     label: str
-    pieces: Sequence[Piece]
+    pieces: Sequence[TaskInput]
     route: Route
     # To be written before any task starts, by location.
     manifests: dict[str, bytes]
@@ -73,23 +73,23 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Product:
+class StageOutput:
     """What a finished stage wrote."""
 
     stage: int
-    tasks: Sequence[Done]
+    tasks: Sequence[TaskOutput]
     step_name: str
 
     def blobs(self) -> list[Blob]:
         return [blob for done in self.tasks for blob in done.blobs()]
 
-    def sources(self) -> list[Source]:
-        return [Source(self.step_name, blob, "pairs") for blob in self.blobs()]
+    def sources(self) -> list[InputSource]:
+        return [InputSource(self.step_name, blob, "pairs") for blob in self.blobs()]
 
 
 @dataclass
-class Outcome:
-    parts: Sequence[Done] = ()
+class PlanResult:
+    parts: Sequence[TaskOutput] = ()
     records: int = 0
     counters: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
@@ -97,7 +97,7 @@ class Outcome:
     null_keys: bool = False
 
 
-Planning = Generator[Stage, Sequence[Done], T]
+Planning = Generator[Stage, Sequence[TaskOutput], T]
 
 
 def _names_read(steps: Sequence[StepSpec]) -> set[str]:
@@ -105,13 +105,13 @@ def _names_read(steps: Sequence[StepSpec]) -> set[str]:
 
 
 class Planner:
-    def __init__(self, inputs: Sequence[InputFile], settings: Settings) -> None:
+    def __init__(self, inputs: Sequence[InputFile], settings: PlanSettings) -> None:
         self._inputs, self._settings = inputs, settings
         self._splitting = settings.splitting
-        self._outcome = Outcome()
-        self._sources: list[Source] = []
-        self._named: dict[str, Product] = {}
-        self._last: Product | None = None
+        self._outcome = PlanResult()
+        self._sources: list[InputSource] = []
+        self._named: dict[str, StageOutput] = {}
+        self._last: StageOutput | None = None
         self._manifests: dict[str, bytes] = {}
         self._stages = 0
         self._round = ""
@@ -122,8 +122,8 @@ class Planner:
         # What has been counted in the current round of a loop.
         self._counted = Counter[str]()
 
-    def plan(self) -> Planning[Outcome]:
-        described = yield from self._stage("", [Piece(Describe(), 0)], Route(), "")
+    def plan(self) -> Planning[PlanResult]:
+        described = yield from self._stage("", [TaskInput(Describe(), 0)], Route(), "")
         job = described.tasks[0].result.job
         assert job
         self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
@@ -234,7 +234,7 @@ class Planner:
 
     def _chain(self, chain: Sequence[StepSpec], ends_job: bool) -> Planning[None]:
         sources, reads_input = self._sources_of(chain[0])
-        pieces: Sequence[Piece] | None = None
+        pieces: Sequence[TaskInput] | None = None
         reducing: list[StepSpec] = []
         mapping: list[StepSpec] = []
         reading = frozenset([self._last.stage] if self._last and not chain[0].inputs else [])
@@ -276,7 +276,7 @@ class Planner:
                 reducing, mapping = [step], []
         self._last = self._named[chain[-1].name] = product
 
-    def _sources_of(self, step: StepSpec) -> tuple[list[Source], bool]:
+    def _sources_of(self, step: StepSpec) -> tuple[list[InputSource], bool]:
         if not step.inputs and self._last:
             return self._last.sources(), False
         names = step.inputs or (JOB_INPUT,)
@@ -299,8 +299,8 @@ class Planner:
         return self._round + (verb if self._one_step else f"{verb} {step.name}")
 
     def _reduces(
-        self, step: StepSpec, shuffle: Product, partitions: int
-    ) -> Planning[tuple[list[Piece], frozenset[int]]]:
+        self, step: StepSpec, shuffle: StageOutput, partitions: int
+    ) -> Planning[tuple[list[TaskInput], frozenset[int]]]:
         found_kinds = {kind for done in shuffle.tasks for kind in done.result.key_kinds}
         self._null_group |= found_kinds > {"None"}
         kinds = sorted(found_kinds - {"None", "tuple"})
@@ -311,7 +311,7 @@ class Planner:
             )
         manifest, bounds, reading = self._manifest(shuffle), None, frozenset([shuffle.stage])
         if step.total_order and partitions > 1:
-            work = [Piece(FindBounds(manifest, partitions), 0)]
+            work = [TaskInput(FindBounds(manifest, partitions), 0)]
             found = yield from self._stage("", work, Route(), step.name, reading)
             bounds, reading = found.blobs()[0], reading | {found.stage}
             # Each stage names the manifests that it reads, so that it can write them again.
@@ -321,7 +321,7 @@ class Planner:
         works = (
             Reduce(step.number, manifest, at, bounds, empty and not at) for at in range(partitions)
         )
-        return [Piece(work, weight) for work in works], reading
+        return [TaskInput(work, weight) for work in works], reading
 
     def _rewrite(self, label: str, sink: Sink, as_one: bool = False) -> Planning[None]:
         """Read the last step's pairs once more, part for part, into another sink."""
@@ -329,14 +329,14 @@ class Planner:
         assert last
         splits = [source.split(0, source.blob.size) for source in last.sources()]
         reads = [tuple(splits)] if as_one else [(split,) for split in splits]
-        pieces = [Piece(Read(some), sum(split.end for split in some)) for some in reads]
+        pieces = [TaskInput(Read(some), sum(split.end for split in some)) for some in reads]
         self._named = {}
         reading = frozenset([last.stage])
         self._last = yield from self._stage(
             label, pieces, Route(sink=sink), last.step_name, reading
         )
 
-    def _manifest(self, product: Product) -> Blob:
+    def _manifest(self, product: StageOutput) -> Blob:
         folder = f"{self._settings.work_folder}/{product.stage}"
         manifest, data = encode_listing(product.blobs(), folder)
         self._manifests[manifest.location] = data
@@ -345,12 +345,12 @@ class Planner:
     def _stage(
         self,
         label: str,
-        pieces: Sequence[Piece],
+        pieces: Sequence[TaskInput],
         route: Route,
         step_name: str,
         reading: frozenset[int] = frozenset(),
         steps: tuple[str, ...] = (),
-    ) -> Planning[Product]:
+    ) -> Planning[StageOutput]:
         number, manifests, self._manifests = self._stages, self._manifests, {}
         self._stages += 1
         keeps = reading | {product.stage for product in self._named.values()}
@@ -358,7 +358,7 @@ class Planner:
         for done in tasks:
             self._outcome.counters.update(done.result.counters)
             self._counted.update(done.result.counters)
-        return Product(number, tasks, step_name)
+        return StageOutput(number, tasks, step_name)
 
     def _note(self, note: str) -> None:
         if note not in self._outcome.notes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mapmill.spec.events import Lost
 from mapmill.spec.failure import Failure, Place
-from mapmill.spec.tasks import Call
+from mapmill.spec.tasks import UserCall
 from mapmill.spec.units import plural
 
 # An attempt that raised has failed, which is usually the code's doing. One whose process died is
@@ -15,15 +15,15 @@ _OUT_OF_MEMORY_TRIES = 2
 
 
 @dataclass(slots=True)
-class History:
+class RetryState:
     """What has gone wrong with one task. Each method returns why to give up, or None to retry."""
 
     failures: list[Place | None] = field(default_factory=list)
     losses: int = 0
     out_of_memory: int = 0
-    deaths: Counter[Call] = field(default_factory=Counter)
+    deaths: Counter[UserCall] = field(default_factory=Counter)
     watch: bool = False
-    skip: tuple[Call, ...] = ()
+    skip: tuple[UserCall, ...] = ()
 
     def failed(self, failure: Failure, max_attempts: int | None) -> Failure | None:
         same_record = failure.place is not None and failure.place in self.failures

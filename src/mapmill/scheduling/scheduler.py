@@ -13,15 +13,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from mapmill.scheduling.board import Attempt, Board
+from mapmill.scheduling.board import Attempt, TaskSet
 from mapmill.scheduling.effects import Abort, Effect, Free, Publish, Save, Stop, Write
-from mapmill.scheduling.keeping import Passed, stages_kept, step_number
-from mapmill.scheduling.ledger import Ledger
-from mapmill.scheduling.plan import Done, Outcome, Planning
-from mapmill.scheduling.retries import FAILED_TRIES, History
+from mapmill.scheduling.keeping import ReachedStage, stages_kept, step_number
+from mapmill.scheduling.ledger import AcceptedAttempts
+from mapmill.scheduling.plan import Planning, PlanResult, TaskOutput
+from mapmill.scheduling.retries import FAILED_TRIES, RetryState
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import (
-    BlockCut,
+    BlockWritten,
     Event,
     Failed,
     Finished,
@@ -35,7 +35,7 @@ from mapmill.spec.figures import merge
 from mapmill.spec.job import JobSpec
 from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Kept
 from mapmill.spec.summary import Progress
-from mapmill.spec.tasks import Block, Task, TaskResult
+from mapmill.spec.tasks import Block, TaskResult, TaskSpec
 
 LEASE_S = 30
 
@@ -50,11 +50,11 @@ class Policy:
 
 
 class Scheduler:
-    _board: Board
+    _task_set: TaskSet
 
     def __init__(
         self,
-        make_plan: Callable[[], Planning[Outcome]],
+        make_plan: Callable[[], Planning[PlanResult]],
         work_folder: str,
         policy: Policy,
         epoch: str,
@@ -62,7 +62,7 @@ class Scheduler:
     ) -> None:
         """The epoch is in every attempt's name, and must differ from that of any earlier runner."""
         self._make_plan, self._policy, self._epoch = make_plan, policy, epoch
-        self._ledger = Ledger(work_folder, journal)
+        self._accepted_attempts = AcceptedAttempts(work_folder, journal)
         self._remakes = Counter[Dropped]()
         self._freed: set[int] = set()
         self._claims = 0
@@ -73,39 +73,42 @@ class Scheduler:
         """Go to the first stage that the ledger does not complete."""
         self._plan, self._over, self.tasks = self._make_plan(), False, 0
         self._finished: list[Progress] = []
-        self._passed: list[Passed] = []
+        self._passed: list[ReachedStage] = []
         return self._advance(None) + self._check_rejected()
 
     @property
     def waiting(self) -> int:
-        return self._board.waiting
+        return self._task_set.waiting
 
     @property
     def accepted_tasks(self) -> int:
-        return sum(entry.stage > 0 for entry in self._ledger.entries())
+        return sum(entry.stage > 0 for entry in self._accepted_attempts.entries())
 
     def progress(self) -> list[Progress]:
         """Of the stages that have ended since the last call, and of the current one."""
         finished, self._finished = self._finished, []
-        return finished if self._over and finished else [*finished, self._board.progress()]
+        return finished if self._over and finished else [*finished, self._task_set.progress()]
 
     def attempt(self, name: str) -> Attempt:
-        return self._board.running[name]
+        return self._task_set.running[name]
 
     @property
     def job(self) -> JobSpec | None:
-        return next((entry.result.job for entry in self._ledger.entries()), None)
+        return next((entry.result.job for entry in self._accepted_attempts.entries()), None)
 
     def keeping(self, step: str) -> Kept:
         """What `--keep` would keep of the stages that have been reached."""
         # The code that was last vouched for may not have got as far as what was kept.
         if (
-            (kept := self._ledger.kept)
+            (kept := self._accepted_attempts.kept)
             and kept.step == step
             and len(self._passed) <= len(kept.shapes) + 1
         ):
             return kept
-        if not (described := next(self._ledger.entries(), None)) or not described.result.job:
+        if (
+            not (described := next(self._accepted_attempts.entries(), None))
+            or not described.result.job
+        ):
             raise UsageError("there is no finished work to keep: leave out --keep")
         count = stages_kept(self._passed, self._freed, step_number(described.result.job, step))
         if not count:
@@ -132,26 +135,26 @@ class Scheduler:
 
     @property
     def stage(self) -> int:
-        return self._board.stage.number
+        return self._task_set.stage.number
 
-    def claim(self, now_s: float) -> Task | None:
-        if self._over or (slot := self._board.next_slot()) is None:
+    def claim(self, now_s: float) -> TaskSpec | None:
+        if self._over or (slot := self._task_set.next_slot()) is None:
             return None
         self._claims += 1
-        attempt = self._board.begin(f"{self._epoch}-{self._claims}", slot, now_s)
+        attempt = self._task_set.begin(f"{self._epoch}-{self._claims}", slot, now_s)
         watch, skip = (slot.history.watch, slot.history.skip) if slot.history else (False, ())
-        return Task(
+        return TaskSpec(
             attempt.name,
             attempt.folder,
             slot.piece.work,
-            self._board.stage.route,
+            self._task_set.stage.route,
             watch,
             skip,
             slot.order[0],
         )
 
     def handle(self, event: Event, now_s: float) -> list[Effect]:
-        attempt = self._board.running.get(event.attempt)
+        attempt = self._task_set.running.get(event.attempt)
         if attempt is None or self._over:
             return []  # Late and repeated reports are normal, and change nothing.
         attempt.heard_s = now_s
@@ -162,13 +165,13 @@ class Scheduler:
                 return []
             case Logged():
                 return []
-            case BlockCut():
+            case BlockWritten():
                 return self._add_blocks(attempt, [event.block])
             case Finished():
                 return self._accept(attempt, event.result, now_s)
             case HandedBack():
                 effects = self._discard(attempt)
-                self._board.requeue(attempt.slot)
+                self._task_set.requeue(attempt.slot)
                 return effects
             case Failed() if event.failure.damaged:
                 return self._damaged(attempt, event)
@@ -176,27 +179,29 @@ class Scheduler:
 
     def tick(self, now_s: float) -> list[Effect]:
         policy, effects = self._policy, []
-        for attempt in list(self._board.running.values()):
+        for attempt in list(self._task_set.running.values()):
             event: Event
             if policy.remote and now_s - attempt.heard_s >= LEASE_S:
                 event = Lost(attempt.name, f"was silent for {LEASE_S} s")
             elif policy.task_timeout_s and now_s - attempt.started_s >= policy.task_timeout_s:
                 limit = f"--task-timeout {policy.task_timeout_s:g}"
-                message = f"{self._board.describe(attempt.slot)} ran longer than {limit} allows"
+                message = f"{self._task_set.describe(attempt.slot)} ran longer than {limit} allows"
                 event = Failed(attempt.name, Failure(message))
             else:
                 continue
             effects += [Stop(attempt.name, event), *self.handle(event, now_s)]
         if policy.remote:
-            self._board.find_stragglers(now_s)
+            self._task_set.find_stragglers(now_s)
         return effects
 
     def _add_blocks(self, attempt: Attempt, blocks: Iterable[Block]) -> list[Effect]:
-        spare = [location for block in blocks for location in self._board.add_block(attempt, block)]
+        spare = [
+            location for block in blocks for location in self._task_set.add_block(attempt, block)
+        ]
         return [Free(spare)] if spare else []
 
     def _discard(self, attempt: Attempt) -> list[Effect]:
-        self._board.end(attempt)
+        self._task_set.end(attempt)
         # Other tasks may be reading the blocks that a cut has reported.
         return [] if attempt.slot.is_cut else [Free([f"{attempt.folder}/"])]
 
@@ -211,7 +216,7 @@ class Scheduler:
 
     def _retry(self, attempt: Attempt, event: Failed | Lost) -> list[Effect]:
         slot, effects = attempt.slot, self._discard(attempt)
-        history = slot.history = slot.history or History()
+        history = slot.history = slot.history or RetryState()
         if isinstance(event, Failed):
             failure = history.failed(event.failure, self._policy.max_attempts)
         else:
@@ -219,17 +224,17 @@ class Scheduler:
         if failure:
             return ([] if failure.capsule else effects) + self._abort(failure)
         self.retries += 1
-        self._board.requeue(slot)
+        self._task_set.requeue(slot)
         return effects
 
     def _accept(self, attempt: Attempt, result: TaskResult, now_s: float) -> list[Effect]:
-        board, slot = self._board, attempt.slot
-        if result.job and self._ledger.kept:
-            result = replace(result, workers=self._ledger.kept.workers)
-        entry = Accepted(board.stage.number, slot.order, attempt.name, result)
-        self._ledger.accept(entry)
-        board.end(attempt)
-        board.finish(attempt, now_s)
+        task_set, slot = self._task_set, attempt.slot
+        if result.job and self._accepted_attempts.kept:
+            result = replace(result, workers=self._accepted_attempts.kept.workers)
+        entry = Accepted(task_set.stage.number, slot.order, attempt.name, result)
+        self._accepted_attempts.accept(entry)
+        task_set.end(attempt)
+        task_set.finish(attempt, now_s)
         effects = [
             Save(entry),
             *self._stop(slot.running),
@@ -239,53 +244,63 @@ class Scheduler:
             effects.append(Free([slot.block_location]))
         if result.rejected and (abort := self._check_rejected()):
             return effects + abort
-        if not board.unfinished:
-            effects += self._advance(self._ledger.results(board.stage))
+        if not task_set.unfinished:
+            effects += self._advance(self._accepted_attempts.results(task_set.stage))
         return effects
 
     def _check_rejected(self) -> list[Effect]:
-        if self._ledger.rejected_count <= self._policy.skip_bad_records:
+        if self._accepted_attempts.rejected_count <= self._policy.skip_bad_records:
             return []
-        *_, rejected = filter(None, (entry.result.rejected for entry in self._ledger.entries()))
+        *_, rejected = filter(
+            None, (entry.result.rejected for entry in self._accepted_attempts.entries())
+        )
         return self._abort(too_many_rejected(rejected.last, self._policy.skip_bad_records))
 
-    def _advance(self, results: list[Done] | None) -> list[Effect]:
+    def _advance(self, results: list[TaskOutput] | None) -> list[Effect]:
         while True:
             if results is not None:
                 figures = merge([done.result.figures for done in results if done.result.figures])
-                self._finished.append(dataclasses.replace(self._board.progress(), figures=figures))
-                self.tasks += len(results) * bool(self._board.stage.label)
+                self._finished.append(
+                    dataclasses.replace(self._task_set.progress(), figures=figures)
+                )
+                self.tasks += len(results) * bool(self._task_set.stage.label)
             try:
                 stage = next(self._plan) if results is None else self._plan.send(results)
             except StopIteration as end:
                 self._over = True
-                ledger = self._ledger
+                accepted_attempts = self._accepted_attempts
                 return self._check_rejected() or [
-                    Publish(end.value, ledger.rejected(), ledger.rejected_count)
+                    Publish(
+                        end.value, accepted_attempts.rejected(), accepted_attempts.rejected_count
+                    )
                 ]
             except JobFailed as error:
                 return self._abort(error.failure)
             except UsageError as error:
                 return self._abort(Failure(str(error), usage=True))
-            self._passed.append(passed := Passed.of(stage))
-            vouched = self._ledger.kept.shapes if self._ledger.kept else ()
+            self._passed.append(passed := ReachedStage.of(stage))
+            vouched = self._accepted_attempts.kept.shapes if self._accepted_attempts.kept else ()
             if 0 < stage.number <= len(vouched) and vouched[stage.number - 1] != passed.shape:
                 message = "--keep cannot be used, since the steps to keep have changed their shape"
                 return self._abort(Failure(message, usage=True))
-            self._board = Board(stage, self._ledger)
-            if self._board.unfinished:
+            self._task_set = TaskSet(stage, self._accepted_attempts)
+            if self._task_set.unfinished:
                 break
-            results = self._ledger.results(stage)
+            results = self._accepted_attempts.results(stage)
         unused = set(range(stage.number)) - stage.keeps - self._freed
         self._freed |= unused
-        files = [location for number in sorted(unused) for location in self._ledger.files(number)]
+        files = [
+            location
+            for number in sorted(unused)
+            for location in self._accepted_attempts.files(number)
+        ]
         return self._write_manifests() + ([Free(files, after_sync=True)] if files else [])
 
     def _write_manifests(self) -> list[Effect]:
-        return [Write(location, data) for location, data in self._board.stage.manifests.items()]
+        return [Write(location, data) for location, data in self._task_set.stage.manifests.items()]
 
     def _damaged(self, attempt: Attempt, event: Failed) -> list[Effect]:
-        failure, stage = event.failure, self._board.stage
+        failure, stage = event.failure, self._task_set.stage
         if failure.damaged in stage.manifests:
             again = Failed(event.attempt, replace(failure, final=False))
             return self._write_manifests() + self._retry(attempt, again)
@@ -295,7 +310,7 @@ class Scheduler:
 
     def remake(self, failure: Failure) -> list[Effect]:
         """Redo the task that wrote a damaged file. No effects if no task did."""
-        writer = self._ledger.writer_of(failure.damaged)
+        writer = self._accepted_attempts.writer_of(failure.damaged)
         return self._redo(Dropped(writer.stage, writer.order), failure) if writer else []
 
     def _redo(self, dropped: Dropped, failure: Failure) -> list[Effect]:
@@ -309,6 +324,9 @@ class Scheduler:
             dropped = Dropped(min(gone), None)
         self._freed = {number for number in self._freed if number < dropped.stage}
         self.retries += 1
-        effects = [Save(dropped), *self._stop(self._board.running.values())]
-        folders = [f"{self._ledger.done(entry).folder}/" for entry in self._ledger.drop(dropped)]
+        effects = [Save(dropped), *self._stop(self._task_set.running.values())]
+        folders = [
+            f"{self._accepted_attempts.done(entry).folder}/"
+            for entry in self._accepted_attempts.drop(dropped)
+        ]
         return [*effects, Free(folders, after_sync=True), *self.start()]

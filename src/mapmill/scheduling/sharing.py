@@ -14,7 +14,7 @@ STARVED_S = 15
 
 
 @dataclass(eq=False)
-class Share:
+class JobShare:
     """One running job."""
 
     owner: str
@@ -25,14 +25,16 @@ class Share:
     wants: int = 0
 
 
-def _held_by_owner(shares: Collection[Share]) -> Counter[str]:
+def _held_by_owner(shares: Collection[JobShare]) -> Counter[str]:
     held = Counter[str]()
     for share in shares:
         held[share.owner] += share.holds
     return held
 
 
-def neediest(shares: Collection[Share], other_than: Share | None = None) -> Share | None:
+def next_to_serve(
+    shares: Collection[JobShare], other_than: JobShare | None = None
+) -> JobShare | None:
     held, served_s = _held_by_owner(shares), dict[str, float]()
     for share in shares:
         served_s[share.owner] = max(served_s.get(share.owner, share.served_s), share.served_s)
@@ -43,9 +45,9 @@ def neediest(shares: Collection[Share], other_than: Share | None = None) -> Shar
     )
 
 
-def must_yield(holder: Share, held_for_s: float, shares: Collection[Share]) -> bool:
+def must_yield(holder: JobShare, held_for_s: float, shares: Collection[JobShare]) -> bool:
     """Whether a job that still has work gives up a slot that has just finished a task."""
-    if (rival := neediest(shares, holder)) is None:
+    if (rival := next_to_serve(shares, holder)) is None:
         return False
     ours, theirs = holder.holds, rival.holds
     if rival.owner != holder.owner:
@@ -54,9 +56,9 @@ def must_yield(holder: Share, held_for_s: float, shares: Collection[Share]) -> b
     return ours - theirs > 1 or (not theirs and held_for_s >= TURN_S)
 
 
-def hoarder(shares: Collection[Share]) -> Share | None:
+def job_to_preempt(shares: Collection[JobShare]) -> JobShare | None:
     """The job that must give up a running task, for a user who has no slot."""
-    held, needy = _held_by_owner(shares), neediest(shares)
+    held, needy = _held_by_owner(shares), next_to_serve(shares)
     richest = max(shares, key=lambda each: (held[each.owner], each.holds), default=None)
     return (
         richest if needy and richest and not held[needy.owner] and held[richest.owner] > 1 else None

@@ -8,7 +8,7 @@ from math import ceil
 from mapmill.spec.blob import Blob
 from mapmill.spec.formats import ARCHIVE_FORMATS, PATHS, TEXT_FORMATS, archive_kind, file_kind
 from mapmill.spec.job import InputFile
-from mapmill.spec.tasks import Cut, Read, Split, Work
+from mapmill.spec.tasks import Read, Rechunk, Split, Work
 from mapmill.spec.units import KB, MB
 
 # A few tasks for each worker even out their ends; more would only shrink what combiners see.
@@ -26,7 +26,7 @@ _MAX_TASKS = 100_000
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class InputSource:
     """A whole file, to be read in a known format."""
 
     name: str
@@ -52,7 +52,7 @@ class Source:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class TaskInput:
     """The work of one task, and about how many bytes that is."""
 
     work: Work
@@ -69,12 +69,12 @@ class Splitting:
     # An input's tasks do not depend on the other inputs, so that a later run can reuse them.
     file_by_file: bool = False
 
-    def is_seekable(self, source: Source) -> bool:
+    def is_seekable(self, source: InputSource) -> bool:
         if source.format in ("lines", "jsonl"):
             return not source.compression and self.encoding == "utf-8"
         return source.format in ("parquet", "pairs")
 
-    def _alone(self, source: Source) -> Iterator[Piece]:
+    def _alone(self, source: InputSource) -> Iterator[TaskInput]:
         even = min(max(source.weight // 8, _LARGEST_SPLIT // 8), _LARGEST_SPLIT)
         whole = source.weight + 1
         return self._divide(
@@ -82,8 +82,8 @@ class Splitting:
         )
 
     def pieces(
-        self, sources: Sequence[Source], partitions: int, of_input: bool = False
-    ) -> list[Piece]:
+        self, sources: Sequence[InputSource], partitions: int, of_input: bool = False
+    ) -> list[TaskInput]:
         if self.file_by_file and of_input and sources:
             return [piece for source in sources for piece in self._alone(source)]
         total = sum(source.weight + _FILE_COST_BYTES for source in sources)
@@ -92,9 +92,9 @@ class Splitting:
         divided = (piece for source in sources for piece in self._divide(source, target, total))
         if len(pieces := list(islice(divided, _PACK_BEYOND_TASKS + 1))) > _PACK_BEYOND_TASKS:
             pieces = list(_pack(chain(pieces, divided), target))
-        return pieces or [Piece(Read(()), 0)]
+        return pieces or [TaskInput(Read(()), 0)]
 
-    def _even(self, sources: Sequence[Source], total: int) -> int:
+    def _even(self, sources: Sequence[InputSource], total: int) -> int:
         """A size that gives all workers as many tasks, so that none is left with one at the end."""
         each = max(ceil(total / (_LARGEST_SPLIT * self.workers)), _TASKS_PER_WORKER)
         size = max(ceil(total / (each * self.workers)), _SMALLEST_SPLIT)
@@ -106,29 +106,29 @@ class Splitting:
                 return larger
         return size
 
-    def _divide(self, source: Source, target: int, total: int) -> Iterator[Piece]:
+    def _divide(self, source: InputSource, target: int, total: int) -> Iterator[TaskInput]:
         size, weight = source.blob.size, source.weight
         if weight > target and self.is_seekable(source):
             step = ceil(size / ceil(weight / target))
             for start in range(0, size, step):
                 end = min(start + step, size)
-                yield Piece(Read((source.split(start, end),)), weight * (end - start) // size)
+                yield TaskInput(Read((source.split(start, end),)), weight * (end - start) // size)
             return
         # Cutting writes the file out once more, which pays only if workers would otherwise idle.
         pays = self.split_bytes or (self.workers > 1 and weight > total / (2 * self.workers))
         if weight > target and pays and source.format in (*TEXT_FORMATS, *ARCHIVE_FORMATS):
-            yield Piece(Cut(source.split(0, size), min(target, _LARGEST_BLOCK)), weight)
+            yield TaskInput(Rechunk(source.split(0, size), min(target, _LARGEST_BLOCK)), weight)
         else:
-            yield Piece(Read((source.split(0, size),)), weight + _FILE_COST_BYTES)
+            yield TaskInput(Read((source.split(0, size),)), weight + _FILE_COST_BYTES)
 
 
-def _pack(pieces: Iterable[Piece], target: int) -> Iterator[Piece]:
+def _pack(pieces: Iterable[TaskInput], target: int) -> Iterator[TaskInput]:
     splits: list[Split] = []
     weight = 0
     for piece in pieces:
         full = weight + piece.weight > target or len(splits) >= _MAX_SPLITS_IN_TASK
         if splits and (full or not isinstance(piece.work, Read)):
-            yield Piece(Read(tuple(splits)), weight)
+            yield TaskInput(Read(tuple(splits)), weight)
             splits, weight = [], 0
         if isinstance(piece.work, Read):
             splits += piece.work.splits
@@ -136,10 +136,10 @@ def _pack(pieces: Iterable[Piece], target: int) -> Iterator[Piece]:
         else:
             yield piece
     if splits:
-        yield Piece(Read(tuple(splits)), weight)
+        yield TaskInput(Read(tuple(splits)), weight)
 
 
-def default_reducers(sources: Sequence[Source]) -> int:
+def default_reducers(sources: Sequence[InputSource]) -> int:
     """From the size of the job's input alone, so that parts are the same on every machine.
 
     A power of two, so that a growing input seldom makes cached map output useless.
@@ -149,10 +149,10 @@ def default_reducers(sources: Sequence[Source]) -> int:
     return 1 << (wanted - 1).bit_length()
 
 
-def source_of(file: InputFile, format: str | None) -> Source:
+def source_of(file: InputFile, format: str | None) -> InputSource:
     file.refuse_mixed_folder(format)
     # An adapter that takes paths gets an archive whole, as its own framework would give it.
     if not file.format and format != PATHS and (archive := archive_kind(file.name)):
-        return Source(file.name, file.blob, *archive, member_format=format)
+        return InputSource(file.name, file.blob, *archive, member_format=format)
     kind = file_kind(file.name, file.format or format)
-    return Source(file.name, file.blob, *kind, own=bool(file.format))
+    return InputSource(file.name, file.blob, *kind, own=bool(file.format))

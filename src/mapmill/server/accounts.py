@@ -10,8 +10,8 @@ from math import inf
 from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
 from mapmill.server.database import Database
-from mapmill.server.errors import Refused, over_limit, unauthorized
-from mapmill.server.oidc import Provider
+from mapmill.server.errors import ApiError, over_limit, unauthorized
+from mapmill.server.oidc import TokenVerifier
 from mapmill.server.schema import files, jobs, users
 from mapmill.server.settings import Quota
 from mapmill.spec.api import UNFINISHED, Account, Page
@@ -56,7 +56,7 @@ def require_room(connection: Connection, owner: str, size: int, quota: Quota, wh
 
 
 class Accounts:
-    def __init__(self, database: Database, quota: Quota, authority: Provider | str) -> None:
+    def __init__(self, database: Database, quota: Quota, authority: TokenVerifier | str) -> None:
         """The authority is an OIDC provider, or the token of the one user."""
         self._database, self._quota, self.authority = database, quota, authority
         self._known: dict[str, tuple[Caller, float]] = {}
@@ -138,4 +138,4 @@ class Accounts:
 
 def require_admin(caller: Caller) -> None:
     if not caller.admin:
-        raise Refused(403, "forbidden", "this is for admins")
+        raise ApiError(403, "forbidden", "this is for admins")

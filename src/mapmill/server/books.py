@@ -12,17 +12,17 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from mapmill.executors.limits import MAX_COUNTERS, Limits
-from mapmill.runner.chronicle import Chronicle
+from mapmill.executors.limits import MAX_COUNTERS, JobLimits
+from mapmill.runner.chronicle import RunHistory
 from mapmill.runner.journal import Journal
 from mapmill.runner.parts import Output
 from mapmill.runner.workfiles import sync_all
 from mapmill.server.accounts import hold_user, require_room
 from mapmill.server.database import AWAY, Database, reason_of
-from mapmill.server.errors import Refused
+from mapmill.server.errors import ApiError
 from mapmill.server.jobs import as_text, conclude, stop_attempts
 from mapmill.server.layout import job_folder
-from mapmill.server.orders import Order, WrittenAs
+from mapmill.server.orders import ResultFormat, Submission
 from mapmill.server.schema import attempts, jobs, journals, orders, results
 from mapmill.server.settings import Quota
 from mapmill.spec import wire
@@ -39,11 +39,11 @@ _KEPT_STAGES, _MAX_ATTEMPTS = 100, 1_000_000
 _log = logging.getLogger(__name__)
 
 
-class Ended(Exception):
+class JobCancelled(Exception):
     """The job was cancelled."""
 
 
-class Books:
+class SqlJobStore:
     joins_parts = True
 
     def __init__(self, database: Database, root: str, quota: Quota, id: str, owner: str) -> None:
@@ -57,10 +57,10 @@ class Books:
         self.work_folder = f"{root}/{job_folder(owner, id)}"
         self.cancelled = threading.Event()
         # Why the job makes no progress, if its executor knows.
-        self.hindrance = ""
+        self.pending_reason = ""
         self._saved_s, self._saved = 0.0, dict[str, Any]()
         self._this = jobs.c.id == id
-        self.chronicle, self._earlier = Chronicle(), 0
+        self.history, self._earlier = RunHistory(), 0
         self.started_s: float | None = None
 
     def _write(self, work: Callable[[Connection], T]) -> T:
@@ -76,16 +76,16 @@ class Books:
                 complained = True
             time.sleep(0.5)
 
-    def open(self) -> Order:
+    def open(self) -> Submission:
         return self._write(self._open).at(self._root)
 
-    def _open(self, connection: Connection) -> Order:
+    def _open(self, connection: Connection) -> Submission:
         job = connection.execute(select(jobs).where(self._this)).first()
         if job is None or job.state not in UNFINISHED:
-            raise Ended
-        self.limits = Limits(self._quota.stored_bytes)
+            raise JobCancelled
+        self.limits = JobLimits(self._quota.stored_bytes)
         self.started_s = job.started_s
-        self.chronicle = Chronicle(wire.decode(job.stages, list[StageRecord]))
+        self.history = RunHistory(wire.decode(job.stages, list[StageRecord]))
         stop_attempts(connection, self.id, "the server started again")
         self._places: dict[str, int] = {}
         self._earlier = (
@@ -95,7 +95,7 @@ class Books:
         journal = connection.scalars(segments.order_by(journals.c.number)).all()
         self._journal, self._segments = b"".join(journal), len(journal)
         content = connection.scalar(select(orders.c.content).where(orders.c.job == self.id))
-        return wire.decode(content or "", Order)  # type: ignore[no-any-return]
+        return wire.decode(content or "", Submission)  # type: ignore[no-any-return]
 
     def read_journal(self) -> bytes:
         data, self._journal = self._journal, b""
@@ -119,8 +119,8 @@ class Books:
 
     def update(self, progress: Progress) -> None:
         if self.cancelled.is_set():
-            raise Ended
-        if self._earlier + len(self.chronicle.attempts) > _MAX_ATTEMPTS:
+            raise JobCancelled
+        if self._earlier + len(self.history.attempts) > _MAX_ATTEMPTS:
             raise JobFailed(Failure(f"on this server a job may have {_MAX_ATTEMPTS:,} attempts"))
         if time.monotonic() - self._saved_s >= _SAVE_EVERY_S:
             self._save()
@@ -129,10 +129,10 @@ class Books:
         pass
 
     def _standing(self) -> dict[str, Any]:
-        chronicle = self.chronicle
-        if chronicle.attempts and self.started_s is None:
+        history = self.history
+        if history.attempts and self.started_s is None:
             self.started_s = time.time()
-        stages = chronicle.labelled_stages()
+        stages = history.labelled_stages()
         doing = "starting" if self.started_s else "waiting for a worker"
         if stages:
             at = stages[-1].progress
@@ -140,15 +140,17 @@ class Books:
         return {
             "state": "running" if self.started_s else "queued",
             "started_s": self.started_s,
-            "activity": printable(shorten("; ".join(filter(None, [doing, self.hindrance])), 1000)),
-            "steps": as_text(chronicle.steps),
+            "activity": printable(
+                shorten("; ".join(filter(None, [doing, self.pending_reason])), 1000)
+            ),
+            "steps": as_text(history.steps),
             "stages": as_text(stages[-_KEPT_STAGES:]),
         }
 
     def _attempt_rows(self) -> list[dict[str, Any]]:
-        rows, chronicle = [], self.chronicle
-        for name in sorted(chronicle.changed, key=lambda each: chronicle.attempts[each].started_s):
-            record, log = chronicle.attempts[name], chronicle.logs.get(name)
+        rows, history = [], self.history
+        for name in sorted(history.changed, key=lambda each: history.attempts[each].started_s):
+            record, log = history.attempts[name], history.logs.get(name)
             seq = self._places.setdefault(name, self._earlier + len(self._places))
             texts = {"worker": printable(record.worker), "message": printable(record.message)}
             log_bytes = log and log.encode(errors="backslashreplace")
@@ -168,12 +170,12 @@ class Books:
         if segment or rows or standing != self._saved:
             self._write(save)
         self._saved_s, self._saved = time.monotonic(), standing
-        self.chronicle.changed.clear()
+        self.history.changed.clear()
 
     def _store(self, connection: Connection, standing: dict[str, Any], rows: list[Any]) -> None:
         unfinished = update(jobs).where(self._this, jobs.c.state.in_(UNFINISHED))
         if not connection.execute(unfinished.values(standing)).rowcount:
-            raise Ended
+            raise JobCancelled
         if rows:
             places = attempts.c.seq.in_([row["seq"] for row in rows])
             connection.execute(delete(attempts).where(attempts.c.job == self.id, places))
@@ -201,7 +203,7 @@ class Books:
         named += [(REJECTED_NAME, 0, True)] * len(output.rejected)
         rows = self._rows(named, [*output.parts, *output.rejected])
         size = sum(blob.size for blob in (*output.parts, *output.rejected))
-        how = WrittenAs(manifest.mapmill, manifest.output_format, manifest.compression)
+        how = ResultFormat(manifest.mapmill, manifest.output_format, manifest.compression)
         values = {"summary": as_text(summary), "written_as": as_text(how), "result_bytes": size}
 
         def succeed(connection: Connection) -> None:
@@ -216,7 +218,7 @@ class Books:
 
         try:
             self._write(succeed)
-        except Refused as error:
+        except ApiError as error:
             raise JobFailed(Failure(str(error))) from None
 
     def fail(self, failure: Failure) -> None:

@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable
 
 from mapmill.server.database import AWAY, reason_of
-from mapmill.server.errors import Deposed
+from mapmill.server.errors import LeadershipLost
 from mapmill.spec.errors import StorageError
 
 _log = logging.getLogger(__name__)
 
 
-class Chore:
+class PeriodicTask:
     def __init__(self, name: str, every_s: float) -> None:
         self._name, self._every_s, self._due = name, every_s, threading.Event()
 
@@ -28,7 +28,7 @@ class Chore:
             try:
                 work()
                 said = ""
-            except Deposed:
+            except LeadershipLost:
                 return
             except (*AWAY, StorageError) as error:
                 reason = str(error) if isinstance(error, StorageError) else reason_of(error)

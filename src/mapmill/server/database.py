@@ -12,7 +12,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import URL, Connection, create_engine, event, exc, insert, make_url, select, update
 
-from mapmill.server.errors import Deposed
+from mapmill.server.errors import LeadershipLost
 from mapmill.server.schema import server
 from mapmill.spec.errors import UsageError
 
@@ -92,7 +92,7 @@ class Database:
 
     def require_lead(self, connection: Connection) -> None:
         if connection.scalar(select(server.c.epoch).with_for_update(read=True)) != self.epoch:
-            raise Deposed
+            raise LeadershipLost
 
     @contextmanager
     def write(self) -> Iterator[Connection]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 
-class Refused(Exception):
+class ApiError(Exception):
     def __init__(
         self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
     ) -> None:
@@ -11,30 +11,30 @@ class Refused(Exception):
         self.status, self.code, self.headers = status, code, headers
 
 
-def not_found(what: str) -> Refused:
+def not_found(what: str) -> ApiError:
     """Also for what is someone else's, so that it is not shown to exist."""
-    return Refused(404, "not_found", f"there is no such {what}")
+    return ApiError(404, "not_found", f"there is no such {what}")
 
 
-def conflict(message: str) -> Refused:
-    return Refused(409, "conflict", message)
+def conflict(message: str) -> ApiError:
+    return ApiError(409, "conflict", message)
 
 
-def invalid(message: str) -> Refused:
-    return Refused(422, "invalid", message)
+def invalid(message: str) -> ApiError:
+    return ApiError(422, "invalid", message)
 
 
-def over_limit(message: str) -> Refused:
-    return Refused(403, "over_limit", message)
+def over_limit(message: str) -> ApiError:
+    return ApiError(403, "over_limit", message)
 
 
-def unauthorized(message: str) -> Refused:
-    return Refused(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
+def unauthorized(message: str) -> ApiError:
+    return ApiError(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
 
 
-def unavailable(message: str) -> Refused:
-    return Refused(503, "unavailable", message, {"Retry-After": "1"})
+def unavailable(message: str) -> ApiError:
+    return ApiError(503, "unavailable", message, {"Retry-After": "1"})
 
 
-class Deposed(Exception):
+class LeadershipLost(Exception):
     """Another server has taken over the database."""

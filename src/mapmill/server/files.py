@@ -18,7 +18,7 @@ from mapmill.server.layout import file_location
 from mapmill.server.paging import page
 from mapmill.server.schema import files, litter, needs
 from mapmill.server.settings import Quota
-from mapmill.server.vault import Vault
+from mapmill.server.vault import FileStore
 from mapmill.spec import wire
 from mapmill.spec.api import MAX_BODY_BYTES, Download, File, NewFile, Page, Part, Upload
 from mapmill.spec.formats import MAX_CODE_BYTES
@@ -70,9 +70,14 @@ def discard(connection: Connection, row: Any) -> None:
 
 class Files:
     def __init__(
-        self, database: Database, vault: Vault, quota: Quota, littered: Callable[[], None]
+        self, database: Database, file_store: FileStore, quota: Quota, littered: Callable[[], None]
     ) -> None:
-        self._database, self._vault, self._quota, self._littered = database, vault, quota, littered
+        self._database, self._file_store, self._quota, self._littered = (
+            database,
+            file_store,
+            quota,
+            littered,
+        )
         self._requests = ThreadPoolExecutor(8)
 
     def begin(self, caller: Caller, wanted: Sequence[NewFile]) -> list[Upload]:
@@ -107,18 +112,18 @@ class Files:
         connection.execute(insert(files), [row | common for row in rows])
 
     def _upload(self, row: Any) -> Upload:
-        vault, location, upload = self._vault, location_of(row), row.upload
+        file_store, location, upload = self._file_store, location_of(row), row.upload
         # One that the storage has lost, as after a restore, is sent again.
-        received = vault.received(location, upload) if upload and not row.ready else None
+        received = file_store.received(location, upload) if upload and not row.ready else None
         if received is None:
-            if upload and vault.size(location) == row.size:
+            if upload and file_store.size(location) == row.size:
                 return Upload(_file(row), 0, [])
-            upload, received = self._note_upload(row, vault.begin(location)), {}
+            upload, received = self._note_upload(row, file_store.begin(location)), {}
         missing = {
             number: span for number, span in _spans(row.size).items() if number not in received
         }
         parts = [
-            Part(span.start, len(span), vault.part_url(location, upload, number, span))
+            Part(span.start, len(span), file_store.part_url(location, upload, number, span))
             for number, span in islice(missing.items(), _URLS_AT_ONCE)
         ]
         return Upload(replace(_file(row), ready=False), sum(map(len, missing.values())), parts)
@@ -138,7 +143,7 @@ class Files:
         number = next((at for at, each in _spans(row.size).items() if each == span), None)
         if row.ready or not row.upload or number is None:
             raise conflict(f"file {id} does not wait for this part")
-        self._vault.put_part(location_of(row), row.upload, number, offset, data)
+        self._file_store.put_part(location_of(row), row.upload, number, offset, data)
 
     def complete(self, caller: Caller, ids: Sequence[str]) -> list[File]:
         with self._database.read() as connection:
@@ -151,11 +156,11 @@ class Files:
 
     def _finish(self, row: Any) -> None:
         location, spans = location_of(row), _spans(row.size)
-        received = self._vault.received(location, row.upload) if row.upload else {}
+        received = self._file_store.received(location, row.upload) if row.upload else {}
         if received is not None and received.keys() == spans.keys():
-            self._vault.finish(location, row.upload, [received[number] for number in spans])
+            self._file_store.finish(location, row.upload, [received[number] for number in spans])
             received = None
-        if received is not None or self._vault.size(location) != row.size:
+        if received is not None or self._file_store.size(location) != row.size:
             raise conflict(f"parts of file {row.id} have not arrived")
 
     def all(self, caller: Caller, cursor: int | None, limit: int, kind: str = "") -> Page[File]:
@@ -174,7 +179,7 @@ class Files:
     def download(self, caller: Caller, id: str) -> Download:
         if not (row := self._row(caller, id)).ready:
             raise conflict(f"the upload of file {id} is not complete")
-        url = self._vault.download_url(location_of(row), row.name, row.size)
+        url = self._file_store.download_url(location_of(row), row.name, row.size)
         return Download(row.name, row.size, url)
 
     def delete(self, caller: Caller, id: str) -> None:

@@ -8,24 +8,24 @@ from sqlalchemy import delete, select
 from mapmill.server.database import Database
 from mapmill.server.files import discard
 from mapmill.server.schema import files, litter, results
-from mapmill.server.vault import Vault
+from mapmill.server.vault import FileStore
 
 _UPLOAD_LIFE_S = 7 * 24 * 3600
 
 
-def sweep(database: Database, vault: Vault, running_jobs: Container[str]) -> None:
+def sweep(database: Database, file_store: FileStore, running_jobs: Container[str]) -> None:
     with database.read() as connection:
-        heaps = connection.execute(select(litter).order_by(litter.c.seq)).all()
-    for heap in heaps:
-        if heap.job in running_jobs:
+        entries = connection.execute(select(litter).order_by(litter.c.seq)).all()
+    for entry in entries:
+        if entry.job in running_jobs:
             continue
         with database.read() as connection:
             kept = set(
-                connection.scalars(select(results.c.location).where(results.c.job == heap.job))
+                connection.scalars(select(results.c.location).where(results.c.job == entry.job))
             )
-        vault.sweep(heap.prefix, kept)
+        file_store.sweep(entry.prefix, kept)
         with database.write() as connection:
-            connection.execute(delete(litter).where(litter.c.seq == heap.seq))
+            connection.execute(delete(litter).where(litter.c.seq == entry.seq))
 
 
 def expire_uploads(database: Database) -> None:

@@ -14,11 +14,11 @@ from mapmill.server.database import Database
 from mapmill.server.errors import conflict, invalid, not_found, over_limit
 from mapmill.server.files import require_unneeded
 from mapmill.server.layout import job_folder
-from mapmill.server.orders import Order, WrittenAs, resolve
+from mapmill.server.orders import ResultFormat, Submission, resolve
 from mapmill.server.paging import page
 from mapmill.server.schema import attempts, jobs, journals, litter, needs, orders, results, users
 from mapmill.server.settings import Quota
-from mapmill.server.vault import Vault
+from mapmill.server.vault import FileStore
 from mapmill.spec import wire
 from mapmill.spec.api import (
     UNFINISHED,
@@ -99,18 +99,23 @@ def _visible(connection: Connection, caller: Caller, id: str, to_admins: bool = 
     return row
 
 
-def _written_as(connection: Connection, caller: Caller, id: str) -> WrittenAs:
+def _written_as(connection: Connection, caller: Caller, id: str) -> ResultFormat:
     job = _visible(connection, caller, id, to_admins=False)
     if job.written_as is None:
         raise conflict(f"job {id} has no results: its state is {job.state}")
-    return wire.decode(job.written_as, WrittenAs)  # type: ignore[no-any-return]
+    return wire.decode(job.written_as, ResultFormat)  # type: ignore[no-any-return]
 
 
 class Jobs:
     def __init__(
-        self, database: Database, vault: Vault, quota: Quota, changed: Callable[[], None]
+        self, database: Database, file_store: FileStore, quota: Quota, changed: Callable[[], None]
     ) -> None:
-        self._database, self._vault, self._quota, self._changed = database, vault, quota, changed
+        self._database, self._file_store, self._quota, self._changed = (
+            database,
+            file_store,
+            quota,
+            changed,
+        )
 
     def submit(self, caller: Caller, job: NewJob, key: str | None) -> Job:
         if job.image and not any(fnmatchcase(job.image, each) for each in self._quota.images):
@@ -220,7 +225,7 @@ class Jobs:
 
     def results(self, caller: Caller, id: str, cursor: int | None, limit: int) -> Results:
         def make(row: Any) -> ResultFile:
-            url = self._vault.download_url(row.location, row.name, row.size)
+            url = self._file_store.download_url(row.location, row.name, row.size)
             return ResultFile(row.name, row.size, url, row.pairs, row.rejected)
 
         with self._database.read() as connection:
@@ -236,7 +241,7 @@ class Jobs:
             content = connection.scalar(select(orders.c.content).where(orders.c.job == id))
         if not (failed and kept and content):
             raise conflict(f"job {id} has not failed at a record or key")
-        order, url = wire.decode(content, Order), self._vault.download_url
+        order, url = wire.decode(content, Submission), self._file_store.download_url
         parcels = [
             ReplayFile(parcel.path, blob.size, url(blob.location, "", blob.size), parcel.unpack)
             for parcel, blob in order.parcels
@@ -246,12 +251,12 @@ class Jobs:
             order.code, order.files, order.given.params, order.given.arguments, parcels, capsule
         )
 
-    def parts(self, caller: Caller, id: str) -> tuple[WrittenAs, list[Blob]]:
+    def parts(self, caller: Caller, id: str) -> tuple[ResultFormat, list[Blob]]:
         query = select(results).where(results.c.job == id, ~results.c.rejected)
         with self._database.read() as connection:
             how = _written_as(connection, caller, id)
             rows = connection.execute(query.order_by(results.c.seq))
-            return how, [Blob(f"{self._vault.root}/{row.location}", row.size) for row in rows]
+            return how, [Blob(f"{self._file_store.root}/{row.location}", row.size) for row in rows]
 
     def cancel(self, caller: Caller, id: str) -> Job:
         with self._database.write() as connection:

@@ -8,52 +8,52 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mapmill.executors.endpoint import Endpoint, token_digest
+from mapmill.executors.endpoint import WorkerEndpoint, token_digest
 from mapmill.executors.listener import Listener
-from mapmill.executors.pool import Pool
+from mapmill.executors.pool import FairSharePool
 from mapmill.identity.private import announce_local_server, secret_in
 from mapmill.server import janitor
 from mapmill.server.accounts import Accounts
 from mapmill.server.api.app import make_app
-from mapmill.server.chores import Chore
+from mapmill.server.chores import PeriodicTask
 from mapmill.server.console.mount import mount
 from mapmill.server.database import Database
 from mapmill.server.dispatch import Dispatcher
-from mapmill.server.errors import Deposed
+from mapmill.server.errors import LeadershipLost
 from mapmill.server.files import Files
 from mapmill.server.jobs import Jobs
 from mapmill.server.leadership import Leadership
 from mapmill.server.local_workers import LocalWorkers
-from mapmill.server.oidc import Provider
-from mapmill.server.running import Workshop
+from mapmill.server.oidc import TokenVerifier
+from mapmill.server.running import ServerContext
 from mapmill.server.service import Service
-from mapmill.server.settings import Settings
-from mapmill.server.telemetry import Metrics, log_to_standard_error
-from mapmill.server.vault import BucketVault, FolderVault, Vault
+from mapmill.server.settings import ServerSettings
+from mapmill.server.telemetry import ServerMetrics, log_to_standard_error
+from mapmill.server.vault import FileStore, LocalFileStore, S3FileStore
 from mapmill.spec.addresses import is_loopback
 from mapmill.spec.errors import StorageError
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 if TYPE_CHECKING:
-    from mapmill.server.pods.launcher import Launcher
+    from mapmill.server.pods.launcher import PodProvisioner
 
 _log = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._metrics = settings, Metrics()
+    def __init__(self, settings: ServerSettings) -> None:
+        self._settings, self._metrics = settings, ServerMetrics()
         self._public = Listener(*settings.listen, *settings.tls)
         self._for_workers = settings.worker_listen and Listener(
             *settings.worker_listen, *settings.tls
         )
-        with naming("write", str(settings.data)):
+        with os_errors("write", str(settings.data)):
             settings.data.mkdir(0o700, parents=True, exist_ok=True)
         self._database = Database(settings.database_url, settings.data)
         self._bucket = (
-            BucketVault(settings.storage, settings.storage_public_url) if settings.storage else None
+            S3FileStore(settings.storage, settings.storage_public_url) if settings.storage else None
         )
-        self._endpoint, self._pool = Endpoint(), Pool()
+        self._endpoint, self._pool = WorkerEndpoint(), FairSharePool()
 
     def run(self) -> None:
         settings, public = self._settings, self._public
@@ -75,13 +75,13 @@ class Server:
                 while True:
                     time.sleep(1)
                     leadership.confirm()
-            except Deposed:
+            except LeadershipLost:
                 raise StorageError("another server has taken over the database") from None
 
-    def _authority(self) -> Provider | str:
+    def _authority(self) -> TokenVerifier | str:
         settings = self._settings
         if settings.oidc:
-            (provider := Provider(settings.oidc)).refresh()
+            (provider := TokenVerifier(settings.oidc)).refresh()
             return provider
         path = settings.data / "token"
         announce_local_server(self._public.url, None if settings.token else path)
@@ -90,18 +90,20 @@ class Server:
         _log.info("the token is in a file", extra={"path": path})
         return secret_in(path)
 
-    def _launcher(self) -> "Launcher | None":
+    def _pod_provisioner(self) -> "PodProvisioner | None":
         if self._settings.pods is None:
             return None
-        from mapmill.server.pods.launcher import Launcher
+        from mapmill.server.pods.launcher import PodProvisioner
 
         # Servers with other databases may share the namespace.
-        return Launcher(self._settings.pods, token_digest(self._database.secret)[:12])
+        return PodProvisioner(self._settings.pods, token_digest(self._database.secret)[:12])
 
     def _lead(self, stack: ExitStack) -> Service:
         settings, database, quota = self._settings, self._database, self._settings.quota
-        vault: Vault = self._bucket or FolderVault(settings.data / "storage", database.secret)
-        dispatching, sweeping = Chore("dispatch", 5), Chore("sweep", 60)
+        file_store: FileStore = self._bucket or LocalFileStore(
+            settings.data / "storage", database.secret
+        )
+        dispatching, sweeping = PeriodicTask("dispatch", 5), PeriodicTask("sweep", 60)
 
         def changed() -> None:
             dispatching.soon()
@@ -111,24 +113,26 @@ class Server:
             self._metrics.jobs_ended.labels(state).inc()
             changed()
 
-        launcher = self._launcher()
-        staffing = launcher or self._pool
-        dispatcher = Dispatcher(Workshop(database, vault, quota, self._endpoint, staffing), ended)
+        pod_provisioner = self._pod_provisioner()
+        provisioner = pod_provisioner or self._pool
+        dispatcher = Dispatcher(
+            ServerContext(database, file_store, quota, self._endpoint, provisioner), ended
+        )
         # Before workers can ask, so that those of a running job are not turned away.
         dispatcher.dispatch()
-        if launcher:
-            launcher.start(dispatcher.running)
+        if pod_provisioner:
+            pod_provisioner.start(dispatcher.running)
         dispatching.start(dispatcher.dispatch)
-        sweeping.start(partial(janitor.sweep, database, vault, dispatcher.running))
-        Chore("expire uploads", 3600).start(partial(janitor.expire_uploads, database))
+        sweeping.start(partial(janitor.sweep, database, file_store, dispatcher.running))
+        PeriodicTask("expire uploads", 3600).start(partial(janitor.expire_uploads, database))
         self._admit_workers(stack)
         return Service(
             database,
-            vault,
+            file_store,
             Accounts(database, quota, self._authority()),
-            Files(database, vault, quota, sweeping.soon),
-            Jobs(database, vault, quota, changed),
-            staffing.slots,
+            Files(database, file_store, quota, sweeping.soon),
+            Jobs(database, file_store, quota, changed),
+            provisioner.slots,
         )
 
     def _admit_workers(self, stack: ExitStack) -> None:
@@ -144,4 +148,4 @@ class Server:
             listener.serve(endpoint.app)
             workers = LocalWorkers(listener.url, token, settings.workers, settings.memory_bytes)
             stack.callback(workers.stop)
-            Chore("local workers", 1).start(workers.run)
+            PeriodicTask("local workers", 1).start(workers.run)

@@ -20,7 +20,7 @@ _CLOCK_SKEW_S = 10
 _log = logging.getLogger(__name__)
 
 
-class Provider:
+class TokenVerifier:
     def __init__(self, settings: OidcSettings) -> None:
         self.settings = settings
         self.endpoints: dict[str, Any] = {}

@@ -18,20 +18,20 @@ from mapmill.spec.api import MAX_INPUTS, Input, JobOptions, NewJob
 from mapmill.spec.blob import Blob
 from mapmill.spec.formats import READ_AS
 from mapmill.spec.job import PICKLED_JOB, InputFile, JobCode, RunSpec
-from mapmill.spec.pull import Parcel
+from mapmill.spec.pull import Artifact
 
 
-class WrittenAs(Struct, frozen=True):
+class ResultFormat(Struct, frozen=True):
     mapmill: str
     output_format: str
     compression: str | None
 
 
-class Order(Struct, frozen=True):
+class Submission(Struct, frozen=True):
     """Locations are relative to the storage, and paths to a worker's folder for the job."""
 
     inputs: list[InputFile]
-    parcels: list[tuple[Parcel, Blob]]
+    parcels: list[tuple[Artifact, Blob]]
     code: str
     files: dict[str, str]
     given: JobOptions
@@ -44,7 +44,7 @@ class Order(Struct, frozen=True):
     def spec(self) -> RunSpec:
         return self.options().run_spec(JobCode(self.code))
 
-    def at(self, root: str) -> "Order":
+    def at(self, root: str) -> "Submission":
         def placed(blob: Blob) -> Blob:
             return Blob(f"{root}/{blob.location}", blob.size)
 
@@ -71,7 +71,7 @@ def _results_of(connection: Connection, owner: str, id: str) -> list[InputFile]:
         raise not_found(f"job: {id}")
     if job.written_as is None:
         raise conflict(f"job {id} has no results")
-    format = wire.decode(job.written_as, WrittenAs).output_format
+    format = wire.decode(job.written_as, ResultFormat).output_format
     parts = select(results).where(results.c.job == id, ~results.c.rejected).order_by(results.c.seq)
     return [
         InputFile(f"{id}/{row.name}", Blob(row.location, row.size), READ_AS.get(format, format))
@@ -94,21 +94,21 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
     return found
 
 
-def resolve(connection: Connection, owner: str, job: NewJob) -> tuple[Order, str]:
+def resolve(connection: Connection, owner: str, job: NewJob) -> tuple[Submission, str]:
     """Also return a name for the job. Raises UsageError for options that do not fit."""
     rows = owned(connection, owner, [job.code, *(side.file for side in job.files)])
     name = _file_name(job.entry or rows[job.code].name)
     if not name.endswith(PICKLED_JOB):
         require_job_name(name)
     code = "code" if job.entry == "." else f"code/{name}"
-    parcels = [(Parcel("code" if job.entry else code, bool(job.entry)), _blob(rows[job.code]))]
+    parcels = [(Artifact("code" if job.entry else code, bool(job.entry)), _blob(rows[job.code]))]
     files = {}
     for at, side in enumerate(job.files):
         files[side.name] = f"files/{at}/{_file_name(side.name)}"
-        parcels.append((Parcel(files[side.name], side.unpack), _blob(rows[side.file])))
+        parcels.append((Artifact(files[side.name], side.unpack), _blob(rows[side.file])))
     if len(files) < len(job.files):
         raise invalid("two side files have one name")
-    order = Order(
+    order = Submission(
         _inputs(connection, owner, job.inputs),
         parcels,
         code,

@@ -9,22 +9,22 @@ from typing import Protocol
 
 from msgspec import structs
 
-from mapmill.executors.desk import Desk
-from mapmill.executors.endpoint import Endpoint, token_digest
-from mapmill.executors.pull import PullExecutor
-from mapmill.runner.course import Course
+from mapmill.executors.desk import TaskBroker
+from mapmill.executors.endpoint import WorkerEndpoint, token_digest
+from mapmill.executors.pull import RemoteExecutor
+from mapmill.runner.course import Driver
 from mapmill.runner.journal import Journal
-from mapmill.runner.loop import Engagement
-from mapmill.server.books import Books, Ended
+from mapmill.runner.loop import RunContext
+from mapmill.server.books import JobCancelled, SqlJobStore
 from mapmill.server.database import Database
-from mapmill.server.errors import Deposed
-from mapmill.server.orders import Order
+from mapmill.server.errors import LeadershipLost
+from mapmill.server.orders import Submission
 from mapmill.server.settings import Quota
-from mapmill.server.vault import Vault
+from mapmill.server.vault import FileStore
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
-from mapmill.spec.pull import PYTHON, State, Welcome
+from mapmill.spec.pull import PYTHON, JoinedJob, State
 from mapmill.spec.version import VERSION
 
 # Each try has already waited two minutes for the storage.
@@ -32,85 +32,97 @@ _STORAGE_TRIES = 5
 _log = logging.getLogger(__name__)
 
 
-class Staffing(Protocol):
+class WorkerProvisioner(Protocol):
     """Brings workers to jobs' desks."""
 
     def planned_slots(self) -> int: ...
 
-    def enrol(self, desk: Desk, owner: str, token: str, image: str | None) -> None: ...
+    def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None: ...
 
-    def tend(self, desk: Desk) -> str:
+    def tend(self, broker: TaskBroker) -> str:
         """Called whenever the desk's demand may have changed. Says what keeps workers from it."""
 
-    def takes_back(self, desk: Desk, slot: str, between_tasks: bool) -> bool: ...
+    def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool: ...
 
-    def dismiss(self, desk: Desk) -> None: ...
+    def dismiss(self, broker: TaskBroker) -> None: ...
 
 
 @dataclass(frozen=True)
-class Workshop:
+class ServerContext:
     """What all running jobs share."""
 
     database: Database
-    vault: Vault
+    file_store: FileStore
     quota: Quota
-    endpoint: Endpoint
-    staffing: Staffing
+    endpoint: WorkerEndpoint
+    provisioner: WorkerProvisioner
 
     def token_of(self, job: str) -> str:
         """The same after a restart, so that the job's workers can go on."""
         return hmac.digest(self.database.secret.encode(), f"job {job}".encode(), "sha256").hex()
 
 
-class _Executor(PullExecutor):
-    def __init__(self, shop: Workshop, books: Books, order: Order) -> None:
-        desk = Desk(shop.endpoint.tickets, shop.staffing.takes_back)
-        super().__init__(desk, None, books.limits)
-        self._shop, self._books, self._order = shop, books, order
+class _Executor(RemoteExecutor):
+    def __init__(self, context: ServerContext, job_store: SqlJobStore, order: Submission) -> None:
+        broker = TaskBroker(context.endpoint.tickets, context.provisioner.takes_back)
+        super().__init__(broker, None, job_store.limits)
+        self._context, self._job_store, self._order = context, job_store, order
 
     @property
     def workers(self) -> int:
-        return self._shop.staffing.planned_slots()
+        return self._context.provisioner.planned_slots()
 
-    def prepare(self, engagement: Engagement) -> None:
-        super().prepare(engagement)
-        shop, books, token = self._shop, self._books, self._shop.token_of(self._books.id)
+    def prepare(self, run_context: RunContext) -> None:
+        super().prepare(run_context)
+        context, job_store, token = (
+            self._context,
+            self._job_store,
+            self._context.token_of(self._job_store.id),
+        )
         parcels, blobs = zip(*self._order.parcels, strict=True)
-        self.desk.open(Welcome(books.id, engagement.spec, parcels, None), blobs, engagement.store)
-        shop.endpoint.desks[token_digest(token)] = self.desk
-        shop.staffing.enrol(self.desk, books.owner, token, self._order.image)
+        self.broker.open(
+            JoinedJob(job_store.id, run_context.spec, parcels, None), blobs, run_context.store
+        )
+        context.endpoint.brokers[token_digest(token)] = self.broker
+        context.provisioner.enrol(self.broker, job_store.owner, token, self._order.image)
 
     def wait(self, waiting_tasks: int) -> list[Event]:
-        self.desk.waiting_tasks = waiting_tasks
-        self._books.hindrance = self._shop.staffing.tend(self.desk)
+        self.broker.waiting_tasks = waiting_tasks
+        self._job_store.pending_reason = self._context.provisioner.tend(self.broker)
         return super().wait(waiting_tasks)
 
     def conclude(self, state: State) -> None:
-        self._shop.staffing.dismiss(self.desk)
-        self.desk.conclude(state, "")
+        self._context.provisioner.dismiss(self.broker)
+        self.broker.conclude(state, "")
 
 
-def _run_once(shop: Workshop, books: Books) -> None:
-    order, journal = books.open(), Journal(books)
+def _run_once(context: ServerContext, job_store: SqlJobStore) -> None:
+    order, journal = job_store.open(), Journal(job_store)
     versions = {"Mapmill's version": VERSION, "Python's version": PYTHON}
     try:
         resumed = journal.resume(versions)
     except UsageError:
         # Another version's work files may not fit this one's, so the job starts again.
-        books.forget_journal()
+        job_store.forget_journal()
         resumed = False
     if not resumed:
         journal.begin(versions)
-    executor = _Executor(shop, books, order)
-    engagement = Engagement(
-        order.spec(), {}, order.inputs, books.work_folder, "", shop.vault.store(), journal
+    executor = _Executor(context, job_store, order)
+    run_context = RunContext(
+        order.spec(),
+        {},
+        order.inputs,
+        job_store.work_folder,
+        "",
+        context.file_store.store(),
+        journal,
     )
-    course = Course(books, order.options(), executor, engagement)
+    driver = Driver(job_store, order.options(), executor, run_context)
     state: State = "failed"
     try:
-        summary, output = course.complete(books.chronicle, books, time.time())
-        seconds = round(time.time() - (books.started_s or time.time()), 3)
-        books.succeed(replace(summary, output=None, seconds=seconds), output)
+        summary, output = driver.complete(job_store.history, job_store, time.time())
+        seconds = round(time.time() - (job_store.started_s or time.time()), 3)
+        job_store.succeed(replace(summary, output=None, seconds=seconds), output)
         state = "published"
     except StorageError:
         state = "released"
@@ -119,37 +131,37 @@ def _run_once(shop: Workshop, books: Books) -> None:
         executor.conclude(state)
 
 
-def _failure_of(shop: Workshop, books: Books) -> Failure | None:
+def _failure_of(context: ServerContext, job_store: SqlJobStore) -> Failure | None:
     for tries_left in reversed(range(_STORAGE_TRIES)):
         try:
-            _run_once(shop, books)
+            _run_once(context, job_store)
             break
         except JobFailed as error:
             return error.failure
         except UsageError as error:
             return Failure(str(error), usage=True)
         except StorageError as error:
-            _log.warning("storage failed", extra={"job": books.id, "reason": str(error)})
+            _log.warning("storage failed", extra={"job": job_store.id, "reason": str(error)})
             if not tries_left:
                 return Failure(str(error))
             time.sleep(1)
-        except (Ended, Deposed):
+        except (JobCancelled, LeadershipLost):
             raise
         except Exception:
-            _log.exception("a job's runner failed", extra={"job": books.id})
+            _log.exception("a job's runner failed", extra={"job": job_store.id})
             return Failure("the server itself failed while it ran this job: see its log")
     return None
 
 
-def run_job(shop: Workshop, books: Books) -> str:
+def run_job(context: ServerContext, job_store: SqlJobStore) -> str:
     """Return the state in which it has ended."""
     try:
-        with suppress(Ended, Deposed):
-            if (failure := _failure_of(shop, books)) is None:
+        with suppress(JobCancelled, LeadershipLost):
+            if (failure := _failure_of(context, job_store)) is None:
                 return "succeeded"
-            message = failure.message.replace(f"{shop.vault.root}/", "")
-            books.fail(structs.replace(failure, message=message))
+            message = failure.message.replace(f"{context.file_store.root}/", "")
+            job_store.fail(structs.replace(failure, message=message))
             return "failed"
         return "cancelled"
     finally:
-        shop.endpoint.desks.pop(token_digest(shop.token_of(books.id)), None)
+        context.endpoint.brokers.pop(token_digest(context.token_of(job_store.id)), None)

@@ -10,14 +10,14 @@ from mapmill.server.database import Database
 from mapmill.server.files import Files
 from mapmill.server.jobs import Jobs
 from mapmill.server.schema import jobs
-from mapmill.server.vault import Vault
+from mapmill.server.vault import FileStore
 from mapmill.spec.api import UNFINISHED
 
 
 @dataclass(frozen=True)
 class Service:
     database: Database
-    vault: Vault
+    file_store: FileStore
     accounts: Accounts
     files: Files
     jobs: Jobs

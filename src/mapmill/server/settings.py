@@ -48,7 +48,7 @@ class PodSettings:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     data: Path
     listen: tuple[str, int]
     worker_listen: tuple[str, int] | None

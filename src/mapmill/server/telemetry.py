@@ -30,7 +30,7 @@ def log_to_standard_error() -> None:
     logging.getLogger("mapmill").setLevel(logging.INFO)
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "mapmill", "registry": self.registry}

@@ -13,23 +13,23 @@ import msgspec
 
 from mapmill.runner.workfiles import remove
 from mapmill.server.downloads import disposition
-from mapmill.server.errors import Refused, conflict
+from mapmill.server.errors import ApiError, conflict
 from mapmill.spec.errors import StorageError
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.http import persist
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 from mapmill.storage.renames import sync
 from mapmill.storage.signed import URL_LIFE_S, put_to
 
 SIGNED_PATH = "/storage"
 
 
-class Vault(Protocol):
+class FileStore(Protocol):
     """Locations are relative to the root. A URL may be relative to the server's."""
 
     root: str
 
-    def store(self) -> Anywhere:
+    def store(self) -> RoutingStore:
         """For one run, which waits out an outage."""
 
     def check(self) -> None: ...
@@ -55,7 +55,7 @@ class Vault(Protocol):
 
 
 @dataclass(frozen=True)
-class Permit:
+class UrlClaims:
     """What a URL of the server's own allows: to write this part, or with part 0 to read."""
 
     location: str
@@ -65,16 +65,16 @@ class Permit:
     name: str = ""
 
 
-class FolderVault:
+class LocalFileStore:
     """An upload is the file itself, and a folder beside it with a mark for each part."""
 
     def __init__(self, folder: Path, secret: str) -> None:
         self.root, self._secret = str(folder), secret
-        with naming("write", self.root):
+        with os_errors("write", self.root):
             folder.mkdir(0o700, exist_ok=True)
 
-    def store(self) -> Anywhere:
-        return Anywhere()
+    def store(self) -> RoutingStore:
+        return RoutingStore()
 
     def check(self) -> None:
         if not os.access(self.root, os.W_OK):
@@ -84,7 +84,7 @@ class FolderVault:
         return Path(self.root, f"{location}.parts")
 
     def begin(self, location: str) -> str:
-        with naming("write", location):
+        with os_errors("write", location):
             self.marks(location).mkdir(parents=True, exist_ok=True)
             Path(self.root, location).touch()
         return "begun"
@@ -95,24 +95,24 @@ class FolderVault:
         except FileNotFoundError:
             return None
 
-    def _url(self, permit: Permit) -> str:
+    def _url(self, permit: UrlClaims) -> str:
         claims = {**msgspec.to_builtins(permit), "exp": int(time.time()) + URL_LIFE_S}
         return f"{SIGNED_PATH}/{jwt.encode(claims, self._secret, 'HS256')}"
 
-    def permit(self, signed: str) -> Permit:
+    def permit(self, signed: str) -> UrlClaims:
         try:
-            return msgspec.convert(jwt.decode(signed, self._secret, ["HS256"]), Permit)
+            return msgspec.convert(jwt.decode(signed, self._secret, ["HS256"]), UrlClaims)
         except (jwt.InvalidTokenError, ValueError):
-            raise Refused(403, "forbidden", "this URL has expired, or is not ours") from None
+            raise ApiError(403, "forbidden", "this URL has expired, or is not ours") from None
 
     def part_url(self, location: str, upload: str, number: int, span: range) -> str:
-        return self._url(Permit(location, len(span), number, span.start))
+        return self._url(UrlClaims(location, len(span), number, span.start))
 
     @contextmanager
     def writing(self, location: str, number: int, offset: int) -> Iterator[BinaryIO]:
         if not self.marks(location).exists():
             raise conflict("this upload is over")
-        with naming("write", location), open(f"{self.root}/{location}", "r+b") as file:
+        with os_errors("write", location), open(f"{self.root}/{location}", "r+b") as file:
             file.seek(offset)
             yield file
             (self.marks(location) / str(number)).touch()
@@ -124,16 +124,16 @@ class FolderVault:
             os.fsync(file.fileno())
 
     def finish(self, location: str, upload: str, tags: Sequence[str]) -> None:
-        with naming("write", location):
+        with os_errors("write", location):
             sync(str(self.marks(location).parent))
         remove(str(self.marks(location)))
 
     def size(self, location: str) -> int | None:
-        blob = Anywhere().find(f"{self.root}/{location}")
+        blob = RoutingStore().find(f"{self.root}/{location}")
         return blob.size if blob else None
 
     def download_url(self, location: str, name: str, size: int) -> str:
-        return self._url(Permit(location, size, name=name[-200:]))
+        return self._url(UrlClaims(location, size, name=name[-200:]))
 
     def sweep(self, prefix: str, kept: Collection[str]) -> None:
         top = f"{self.root}/{prefix}"
@@ -148,9 +148,9 @@ class FolderVault:
                 os.rmdir(folder)
 
 
-class BucketVault:
+class S3FileStore:
     def __init__(self, url: str, public_endpoint: str | None) -> None:
-        self.root, self._store = url.rstrip("/"), Anywhere()
+        self.root, self._store = url.rstrip("/"), RoutingStore()
         # Also settles the client, which every fork then shares.
         self._store.s3.stat(f"{self.root}/users")
         # A client that is told at once can wait for itself, and holds none of our threads.
@@ -159,8 +159,8 @@ class BucketVault:
             self._s3.signing_for(self.root, public_endpoint) if public_endpoint else self._s3
         )
 
-    def store(self) -> Anywhere:
-        store = Anywhere()
+    def store(self) -> RoutingStore:
+        store = RoutingStore()
         store.s3 = self._store.s3.fork(self._store.s3.patience_s)
         return store
 

@@ -10,7 +10,7 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.keys.distinct import distinct, sample_of
 from mapmill.shuffle.groups import Groups
 from mapmill.spec.failure import shorten, show
-from mapmill.spec.figures import HOT_KEYS, PARTITION_BINS, SHOWN_CHARACTERS, Shuffled
+from mapmill.spec.figures import HOT_KEYS, PARTITION_BINS, SHOWN_CHARACTERS, ShuffleMetrics
 
 # A key with less than this share of a run is not hot.
 _LEAST_SHARE = 1 / 200
@@ -30,7 +30,7 @@ def _may_be_hot(keys: Column, least_pairs: float) -> bool:
     return bool(np.bincount(distinct(sample)[1]).max() * len(keys) > least_pairs * len(sample) / 2)
 
 
-class Census:
+class ShuffleStats:
     def __init__(self, reducers: int) -> None:
         self._reducers, self._hot = reducers, Counter[str]()
         self._bins: list[int] = []
@@ -60,6 +60,8 @@ class Census:
         self._bins = self._bins or [0] * min(self._reducers, PARTITION_BINS)
         self._bins[partition * len(self._bins) // self._reducers] += size
 
-    def result(self, combinable: bool) -> Shuffled:
+    def result(self, combinable: bool) -> ShuffleMetrics:
         hot = tuple(self._hot.most_common(HOT_KEYS))
-        return Shuffled(self._reducers, self.pairs, self._keys * combinable, tuple(self._bins), hot)
+        return ShuffleMetrics(
+            self._reducers, self.pairs, self._keys * combinable, tuple(self._bins), hot
+        )

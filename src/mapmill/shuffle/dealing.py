@@ -16,17 +16,17 @@ from mapmill.shuffle.groups import Groups
 _ROWS_AT_ONCE = 1024
 
 
-class Dealer:
+class HashPartitionBuffer:
     def __init__(self, count: int, assign: Callable[[Column], Numbers]) -> None:
         self._assign = assign
         self._fresh: list[Pairs] = []
         self._fresh_rows = 0
-        self._hands: list[list[Pairs]] = [[] for _ in range(count)]
+        self._partitions: list[list[Pairs]] = [[] for _ in range(count)]
 
     def add(self, pairs: Pairs) -> None:
         self._fresh.append(pairs)
         self._fresh_rows += len(pairs)
-        if self._fresh_rows >= _ROWS_AT_ONCE * len(self._hands):
+        if self._fresh_rows >= _ROWS_AT_ONCE * len(self._partitions):
             self._deal()
 
     def _deal(self) -> None:
@@ -34,17 +34,17 @@ class Dealer:
         partitions = self._assign(pairs.keys)
         pairs = pairs.take(arrays.stable_order(partitions))
         for partition, start, end in arrays.runs_of(partitions):
-            self._hands[partition].append(pairs.slice(start, end))
+            self._partitions[partition].append(pairs.slice(start, end))
 
     def sizes(self) -> Numbers:
         """The pairs of each partition."""
         if self._fresh:
             self._deal()
-        return np.array([sum(map(len, hand)) for hand in self._hands])
+        return np.array([sum(map(len, batches)) for batches in self._partitions])
 
     def drain(self) -> Iterator[tuple[int, Groups]]:
         """After `sizes`, which deals what is left."""
-        for partition, hand in enumerate(self._hands):
-            if hand:
-                self._hands[partition] = []
-                yield partition, Groups.of(Pairs.concat(hand))
+        for partition, batches in enumerate(self._partitions):
+            if batches:
+                self._partitions[partition] = []
+                yield partition, Groups.of(Pairs.concat(batches))

@@ -10,7 +10,7 @@ from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Pairs
 from mapmill.keys.distinct import distinct, distinct_of_many
-from mapmill.keys.ordinals import ordinals
+from mapmill.keys.ordinals import normalize
 from mapmill.keys.sort import sort_keys
 
 # What sorting or decoding a row needs beside the row's own bytes: a few 8-byte indexes.
@@ -71,7 +71,7 @@ class Groups:
 
     def first_and_last(self, descending: bool) -> Column:
         """The ordinals of those two keys."""
-        return ordinals(arrays.take(self.keys, np.array([0, len(self) - 1])), descending)
+        return normalize(arrays.take(self.keys, np.array([0, len(self) - 1])), descending)
 
     def key_numbers(self) -> Numbers:
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
@@ -131,7 +131,7 @@ class Groups:
 
 
 @dataclass(slots=True)
-class Coded:
+class DictEncoded:
     """Values in their original order, each with the number of its key among the distinct keys."""
 
     keys: Column
@@ -139,15 +139,17 @@ class Coded:
     values: Column
 
     @staticmethod
-    def of(pairs: Pairs) -> "Coded":
-        return Coded(*distinct(pairs.keys), pairs.values)
+    def of(pairs: Pairs) -> "DictEncoded":
+        return DictEncoded(*distinct(pairs.keys), pairs.values)
 
     @staticmethod
-    def merge(parts: Sequence["Coded"]) -> "Coded":
+    def merge(parts: Sequence["DictEncoded"]) -> "DictEncoded":
         """Parts that were coded apart, as one. Within a part, a key may stand more than once."""
         keys, numbers = _renumbered(parts)
         codes = [new[part.codes] for new, part in zip(numbers, parts, strict=True)]
-        return Coded(keys, np.concatenate(codes), values.concat([part.values for part in parts]))
+        return DictEncoded(
+            keys, np.concatenate(codes), values.concat([part.values for part in parts])
+        )
 
     @property
     def weight_bytes(self) -> int:
@@ -156,8 +158,10 @@ class Coded:
             return weigh(self.keys) + 12 * len(self.values)
         return weigh(self.keys, self.values)
 
-    def reorder_keys(self, order: Numbers) -> "Coded":
-        return Coded(arrays.take(self.keys, order), arrays.inverse(order)[self.codes], self.values)
+    def reorder_keys(self, order: Numbers) -> "DictEncoded":
+        return DictEncoded(
+            arrays.take(self.keys, order), arrays.inverse(order)[self.codes], self.values
+        )
 
     def to_groups(self) -> Groups:
         offsets = arrays.starts_from(np.bincount(self.codes, minlength=len(self.keys)))
@@ -166,17 +170,17 @@ class Coded:
         return Groups(self.keys, offsets, arrays.take(self.values, arrays.stable_order(self.codes)))
 
 
-def _renumbered(parts: Sequence[Coded]) -> tuple[Column, list[Numbers]]:
+def _renumbered(parts: Sequence[DictEncoded]) -> tuple[Column, list[Numbers]]:
     """The distinct keys of all parts, and the new numbers of each part's keys."""
     keys, numbers = distinct_of_many(values.concat([part.keys for part in parts]))
     return keys, np.split(numbers, np.cumsum([len(part.keys) for part in parts[:-1]], dtype=int))
 
 
-def group(parts: Sequence[Coded]) -> Groups:
+def group(parts: Sequence[DictEncoded]) -> Groups:
     """Where all values are the same, they are only counted."""
     firsts = values.concat([part.values[:1] for part in parts])
     if not all(map(values.is_constant, [firsts, *(part.values for part in parts)])):
-        return Coded.merge(parts).to_groups()
+        return DictEncoded.merge(parts).to_groups()
     keys, numbers = _renumbered(parts)
     counts = np.zeros(len(keys), np.int64)
     for new, part in zip(numbers, parts, strict=True):

@@ -9,7 +9,7 @@ MERGE_FAN_IN = 16
 
 
 @dataclass(frozen=True)
-class Limits:
+class MemoryLimits:
     # What a task gathers before it sorts and writes. Working on it takes a few times as much.
     buffer_bytes: int
     # Where an attempt may set data aside.

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 
 from mapmill.columns.blocks import Spilled, SpillFile
-from mapmill.keys.ordinals import ordinals
+from mapmill.keys.ordinals import normalize
 from mapmill.shuffle.groups import Groups
-from mapmill.shuffle.limits import MERGE_FAN_IN, Limits
+from mapmill.shuffle.limits import MERGE_FAN_IN, MemoryLimits
 
 Run = list[Spilled]
 
@@ -29,26 +29,26 @@ class _Cursor:
             self.spent = True
             return
         self._groups, self._start = Groups.from_block(block), 0
-        self._ordinals = ordinals(self._groups.keys, self._descending)
-        self.last: bytes = self._ordinals[-1].as_py()
+        self._normalized = normalize(self._groups.keys, self._descending)
+        self.last: bytes = self._normalized[-1].as_py()
 
     def take_below(self, cutoff: bytes) -> Groups:
         start = self._start
-        self._start = bisect_left(self._ordinals, cutoff, start, key=lambda item: item.as_py())
+        self._start = bisect_left(self._normalized, cutoff, start, key=lambda item: item.as_py())
         return self._groups.slice(start, self._start)
 
     def take_equal(self, cutoff: bytes) -> Iterator[Groups]:
-        while not self.spent and self._ordinals[self._start].as_py() == cutoff:
+        while not self.spent and self._normalized[self._start].as_py() == cutoff:
             yield self._groups.slice(self._start, self._start + 1)
             self._start += 1
             if self._start == len(self._groups):
                 self._advance()
 
 
-class Sorter:
+class ExternalSorter:
     """Sorts fetched groups. In what it yields, a key may continue from one piece into the next."""
 
-    def __init__(self, limits: Limits, descending: bool) -> None:
+    def __init__(self, limits: MemoryLimits, descending: bool) -> None:
         self._limits, self._descending = limits, descending
         self.total_values = self.spills = 0
         self._last_spilled = b""

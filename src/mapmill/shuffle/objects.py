@@ -15,7 +15,7 @@ import numpy as np
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import Spilled, SpillFile
-from mapmill.shuffle.limits import MERGE_FAN_IN, Limits
+from mapmill.shuffle.limits import MERGE_FAN_IN, MemoryLimits
 
 Key = Callable[[Any], Any] | None
 _WEIGHED_ROWS = 3
@@ -68,7 +68,7 @@ def _batches(items: Iterable[Any], limit_bytes: int) -> Iterator[Column]:
         yield values.concat(parts)
 
 
-def _spill(file: SpillFile, items: Iterable[Any], limits: Limits) -> list[Spilled]:
+def _spill(file: SpillFile, items: Iterable[Any], limits: MemoryLimits) -> list[Spilled]:
     return [file.write([column]) for column in _batches(items, limits.batch_bytes)]
 
 
@@ -104,7 +104,7 @@ def _in_order(items: list[Any], keys: list[Any]) -> Iterator[Any]:
     return map(items.__getitem__, sorted(range(len(keys)), key=keys.__getitem__))
 
 
-def sorted_values(pieces: Iterable[Column], key: Key, limits: Limits) -> Iterator[Any]:
+def sorted_values(pieces: Iterable[Column], key: Key, limits: MemoryLimits) -> Iterator[Any]:
     """What `sorted(values, key=key)` gives."""
     with ExitStack() as files:
         held: list[Any] = []
@@ -137,7 +137,7 @@ def sorted_values(pieces: Iterable[Column], key: Key, limits: Limits) -> Iterato
         yield from _merged(file, runs, key)
 
 
-def distinct_values(pieces: Iterable[Column], limits: Limits) -> Iterator[Any]:
+def distinct_values(pieces: Iterable[Column], limits: MemoryLimits) -> Iterator[Any]:
     """What `dict.fromkeys(values)` gives: sort by hash, drop repeats, sort back by position."""
 
     def numbered() -> Iterator[Column]:

@@ -13,8 +13,8 @@ import pyarrow as pa
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import BlockReader, BlockWriter
-from mapmill.keys.ordinals import ordinals
-from mapmill.keys.sort import sort_ordinals
+from mapmill.keys.ordinals import normalize
+from mapmill.keys.sort import sort_normalized
 from mapmill.shuffle.groups import Groups
 from mapmill.spec.blob import Blob
 from mapmill.storage.base import Store
@@ -54,7 +54,7 @@ def choose_bounds(store: Store, outputs: Sequence[Blob], partitions: int) -> Col
     bounds = [_ABOVE_ALL] * partitions
     if sum(map(len, edges)):
         lasts = values.concat(edges)
-        order, _ = sort_ordinals(lasts)
+        order, _ = sort_normalized(lasts)
         totals = np.cumsum(np.concatenate(sizes)[order])
         shares = np.arange(1, partitions) * (totals[-1] / partitions)
         bounds[:-1] = arrays.take(lasts, order[np.searchsorted(totals, shares)]).to_pylist()
@@ -72,7 +72,7 @@ def read_range(
     for at, block in zip(wanted, file.read(file.index[wanted]), strict=True):
         groups = Groups.from_block(block)
         if firsts[at] <= low or lasts[at] > high:
-            found = ordinals(groups.keys, descending)
+            found = normalize(groups.keys, descending)
             groups = groups.slice(
                 bisect_right(found, low, key=_edge), bisect_right(found, high, key=_edge)
             )

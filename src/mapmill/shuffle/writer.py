@@ -15,12 +15,12 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
 from mapmill.keys.ordinals import kinds_of
-from mapmill.shuffle.census import Census
-from mapmill.shuffle.dealing import Dealer
-from mapmill.shuffle.groups import Coded, Groups, weigh
-from mapmill.shuffle.limits import Limits
+from mapmill.shuffle.census import ShuffleStats
+from mapmill.shuffle.dealing import HashPartitionBuffer
+from mapmill.shuffle.groups import DictEncoded, Groups, weigh
+from mapmill.shuffle.limits import MemoryLimits
 from mapmill.shuffle.ranges import RangeIndex
-from mapmill.spec.tasks import Written
+from mapmill.spec.tasks import WrittenFile
 from mapmill.spec.units import MB
 
 # Measured: hashing this much at a time costs half as much a row as hashing a full buffer.
@@ -29,10 +29,10 @@ _PROBED_BYTES = MB
 
 
 class Combining(Protocol):
-    def fold(self, coded: Coded) -> Coded | None:
+    def fold(self, encoded: DictEncoded) -> DictEncoded | None:
         """Combine without making Python objects, if that is possible."""
 
-    def combine(self, parts: Sequence[Coded]) -> Coded: ...
+    def combine(self, parts: Sequence[DictEncoded]) -> DictEncoded: ...
 
 
 @dataclass
@@ -47,8 +47,8 @@ class Partitioning:
     hashed: bool = False
 
 
-def _repeat(coded: Coded) -> bool:
-    return 2 * len(coded.keys) <= len(coded.codes)
+def _repeat(encoded: DictEncoded) -> bool:
+    return 2 * len(encoded.keys) <= len(encoded.codes)
 
 
 class ShuffleWriter:
@@ -57,26 +57,26 @@ class ShuffleWriter:
         file: BlockWriter,
         partitioning: Partitioning,
         combiner: Combining | None,
-        limits: Limits,
+        limits: MemoryLimits,
     ) -> None:
         self._file, self._partitioning = file, partitioning
         self._combiner, self._limits = combiner, limits
         self._fresh: list[Pairs] = []
-        self._buffer: list[Coded] = []
+        self._buffer: list[DictEncoded] = []
         self._fresh_bytes = self._buffered_bytes = 0
-        self.census = Census(partitioning.count)
+        self.stats = ShuffleStats(partitioning.count)
         self._sorts_only = not (partitioning.assign or partitioning.spell or combiner)
         self._keys_repeat = True
         # Whether the first pairs are yet to show if dealing would pay.
         self._probing = partitioning.hashed and partitioning.count > 1 and not combiner
-        self._dealer: Dealer | None = None
+        self._partition_buffer: HashPartitionBuffer | None = None
         self._ranges = RangeIndex(partitioning.descending)
         self.key_kinds: set[str] = set()
 
     def add(self, pairs: Pairs) -> None:
         self._fresh_bytes += weigh(pairs.keys, pairs.values)
-        if self._dealer:
-            self._dealer.add(pairs)
+        if self._partition_buffer:
+            self._partition_buffer.add(pairs)
         else:
             self._fresh.append(pairs)
         if self._probing and self._fresh_bytes >= min(_PROBED_BYTES, self._limits.buffer_bytes):
@@ -89,15 +89,18 @@ class ShuffleWriter:
 
     def _probe(self) -> None:
         pairs, self._probing = Pairs.concat(self._fresh), False
-        if (assign := self._partitioning.assign) and not _repeat(Coded.of(pairs)):
-            self._dealer, self._fresh = Dealer(self._partitioning.count, assign), []
-            self._dealer.add(pairs)
+        if (assign := self._partitioning.assign) and not _repeat(DictEncoded.of(pairs)):
+            self._partition_buffer, self._fresh = (
+                HashPartitionBuffer(self._partitioning.count, assign),
+                [],
+            )
+            self._partition_buffer.add(pairs)
 
-    def commit(self) -> Written:
+    def commit(self) -> WrittenFile:
         self._write_run()
         if not self._partitioning.assign:
             self._ranges.write(self._file)
-        return self._file.commit(self.census.pairs)
+        return self._file.commit(self.stats.pairs)
 
     def _take_fresh(self) -> Pairs:
         pairs, self._fresh, self._fresh_bytes = Pairs.concat(self._fresh), [], 0
@@ -107,56 +110,56 @@ class ShuffleWriter:
         """Hash keys while their table fits the CPU's cache, as long as that thins them out."""
         pairs = self._take_fresh()
         if self._keys_repeat and not last:
-            coded = Coded.of(pairs)
-            self._keys_repeat = _repeat(coded)
-            coded = (self._combiner and self._combiner.fold(coded)) or coded
+            encoded = DictEncoded.of(pairs)
+            self._keys_repeat = _repeat(encoded)
+            encoded = (self._combiner and self._combiner.fold(encoded)) or encoded
         else:
-            coded = Coded(pairs.keys, np.arange(len(pairs), dtype=np.int32), pairs.values)
-        self._buffer.append(coded)
-        self._buffered_bytes += coded.weight_bytes
+            encoded = DictEncoded(pairs.keys, np.arange(len(pairs), dtype=np.int32), pairs.values)
+        self._buffer.append(encoded)
+        self._buffered_bytes += encoded.weight_bytes
 
-    def _drain(self) -> list[Coded]:
+    def _drain(self) -> list[DictEncoded]:
         buffer, self._buffer, self._buffered_bytes = self._buffer, [], 0
         return buffer
 
     def _write_run(self) -> None:
-        if self._dealer:
-            self._write_dealt(self._dealer)
+        if self._partition_buffer:
+            self._write_dealt(self._partition_buffer)
         elif self._fresh and self._sorts_only:
             self._write_ranges(Groups.of(self._take_fresh()))
         elif self._fresh or self._buffer:
             self._write_grouped()
 
-    def _write_dealt(self, dealer: Dealer) -> None:
-        sizes, self._fresh_bytes = dealer.sizes(), 0
-        self._dealer, self._probing = None, True
-        for partition, share in dealer.drain():
+    def _write_dealt(self, partition_buffer: HashPartitionBuffer) -> None:
+        sizes, self._fresh_bytes = partition_buffer.sizes(), 0
+        self._partition_buffer, self._probing = None, True
+        for partition, share in partition_buffer.drain():
             self.key_kinds |= kinds_of(share.keys)
-            self.census.count_share(share.keys, sizes, partition)
+            self.stats.count_share(share.keys, sizes, partition)
             self._write_share(partition, share)
 
     def _write_grouped(self) -> None:
         if self._fresh:
             self._buffer_fresh(last=True)
-        coded = (self._combiner.combine if self._combiner else Coded.merge)(self._drain())
-        if not len(coded.keys):
+        encoded = (self._combiner.combine if self._combiner else DictEncoded.merge)(self._drain())
+        if not len(encoded.keys):
             return
         if spell := self._partitioning.spell:
-            coded.keys = spell(coded.keys)
+            encoded.keys = spell(encoded.keys)
         if assign := self._partitioning.assign:
-            self._write_partitions(coded, assign(coded.keys))
+            self._write_partitions(encoded, assign(encoded.keys))
         else:
-            self._write_ranges(coded.to_groups())
+            self._write_ranges(encoded.to_groups())
 
-    def _write_partitions(self, coded: Coded, partitions: Numbers) -> None:
-        groups = coded.reorder_keys(arrays.stable_order(partitions)).to_groups()
+    def _write_partitions(self, encoded: DictEncoded, partitions: Numbers) -> None:
+        groups = encoded.reorder_keys(arrays.stable_order(partitions)).to_groups()
         self._account(groups)
         for partition, start, end in arrays.runs_of(partitions):
             self._write_share(partition, groups.slice(start, end))
 
     def _write_share(self, partition: int, share: Groups) -> None:
         for piece in share.cut(self._limits.block_bytes):
-            self.census.count_bytes(partition, self._file.write(piece.to_block(), partition))
+            self.stats.count_bytes(partition, self._file.write(piece.to_block(), partition))
 
     def _write_ranges(self, groups: Groups) -> None:
         groups = groups.sorted(self._partitioning.descending)
@@ -170,4 +173,4 @@ class ShuffleWriter:
 
     def _account(self, groups: Groups) -> None:
         self.key_kinds |= kinds_of(groups.keys)
-        self.census.count_run(groups)
+        self.stats.count_run(groups)

@@ -32,7 +32,7 @@ class TaskError(Exception):
         super().__init__(failure.message)
         self.failure = failure
         # The call of user code that is to blame, if it can be made again.
-        self.culprit: Any = None
+        self.failed_call: Any = None
 
 
 class StorageError(Exception):

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from mapmill.spec.failure import Failure, Place
-from mapmill.spec.tasks import Block, Call, TaskResult
+from mapmill.spec.tasks import Block, TaskResult, UserCall
 
 
 class Progressed(Struct, frozen=True, tag="Progressed"):
@@ -20,7 +20,7 @@ class Logged(Struct, frozen=True, tag="Logged"):
     text: str
 
 
-class BlockCut(Struct, frozen=True, tag="BlockCut"):
+class BlockWritten(Struct, frozen=True, tag="BlockCut"):
     attempt: str
     block: Block
 
@@ -46,7 +46,7 @@ class Lost(Struct, frozen=True, tag="Lost"):
     # It ended by itself, which user code may have caused.
     crashed: bool = False
     # Set if it died inside user code.
-    call: Call | None = None
+    call: UserCall | None = None
     skippable: bool = False
     place: Place | None = None
 
@@ -58,5 +58,5 @@ class HandedBack(Struct, frozen=True, tag="HandedBack"):
 
 
 # What an attempt reports while it goes on.
-News = Progressed | Logged | BlockCut
-Event = News | Finished | Failed | Lost | HandedBack
+Update = Progressed | Logged | BlockWritten
+Event = Update | Finished | Failed | Lost | HandedBack

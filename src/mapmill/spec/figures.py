@@ -19,7 +19,7 @@ Text = Annotated[str, Meta(max_length=2 * SHOWN_CHARACTERS)]
 
 
 @dataclass(frozen=True, slots=True)
-class Shuffled:
+class ShuffleMetrics:
     reducers: Count
     pairs: Count
     # How many pairs a combiner could have left, if there is a reducer and none ran.
@@ -38,7 +38,7 @@ class Preview:
 
 
 @dataclass(frozen=True, slots=True)
-class Figures:
+class TaskMetrics:
     user_s: Amount = 0
     # Reading, shuffling and writing: Mapmill's own use of the CPU.
     engine_s: Amount = 0
@@ -47,15 +47,15 @@ class Figures:
     spills: Count = 0
     # More memory would have made its buffer larger.
     cramped: bool = False
-    shuffled: Shuffled | None = None
+    shuffled: ShuffleMetrics | None = None
     preview: Preview | None = None
 
 
-def _merge_shuffled(parts: Sequence[Shuffled]) -> Shuffled:
+def _merge_shuffled(parts: Sequence[ShuffleMetrics]) -> ShuffleMetrics:
     hot = Counter[str]()
     for part in parts:
         hot.update(dict(part.hot_keys))
-    return Shuffled(
+    return ShuffleMetrics(
         parts[0].reducers,
         sum(part.pairs for part in parts),
         sum(part.combined_pairs for part in parts),
@@ -72,10 +72,10 @@ def merge_previews(parts: Sequence[Preview]) -> Preview:
     )
 
 
-def merge(parts: Sequence[Figures]) -> Figures:
+def merge(parts: Sequence[TaskMetrics]) -> TaskMetrics:
     shuffled = [part.shuffled for part in parts if part.shuffled]
     previews = [part.preview for part in parts if part.preview]
-    return Figures(
+    return TaskMetrics(
         sum(part.user_s for part in parts),
         sum(part.engine_s for part in parts),
         sum(part.waiting_s for part in parts),

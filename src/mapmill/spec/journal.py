@@ -6,7 +6,7 @@ from mapmill.spec.tasks import TaskResult
 
 JOURNAL_VERSION = 1
 # A task's place in its stage: its piece's number, then its block's if it was cut from that piece.
-Order = tuple[int, int]
+TaskIndex = tuple[int, int]
 WHOLE = -1
 
 
@@ -19,7 +19,7 @@ class Kept(Struct, frozen=True):
     workers: int
 
 
-class Began(Struct, frozen=True, tag="Began"):
+class RunStarted(Struct, frozen=True, tag="Began"):
     format_version: int
     run: str = ""
     # A digest of each thing that the results depend on, by a name that can be shown.
@@ -27,7 +27,7 @@ class Began(Struct, frozen=True, tag="Began"):
     kept: Kept | None = None
 
 
-class Admitted(Struct, frozen=True, tag="Admitted"):
+class TokenAdmitted(Struct, frozen=True, tag="Admitted"):
     """Workers that hold the token with this SHA-256 may go on working after a restart."""
 
     token_digest: str
@@ -35,7 +35,7 @@ class Admitted(Struct, frozen=True, tag="Admitted"):
 
 class Accepted(Struct, frozen=True, tag="Accepted"):
     stage: int
-    order: Order
+    order: TaskIndex
     attempt: str
     result: TaskResult
 
@@ -44,7 +44,7 @@ class Dropped(Struct, frozen=True, tag="Dropped"):
     """This task, or with no order its whole stage, no longer counts. Nor does any later stage."""
 
     stage: int
-    order: Order | None
+    order: TaskIndex | None
 
 
 class Publishing(Struct, frozen=True, tag="Publishing"):
@@ -57,4 +57,4 @@ class Published(Struct, frozen=True, tag="Published"):
     pass
 
 
-Entry = Began | Admitted | Accepted | Dropped | Publishing | Published
+Entry = RunStarted | TokenAdmitted | Accepted | Dropped | Publishing | Published

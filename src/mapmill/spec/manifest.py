@@ -17,7 +17,7 @@ _UNFIT = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _PART = re.compile(r"part-\d{5}|mr-out-\d")
 
 
-class Part(Struct, frozen=True):
+class ManifestPart(Struct, frozen=True):
     name: str
     size: int
     pairs: int
@@ -31,7 +31,7 @@ class _Stamp(Struct, frozen=True):
 class Manifest(_Stamp, frozen=True, omit_defaults=True):
     output_format: str
     compression: str | None
-    parts: tuple[Part, ...]
+    parts: tuple[ManifestPart, ...]
     counters: dict[str, int | float]
     rejected: int
     # The parts have None as a key, and no bare records.

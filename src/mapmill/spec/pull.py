@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from mapmill.spec.events import Event
 from mapmill.spec.formats import MAX_WORKERS
 from mapmill.spec.job import RunSpec
-from mapmill.spec.tasks import Task
+from mapmill.spec.tasks import TaskSpec
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # How long a claim is held open when there is no task for it.
@@ -25,26 +25,26 @@ class Join(Struct, frozen=True):
     slots: Annotated[int, Meta(ge=1, le=MAX_WORKERS)]
 
 
-class Parcel(Struct, frozen=True):
+class Artifact(Struct, frozen=True):
     """Code or a side file. A worker fetches it by its position, and puts it at this path."""
 
     path: str
     unpack: bool
 
 
-class Welcome(Struct, frozen=True, tag="Welcome"):
+class JoinedJob(Struct, frozen=True, tag="Welcome"):
     run: str
     # Its paths are relative, as those of the parcels are.
     spec: RunSpec
-    parcels: tuple[Parcel, ...]
+    parcels: tuple[Artifact, ...]
     memory_bytes: int | None
 
 
-class Pooled(Struct, frozen=True, tag="Pooled"):
+class JoinedPool(Struct, frozen=True, tag="Pooled"):
     """The token is not a job's: offer each slot, and be given the token of a job to serve."""
 
 
-class Report(Struct, frozen=True):
+class Heartbeat(Struct, frozen=True):
     """From one slot, which runs one attempt at a time. Any report renews that attempt's lease."""
 
     run: Name
@@ -54,10 +54,10 @@ class Report(Struct, frozen=True):
     claim: bool = False
 
 
-class Orders(Struct, frozen=True):
+class Instructions(Struct, frozen=True):
     state: State
     message: str = ""
-    task: Task | None = None
+    task: TaskSpec | None = None
     # Lets the task's process ask for URLs, and do nothing else.
     ticket: str = ""
     # The attempt that the slot holds is no longer wanted.
@@ -65,21 +65,21 @@ class Orders(Struct, frozen=True):
     beat_s: float = 1
 
 
-class AskToRead(Struct, frozen=True, tag="AskToRead"):
+class ReadRequest(Struct, frozen=True, tag="AskToRead"):
     locations: list[str]
 
 
-class AskToWrite(Struct, frozen=True, tag="AskToWrite"):
+class WriteRequest(Struct, frozen=True, tag="AskToWrite"):
     location: str
     part: Annotated[int, Meta(ge=1, le=10_000)]
     offset: Annotated[int, Meta(ge=0, lt=2**50)]
     size: Annotated[int, Meta(ge=0, lt=2**40)]
 
 
-class AskToComplete(Struct, frozen=True, tag="AskToComplete"):
+class CompleteRequest(Struct, frozen=True, tag="AskToComplete"):
     location: str
     tags: list[Name]
     durable: bool
 
 
-Ask = AskToRead | AskToWrite | AskToComplete
+UrlRequest = ReadRequest | WriteRequest | CompleteRequest

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mapmill.spec.failure import Failure, Place
-from mapmill.spec.figures import Figures
+from mapmill.spec.figures import TaskMetrics
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Progress:
     # Those whose reducer or mapper it runs.
     steps: tuple[str, ...] = ()
     # Once it has finished.
-    figures: Figures | None = None
+    figures: TaskMetrics | None = None
 
     @property
     def share(self) -> float:

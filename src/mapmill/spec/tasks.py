@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.failure import Failure
-from mapmill.spec.figures import Figures
+from mapmill.spec.figures import TaskMetrics
 from mapmill.spec.job import JobSpec
 
 
@@ -45,7 +45,7 @@ class Describe(Struct, frozen=True, tag="Describe"):
     """Load the job and report its shape."""
 
 
-class Cut(Struct, frozen=True, tag="Cut"):
+class Rechunk(Struct, frozen=True, tag="Cut"):
     """Read once a file that cannot be split, and hand it out in blocks."""
 
     file: Split
@@ -72,11 +72,11 @@ class Reduce(Struct, frozen=True, tag="Reduce"):
     stands_in: bool = False
 
 
-Work = Describe | Cut | Read | FindBounds | Reduce
+Work = Describe | Rechunk | Read | FindBounds | Reduce
 
 
 def splits_of(work: Work) -> tuple[Split, ...]:
-    if isinstance(work, Cut):
+    if isinstance(work, Rechunk):
         return (work.file,)
     return work.splits if isinstance(work, Read) else ()
 
@@ -114,7 +114,7 @@ class Route(Struct, frozen=True):
     rereads_input: bool = False
 
 
-class Call(Struct, frozen=True, array_like=True):
+class UserCall(Struct, frozen=True, array_like=True):
     """One call of user code in a task: which function, on its how-manyth records or keys."""
 
     site: int
@@ -122,7 +122,7 @@ class Call(Struct, frozen=True, array_like=True):
     count: int = 1
 
 
-class Task(Struct, frozen=True):
+class TaskSpec(Struct, frozen=True):
     attempt: str
     # Everything that the attempt writes lies under this location.
     folder: str
@@ -131,7 +131,7 @@ class Task(Struct, frozen=True):
     # An earlier attempt died: leave each call's record where the supervisor finds it.
     watch: bool = False
     # Calls that kill the process: reject a single record unseen, and halve a batch.
-    skip: tuple[Call, ...] = ()
+    skip: tuple[UserCall, ...] = ()
     # Its place in its stage. The blocks of a cut file share one.
     number: int = 0
 
@@ -146,7 +146,7 @@ class Task(Struct, frozen=True):
         return [*shuffle, *self.route.sides.values()]
 
 
-class Written(Struct, frozen=True, array_like=True):
+class WrittenFile(Struct, frozen=True, array_like=True):
     """A file in an attempt's folder."""
 
     name: str
@@ -165,7 +165,7 @@ class Block(Struct, frozen=True):
     """One piece of a cut file, ready to be mapped."""
 
     number: int
-    file: Written
+    file: WrittenFile
     first_line: int
     # Its share of the file, from 0 to 1.
     share: float
@@ -174,12 +174,12 @@ class Block(Struct, frozen=True):
 
 class Rejected(Struct, frozen=True):
     count: int
-    file: Written
+    file: WrittenFile
     last: Failure
 
 
 class TaskResult(Struct, frozen=True, omit_defaults=True):
-    files: tuple[Written, ...] = ()
+    files: tuple[WrittenFile, ...] = ()
     records: int = 0
     counters: dict[str, int | float] = {}
     key_kinds: tuple[str, ...] = ()
@@ -199,8 +199,8 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     job: JobSpec | None = None
     # With the job: how many workers the run is planned for. The runner fills this in.
     workers: int = 0
-    figures: Figures | None = None
+    figures: TaskMetrics | None = None
 
-    def written(self) -> list[Written]:
+    def written(self) -> list[WrittenFile]:
         rejected = [self.rejected.file] if self.rejected else []
         return [*self.files, *(block.file for block in self.blocks), *rejected]

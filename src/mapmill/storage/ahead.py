@@ -17,7 +17,7 @@ T = TypeVar("T")
 _SMALL_OBJECT_BYTES, _SMALL_AT_ONCE = 256 * KB, 16
 
 
-def chain_ahead(streams: Iterable[Iterator[T]], at_once: int) -> Iterator[T]:
+def prefetch_chain(streams: Iterable[Iterator[T]], at_once: int) -> Iterator[T]:
     """The streams end to end. The first items of the next few are fetched meanwhile."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -38,7 +38,7 @@ def _fetchers() -> "Executor":
     return ThreadPoolExecutor(_SMALL_AT_ONCE)
 
 
-class SmallObjects:
+class SmallObjectPrefetcher:
     """Whole objects that are read in a known order, fetched before their turn."""
 
     def __init__(self, fetch: Callable[[Blob], bytes]) -> None:

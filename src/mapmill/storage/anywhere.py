@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mapmill.spec.blob import Blob, is_s3
-from mapmill.storage.base import Store, Upload
+from mapmill.storage.base import ObjectWriter, Store
 from mapmill.storage.local import LocalStore
 
 if TYPE_CHECKING:
     from mapmill.storage.s3 import S3
 
 
-class Anywhere:
+class RoutingStore:
     def __init__(self, patient: bool = False) -> None:
         """`patient` is for a worker, whose runner has already reached S3."""
         self._local, self._patient = LocalStore(), patient
@@ -52,5 +52,5 @@ class Anywhere:
     def read(self, blob: Blob, start: int, end: int) -> bytes:
         return self._of(blob.location).read(blob, start, end)
 
-    def create(self, location: str, *, durable: bool = False) -> Upload:
+    def create(self, location: str, *, durable: bool = False) -> ObjectWriter:
         return self._of(location).create(location, durable=durable)

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import SURROGATE
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 # Equal files give an equal zip, which a server then has already.
 _ANY_TIME = (2000, 1, 1, 0, 0, 0)
@@ -17,7 +17,7 @@ _ANY_TIME = (2000, 1, 1, 0, 0, 0)
 
 def write_zip(location: str, members: Iterable[tuple[str, Path]]) -> None:
     with (
-        naming("write", location),
+        os_errors("write", location),
         zipfile.ZipFile(location, "w") as archive,
     ):
         for name, path in members:
@@ -27,7 +27,7 @@ def write_zip(location: str, members: Iterable[tuple[str, Path]]) -> None:
             member.date_time = _ANY_TIME
             with archive.open(member, "w") as sink:
                 if not member.is_dir():
-                    with naming("read", str(path)), path.open("rb") as source:
+                    with os_errors("read", str(path)), path.open("rb") as source:
                         shutil.copyfileobj(source, sink)
 
 

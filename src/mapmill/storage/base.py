@@ -6,12 +6,12 @@ from itertools import chain
 from typing import Any, Protocol
 
 from mapmill.spec.blob import Blob, decode_listing
-from mapmill.storage.ahead import chain_ahead
+from mapmill.storage.ahead import prefetch_chain
 
 Bytes = bytes | bytearray | memoryview
 
 
-class Upload(Protocol):
+class ObjectWriter(Protocol):
     """An object being written. It may be read only after `commit`."""
 
     def write(self, data: Bytes) -> None: ...
@@ -30,7 +30,7 @@ class Store(Protocol):
 
     def read(self, blob: Blob, start: int, end: int) -> bytes: ...
 
-    def create(self, location: str, *, durable: bool = False) -> Upload:
+    def create(self, location: str, *, durable: bool = False) -> ObjectWriter:
         """What is `durable` starts on its way to the disk at once. Its publisher waits for that."""
 
 
@@ -42,7 +42,7 @@ def read_chunks(
     step = max(store.request_bytes(blob) // size, 1) * size
     reads = (map(store.read, [blob], [at], [min(at + step, end)]) for at in range(start, end, step))
     overlap = ahead and size < step < end - start
-    for data in chain_ahead(reads, 2) if overlap else chain.from_iterable(reads):
+    for data in prefetch_chain(reads, 2) if overlap else chain.from_iterable(reads):
         for at in range(0, len(data), size):
             yield data[at : at + size]
 

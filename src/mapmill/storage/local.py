@@ -17,7 +17,7 @@ HASHED_BYTES = 16 * MB
 
 
 @contextmanager
-def naming(action: str, path: str) -> Iterator[None]:
+def os_errors(action: str, path: str) -> Iterator[None]:
     """Turn the system's error into one that says what was being done, and where."""
     try:
         yield
@@ -44,14 +44,14 @@ def version_of(status: os.stat_result) -> str:
 
 
 def blob_at(path: str) -> Blob:
-    with naming("read", path):
+    with os_errors("read", path):
         status = os.stat(path)
     return Blob(path, status.st_size, version_of(status))
 
 
 def content_digest(path: Path) -> str:
     """A large file counts by its size and times, as an input does."""
-    with naming("read", str(path)):
+    with os_errors("read", str(path)):
         status = path.stat()
         if status.st_size > HASHED_BYTES:
             return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -65,16 +65,16 @@ def _unchanged(blob: Blob, status: os.stat_result) -> bool:
 class LocalUpload:
     def __init__(self, path: str, durable: bool) -> None:
         self._path, self._durable = path, durable
-        with naming("write", path):
+        with os_errors("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._file = open(path, "wb", buffering=256 * KB)  # noqa: SIM115
 
     def write(self, data: Bytes) -> None:
-        with naming("write", self._path):
+        with os_errors("write", self._path):
             self._file.write(data)
 
     def commit(self) -> None:
-        with naming("write", self._path), self._file:
+        with os_errors("write", self._path), self._file:
             self._file.flush()
             if self._durable:
                 begin_sync(self._path)

@@ -5,16 +5,16 @@ from typing import Any
 
 from xxhash import xxh3_64
 
-from mapmill.spec.tasks import Written
-from mapmill.storage.base import Store, Upload
+from mapmill.spec.tasks import WrittenFile
+from mapmill.storage.base import ObjectWriter, Store
 
 
-class OutFile(io.RawIOBase):
+class AttemptFile(io.RawIOBase):
     """An upload as a file that libraries can write to. Their `close` does not commit it."""
 
-    def __init__(self, name: str, upload: Upload, checksummed: bool) -> None:
+    def __init__(self, name: str, upload: ObjectWriter, checksummed: bool) -> None:
         self.name, self.size = name, 0
-        self._upload: Upload | None = upload
+        self._upload: ObjectWriter | None = upload
         self._hash = xxh3_64() if checksummed else None
 
     def writable(self) -> bool:
@@ -33,11 +33,11 @@ class OutFile(io.RawIOBase):
         self.size += view.nbytes
         return view.nbytes
 
-    def commit(self, pairs: int = 0, subfolder: str = "") -> Written:
+    def commit(self, pairs: int = 0, subfolder: str = "") -> WrittenFile:
         assert self._upload
         self._upload.commit()
         self._upload = None
-        return Written(
+        return WrittenFile(
             self.name, self.size, pairs, subfolder, self._hash.intdigest() if self._hash else None
         )
 
@@ -47,17 +47,17 @@ class OutFile(io.RawIOBase):
             self._upload = None
 
 
-class Outbox:
+class AttemptFiles:
     """Names files by number within the attempt's folder, so no two attempts can collide."""
 
     def __init__(self, store: Store, folder: str) -> None:
         self._store, self._folder = store, folder
-        self._files: list[OutFile] = []
+        self._files: list[AttemptFile] = []
 
-    def create(self, kind: str, *, durable: bool = False) -> OutFile:
+    def create(self, kind: str, *, durable: bool = False) -> AttemptFile:
         name = f"{kind}-{len(self._files)}"
         upload = self._store.create(f"{self._folder}/{name}", durable=durable)
-        self._files.append(OutFile(name, upload, checksummed=kind in ("part", "rejected")))
+        self._files.append(AttemptFile(name, upload, checksummed=kind in ("part", "rejected")))
         return self._files[-1]
 
     def discard_unfinished(self) -> None:

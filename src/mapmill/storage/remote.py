@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mapmill.spec import wire
 from mapmill.spec.errors import StorageError
 from mapmill.spec.job import Access
-from mapmill.spec.pull import Ask, AskToComplete, AskToRead, AskToWrite
+from mapmill.spec.pull import CompleteRequest, ReadRequest, UrlRequest, WriteRequest
 from mapmill.storage.http import persist, send
 
 
@@ -13,7 +13,7 @@ class RemoteSigner:
     def __init__(self, access: Access, ticket: str) -> None:
         self._access, self._headers = access, {"Authorization": f"Bearer {ticket}"}
 
-    def _ask(self, ask: Ask) -> list[str]:
+    def _ask(self, ask: UrlRequest) -> list[str]:
         base, body = self._access.url, wire.encode(ask)
         response = persist(
             "reach the coordinator",
@@ -27,10 +27,10 @@ class RemoteSigner:
         ]
 
     def read_urls(self, locations: Sequence[str]) -> list[str]:
-        return self._ask(AskToRead(list(locations)))
+        return self._ask(ReadRequest(list(locations)))
 
     def write_url(self, location: str, part: int, offset: int, size: int, only: bool) -> str:
-        return self._ask(AskToWrite(location, part, offset, size))[0]
+        return self._ask(WriteRequest(location, part, offset, size))[0]
 
     def complete(self, location: str, tags: Sequence[str], durable: bool) -> None:
-        self._ask(AskToComplete(location, list(tags), durable))
+        self._ask(CompleteRequest(location, list(tags), durable))

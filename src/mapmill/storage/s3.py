@@ -42,7 +42,7 @@ _CONFIG = Config(
 _COPYING = TransferConfig(multipart_threshold=GB, multipart_chunksize=256 * MB)
 
 
-class Refused(StorageError):
+class S3Error(StorageError):
     def __init__(self, message: str, status: int, code: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
@@ -68,7 +68,7 @@ def _attempt(what: str, request: Callable[[], Any]) -> Any:
         reason = f"{code} {text}".strip()
         if status in TRANSIENT_STATUSES or code in ("RequestTimeout", "InternalError"):
             raise Transient(reason) from None
-        raise Refused(f"cannot {what}: {reason}", status, code) from None
+        raise S3Error(f"cannot {what}: {reason}", status, code) from None
     except exceptions.SSLError as error:
         raise StorageError(f"cannot {what}: {error}") from None
     except (
@@ -158,7 +158,7 @@ class S3:
     def _if_found(self, location: str, request: Callable[[Any, dict[str, str]], Any]) -> Any:
         try:
             return self._do("read", location, request)
-        except Refused as error:
+        except S3Error as error:
             if error.status != 404 or error.code == "NoSuchBucket":
                 raise
             return None
@@ -188,7 +188,7 @@ class S3:
                 location,
                 lambda client, names: client.put_object(**names, Body=data, **condition),
             )
-        except Refused as error:
+        except S3Error as error:
             if error.status not in (404, 409, 412) or error.code == "NoSuchBucket":
                 raise
             # A repeated request finds what its own first try wrote.
@@ -276,7 +276,7 @@ class S3:
                 location,
                 lambda client, names: client.complete_multipart_upload(**names, **request),
             )
-        except Refused as error:
+        except S3Error as error:
             # A repeated request finds the upload gone and the object there.
             if error.status != 404 or not self.stat(location):
                 raise

@@ -15,7 +15,7 @@ from urllib3 import BaseHTTPResponse
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.units import KB, MB
-from mapmill.storage.ahead import SmallObjects
+from mapmill.storage.ahead import SmallObjectPrefetcher
 from mapmill.storage.base import Bytes
 from mapmill.storage.http import Transient, persist, send
 
@@ -160,8 +160,8 @@ class SignedStore:
         self._listing: _Listing = earlier._listing if earlier else _Listing([])
 
     @cached_property
-    def _small(self) -> SmallObjects:
-        return SmallObjects(lambda blob: self._read(blob, 0, blob.size))
+    def _small(self) -> SmallObjectPrefetcher:
+        return SmallObjectPrefetcher(lambda blob: self._read(blob, 0, blob.size))
 
     def request_bytes(self, blob: Blob) -> int:
         return _REQUEST_BYTES

@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from mapmill.spec.errors import StorageError
-from mapmill.storage.local import HASHED_BYTES, content_digest, naming
+from mapmill.storage.local import HASHED_BYTES, content_digest, os_errors
 from mapmill.storage.sources import everything_under, is_own_script
 
 _FICLONE = 0x40049409
@@ -105,7 +105,7 @@ class Snapshot:
 
     @contextmanager
     def _writing(self, path: str | Path) -> Iterator[None]:
-        with naming(f"copy {path} to", self.scratch):
+        with os_errors(f"copy {path} to", self.scratch):
             os.makedirs(self._root, exist_ok=True)
             descriptor = os.open(self._folder, os.O_RDONLY)
             try:

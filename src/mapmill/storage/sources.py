@@ -9,7 +9,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 from mapmill.spec.manifest import MANIFEST_NAME
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 _NOT_THE_USERS = (os.path.dirname(os.__file__) + "/", f"{Path(__file__).parents[1]}/")
 _INSTALLED = ("/site-packages/", "/dist-packages/", "/mapmill/packages/")
@@ -27,7 +27,7 @@ def is_own(path: str) -> bool:
 def is_own_script(path: str) -> bool:
     if not (is_own(path) and os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
-    with naming("read", path), open(path, "rb") as file:
+    with os_errors("read", path), open(path, "rb") as file:
         return path.endswith(_SCRIPT_SUFFIXES) or file.read(2) == b"#!"
 
 
@@ -39,7 +39,7 @@ def everything_under(
         yield path
     elif path.is_dir() and (real := path.resolve()) not in above:
         yield path
-        with naming("read", str(path)):
+        with os_errors("read", str(path)):
             inner = sorted(filter(wanted, path.iterdir()))
         for each in inner:
             yield from everything_under(each, wanted, above | {real})

@@ -8,7 +8,7 @@ import struct
 from typing import Any
 
 from mapmill.spec.failure import Place, shorten
-from mapmill.spec.tasks import Call
+from mapmill.spec.tasks import UserCall
 
 SIZE = 8192
 _FRACTION = struct.Struct("d")
@@ -21,7 +21,7 @@ _TEXT_AT = _PLACE_AT + _PLACE.size
 _MAX_SOURCE_BYTES = 4096
 
 
-class Beacon:
+class SharedTaskStatus:
     def __init__(self, memory: Any) -> None:
         self._memory = memory
 
@@ -55,7 +55,7 @@ class Beacon:
     def resume(self, saved: bytes) -> None:
         self._memory[_CALL_AT:] = saved
 
-    def last_call(self) -> tuple[Call | None, bool, Place | None]:
+    def last_call(self) -> tuple[UserCall | None, bool, Place | None]:
         site, first, count, skippable = _CALL.unpack_from(self._memory, _CALL_AT)
         if not count:
             return None, False, None
@@ -65,7 +65,7 @@ class Beacon:
             part.decode(errors="replace") for part in (data[:text_bytes], data[text_bytes:])
         )
         return (
-            Call(site, first, count),
+            UserCall(site, first, count),
             skippable,
             Place(text, source, line or None) if data else None,
         )

@@ -8,35 +8,35 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from mapmill.spec.job import RunSpec
-from mapmill.spec.pull import Welcome
+from mapmill.spec.pull import JoinedJob
 from mapmill.storage.archives import unzip
-from mapmill.storage.local import naming
-from mapmill.supervisor.link import Link
+from mapmill.storage.local import os_errors
+from mapmill.supervisor.link import CoordinatorClient
 
 # Jobs that no slot serves now, but that may come back.
 _KEPT_UNUSED = 4
 
 
 @dataclass
-class Shelf:
+class JobArtifacts:
     folder: str
     users: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
     spec: RunSpec | None = None
 
-    def fill(self, link: Link, welcome: Welcome) -> RunSpec | None:
+    def fill(self, client: CoordinatorClient, welcome: JoinedJob) -> RunSpec | None:
         """The run's spec with local paths, or None if the run is already over."""
         with self.lock:
-            self.spec = self.spec or self._fetch(link, welcome)
+            self.spec = self.spec or self._fetch(client, welcome)
             return self.spec
 
-    def _fetch(self, link: Link, welcome: Welcome) -> RunSpec | None:
+    def _fetch(self, client: CoordinatorClient, welcome: JoinedJob) -> RunSpec | None:
         download = f"{self.folder}/download"
         for number, parcel in enumerate(welcome.parcels):
-            if not link.insist(partial(link.fetch_parcel, number, download)):
+            if not client.insist(partial(client.fetch_parcel, number, download)):
                 return None
             path = f"{self.folder}/{parcel.path}"
-            with naming("write in", self.folder):
+            with os_errors("write in", self.folder):
                 if parcel.unpack:
                     unzip(download, path, "the job's code or a --file")
                     os.unlink(download)
@@ -48,17 +48,19 @@ class Shelf:
         return welcome.spec.under(self.folder)
 
 
-class Depot:
+class ArtifactCache:
     def __init__(self, folder: str) -> None:
         self._folder, self._lock = folder, threading.Lock()
-        self._shelves: dict[str, Shelf] = {}
+        self._shelves: dict[str, JobArtifacts] = {}
 
-    def take(self, run: str) -> Shelf:
-        with self._lock, naming("write in", self._folder):
-            shelf = self._shelves.pop(run, None) or Shelf(tempfile.mkdtemp(dir=self._folder))
-            shelf.users += 1
-            self._shelves[run] = shelf
-            return shelf
+    def take(self, run: str) -> JobArtifacts:
+        with self._lock, os_errors("write in", self._folder):
+            artifacts = self._shelves.pop(run, None) or JobArtifacts(
+                tempfile.mkdtemp(dir=self._folder)
+            )
+            artifacts.users += 1
+            self._shelves[run] = artifacts
+            return artifacts
 
     def give_back(self, run: str, over: bool) -> None:
         with self._lock:
@@ -69,7 +71,9 @@ class Depot:
 
     def tidy(self, kept: int = 0) -> None:
         with self._lock:
-            unused = [run for run, shelf in reversed(self._shelves.items()) if not shelf.users]
+            unused = [
+                run for run, artifacts in reversed(self._shelves.items()) if not artifacts.users
+            ]
             for run in unused[kept:]:
                 self._remove(run)
 

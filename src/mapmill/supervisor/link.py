@@ -12,10 +12,10 @@ from mapmill.spec import wire
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.job import Access
-from mapmill.spec.pull import Join, Orders, Pooled, Report, Welcome
+from mapmill.spec.pull import Heartbeat, Instructions, Join, JoinedJob, JoinedPool
 from mapmill.spec.units import MB
 from mapmill.storage.http import Transient, send
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 
 T = TypeVar("T")
 _LONGEST_PAUSE_S = 1
@@ -25,7 +25,7 @@ class TokenRefused(UsageError):
     pass
 
 
-class Link:
+class CoordinatorClient:
     def __init__(
         self, access: Access, token: str, patience_s: float, say: Callable[[str], None]
     ) -> None:
@@ -34,8 +34,8 @@ class Link:
         self._heard_s = time.monotonic()
         self._told_of_silence = False
 
-    def with_token(self, token: str) -> "Link":
-        return Link(self.access, token, self._patience_s, self._say)
+    def with_token(self, token: str) -> "CoordinatorClient":
+        return CoordinatorClient(self.access, token, self._patience_s, self._say)
 
     def _send(self, method: str, path: str, message: object = None) -> BaseHTTPResponse:
         url, body = self.access.url, None if message is None else wire.encode(message)
@@ -81,22 +81,22 @@ class Link:
                 time.sleep(pause_s)
                 pause_s = min(1.3 * pause_s, _LONGEST_PAUSE_S)
 
-    def join(self, join: Join) -> Welcome | Pooled:
-        return self._exchange("/v1/join", join, Welcome | Pooled)  # type: ignore[no-any-return]
+    def join(self, join: Join) -> JoinedJob | JoinedPool:
+        return self._exchange("/v1/join", join, JoinedJob | JoinedPool)  # type: ignore[no-any-return]
 
     def offer(self, slot: str) -> str:
         """The token of a job to serve, or nothing if none has come for a while."""
         return str(self._exchange("/v1/offer", slot, str))
 
-    def report(self, report: Report) -> Orders:
-        return self._exchange("/v1/report", report, Orders)  # type: ignore[no-any-return]
+    def report(self, report: Heartbeat) -> Instructions:
+        return self._exchange("/v1/report", report, Instructions)  # type: ignore[no-any-return]
 
     def fetch_parcel(self, number: int, path: str) -> bool:
         """False if the run is already over."""
         try:
             with (
                 self._send("GET", f"/v1/job/{number}") as response,
-                naming("write", path),
+                os_errors("write", path),
                 open(path, "wb") as file,
             ):
                 shutil.copyfileobj(response, file, MB)

@@ -15,10 +15,10 @@ from typing import IO, Any
 
 from msgspec.structs import replace
 
-from mapmill.spec.events import BlockCut, Event, Failed, Logged, Lost, Progressed
+from mapmill.spec.events import BlockWritten, Event, Failed, Logged, Lost, Progressed
 from mapmill.spec.job import WorkerSetup
-from mapmill.spec.tasks import Task
-from mapmill.storage.local import naming
+from mapmill.spec.tasks import TaskSpec
+from mapmill.storage.local import os_errors
 from mapmill.supervisor import beacon, resources
 from mapmill.supervisor.capture import Capture
 from mapmill.supervisor.lifeline import Lifeline
@@ -50,7 +50,7 @@ def _environment() -> dict[str, str]:
 
 def _shared_page() -> IO[bytes]:
     """The beacon's file. It has no holes, since touching one on a full disk is a SIGBUS."""
-    with naming("write in", "TMPDIR"), ExitStack() as undo:
+    with os_errors("write in", "TMPDIR"), ExitStack() as undo:
         if hasattr(os, "memfd_create"):
             page: IO[bytes] = undo.enter_context(open(os.memfd_create("mapmill"), "r+b"))
         else:
@@ -89,7 +89,7 @@ class WorkerProcess:
         self.connection, theirs = Pipe()
         self._lifeline = lifeline = Lifeline()
         with theirs, open(lifeline.reading, "rb"), _shared_page() as page:
-            self._beacon = beacon.Beacon(mmap.mmap(page.fileno(), beacon.SIZE))
+            self._status = beacon.SharedTaskStatus(mmap.mmap(page.fileno(), beacon.SIZE))
             descriptors = (theirs.fileno(), lifeline.reading, page.fileno())
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT, *map(str, descriptors)],
@@ -116,9 +116,9 @@ class WorkerProcess:
         self.stopped_s: float | None = None
         self._polled_s = time.monotonic()
 
-    def start(self, setup: WorkerSetup, task: Task, ticket: str = "") -> None:
+    def start(self, setup: WorkerSetup, task: TaskSpec, ticket: str = "") -> None:
         self.attempt, self._fraction = task.attempt, 0.0
-        self._beacon.reset()
+        self._status.reset()
         if self._capture:
             self._capture.begin()
         with suppress(OSError):  # If it has just died, `events` reports that.
@@ -147,7 +147,7 @@ class WorkerProcess:
             self.wait()
             self.how_it_died = f"was frozen for {FROZEN_S} s"
             events += [Lost(self.attempt, self.how_it_died)] if self.attempt else []
-        elif self.attempt and (fraction := self._beacon.fraction()) != self._fraction:
+        elif self.attempt and (fraction := self._status.fraction()) != self._fraction:
             self._fraction = fraction
             events.append(Progressed(self.attempt, fraction))
         return events
@@ -175,7 +175,7 @@ class WorkerProcess:
         event, self.ready = connection.recv(), True
         if event:
             events.append(event)
-            if not isinstance(event, BlockCut):
+            if not isinstance(event, BlockWritten):
                 self.attempt = None
 
     def _died(self) -> list[Event]:
@@ -189,7 +189,7 @@ class WorkerProcess:
         out_of_memory = status == -signal.SIGKILL and resources.oom_kills() > self._oom_kills
         crashed = status not in (-signal.SIGKILL, -signal.SIGTERM)
         return [
-            Lost(self.attempt, self.how_it_died, out_of_memory, crashed, *self._beacon.last_call())
+            Lost(self.attempt, self.how_it_died, out_of_memory, crashed, *self._status.last_call())
         ]
 
     def kill(self) -> None:

@@ -13,25 +13,34 @@ from msgspec.structs import replace
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
-from mapmill.spec.pull import PYTHON, Join, Orders, Pooled, Report, State, Welcome
+from mapmill.spec.pull import PYTHON, Heartbeat, Instructions, Join, JoinedJob, JoinedPool, State
 from mapmill.spec.units import plural
 from mapmill.spec.version import VERSION
-from mapmill.supervisor.depot import Depot, Shelf
-from mapmill.supervisor.hireling import Hireling
-from mapmill.supervisor.link import Link, TokenRefused
+from mapmill.supervisor.depot import ArtifactCache, JobArtifacts
+from mapmill.supervisor.hireling import SharedSlot
+from mapmill.supervisor.link import CoordinatorClient, TokenRefused
 from mapmill.supervisor.process import WorkerProcess
-from mapmill.supervisor.resources import Share, share_out
+from mapmill.supervisor.resources import MemoryBudget, divide_memory
 from mapmill.supervisor.slot import Slot
 
 # How long a worker that is told to leave waits to hand back its attempts.
 _GOODBYE_S = 1
 
 
-class Puller:
+class WorkerAgent:
     def __init__(
-        self, link: Link, workers: int | None, memory_bytes: int | None, say: Callable[[str], None]
+        self,
+        client: CoordinatorClient,
+        workers: int | None,
+        memory_bytes: int | None,
+        say: Callable[[str], None],
     ) -> None:
-        self._link, self._workers, self._memory_bytes, self._say = link, workers, memory_bytes, say
+        self._client, self._workers, self._memory_bytes, self._say = (
+            client,
+            workers,
+            memory_bytes,
+            say,
+        )
         # In a pod this is the pod's name, by which the server knows whose attempts a death ends.
         name = os.environ.get("MAPMILL_WORKER_NAME") or socket.gethostname()
         self._name = f"{name[:100]}-{os.getpid()}-{os.urandom(3).hex()}"
@@ -44,20 +53,22 @@ class Puller:
             raise JobFailed(Failure(f"the job failed: {orders.message}"))
         return orders.state
 
-    def _one_run(self) -> Orders:
-        link = self._link
-        share = share_out(self._workers, self._memory_bytes, networked=True)
+    def _one_run(self) -> Instructions:
+        client = self._client
+        share = divide_memory(self._workers, self._memory_bytes, networked=True)
         # They load their libraries while we wait for the coordinator.
         processes = [WorkerProcess(captured=True) for _ in range(share.workers)]
         join = Join(VERSION, PYTHON, self._name, share.workers)
         with tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True) as scratch:
-            slots: Sequence[Slot | Hireling]
+            slots: Sequence[Slot | SharedSlot]
             try:
-                if isinstance(welcome := link.insist(lambda: link.join(join)), Pooled):
-                    depot = Depot(scratch)
+                if isinstance(welcome := client.insist(lambda: client.join(join)), JoinedPool):
+                    artifact_cache = ArtifactCache(scratch)
                     joins = [replace(join, worker=name, slots=1) for name in self._names(share)]
                     slots = [
-                        Hireling(link, each, depot, share.buffer_bytes, processes.pop())
+                        SharedSlot(
+                            client, each, artifact_cache, share.buffer_bytes, processes.pop()
+                        )
                         for each in joins
                     ]
                 elif not (slots := self._slots(welcome, scratch, processes)):
@@ -66,17 +77,19 @@ class Puller:
                 for process in processes:
                     process.kill()
                     process.wait()
-            self._say(f"Working for {link.access.url} with {plural(len(slots), 'slot')}.")
+            self._say(f"Working for {client.access.url} with {plural(len(slots), 'slot')}.")
             return _run_slots(slots)
 
-    def _names(self, share: Share) -> list[str]:
+    def _names(self, share: MemoryBudget) -> list[str]:
         return [f"{self._name}-{at}" for at in range(share.workers)]
 
-    def _slots(self, welcome: Welcome, scratch: str, processes: list[WorkerProcess]) -> list[Slot]:
+    def _slots(
+        self, welcome: JoinedJob, scratch: str, processes: list[WorkerProcess]
+    ) -> list[Slot]:
         """None if the run is already over."""
-        link, trouble = self._link, None
+        client, trouble = self._client, None
         try:
-            spec = Shelf(scratch).fill(link, welcome)
+            spec = JobArtifacts(scratch).fill(client, welcome)
         except TokenRefused:
             raise
         except UsageError as error:
@@ -84,27 +97,27 @@ class Puller:
         if spec is None:
             return []
         memory_bytes = self._memory_bytes or welcome.memory_bytes
-        share = share_out(len(processes), memory_bytes, networked=True)
-        setup = WorkerSetup(spec, share.buffer_bytes, scratch, link.access, remote=True)
+        share = divide_memory(len(processes), memory_bytes, networked=True)
+        setup = WorkerSetup(spec, share.buffer_bytes, scratch, client.access, remote=True)
         return [
-            Slot(link, welcome.run, name, setup, processes.pop(), trouble)
+            Slot(client, welcome.run, name, setup, processes.pop(), trouble)
             for name in self._names(share)
         ]
 
-    def _await_end(self, welcome: Welcome) -> Orders:
-        report = Report(welcome.run, self._name, [])
-        orders = self._link.insist(lambda: self._link.report(report))
+    def _await_end(self, welcome: JoinedJob) -> Instructions:
+        report = Heartbeat(welcome.run, self._name, [])
+        orders = self._client.insist(lambda: self._client.report(report))
         if orders.state != "running":
             return orders
         # The verdict is about to come, or else a restarted coordinator with the job.
         time.sleep(orders.beat_s / 4)
-        return Orders("replaced")
+        return Instructions("replaced")
 
 
-def _run_slots(slots: Sequence[Slot | Hireling]) -> Orders:
-    endings: queue.SimpleQueue[Orders | Exception | None] = queue.SimpleQueue()
+def _run_slots(slots: Sequence[Slot | SharedSlot]) -> Instructions:
+    endings: queue.SimpleQueue[Instructions | Exception | None] = queue.SimpleQueue()
 
-    def work(slot: Slot | Hireling) -> None:
+    def work(slot: Slot | SharedSlot) -> None:
         try:
             endings.put(slot.work())
         except Exception as error:
@@ -115,7 +128,7 @@ def _run_slots(slots: Sequence[Slot | Hireling]) -> Orders:
         for thread in threads.values():
             thread.start()
         for _ in slots:
-            if not isinstance(ending := endings.get(), Orders) or ending.state != "released":
+            if not isinstance(ending := endings.get(), Instructions) or ending.state != "released":
                 break
     finally:
         busy = [threads[slot] for slot in slots if slot.busy]

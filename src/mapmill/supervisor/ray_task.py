@@ -20,12 +20,12 @@ from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.events import Event, Progressed
 from mapmill.spec.job import RunSpec, WorkerSetup
-from mapmill.spec.tasks import Task
-from mapmill.storage.anywhere import Anywhere
+from mapmill.spec.tasks import TaskSpec
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.archives import unzip
-from mapmill.storage.local import naming
+from mapmill.storage.local import os_errors
 from mapmill.supervisor.process import POLL_S, WorkerProcess, without_folder
-from mapmill.supervisor.resources import share_out
+from mapmill.supervisor.resources import divide_memory
 
 _BEAT_S = 0.5
 # Ray may keep its worker long after our run.
@@ -34,7 +34,7 @@ _IDLE_S = 5
 _SWEEP = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") >/dev/null 2>&1 &'
 
 
-class Charter(Struct, frozen=True):
+class RayRunConfig(Struct, frozen=True):
     """What is the same for all attempts of a run."""
 
     run: str
@@ -47,11 +47,11 @@ class Charter(Struct, frozen=True):
     landmarks: Sequence[str]
 
 
-def _unseen(charter: Charter, last_only: bool = False) -> str:
+def _unseen(config: RayRunConfig, last_only: bool = False) -> str:
     """Why this node cannot work for the run, if it cannot."""
-    os.environ.update(charter.environment)
-    where, store = f"the Ray node {socket.gethostname()}", Anywhere()
-    for location in charter.landmarks[-last_only:]:
+    os.environ.update(config.environment)
+    where, store = f"the Ray node {socket.gethostname()}", RoutingStore()
+    for location in config.landmarks[-last_only:]:
         try:
             if not store.find(location):
                 advice = (
@@ -63,20 +63,20 @@ def _unseen(charter: Charter, last_only: bool = False) -> str:
     return ""
 
 
-class _Bench:
-    def __init__(self, charter: Charter, bundle: bytes) -> None:
-        with naming("write in", f"TMPDIR on {socket.gethostname()}"), ExitStack() as undo:
+class _CachedWorker:
+    def __init__(self, config: RayRunConfig, bundle: bytes) -> None:
+        with os_errors("write in", f"TMPDIR on {socket.gethostname()}"), ExitStack() as undo:
             folder = tempfile.mkdtemp(prefix="mapmill-")
             self._sweeper = subprocess.Popen(
                 ["sh", "-c", _SWEEP, folder], stdin=subprocess.PIPE, start_new_session=True
             )
             undo.callback(self._sweeper.communicate)
             unzip(io.BytesIO(bundle), folder, "the job")
-            self.run, self.process = charter.run, WorkerProcess(captured=True)
+            self.run, self.process = config.run, WorkerProcess(captured=True)
             undo.pop_all()
         self.process.echoes = False
-        buffer_bytes = share_out(None, charter.memory_bytes, networked=True).buffer_bytes
-        self.setup = WorkerSetup(charter.spec.under(folder), buffer_bytes, folder, remote=True)
+        buffer_bytes = divide_memory(None, config.memory_bytes, networked=True).buffer_bytes
+        self.setup = WorkerSetup(config.spec.under(folder), buffer_bytes, folder, remote=True)
 
     def close(self) -> None:
         self.process.kill()
@@ -84,69 +84,73 @@ class _Bench:
         self._sweeper.communicate()
 
 
-_idle: list[_Bench] = []
+_idle: list[_CachedWorker] = []
 
 
-def _close_if_idle(bench: _Bench) -> None:
+def _close_if_idle(cached: _CachedWorker) -> None:
     try:
-        _idle.remove(bench)
+        _idle.remove(cached)
     except ValueError:
         return
-    bench.close()
+    cached.close()
 
 
 _timer: threading.Timer | None = None
 
 
-def _bench_for(charter: Charter, bundle: Callable[[], bytes], checked: bool) -> _Bench:
+def _cached_worker_for(
+    config: RayRunConfig, bundle: Callable[[], bytes], checked: bool
+) -> _CachedWorker:
     if _timer:
         _timer.cancel()
     with suppress(IndexError):
-        (bench := _idle.pop()).process.events(True)
-        if bench.run == charter.run and not bench.process.dead:
-            return bench
-        bench.close()
+        (cached := _idle.pop()).process.events(True)
+        if cached.run == config.run and not cached.process.dead:
+            return cached
+        cached.close()
     # The node may have joined since all were asked.
-    if not checked and (problem := _unseen(charter, last_only=True)):
+    if not checked and (problem := _unseen(config, last_only=True)):
         raise UsageError(problem)
-    return _Bench(charter, bundle())
+    return _CachedWorker(config, bundle())
 
 
-def _park(bench: _Bench) -> None:
+def _park(cached: _CachedWorker) -> None:
     global _timer
-    _idle.append(bench)
-    _timer = threading.Timer(_IDLE_S, _close_if_idle, [bench])
+    _idle.append(cached)
+    _timer = threading.Timer(_IDLE_S, _close_if_idle, [cached])
     _timer.daemon = True
     _timer.start()
 
 
-def greet(charter: Charter, bundle: Callable[[], bytes]) -> str:
+def greet(config: RayRunConfig, bundle: Callable[[], bytes]) -> str:
     """Say why this node cannot work for the run, or else start a process for its first task."""
-    if not (problem := _unseen(charter)):
+    if not (problem := _unseen(config)):
         try:
-            _park(_bench_for(charter, bundle, checked=True))
+            _park(_cached_worker_for(config, bundle, checked=True))
         except StorageError as error:
             return str(error)
     return problem
 
 
-def attempt(charter: Charter, bundle: Callable[[], bytes], task: Task) -> Iterator[list[Event]]:
+def attempt(
+    config: RayRunConfig, bundle: Callable[[], bytes], task: TaskSpec
+) -> Iterator[list[Event]]:
     beat = Progressed(task.attempt, 0)
-    bench = _bench_for(charter, bundle, checked=False)
-    process, due_s, events = bench.process, time.monotonic() + _BEAT_S, list[Event]()
+    cached = _cached_worker_for(config, bundle, checked=False)
+    process, due_s, events = cached.process, time.monotonic() + _BEAT_S, list[Event]()
     try:
-        process.start(bench.setup, task)
+        process.start(cached.setup, task)
         while process.attempt and not process.dead:
             for event in process.events(bool(wait(process.ends, POLL_S))):
                 if isinstance(event, Progressed):
                     beat = event
                 else:
-                    events.append(without_folder(event, bench.setup.scratch))
+                    events.append(without_folder(event, cached.setup.scratch))
             if events or time.monotonic() >= due_s:
                 yield [beat, *events]
                 due_s, events = time.monotonic() + _BEAT_S, []
     finally:
         if process.attempt:
-            bench.close()
+            cached.close()
         else:
-            _park(bench)
+            _park(cached)

@@ -65,13 +65,15 @@ def oom_kills() -> int:
 
 
 @dataclass(frozen=True)
-class Share:
+class MemoryBudget:
     workers: int
     buffer_bytes: int
     notes: tuple[str, ...] = ()
 
 
-def share_out(workers: int | None, memory_bytes: int | None, networked: bool = False) -> Share:
+def divide_memory(
+    workers: int | None, memory_bytes: int | None, networked: bool = False
+) -> MemoryBudget:
     """Too little memory means fewer workers, and in the end one worker with a tiny buffer."""
     wanted, memory_bytes = workers or cores(), memory_bytes or default_memory_bytes()
     extra_bytes = _NETWORK_BYTES * networked
@@ -87,4 +89,4 @@ def share_out(workers: int | None, memory_bytes: int | None, networked: bool = F
         notes.append(f"one worker needs about {needed} MB, which is more than --memory allows")
     elif count < wanted:
         notes.append(f"--memory has room for {count} of {wanted} workers")
-    return Share(count, min(buffer_bytes, LARGEST_BUFFER), tuple(notes))
+    return MemoryBudget(count, min(buffer_bytes, LARGEST_BUFFER), tuple(notes))

@@ -9,20 +9,20 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 
 from mapmill.spec.errors import JobFailed, StorageError
-from mapmill.spec.events import BlockCut, Event, Failed, HandedBack, Lost, Progressed
+from mapmill.spec.events import BlockWritten, Event, Failed, HandedBack, Lost, Progressed
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
-from mapmill.spec.pull import Orders, Report
-from mapmill.spec.tasks import Describe, Task
+from mapmill.spec.pull import Heartbeat, Instructions
+from mapmill.spec.tasks import Describe, TaskSpec
 from mapmill.storage.http import Transient
-from mapmill.supervisor.link import Link
+from mapmill.supervisor.link import CoordinatorClient
 from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess, without_folder
 
 
 class Slot:
     def __init__(
         self,
-        link: Link,
+        client: CoordinatorClient,
         run: str,
         name: str,
         setup: WorkerSetup,
@@ -30,14 +30,14 @@ class Slot:
         trouble: Failure | None = None,
     ) -> None:
         """With `trouble` the job could not be fetched, and each of its tasks fails with that."""
-        self._link, self._run, self._name, self._setup = link, run, name, setup
+        self._client, self._run, self._name, self._setup = client, run, name, setup
         self._process, self._trouble = process, trouble
         # It is a server's: it stays when it cannot load a job, and keeps users' logs to itself.
         self.stays = False
         self._leaving = threading.Event()
         self._unfit: Failure | None = None
 
-    def work(self) -> Orders | None:
+    def work(self) -> Instructions | None:
         """Run attempts until the run is over, and return how. None if told to leave."""
         events: list[Event] = []
         while True:
@@ -71,9 +71,9 @@ class Slot:
         self.leave()
         self._process.wait()
 
-    def _insist(self, events: list[Event], claim: bool) -> Orders:
-        return self._link.insist(
-            lambda: self._link.report(Report(self._run, self._name, events, claim))
+    def _insist(self, events: list[Event], claim: bool) -> Instructions:
+        return self._client.insist(
+            lambda: self._client.report(Heartbeat(self._run, self._name, events, claim))
         )
 
     def _poll(self, timeout_s: float = POLL_S) -> list[Event]:
@@ -92,7 +92,7 @@ class Slot:
                 return True
         raise StorageError(f"worker processes do not start: the last {self._process.how_it_died}")
 
-    def _supervise(self, orders: Orders) -> tuple[Orders, list[Event]]:
+    def _supervise(self, orders: Instructions) -> tuple[Instructions, list[Event]]:
         """The latest orders, and the events that are yet to be sent."""
         task = orders.task
         assert task
@@ -111,9 +111,9 @@ class Slot:
                     unsent.append(self._as_reported(event, task))
             if process.dead or not process.attempt:
                 return orders, unsent
-            if any(isinstance(each, BlockCut) for each in unsent) or time.monotonic() >= due_s:
+            if any(isinstance(each, BlockWritten) for each in unsent) or time.monotonic() >= due_s:
                 with suppress(Transient):
-                    orders = self._link.report(Report(self._run, self._name, [*unsent, beat]))
+                    orders = self._client.report(Heartbeat(self._run, self._name, [*unsent, beat]))
                     unsent = []
                 due_s = time.monotonic() + orders.beat_s
             if orders.drop or orders.state != "running":
@@ -121,7 +121,7 @@ class Slot:
                 process.wait()
                 return orders, []
 
-    def _as_reported(self, event: Event, task: Task) -> Event:
+    def _as_reported(self, event: Event, task: TaskSpec) -> Event:
         if isinstance(event, Lost) and self._leaving.is_set():
             return HandedBack(event.attempt)
         if not isinstance(event := without_folder(event, self._setup.scratch), Failed):

@@ -10,21 +10,21 @@ from msgspec.structs import replace
 
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Emit, Pairs
-from mapmill.formats.cutting import cut
+from mapmill.formats.cutting import rechunk
 from mapmill.formats.readers import files_of, read
-from mapmill.formats.records import Reading, Records
+from mapmill.formats.records import ReadContext, Records
 from mapmill.job.command import Command
 from mapmill.job.describe import describe
 from mapmill.job.model import Job, is_batch, streams
 from mapmill.shuffle.ranges import choose_bounds
 from mapmill.spec.csv_options import CsvOptions
-from mapmill.spec.events import BlockCut, Event
+from mapmill.spec.events import BlockWritten, Event
 from mapmill.spec.failure import Failure
 from mapmill.spec.tasks import (
-    Cut,
     Describe,
     FindBounds,
     Read,
+    Rechunk,
     Reduce,
     Split,
     TaskResult,
@@ -35,65 +35,65 @@ from mapmill.spec.tasks import (
 from mapmill.storage.base import read_listing
 from mapmill.worker.folders import FolderSink
 from mapmill.worker.mapping import Mapper, make_mapper
-from mapmill.worker.reducing import Reduction
-from mapmill.worker.scope import Scope
+from mapmill.worker.reducing import ReduceTask
+from mapmill.worker.scope import TaskContext
 from mapmill.worker.sinks import FileSink, ShuffleSink, Sink
 from mapmill.worker.streaming import variables_of
 from mapmill.worker.unwritable import run_tracing_output
 
 
-def run_attempt(scope: Scope, job: Job, report: Callable[[Event], None]) -> TaskResult:
-    scope.csv = CsvOptions.parse(job.csv | scope.run.csv)
-    match work := scope.task.work:
+def run_attempt(ctx: TaskContext, job: Job, report: Callable[[Event], None]) -> TaskResult:
+    ctx.csv = CsvOptions.parse(job.csv | ctx.run.csv)
+    match work := ctx.task.work:
         case Describe():
             return TaskResult(job=describe(job))
-        case Cut():
+        case Rechunk():
             blocks = []
-            for block in cut(_reading(scope), work.file, work.block_bytes, scope.outbox):
+            for block in rechunk(_reading(ctx), work.file, work.block_bytes, ctx.attempt_files):
                 blocks.append(block)
-                scope.beacon.set_fraction(scope.beacon.fraction() + block.share)
-                report(BlockCut(scope.task.attempt, block))
+                ctx.status.set_fraction(ctx.status.fraction() + block.share)
+                report(BlockWritten(ctx.task.attempt, block))
             return TaskResult(blocks=tuple(blocks))
         case FindBounds():
-            outputs = read_listing(scope.store, work.manifest)
-            file = BlockWriter(scope.outbox.create("bounds"))
-            file.write([choose_bounds(scope.store, outputs, work.partitions)])
+            outputs = read_listing(ctx.store, work.manifest)
+            file = BlockWriter(ctx.attempt_files.create("bounds"))
+            file.write([choose_bounds(ctx.store, outputs, work.partitions)])
             return TaskResult((file.commit(),))
-        case Read() if _maps_input_to_output(scope, work):
-            return run_tracing_output(scope, partial(_run_route, scope, job, work))
+        case Read() if _maps_input_to_output(ctx, work):
+            return run_tracing_output(ctx, partial(_run_route, ctx, job, work))
         case Read() | Reduce():
-            return _run_route(scope, job, work)
+            return _run_route(ctx, job, work)
 
 
-def _maps_input_to_output(scope: Scope, work: Read) -> bool:
-    sink = scope.task.route.sink
+def _maps_input_to_output(ctx: TaskContext, work: Read) -> bool:
+    sink = ctx.task.route.sink
     is_last = isinstance(sink, ToOutput) or (isinstance(sink, ToPairs) and sink.survey)
     return is_last and any(split.format != "pairs" for split in work.splits)
 
 
-def _who(scope: Scope, job: Job, role: str, number: int) -> str:
+def _who(ctx: TaskContext, job: Job, role: str, number: int) -> str:
     who = f"the {role} of {job.step_name(number)}" if job.steps[1:] else f"the {role}"
-    scope.roles[who] = number, role
+    ctx.roles[who] = number, role
     return who
 
 
-def _reading(scope: Scope) -> Reading:
-    run = scope.run
-    reject = scope.rejects.add
-    if scope.task.route.rereads_input and run.skip_bad_records:
+def _reading(ctx: TaskContext) -> ReadContext:
+    run = ctx.run
+    reject = ctx.rejects.add
+    if ctx.task.route.rereads_input and run.skip_bad_records:
         reject = _already_listed
-    return Reading(
-        scope.store,
+    return ReadContext(
+        ctx.store,
         run.encoding,
         run.encoding_errors,
-        scope.limits.batch_bytes,
+        ctx.limits.batch_bytes,
         reject,
         lambda _: None,
-        scratch=scope.limits.scratch,
-        buffer_bytes=scope.limits.buffer_bytes,
-        note_page=scope.note_page,
-        csv=scope.csv,
-        count_empty_row=scope.count_empty_row,
+        scratch=ctx.limits.scratch,
+        buffer_bytes=ctx.limits.buffer_bytes,
+        note_page=ctx.note_page,
+        csv=ctx.csv,
+        count_empty_row=ctx.count_empty_row,
     )
 
 
@@ -101,65 +101,63 @@ def _already_listed(failure: Failure) -> None:
     pass
 
 
-def _make_sink(scope: Scope, job: Job) -> Sink:
-    sink = scope.task.route.sink
+def _make_sink(ctx: TaskContext, job: Job) -> Sink:
+    sink = ctx.task.route.sink
     if isinstance(sink, ToShuffle):
         return ShuffleSink(
-            scope, job.steps[sink.step], sink.partitions, _who(scope, job, "combiner", sink.step)
+            ctx, job.steps[sink.step], sink.partitions, _who(ctx, job, "combiner", sink.step)
         )
     if isinstance(sink, ToPairs):
-        return FileSink(scope, sink)
-    return (
-        FolderSink(scope, sink, job.output_folder) if job.output_folder else FileSink(scope, sink)
-    )
+        return FileSink(ctx, sink)
+    return FolderSink(ctx, sink, job.output_folder) if job.output_folder else FileSink(ctx, sink)
 
 
 @contextmanager
-def _mappers(scope: Scope, job: Job, sink: Sink) -> Iterator[tuple[Mapper, Emit]]:
+def _mappers(ctx: TaskContext, job: Job, sink: Sink) -> Iterator[tuple[Mapper, Emit]]:
     """The route's first mapper, and the way to give it the pairs of a reducer."""
     emit: Emit = sink.add
     mappers: list[Mapper] = []
-    numbers = scope.task.route.mappers
+    numbers = ctx.task.route.mappers
     last = max(
         (each for each in numbers if job.steps[each].mapper), default=min(numbers, default=0)
     )
-    with scope.context.cleaning():
+    with ctx.context.cleaning():
         for number in reversed(numbers):
-            function, who = job.steps[number].mapper, _who(scope, job, "mapper", number)
-            checked = scope.checks_output and number == last
-            mappers.insert(0, make_mapper(scope, function, who, emit, checked))
+            function, who = job.steps[number].mapper, _who(ctx, job, "mapper", number)
+            checked = ctx.checks_output and number == last
+            mappers.insert(0, make_mapper(ctx, function, who, emit, checked))
             # Steps share a task only with the step right before them.
             emit = partial(mappers[0].map_pairs, job.step_name(number - 1))
-        yield mappers[0] if mappers else make_mapper(scope, None, "", emit), emit
+        yield mappers[0] if mappers else make_mapper(ctx, None, "", emit), emit
         for mapper in mappers:
             mapper.close()
 
 
-def _run_route(scope: Scope, job: Job, work: Read | Reduce) -> TaskResult:
-    scope.gives_lines, scope.context.task = job.gives_lines, variables_of(scope.task)
-    sink = _make_sink(scope, job)
+def _run_route(ctx: TaskContext, job: Job, work: Read | Reduce) -> TaskResult:
+    ctx.gives_lines, ctx.context.task = job.gives_lines, variables_of(ctx.task)
+    sink = _make_sink(ctx, job)
     if isinstance(work, Reduce):
-        who, records = _who(scope, job, "reducer", work.step), 0
-        if not (reduction := Reduction(scope, job.steps[work.step], who, work)).is_spare:
-            with _mappers(scope, job, sink) as (_, emit):
+        who, records = _who(ctx, job, "reducer", work.step), 0
+        if not (reduction := ReduceTask(ctx, job.steps[work.step], who, work)).is_spare:
+            with _mappers(ctx, job, sink) as (_, emit):
                 records = reduction.run(emit)
     else:
-        records = _read(scope, job, work, sink)
+        records = _read(ctx, job, work, sink)
     return replace(
-        sink.commit(), records=records, empty_rows=scope.empty_rows, page_bytes=scope.page_bytes
+        sink.commit(), records=records, empty_rows=ctx.empty_rows, page_bytes=ctx.page_bytes
     )
 
 
-def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:
-    first = next((job.steps[number].mapper for number in scope.task.route.mappers), None)
+def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
+    first = next((job.steps[number].mapper for number in ctx.task.route.mappers), None)
     total_bytes = sum(split.end - split.start for split in work.splits) or 1
     earlier_bytes = records = 0
-    reading = _reading(scope)
+    reading = _reading(ctx)
     reading.undecoded = streams(first)
-    reading.advance = lambda done: scope.beacon.set_fraction((earlier_bytes + done) / total_bytes)
-    scope.store.expect(scope.task.blobs())
+    reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
+    ctx.store.expect(ctx.task.blobs())
 
-    def files() -> Iterator[tuple[Reading, Split, Callable[[int], object]]]:
+    def files() -> Iterator[tuple[ReadContext, Split, Callable[[int], object]]]:
         nonlocal earlier_bytes
         for split in work.splits:
             for number, (own, file) in enumerate(files_of(reading, split)):
@@ -170,25 +168,25 @@ def _read(scope: Scope, job: Job, work: Read, sink: Sink) -> int:
 
     if streams(first):  # It is told the name of its file, so it starts anew for each.
         for own, file, reread in files():
-            scope.context.task = variables_of(scope.task, file)
-            with _mappers(scope, job, sink) as (mapper, _):
+            ctx.context.task = variables_of(ctx.task, file)
+            with _mappers(ctx, job, sink) as (mapper, _):
                 records += _map_file(mapper, own, file, reread)
         return records
-    scope.context.task = variables_of(scope.task, *work.splits[:1])
-    with _mappers(scope, job, sink) as (mapper, _):
+    ctx.context.task = variables_of(ctx.task, *work.splits[:1])
+    with _mappers(ctx, job, sink) as (mapper, _):
         for own, file, reread in files():
             records += _map_file(mapper, own, file, reread)
     return records
 
 
-def _reread(reading: Reading, split: Split, file_number: int, number: int) -> Records | Pairs:
+def _reread(reading: ReadContext, split: Split, file_number: int, number: int) -> Records | Pairs:
     quiet = dataclasses.replace(reading, reject=_already_listed, count_empty_row=lambda: None)
     files = islice(files_of(quiet, split), file_number, None)
     return next(islice(read(*next(files)), number, None))
 
 
 def _map_file(
-    mapper: Mapper, reading: Reading, file: Split, reread: Callable[[int], object]
+    mapper: Mapper, reading: ReadContext, file: Split, reread: Callable[[int], object]
 ) -> int:
     records = number = 0
     # Neither `enumerate` nor `batch` may keep a very long record while the next is read.

@@ -13,10 +13,10 @@ from mapmill.job.model import Function
 from mapmill.keys.check import plain_key
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import Failure, Place
-from mapmill.worker.blame import Blame, failure_of
-from mapmill.worker.calls import Site, finish_of
+from mapmill.worker.blame import UserErrors, failure_of
+from mapmill.worker.calls import CallSite, finish_of
 from mapmill.worker.collector import require_iterable, require_pair
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 
 Places = Callable[[int], Place]
 
@@ -40,11 +40,16 @@ class BatchMapper:
     """A batch that fails is halved until one record stands alone, to be named or skipped."""
 
     def __init__(
-        self, scope: Scope, site: Site, function: Function, emit: Emit, check: Emit | None = None
+        self,
+        ctx: TaskContext,
+        site: CallSite,
+        function: Function,
+        emit: Emit,
+        check: Emit | None = None,
     ) -> None:
         """`check` sees what a call gives, and may fail that call."""
         self._check = check
-        self._scope, self._site, self._function, self._emit = scope, site, function, emit
+        self._ctx, self._site, self._function, self._emit = ctx, site, function, emit
         self._rows = 0
 
     def map_records(self, records: Records) -> None:
@@ -63,7 +68,7 @@ class BatchMapper:
                     f"{self._site.who} takes batches, and none can hold this record: "
                     f"{batch}; map records one by one, without @mr.batch"
                 )
-                self._scope.rejects.add(Failure(message, place(first), final=True))
+                self._ctx.rejects.add(Failure(message, place(first), final=True))
                 first += 1
             else:
                 self._map(source, batch, partial(_place_from, place, first))
@@ -84,7 +89,7 @@ class BatchMapper:
             if alone:
                 site.reject_fatal(here)
             return alone
-        if self._scope.traced:
+        if self._ctx.traced:
             site.enter(self._rows + start, len(batch), here)
         outcome = site.all_or_nothing(partial(self._drain, source, batch))
         if isinstance(outcome, list):
@@ -124,7 +129,7 @@ class BatchMapper:
         return self._site.accuse(failure, lambda: (source, batch))
 
     def _drain(self, source: str, batch: pa.RecordBatch) -> list[Pairs]:
-        with self._scope.gauges.user:
+        with self._ctx.metrics.user:
             results = list(_columns(self._function(source, batch)))
         if self._check:
             for pairs in results:
@@ -133,7 +138,7 @@ class BatchMapper:
 
     def close(self) -> None:
         if finish := finish_of(self._function):
-            with Blame(f"finish() of {self._site.who}"):
+            with UserErrors(f"finish() of {self._site.who}"):
                 results = list(_columns(finish()))
             for pairs in results:
                 self._emit(pairs)

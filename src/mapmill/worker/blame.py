@@ -37,7 +37,7 @@ def failure_of(error: BaseException, who: str, place: Place | None) -> Failure:
     return Failure(message, place, "".join(shown.format()) if worth_showing else "", final)
 
 
-class Blame:
+class UserErrors:
     """A context in which any exception is the user's."""
 
     def __init__(self, who: str, place: Callable[[], Place | None] = lambda: None) -> None:

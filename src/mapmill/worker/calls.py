@@ -15,11 +15,11 @@ from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function, Wrapper
 from mapmill.spec.errors import NotGiven, TaskError
 from mapmill.spec.failure import Failure, Place
-from mapmill.worker.blame import NOT_THE_USERS, Blame, failure_of
-from mapmill.worker.capsule import Culprit, Recall
+from mapmill.worker.blame import NOT_THE_USERS, UserErrors, failure_of
+from mapmill.worker.capsule import FailedCall, Recall
 from mapmill.worker.collector import Collector, freeze, require_iterable
 from mapmill.worker.inlining import Calls, Inlined
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 
 Here = Callable[[], Place]
 # Of this many calls, the first few show the shape of the pairs, and the rest run inlined.
@@ -28,7 +28,7 @@ _WORTH_COMPILING, _FIRST_CALLS = 1024, 128
 
 def instantiate(function: Function, who: str) -> Function:
     """A fresh object for this attempt, if the function is one that keeps state."""
-    with Blame(who):
+    with UserErrors(who):
         if isinstance(function.func if isinstance(function, partial) else function, type):
             return function()  # type: ignore[no-any-return]
         return copy.deepcopy(function) if finish_of(function) else function
@@ -48,37 +48,37 @@ def _is_generator(function: Any) -> bool:
     return type(plain) is FunctionType and inspect.isgeneratorfunction(plain)
 
 
-class Site:
+class CallSite:
     """One user function in an attempt: notes its calls, and guards those that may be skipped."""
 
-    def __init__(self, scope: Scope, who: str, skippable: bool) -> None:
-        self.who, self._scope = who, scope
-        self.skips = skippable and scope.run.skip_bad_records > 0
-        self._number = next(scope.sites)
+    def __init__(self, ctx: TaskContext, who: str, skippable: bool) -> None:
+        self.who, self._ctx = who, ctx
+        self.skips = skippable and ctx.run.skip_bad_records > 0
+        self._number = next(ctx.sites)
         self._fatal = {
-            (call.first, call.count) for call in scope.task.skip if call.site == self._number
+            (call.first, call.count) for call in ctx.task.skip if call.site == self._number
         }
 
     def enter(self, first: int, count: int, here: Here) -> None:
-        if self._scope.task.watch:
-            self._scope.beacon.set_place(here())
-        self._scope.beacon.enter(self._number, first, count, self.skips)
+        if self._ctx.task.watch:
+            self._ctx.status.set_place(here())
+        self._ctx.status.enter(self._number, first, count, self.skips)
 
     def accuse(self, error: TaskError, recall: Recall) -> TaskError:
-        role = self._scope.roles.get(self.who.removeprefix("sort_values or "))
-        if role and error.failure.place and not error.culprit:
-            error.culprit = Culprit(*role, recall)
+        role = self._ctx.roles.get(self.who.removeprefix("sort_values or "))
+        if role and error.failure.place and not error.failed_call:
+            error.failed_call = FailedCall(*role, recall)
         return error
 
     def is_fatal(self, first: int, count: int) -> bool:
         return (first, count) in self._fatal
 
     def reject_fatal(self, here: Here) -> None:
-        self._scope.rejects.add(Failure(f"{self.who} crashed the interpreter", here()))
+        self._ctx.rejects.add(Failure(f"{self.who} crashed the interpreter", here()))
 
     def all_or_nothing(self, results: Callable[[], list[Any]]) -> list[Any] | BaseException:
         """What a call gives, or what it raised, in which case its counts are taken back."""
-        earlier, keep = self._scope.context.begin_counting(), True
+        earlier, keep = self._ctx.context.begin_counting(), True
         try:
             return results()
         except (*NOT_THE_USERS, MemoryError, NotGiven):
@@ -87,21 +87,21 @@ class Site:
             keep = False
             return error
         finally:
-            self._scope.context.end_counting(earlier, keep)
-            self._scope.beacon.leave()
+            self._ctx.context.end_counting(earlier, keep)
+            self._ctx.status.leave()
 
     def reject(self, error: BaseException, here: Here) -> None:
-        self._scope.rejects.add(failure_of(error, self.who, here()))
+        self._ctx.rejects.add(failure_of(error, self.who, here()))
 
 
 class _FurtherOn(BaseException):
     """Carries an error out through an inlined function, whose doing it is not."""
 
 
-class Caller:
-    def __init__(self, scope: Scope, site: Site, function: Function, emit: Emit) -> None:
-        self._scope, self._site, self._function, self._emit = scope, site, function, emit
-        self._collector = Collector(scope.limits.batch_bytes)
+class FunctionRunner:
+    def __init__(self, ctx: TaskContext, site: CallSite, function: Function, emit: Emit) -> None:
+        self._ctx, self._site, self._function, self._emit = ctx, site, function, emit
+        self._collector = Collector(ctx.limits.batch_bytes)
         self._generates = _is_generator(function)
         self._calls = 0
 
@@ -122,32 +122,41 @@ class Caller:
         def here() -> Place:
             return place(count - length_hint(counted) - 1)
 
-        blame = Blame(self._site.who, here)
+        user_errors = UserErrors(self._site.who, here)
 
-        def culprit() -> tuple[Any, Any]:
+        def failed_call() -> tuple[Any, Any]:
             return recall(count - length_hint(counted) - 1)
 
-        if self._scope.traced:
-            self._collect(chain.from_iterable(self._traced(keys, values, here)), blame, culprit)
+        if self._ctx.traced:
+            self._collect(
+                chain.from_iterable(self._traced(keys, values, here)), user_errors, failed_call
+            )
         elif not self._generates:
-            self._collect(chain.from_iterable(self._checked(keys, values)), blame, culprit)
+            self._collect(
+                chain.from_iterable(self._checked(keys, values)), user_errors, failed_call
+            )
         else:
-            self._generate(keys, iter(values), count, blame, culprit)
+            self._generate(keys, iter(values), count, user_errors, failed_call)
 
     def _generate(
-        self, keys: Iterator[Any], values: Iterator[Any], count: int, blame: Blame, recall: Recall
+        self,
+        keys: Iterator[Any],
+        values: Iterator[Any],
+        count: int,
+        user_errors: UserErrors,
+        recall: Recall,
     ) -> None:
         function, collector = self._function, self._collector
 
         def collect(some: Iterator[Any]) -> None:
-            self._collect(chain.from_iterable(map(function, some, values)), blame, recall)
+            self._collect(chain.from_iterable(map(function, some, values)), user_errors, recall)
 
         if count >= _WORTH_COMPILING and not collector.knows_shape:
             collect(islice(keys, _FIRST_CALLS))
         if isinstance(function, Wrapper) and (inlined := collector.inline_wrapped(function)):
-            self._feed(inlined, function.calls(keys, values), blame, recall, function.convert)
+            self._feed(inlined, function.calls(keys, values), user_errors, recall, function.convert)
         elif inlined := collector.inline(function):
-            self._feed(inlined, zip(keys, values), blame, recall)  # noqa: B905
+            self._feed(inlined, zip(keys, values), user_errors, recall)  # noqa: B905
         else:
             collect(keys)
 
@@ -181,12 +190,12 @@ class Caller:
             else:
                 site.reject(outcome, here)
                 del outcome  # Its traceback holds the call's variables.
-        self._scope.beacon.leave()
+        self._ctx.status.leave()
 
     @contextmanager
-    def _as_the_user(self, blame: Blame, recall: Recall | None) -> Iterator[None]:
+    def _as_the_user(self, user_errors: UserErrors, recall: Recall | None) -> Iterator[None]:
         try:
-            with blame, self._scope.gauges.user:
+            with user_errors, self._ctx.metrics.user:
                 yield
         except TaskError as error:
             if recall:
@@ -197,34 +206,36 @@ class Caller:
         self,
         inlined: Inlined,
         calls: Calls,
-        blame: Blame,
+        user_errors: UserErrors,
         recall: Recall,
         convert: Callable[[Any], Any] | None = None,
     ) -> None:
         def flush() -> None:
             try:
-                with self._scope.gauges.user.paused():
+                with self._ctx.metrics.user.paused():
                     self.flush()
             except BaseException as error:
                 raise _FurtherOn(error) from None
 
-        with self._as_the_user(blame, recall):
+        with self._as_the_user(user_errors, recall):
             try:
                 return self._collector.feed(inlined, calls, flush, convert)
             except _FurtherOn as carrier:
                 error = carrier.args[0]
         raise error
 
-    def _collect(self, pairs: Iterator[Any], blame: Blame, recall: Recall | None = None) -> None:
+    def _collect(
+        self, pairs: Iterator[Any], user_errors: UserErrors, recall: Recall | None = None
+    ) -> None:
         while True:
-            with self._as_the_user(blame, recall):
+            with self._as_the_user(user_errors, recall):
                 if not self._collector.take(pairs):
                     return
             # Outside the blame: what happens further on is not this function's doing.
-            saved = self._scope.beacon.suspend() if self._scope.traced else None
+            saved = self._ctx.status.suspend() if self._ctx.traced else None
             self.flush()
             if saved:
-                self._scope.beacon.resume(saved)
+                self._ctx.status.resume(saved)
 
     def flush(self) -> None:
         if len(self._collector):
@@ -232,8 +243,8 @@ class Caller:
 
     def close(self) -> None:
         if finish := finish_of(self._function):
-            blame = Blame(f"finish() of {self._site.who}")
-            with blame:
+            user_errors = UserErrors(f"finish() of {self._site.who}")
+            with user_errors:
                 pairs = iter(require_iterable(finish()))
-            self._collect(pairs, blame)
+            self._collect(pairs, user_errors)
         self.flush()

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
-from mapmill.spec.tasks import Written
+from mapmill.spec.tasks import WrittenFile
 from mapmill.spec.units import MB
-from mapmill.storage.outbox import Outbox
+from mapmill.storage.outbox import AttemptFiles
 
 MAX_VALUE_BYTES = 256 * MB
 # The key and the record, or the key and its values in pieces, as they were before the call.
@@ -21,16 +21,20 @@ Recall = Callable[[], tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
-class Culprit:
+class FailedCall:
     step: int
     role: str
     recall: Recall
 
 
-def write_capsule(culprit: Culprit, sides: object, outbox: Outbox) -> Written:
-    (key, given), file = culprit.recall(), outbox.create("capsule")
-    is_mapper = culprit.role == "mapper"
-    file.write(values.dumps((culprit.step, culprit.role, key, given if is_mapper else None)))
+def write_failure_snapshot(
+    failed_call: FailedCall, sides: object, attempt_files: AttemptFiles
+) -> WrittenFile:
+    (key, given), file = failed_call.recall(), attempt_files.create("capsule")
+    is_mapper = failed_call.role == "mapper"
+    file.write(
+        values.dumps((failed_call.step, failed_call.role, key, given if is_mapper else None))
+    )
     file.write(values.dumps(sides))
     pieces: Iterable[Column] = () if is_mapper else given
     start = file.size
@@ -45,7 +49,7 @@ def _rest(file: BinaryIO) -> Iterator[Any]:
         yield pickle.load(file)
 
 
-def read_capsule(file: BinaryIO) -> tuple[int, str, Any, Any, dict[str, Any]]:
+def read_failure_snapshot(file: BinaryIO) -> tuple[int, str, Any, Any, dict[str, Any]]:
     """The step's number, the role, the key, the record or the values, and the side steps."""
     (step, role, key, record), sides = pickle.load(file), pickle.load(file)
     given = record if role == "mapper" else list(chain.from_iterable(_rest(file)))

@@ -13,15 +13,15 @@ from mapmill.columns.pairs import Pairs
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function
 from mapmill.keys.check import plain_key, same_key
-from mapmill.shuffle.groups import Coded, Groups, group
+from mapmill.shuffle.groups import DictEncoded, Groups, group
 from mapmill.shuffle.stream import LongGroup, whole_keys
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import shorten, show
 from mapmill.worker import folds
-from mapmill.worker.calls import Caller, Site, instantiate
+from mapmill.worker.calls import CallSite, FunctionRunner, instantiate
 from mapmill.worker.collector import require_iterable, require_pair
 from mapmill.worker.grouped import Again, deliver_item
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 
 
 class _NumberedCalls:
@@ -51,29 +51,29 @@ class _NumberedCalls:
 
 
 class Combiner:
-    def __init__(self, scope: Scope, function: Function, who: str) -> None:
-        self._batch_bytes = scope.limits.batch_bytes
+    def __init__(self, ctx: TaskContext, function: Function, who: str) -> None:
+        self._batch_bytes = ctx.limits.batch_bytes
         self._builtin = function if isinstance(function, Builtin) else None
         instance = instantiate(function, who)
         self._numbered = _NumberedCalls(instance)
         self._results: list[Pairs] = []
-        site = Site(scope, repr(function) if self._builtin else who, skippable=False)
+        site = CallSite(ctx, repr(function) if self._builtin else who, skippable=False)
         numbered = self._numbered.call_builtin if self._builtin else self._numbered.call
-        self._caller = Caller(scope, site, numbered, self._results.append)
-        self._context = scope.context
+        self._caller = FunctionRunner(ctx, site, numbered, self._results.append)
+        self._context = ctx.context
         # For as long as the combiner gives one pair for each key, as nearly all do.
         self._direct = (
-            None if self._builtin else Caller(scope, site, instance, self._results.append)
+            None if self._builtin else FunctionRunner(ctx, site, instance, self._results.append)
         )
 
-    def fold(self, coded: Coded) -> Coded | None:
-        keys = coded.keys
+    def fold(self, encoded: DictEncoded) -> DictEncoded | None:
+        keys = encoded.keys
         folded = self._builtin and folds.combine(
-            self._builtin, coded.values, coded.codes, len(keys)
+            self._builtin, encoded.values, encoded.codes, len(keys)
         )
-        return None if folded is None else Coded(keys, np.arange(len(keys)), folded)
+        return None if folded is None else DictEncoded(keys, np.arange(len(keys)), folded)
 
-    def _call(self, caller: Caller, item: Groups | LongGroup, again: Again) -> list[Pairs]:
+    def _call(self, caller: FunctionRunner, item: Groups | LongGroup, again: Again) -> list[Pairs]:
         deliver_item(item, caller.call_each, again)
         caller.flush()
         results = self._results.copy()
@@ -93,21 +93,23 @@ class Combiner:
         self._numbered.numbers = count(first)
         return self._call(self._caller, item, again)
 
-    def combine(self, parts: Sequence[Coded]) -> Coded:
+    def combine(self, parts: Sequence[DictEncoded]) -> DictEncoded:
         if not self._builtin:
             return self._call_on_each(group(parts))
-        coded = Coded.merge(parts)
-        return self.fold(coded) or self._call_on_each(coded.to_groups())
+        encoded = DictEncoded.merge(parts)
+        return self.fold(encoded) or self._call_on_each(encoded.to_groups())
 
-    def _call_on_each(self, groups: Groups) -> Coded:
+    def _call_on_each(self, groups: Groups) -> DictEncoded:
         keys, first, parts = groups.keys, 0, []
         pieces = partial(groups.cut, self._batch_bytes)
         for item in whole_keys(pieces()):
             parts += self._combined(item, first, pieces)
             first += len(item) if isinstance(item, Groups) else 1
         if not parts:
-            return Coded(keys[:0], groups.offsets[:0], groups.values[:0])
+            return DictEncoded(keys[:0], groups.offsets[:0], groups.values[:0])
         results = Pairs.concat(parts)
         numbers = arrays.to_numpy(results.keys)
         begins = np.diff(numbers, prepend=-1) > 0
-        return Coded(arrays.take(keys, numbers[begins]), np.cumsum(begins) - 1, results.values)
+        return DictEncoded(
+            arrays.take(keys, numbers[begins]), np.cumsum(begins) - 1, results.values
+        )

@@ -9,13 +9,13 @@ from typing import Any
 from mapmill.columns import values
 from mapmill.columns.blocks import Spilled, SpillFile
 from mapmill.columns.pairs import Pairs
-from mapmill.shuffle.groups import Coded
+from mapmill.shuffle.groups import DictEncoded
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
 from mapmill.spec.manifest import subfolder_problem
 from mapmill.spec.tasks import TaskResult, ToOutput
-from mapmill.worker.blame import Blame
-from mapmill.worker.scope import Scope
+from mapmill.worker.blame import UserErrors
+from mapmill.worker.scope import TaskContext
 from mapmill.worker.sinks import FileSink
 
 
@@ -31,25 +31,25 @@ class FolderSink:
     """Sets pairs aside by folder and writes one part at a time, so folders cost no memory."""
 
     def __init__(
-        self, scope: Scope, output: ToOutput, folder_of: Callable[[Any, Any], str]
+        self, ctx: TaskContext, output: ToOutput, folder_of: Callable[[Any, Any], str]
     ) -> None:
-        self._scope, self._output, self._folder_of = scope, output, folder_of
-        self._spill = SpillFile(scope.limits.scratch)
+        self._ctx, self._output, self._folder_of = ctx, output, folder_of
+        self._spill = SpillFile(ctx.limits.scratch)
         self._blocks: dict[str, list[Spilled]] = {}
         self._buffer: list[Pairs] = []
         self._buffered_bytes = 0
 
     def add(self, pairs: Pairs) -> None:
-        for piece in pairs.cut(self._scope.limits.batch_bytes):
+        for piece in pairs.cut(self._ctx.limits.batch_bytes):
             folders = values.encode(self._folders(piece))
             self._buffer.append(Pairs(folders, values.from_items([piece.keys, piece.values])))
             self._buffered_bytes += self._buffer[-1].nbytes
-            if self._buffered_bytes >= self._scope.limits.buffer_bytes // 2:
+            if self._buffered_bytes >= self._ctx.limits.buffer_bytes // 2:
                 self._set_aside()
 
     def _folders(self, pairs: Pairs) -> list[str]:
         folders, key = [], None
-        with Blame("output_folder", lambda: Place(show(key))):
+        with UserErrors("output_folder", lambda: Place(show(key))):
             for key, value in zip(
                 values.decode(pairs.keys), values.decode(pairs.values), strict=True
             ):
@@ -62,10 +62,10 @@ class FolderSink:
     def _set_aside(self) -> None:
         if not self._buffer:
             return
-        groups = Coded.of(Pairs.concat(self._buffer)).to_groups()
+        groups = DictEncoded.of(Pairs.concat(self._buffer)).to_groups()
         self._buffer, self._buffered_bytes = [], 0
         for at, folder in enumerate(values.decode(groups.keys)):
-            for piece in groups.slice(at, at + 1).cut(self._scope.limits.block_bytes):
+            for piece in groups.slice(at, at + 1).cut(self._ctx.limits.block_bytes):
                 self._blocks.setdefault(folder, []).append(self._spill.write([piece.values]))
 
     def commit(self) -> TaskResult:
@@ -73,7 +73,7 @@ class FolderSink:
         results: list[TaskResult] = []
         with closing(self._spill):
             for folder, blocks in self._blocks.items():
-                part = FileSink(self._scope, self._output, subfolder=folder)
+                part = FileSink(self._ctx, self._output, subfolder=folder)
                 for block in blocks:
                     part.add(Pairs(*values.fields(self._spill.read(block)[0])))
                 results.append(part.commit())

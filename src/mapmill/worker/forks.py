@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from mapmill.worker.blame import OUR_FILES
-from mapmill.worker.calls import Caller
+from mapmill.worker.calls import FunctionRunner
 from mapmill.worker.rewriting import OURS
 
 
@@ -70,7 +70,7 @@ def _exit_on_leaving(users: FrameType, ours: FrameType) -> None:
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
         # An inlined function passes on a full batch of pairs without returning.
-        if left or frame.f_code is Caller.flush.__code__:
+        if left or frame.f_code is FunctionRunner.flush.__code__:
             _exit(users, None)
 
     users.f_trace, users.f_trace_lines, ours.f_trace = in_users, loops, in_ours

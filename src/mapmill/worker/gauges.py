@@ -19,9 +19,9 @@ from mapmill.spec.failure import escape_surrogates, shorten
 from mapmill.spec.figures import (
     SHOWN_CHARACTERS,
     SHOWN_PAIRS,
-    Figures,
     Preview,
-    Shuffled,
+    ShuffleMetrics,
+    TaskMetrics,
     merge_previews,
 )
 
@@ -85,11 +85,11 @@ def _text(value: Any) -> str:
 
 
 @dataclass
-class Gauges:
+class MetricsRecorder:
     whole: Stopwatch = field(default_factory=Stopwatch)
     user: Stopwatch = field(default_factory=Stopwatch)
     spills: int = 0
-    shuffled: Shuffled | None = None
+    shuffled: ShuffleMetrics | None = None
     preview: Preview | None = None
 
     def see_output(self, pairs: Pairs) -> None:
@@ -110,11 +110,11 @@ class Gauges:
                     parts.append(Preview((), tuple(zip(labels, amounts.tolist(), strict=True))))
         self.preview = merge_previews(parts)
 
-    def figures(self, cramped: bool) -> Figures:
+    def figures(self, cramped: bool) -> TaskMetrics:
         own_s = self.whole.wall_s - self.user.wall_s
         engine_s = min(self.whole.cpu_s - self.user.cpu_s, own_s)
         times = (round(max(each, 0), 4) for each in (self.user.wall_s, engine_s, own_s - engine_s))
         user_s, engine_s, waiting_s = times
-        return Figures(
+        return TaskMetrics(
             user_s, engine_s, waiting_s, self.spills, cramped, self.shuffled, self.preview
         )

@@ -18,7 +18,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from mapmill.worker.looping import can_loop, put_in_loop
-from mapmill.worker.loops import PAIR, Source
+from mapmill.worker.loops import PAIR, PairCode
 from mapmill.worker.rewriting import OURS, Yields
 from mapmill.worker.shapes import Shape
 
@@ -57,14 +57,14 @@ def _renamed(item: Any, old: str, new: str) -> Any:
 
 
 # The new code, what it needs, and whether it loops over the calls itself.
-_Rewritten = tuple[CodeType, Source, bool] | None
+_Rewritten = tuple[CodeType, PairCode, bool] | None
 
 
 def _rewrite(code: CodeType, path: str, shape: tuple[Shape, Shape], bound: bool) -> _Rewritten:
     tree = ast.parse("".join(linecache.getlines(path)))
     if code not in _compiled(tree, path) or not (outer := _definition(tree, code)):
         return None
-    source, inner = Source(), copy.copy(outer)
+    source, inner = PairCode(), copy.copy(outer)
     source.add(PAIR, shape)
     loops = can_loop(inner, code, bound)
     Yields(shape).generic_visit(inner)

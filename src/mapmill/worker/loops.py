@@ -45,7 +45,7 @@ def items_of(name: str, count: int) -> list[str]:
     return [f"{name}_{at}" for at in range(count)]
 
 
-class Source:
+class PairCode:
     """It holds nothing of the user's."""
 
     def __init__(self, size_of_keys: str = "") -> None:
@@ -142,7 +142,7 @@ class Source:
 @cache
 def loop_for(shape: Shape) -> tuple[Callable[..., int], int]:
     """The loop, and how many lists it appends to."""
-    source = Source()
+    source = PairCode()
     source.add(PAIR, shape)
     # Defaults are local variables, which are quicker to reach than globals and built-ins.
     parameters = [*source.columns, *(f"{name}={name}" for name in source.names)]

@@ -14,7 +14,7 @@ from mapmill.spec.failure import Failure
 from mapmill.supervisor import beacon
 from mapmill.supervisor.resources import LARGEST_BUFFER
 from mapmill.worker.forks import flush_streams
-from mapmill.worker.session import Session
+from mapmill.worker.session import TaskRunner
 
 # Above the objects that a batch holds, so the collector runs for garbage and not for data.
 _GC_THRESHOLD = 50_000
@@ -48,7 +48,7 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         connection.send(None)
         memory = mmap.mmap(page, beacon.SIZE)
-        session = Session(setup := connection.recv(), beacon.Beacon(memory))
+        session = TaskRunner(setup := connection.recv(), beacon.SharedTaskStatus(memory))
         _keep_freed_memory(setup.buffer_bytes)
         # The job's own threads may import and spawn between tasks.
         with importing.installed(session.snapshot), session.new_context().active():

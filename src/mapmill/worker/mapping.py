@@ -10,8 +10,8 @@ from mapmill.formats.records import Records
 from mapmill.job.command import Command
 from mapmill.job.model import Function, is_batch
 from mapmill.worker.batches import BatchMapper
-from mapmill.worker.calls import Caller, Site, instantiate
-from mapmill.worker.scope import Scope
+from mapmill.worker.calls import CallSite, FunctionRunner, instantiate
+from mapmill.worker.scope import TaskContext
 from mapmill.worker.streaming import CommandFunction
 from mapmill.worker.unwritable import CheckedMapper, check_pairs
 
@@ -25,9 +25,9 @@ class Mapper(Protocol):
 
 
 class _RecordMapper:
-    def __init__(self, scope: Scope, site: Site, function: Function, emit: Emit) -> None:
-        self._caller = Caller(scope, site, function, emit)
-        self._batch_bytes = scope.limits.batch_bytes
+    def __init__(self, ctx: TaskContext, site: CallSite, function: Function, emit: Emit) -> None:
+        self._caller = FunctionRunner(ctx, site, function, emit)
+        self._batch_bytes = ctx.limits.batch_bytes
 
     def map_records(self, records: Records) -> None:
         keys, items = repeat(records.source), iter(records.items)
@@ -58,19 +58,19 @@ class _PassThrough:
 
 
 def make_mapper(
-    scope: Scope, function: Function | None, who: str, emit: Emit, checked: bool = False
+    ctx: TaskContext, function: Function | None, who: str, emit: Emit, checked: bool = False
 ) -> Mapper:
     """A `checked` one fails the call that yields what the output cannot hold."""
     if function is None and not checked:
         return _PassThrough(emit)
     if isinstance(function, Command):
-        return CommandFunction(scope, function, who, emit)
+        return CommandFunction(ctx, function, who, emit)
     instance = _same if function is None else instantiate(function, who)
-    site = Site(scope, who, skippable=True)
+    site = CallSite(ctx, who, skippable=True)
     if is_batch(function):
-        check = partial(check_pairs, scope) if checked else None
-        return BatchMapper(scope, site, instance, emit, check)
-    return _RecordMapper(scope, site, CheckedMapper(scope, instance) if checked else instance, emit)
+        check = partial(check_pairs, ctx) if checked else None
+        return BatchMapper(ctx, site, instance, emit, check)
+    return _RecordMapper(ctx, site, CheckedMapper(ctx, instance) if checked else instance, emit)
 
 
 def _same(key: object, value: object) -> list[tuple[object, object]]:

@@ -23,7 +23,7 @@ from mapmill.spec.failure import Failure, shorten
 from mapmill.spec.formats import MAX_LINE_BYTES
 from mapmill.spec.units import KB, MB, format_size
 from mapmill.supervisor.process import describe_exit
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 
 _COUNTER = re.compile(rb"^reporter:counter:([^,\n]*),([^\n]*),(-?\d{1,30})\r?\n", re.M)
 _TAIL_BYTES, _LONGEST_MESSAGE_BYTES = 2 * KB, 64 * KB
@@ -32,17 +32,17 @@ _POLL_MS = 100
 
 class Pipe:
     def __init__(
-        self, scope: Scope, command: Command, who: str, take: Callable[[bytes], None]
+        self, ctx: TaskContext, command: Command, who: str, take: Callable[[bytes], None]
     ) -> None:
         """`take` is given whole lines."""
-        self._scope, self._take = scope, take
+        self._ctx, self._take = ctx, take
         self._who = f"{who} ({shorten(str(command), 100)})"
         folder = task_folder(command.files)
         variables = task_variables(command.variables, command.of_mrjob)
         path = f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{folder}"
         program = shutil.which(command.words[0], path=path) or ""
         named = (program, *paths_in(command.words))
-        scope.context.used_files |= {os.path.join(folder, each) for each in named}
+        ctx.context.used_files |= {os.path.join(folder, each) for each in named}
         self._scripts = Scripts(command)
         try:
             self._process = process = subprocess.Popen(
@@ -60,8 +60,8 @@ class Pipe:
             raise TaskError(
                 Failure(f"{self._who} cannot start: {why}{advice}", final=True)
             ) from None
-        scope.context.cleanups.enter_context(process)
-        scope.context.cleanups.callback(process.kill)
+        ctx.context.cleanups.enter_context(process)
+        ctx.context.cleanups.callback(process.kill)
         assert process.stdin and process.stdout and process.stderr
         self._input, self._poll = process.stdin, select.poll()
         self._readers = {
@@ -78,7 +78,7 @@ class Pipe:
 
     def _output(self, data: bytes) -> None:
         self._printed += data
-        if len(self._printed) >= self._scope.limits.batch_bytes and b"\n" in data:
+        if len(self._printed) >= self._ctx.limits.batch_bytes and b"\n" in data:
             end = self._printed.rindex(b"\n") + 1
             lines, self._printed = self._printed, self._printed[end:]
             self._take(bytes(memoryview(lines)[:end]))
@@ -100,7 +100,7 @@ class Pipe:
 
     def _listen(self) -> bool:
         """Wait for any pipe, and say whether one was ready."""
-        with self._scope.gauges.user:
+        with self._ctx.metrics.user:
             ready = self._poll.poll(_POLL_MS)
         for descriptor, _ in ready:
             if descriptor not in self._readers:
@@ -136,7 +136,7 @@ class Pipe:
         while self._readers and not ended:
             ended = self._process.poll() is not None
             self._listen()
-        with self._scope.gauges.user:
+        with self._ctx.metrics.user:
             status = self._process.wait()
         self._errors(b"\n" * bool(self._said))
         if path := self._scripts.edited():

@@ -13,37 +13,37 @@ from mapmill.job.builtins import Builtin
 from mapmill.job.command import Command
 from mapmill.job.model import Step, streams
 from mapmill.shuffle.groups import Groups
-from mapmill.shuffle.merge import Sorter
+from mapmill.shuffle.merge import ExternalSorter
 from mapmill.shuffle.objects import distinct_values, sorted_values
 from mapmill.shuffle.ranges import read_range
 from mapmill.shuffle.stream import LongGroup, spelt_alike, whole_keys
 from mapmill.spec.blob import Blob
 from mapmill.spec.tasks import Reduce
-from mapmill.storage.ahead import chain_ahead
+from mapmill.storage.ahead import prefetch_chain
 from mapmill.storage.base import read_listing
 from mapmill.worker import folds
-from mapmill.worker.calls import Caller, Site, instantiate
+from mapmill.worker.calls import CallSite, FunctionRunner, instantiate
 from mapmill.worker.grouped import deliver_item
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 from mapmill.worker.streaming import CommandFunction
 
 
-def _fetch(scope: Scope, work: Reduce, descending: bool) -> Iterator[Groups]:
-    bounds = work.bounds and next(BlockReader(scope.store, work.bounds).tagged(0))[0]
+def _fetch(ctx: TaskContext, work: Reduce, descending: bool) -> Iterator[Groups]:
+    bounds = work.bounds and next(BlockReader(ctx.store, work.bounds).tagged(0))[0]
 
     def groups_in(blob: Blob) -> Iterator[Groups]:
-        file = BlockReader(scope.store, blob)
+        file = BlockReader(ctx.store, blob)
         if bounds is None:
             yield from map(Groups.from_block, file.tagged(work.partition))
         else:
             yield from read_range(file, bounds, work.partition, descending)
 
-    blobs = read_listing(scope.store, work.manifest)
-    if not blobs or (request_bytes := scope.store.request_bytes(blobs[0])) == 1:
+    blobs = read_listing(ctx.store, work.manifest)
+    if not blobs or (request_bytes := ctx.store.request_bytes(blobs[0])) == 1:
         return chain.from_iterable(map(groups_in, blobs))
     # Each holds up to a request's worth of bytes.
-    at_once = max(scope.limits.buffer_bytes // (4 * request_bytes), 3)
-    return chain_ahead(map(groups_in, blobs), at_once)
+    at_once = max(ctx.limits.buffer_bytes // (4 * request_bytes), 3)
+    return prefetch_chain(map(groups_in, blobs), at_once)
 
 
 def _each(key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
@@ -55,12 +55,12 @@ def _bytes_or_empty(value: bytes | None) -> bytes:
     return value or b""
 
 
-class Reduction:
-    def __init__(self, scope: Scope, step: Step, who: str, work: Reduce) -> None:
-        self._scope, self._step, self._who, self._work = scope, step, who, work
-        self._sorter = Sorter(scope.limits, step.descending)
+class ReduceTask:
+    def __init__(self, ctx: TaskContext, step: Step, who: str, work: Reduce) -> None:
+        self._ctx, self._step, self._who, self._work = ctx, step, who, work
+        self._sorter = ExternalSorter(ctx.limits, step.descending)
         self._reducer, self._done_values = step.reducer, 0
-        pieces = self._sorter.sort(_fetch(scope, work, step.descending))
+        pieces = self._sorter.sort(_fetch(ctx, work, step.descending))
         first = deque(islice(pieces, 1))
         # A command or an MRJob expects no run on nothing, unless there is nothing at all.
         self.is_spare = not first and streams(step.reducer) and not work.stands_in
@@ -71,38 +71,40 @@ class Reduction:
         step, pieces, self._emit = self._step, self._pieces, emit
         command = None
         if isinstance(step.reducer, Command):
-            command = CommandFunction(self._scope, step.reducer, self._who, self._emit)
+            command = CommandFunction(self._ctx, step.reducer, self._who, self._emit)
             self._reducer, self._emit = None, command.add
         if step.builtin:
             self._run_builtin(step.builtin, pieces)
         elif self._reducer is None and not step.sort_values:
             for groups in spelt_alike(self._counted(pieces)):
-                for pairs in groups.to_pairs(self._scope.limits.batch_bytes):
+                for pairs in groups.to_pairs(self._ctx.limits.batch_bytes):
                     self._emit(pairs)
         else:
             self._run_function(pieces)
         if command:
             command.close()
-        self._scope.gauges.spills = self._sorter.spills
+        self._ctx.metrics.spills = self._sorter.spills
         return self._sorter.total_values
 
     def _again(self) -> Iterator[Groups]:
-        for groups in _fetch(self._scope, self._work, self._step.descending):
-            yield from groups.cut(self._scope.limits.batch_bytes)
+        for groups in _fetch(self._ctx, self._work, self._step.descending):
+            yield from groups.cut(self._ctx.limits.batch_bytes)
 
     def _counted(self, pieces: Iterable[Groups]) -> Iterator[Groups]:
         """Only a batch of values is Python objects at a time; a longer key's are streamed."""
         for piece in pieces:
-            for part in piece.cut(self._scope.limits.batch_bytes):
+            for part in piece.cut(self._ctx.limits.batch_bytes):
                 yield part
                 self._done_values += len(part.values)
-                self._scope.beacon.set_fraction(self._done_values / self._sorter.total_values)
+                self._ctx.status.set_fraction(self._done_values / self._sorter.total_values)
 
-    def _caller(self, function: Any, who: str) -> Caller:
-        return Caller(self._scope, Site(self._scope, who, skippable=False), function, self._emit)
+    def _caller(self, function: Any, who: str) -> FunctionRunner:
+        return FunctionRunner(
+            self._ctx, CallSite(self._ctx, who, skippable=False), function, self._emit
+        )
 
     def _run_function(self, pieces: Iterable[Groups]) -> None:
-        step, limits = self._step, self._scope.limits
+        step, limits = self._step, self._ctx.limits
         function = _each if self._reducer is None else instantiate(self._reducer, self._who)
         caller = self._caller(
             function, f"sort_values or {self._who}" if step.sort_values else self._who
@@ -117,13 +119,15 @@ class Reduction:
             pieces, caller, partial(sorted, key=key), partial(sorted_values, key=key, limits=limits)
         )
 
-    def _deliver(self, pieces: Iterable[Groups], caller: Caller, *arrangements: Any) -> None:
+    def _deliver(
+        self, pieces: Iterable[Groups], caller: FunctionRunner, *arrangements: Any
+    ) -> None:
         for item in whole_keys(self._counted(pieces)):
             deliver_item(item, caller.call_each, self._again, *arrangements)
         caller.close()
 
     def _run_builtin(self, builtin: Builtin, pieces: Iterable[Groups]) -> None:
-        limits = self._scope.limits
+        limits = self._ctx.limits
         if builtin is builtins.distinct:
             caller = self._caller(_each, repr(builtin))
             self._deliver(

@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from mapmill.worker.loops import PAIR, Source, items_of
+from mapmill.worker.loops import PAIR, PairCode, items_of
 from mapmill.worker.shapes import Constant, Shape, is_text
 
 # Begins every name that is put into the user's function, since no name of theirs can.
@@ -31,7 +31,7 @@ def _assign(name: str, value: ast.expr, place: ast.AST) -> ast.stmt:
     return statement
 
 
-def _bind(name: str, value: ast.expr, shape: Shape, source: Source, into: list[ast.stmt]) -> str:
+def _bind(name: str, value: ast.expr, shape: Shape, source: PairCode, into: list[ast.stmt]) -> str:
     """A tuple that is written out is never built, unless it turns out not to fit."""
     items = value.elts if isinstance(value, ast.Tuple) else []
     starred = any(isinstance(item, ast.Starred) for item in items)
@@ -72,7 +72,7 @@ class Yields(ast.NodeTransformer):
         return self.generic_visit(node) if descend else node
 
     def _take(self, pair: ast.expr, place: ast.AST) -> list[ast.stmt]:
-        source, statements = Source(), list[ast.stmt]()
+        source, statements = PairCode(), list[ast.stmt]()
         whole = _bind(PAIR, pair, self._shape, source, statements)
         lines = ["while True:", *source.lines("full()", *_TICK, "break"), f" misfit({whole})"]
         return [*statements, ours("\n".join([*lines, f" {source.release}", " break"]), place)]
@@ -93,7 +93,7 @@ class Yields(ast.NodeTransformer):
                     release = "owner = owner is re or type(owner) is Pattern"
                     fits = f"(owner and keys and type(keys[0]) is str or {fits})"
                 before = [_assign("owner", owner, loop), *before, ours(release, loop)]
-        source, bound = Source(size), list[ast.stmt]()
+        source, bound = PairCode(size), list[ast.stmt]()
         _bind(f"{PAIR}_1", value, self._shape[1], source, bound)
         taken = source.lines("full()", "break")
         head = f"if {fits} and 0 < len(keys) <= {_MOST_KEYS}:"

@@ -4,30 +4,30 @@ import json
 from dataclasses import dataclass, field
 from itertools import count
 
-from mapmill.job.context import Context
-from mapmill.shuffle.limits import Limits
+from mapmill.job.context import UserContext
+from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place, escape_surrogates, too_many_rejected
 from mapmill.spec.formats import RAW
 from mapmill.spec.job import RunSpec
-from mapmill.spec.tasks import Rejected, Task
+from mapmill.spec.tasks import Rejected, TaskSpec
 from mapmill.storage.base import Store
-from mapmill.storage.outbox import Outbox, OutFile
-from mapmill.supervisor.beacon import Beacon
-from mapmill.worker.gauges import Gauges
+from mapmill.storage.outbox import AttemptFile, AttemptFiles
+from mapmill.supervisor.beacon import SharedTaskStatus
+from mapmill.worker.gauges import MetricsRecorder
 
 
-class Rejects:
+class SkippedRecords:
     """Lists the bad records that the run may skip, and ends the attempt at the first it may not."""
 
-    def __init__(self, allowed: int, outbox: Outbox) -> None:
-        self._allowed, self._outbox = allowed, outbox
+    def __init__(self, allowed: int, attempt_files: AttemptFiles) -> None:
+        self._allowed, self._attempt_files = allowed, attempt_files
         self.clear()
 
     def clear(self) -> None:
         self._count = 0
-        self._file: OutFile | None = None
+        self._file: AttemptFile | None = None
         self._last: Failure | None = None
 
     def add(self, failure: Failure) -> None:
@@ -42,7 +42,7 @@ class Rejects:
             "error": escape_surrogates(failure.message),
         }
         line = json.dumps(entry, ensure_ascii=False) + "\n"
-        self._file = self._file or self._outbox.create("rejected")
+        self._file = self._file or self._attempt_files.create("rejected")
         self._file.write(line.encode())
         self._last = failure.shown()
 
@@ -53,20 +53,20 @@ class Rejects:
 
 
 @dataclass
-class Scope:
+class TaskContext:
     run: RunSpec
-    task: Task
+    task: TaskSpec
     store: Store
-    limits: Limits
-    outbox: Outbox
-    beacon: Beacon
-    context: Context
-    rejects: Rejects
+    limits: MemoryLimits
+    attempt_files: AttemptFiles
+    status: SharedTaskStatus
+    context: UserContext
+    rejects: SkippedRecords
     # The job's last function gives lines of bytes, which text output takes as they are.
     gives_lines: bool = False
     # The step and role of each user function, by the name that messages give it.
     roles: dict[str, tuple[int, str]] = field(default_factory=dict)
-    gauges: Gauges = field(default_factory=Gauges)
+    metrics: MetricsRecorder = field(default_factory=MetricsRecorder)
     # Numbers the user functions of the attempt, alike in every attempt of a task.
     sites: "count[int]" = field(default_factory=count)
 

@@ -11,31 +11,31 @@ from msgspec.structs import replace
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockReader
 from mapmill.job import importing
-from mapmill.job.context import Context, SideTable
+from mapmill.job.context import SideTable, UserContext
 from mapmill.job.loader import load
 from mapmill.job.model import Job
 from mapmill.job.modules import LoadedModules
 from mapmill.job.scripts import pin_scripts
 from mapmill.job.spawning import support_spawning
-from mapmill.shuffle.limits import Limits
+from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError
 from mapmill.spec.events import Event, Failed, Finished
 from mapmill.spec.failure import Failure, Place, escape_surrogates, show
 from mapmill.spec.job import WorkerSetup
-from mapmill.spec.tasks import Task, TaskResult
-from mapmill.storage.anywhere import Anywhere
+from mapmill.spec.tasks import TaskResult, TaskSpec
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.storage.base import Store, read_listing
 from mapmill.storage.local import full_disk_message
-from mapmill.storage.outbox import Outbox
+from mapmill.storage.outbox import AttemptFiles
 from mapmill.storage.snapshot import Snapshot
-from mapmill.supervisor.beacon import Beacon
+from mapmill.supervisor.beacon import SharedTaskStatus
 from mapmill.supervisor.resources import LARGEST_BUFFER
 from mapmill.worker.attempt import run_attempt
-from mapmill.worker.blame import Blame
-from mapmill.worker.capsule import write_capsule
+from mapmill.worker.blame import UserErrors
+from mapmill.worker.capsule import write_failure_snapshot
 from mapmill.worker.forks import guard_forks
-from mapmill.worker.scope import Rejects, Scope
+from mapmill.worker.scope import SkippedRecords, TaskContext
 
 
 def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
@@ -55,17 +55,17 @@ def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
     return table
 
 
-class Session:
+class TaskRunner:
     def __init__(
         self,
         setup: WorkerSetup,
-        beacon: Beacon,
+        status: SharedTaskStatus,
         job: Job | None = None,
         adapt: Callable[[Job], None] | None = None,
         keeps_errors: bool = False,
     ) -> None:
         self._adapt, self._keeps_errors = adapt, keeps_errors
-        self._setup, self._beacon, self._job = setup, beacon, job
+        self._setup, self._status, self._job = setup, status, job
         self._store: Store | None = None
         self.snapshot = Snapshot(setup.scratch)
         self._modules = None if setup.remote else LoadedModules(self.snapshot)
@@ -74,25 +74,25 @@ class Session:
         self.last_error: BaseException | None = None
         support_spawning()
 
-    def new_context(self) -> Context:
+    def new_context(self) -> UserContext:
         run = self._setup.run
-        return Context(run.params, run.files, run.arguments, self._setup.scratch)
+        return UserContext(run.params, run.files, run.arguments, self._setup.scratch)
 
     def _store_for(self, ticket: str) -> Store:
         if (access := self._setup.access) is None:
-            return self._store or Anywhere(patient=True)
+            return self._store or RoutingStore(patient=True)
         from mapmill.storage.remote import RemoteSigner
         from mapmill.storage.signed import SignedStore
 
         earlier = self._store if isinstance(self._store, SignedStore) else None
         return SignedStore(RemoteSigner(access, ticket), access.ca_file, earlier)
 
-    def run(self, task: Task, report: Callable[[Event], None], ticket: str = "") -> None:
+    def run(self, task: TaskSpec, report: Callable[[Event], None], ticket: str = "") -> None:
         self._store = store = self._store_for(ticket)
-        outbox = Outbox(store, task.folder)
+        attempt_files = AttemptFiles(store, task.folder)
         try:
             with importing.installed(self.snapshot):
-                event: Event = Finished(task.attempt, self._run(task, store, outbox, report))
+                event: Event = Finished(task.attempt, self._run(task, store, attempt_files, report))
         except Exception as error:
             # What the store remembers may be what was damaged.
             self._store = None
@@ -102,22 +102,26 @@ class Session:
                 task.attempt, replace(_failure(error).shown(), unloaded=self._job is None)
             )
         finally:
-            outbox.discard_unfinished()
+            attempt_files.discard_unfinished()
         if isinstance(event, Failed) and not self._keeps_errors:
             # The failed call's variables end now, so a file is not flushed over a retry's.
             gc.collect()
         report(event)
 
     def _run(
-        self, task: Task, store: Store, outbox: Outbox, report: Callable[[Event], None]
+        self,
+        task: TaskSpec,
+        store: Store,
+        attempt_files: AttemptFiles,
+        report: Callable[[Event], None],
     ) -> TaskResult:
         run, context = self._setup.run, self.new_context()
-        rejects = Rejects(run.skip_bad_records, outbox)
-        limits = Limits(self._setup.buffer_bytes, self._setup.scratch)
-        scope = Scope(run, task, store, limits, outbox, self._beacon, context, rejects)
+        rejects = SkippedRecords(run.skip_bad_records, attempt_files)
+        limits = MemoryLimits(self._setup.buffer_bytes, self._setup.scratch)
+        ctx = TaskContext(run, task, store, limits, attempt_files, self._status, context, rejects)
         with context.active():
             if self._job is None:
-                with Blame("loading the job"):
+                with UserErrors("loading the job"):
                     self._job = load(run.code, self._setup.scratch, self._setup.remote)
                 pin_scripts(self._job)
                 if self._adapt:
@@ -127,12 +131,12 @@ class Session:
                     raise TaskError(Failure(message, final=True, usage=True))
                 # Loading happens once per worker, so what it counts would depend on the workers.
                 context.counters.clear()
-            with scope.gauges.whole:
+            with ctx.metrics.whole:
                 context.sides = self._sides_of(task, store)
                 try:
-                    result = run_attempt(scope, self._job, report)
+                    result = run_attempt(ctx, self._job, report)
                 except TaskError as error:
-                    _keep_call(error, scope)
+                    _keep_call(error, ctx)
                     raise
         counters = Counter[str]()
         for name, amount in context.counters.items():
@@ -141,11 +145,11 @@ class Session:
             result,
             counters=dict(counters),
             modules=self._modules.digests(context.used_files) if self._modules else {},
-            figures=scope.gauges.figures(cramped=limits.buffer_bytes < LARGEST_BUFFER),
+            figures=ctx.metrics.figures(cramped=limits.buffer_bytes < LARGEST_BUFFER),
             rejected=rejects.commit(),
         )
 
-    def _sides_of(self, task: Task, store: Store) -> dict[str, SideTable]:
+    def _sides_of(self, task: TaskSpec, store: Store) -> dict[str, SideTable]:
         wanted = task.route.sides
         self._sides = {blob: self._sides[blob] for blob in wanted.values() if blob in self._sides}
         for name, blob in wanted.items():
@@ -154,15 +158,15 @@ class Session:
         return {name: self._sides[blob] for name, blob in wanted.items()}
 
 
-guard_forks(Session.run.__code__)
+guard_forks(TaskRunner.run.__code__)
 
 
-def _keep_call(error: TaskError, scope: Scope) -> None:
+def _keep_call(error: TaskError, ctx: TaskContext) -> None:
     # The failure itself matters more than the means to replay it.
     with suppress(Exception):
-        if error.culprit:
-            file = write_capsule(error.culprit, scope.context.sides, scope.outbox)
-            error.failure = replace(error.failure, capsule=file.blob(scope.task.folder))
+        if error.failed_call:
+            file = write_failure_snapshot(error.failed_call, ctx.context.sides, ctx.attempt_files)
+            error.failure = replace(error.failure, capsule=file.blob(ctx.task.folder))
 
 
 def _failure(error: Exception) -> Failure:

@@ -22,9 +22,9 @@ from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
 from mapmill.spec.tasks import TaskResult, ToOutput, ToPairs
 from mapmill.worker import folds
-from mapmill.worker.blame import Blame
+from mapmill.worker.blame import UserErrors
 from mapmill.worker.combining import Combiner
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 from mapmill.worker.streaming import CommandCombiner, as_fields, field_partitions
 
 _KEYS_AT_ONCE = 8192
@@ -47,7 +47,7 @@ def _spelt(spell: Callable[[list[Any]], list[str]], keys: Column) -> Column:
 
 def _custom_partitions(partitioner: Callable[[Any, int], int], count: int, keys: Column) -> Numbers:
     numbers, key = np.empty(len(keys), np.int64), None
-    with Blame("the partitioner", lambda: Place(show(key))):
+    with UserErrors("the partitioner", lambda: Place(show(key))):
         for row, key in enumerate(chain.from_iterable(_in_lists(keys))):
             number = partitioner(key, count)
             if not hasattr(number, "__index__") or not 0 <= operator.index(number) < count:
@@ -56,14 +56,14 @@ def _custom_partitions(partitioner: Callable[[Any, int], int], count: int, keys:
     return numbers
 
 
-def _combining(scope: Scope, step: Step, combiner: Any, who: str) -> Combining | None:
+def _combining(ctx: TaskContext, step: Step, combiner: Any, who: str) -> Combining | None:
     if isinstance(combiner, Command):
-        return CommandCombiner(scope, combiner, getattr(step.mapper, "key_fields", 1), who)
-    return None if combiner is None else Combiner(scope, combiner, who)
+        return CommandCombiner(ctx, combiner, getattr(step.mapper, "key_fields", 1), who)
+    return None if combiner is None else Combiner(ctx, combiner, who)
 
 
 class ShuffleSink:
-    def __init__(self, scope: Scope, step: Step, partitions: int, who: str) -> None:
+    def __init__(self, ctx: TaskContext, step: Step, partitions: int, who: str) -> None:
         assign: Callable[[Column], Numbers] | None = None
         hashed = False
         if step.partitioner:
@@ -75,14 +75,14 @@ class ShuffleSink:
         spell = partial(_spelt, step.spell) if step.spell else None
         self._builtin = step.builtin
         combiner = step.builtin or step.combiner
-        self._gauges = scope.gauges
+        self._metrics = ctx.metrics
         self._as_fields = isinstance(step.reducer, Command) and not isinstance(step.mapper, Command)
         self._combinable = not (combiner or step.sort_values) and step.reducer is not None
         self._writer = ShuffleWriter(
-            BlockWriter(scope.outbox.create("shuffle")),
+            BlockWriter(ctx.attempt_files.create("shuffle")),
             Partitioning(partitions, assign, step.descending, spell, hashed),
-            _combining(scope, step, combiner, who),
-            scope.limits,
+            _combining(ctx, step, combiner, who),
+            ctx.limits,
         )
 
     def add(self, pairs: Pairs) -> None:
@@ -94,37 +94,35 @@ class ShuffleSink:
 
     def commit(self) -> TaskResult:
         file = self._writer.commit()
-        self._gauges.shuffled = self._writer.census.result(self._combinable)
+        self._metrics.shuffled = self._writer.stats.result(self._combinable)
         return TaskResult((file,), key_kinds=tuple(sorted(self._writer.key_kinds)))
 
 
 class FileSink:
     """One file: a part of the output, or else pairs for a later stage."""
 
-    def __init__(self, scope: Scope, sink: ToOutput | ToPairs, subfolder: str = "") -> None:
-        self._scope, self._subfolder = scope, subfolder
-        self._is_output, format = isinstance(sink, ToOutput), scope.output_format
-        self._file = scope.outbox.create("part", durable=self._is_output)
+    def __init__(self, ctx: TaskContext, sink: ToOutput | ToPairs, subfolder: str = "") -> None:
+        self._ctx, self._subfolder = ctx, subfolder
+        self._is_output, format = isinstance(sink, ToOutput), ctx.output_format
+        self._file = ctx.attempt_files.create("part", durable=self._is_output)
         self._survey, self._pairs, self._has_keys = None, 0, False
         if isinstance(sink, ToOutput):
-            self._writer = open_writer(
-                self._file, format, scope.run, sink, scope.limits.buffer_bytes
-            )
+            self._writer = open_writer(self._file, format, ctx.run, sink, ctx.limits.buffer_bytes)
         else:
             self._writer = PairsWriter(self._file)
             self._survey = Survey(format, sink.null_keys) if sink.survey else None
 
     def add(self, pairs: Pairs) -> None:
-        for piece in pairs.cut(2 * self._scope.limits.batch_bytes):
+        for piece in pairs.cut(2 * self._ctx.limits.batch_bytes):
             try:
                 self._write(piece)
             except UnwritablePairs as error:
-                if self._scope.can_trace_output:
+                if self._ctx.can_trace_output:
                     raise
-                self._scope.met_unwritable = True
+                self._ctx.met_unwritable = True
                 kept = np.ones(len(piece), bool)
                 for row, failure in error.faults:
-                    self._scope.rejects.add(failure)
+                    self._ctx.rejects.add(failure)
                     kept[row] = False
                 if kept.any():
                     self._write(piece.take(np.flatnonzero(kept)))
@@ -135,7 +133,7 @@ class FileSink:
         self._writer.write(pairs)
         self._pairs += len(pairs)
         if self._is_output:
-            self._scope.gauges.see_output(pairs)
+            self._ctx.metrics.see_output(pairs)
         else:
             self._has_keys = self._has_keys or not nones(pairs.keys).all()
 

@@ -13,13 +13,13 @@ from mapmill.formats.records import Lines, Records
 from mapmill.formats.render import render_lines
 from mapmill.job.command import Command
 from mapmill.keys.hashing import hash_partitions
-from mapmill.shuffle.groups import Coded
+from mapmill.shuffle.groups import DictEncoded
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place, show
 from mapmill.spec.formats import RAW
-from mapmill.spec.tasks import Reduce, Split, Task
+from mapmill.spec.tasks import Reduce, Split, TaskSpec
 from mapmill.worker.piping import Pipe
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 
 # Hadoop sets each variable under its name from version 1 as well.
 _OLD_NAMES = {
@@ -34,7 +34,7 @@ _OLD_NAMES = {
 }
 
 
-def variables_of(task: Task, split: Split | None = None) -> dict[str, str]:
+def variables_of(task: TaskSpec, split: Split | None = None) -> dict[str, str]:
     """What Hadoop tells a task about itself."""
     is_map, run = not isinstance(task.work, Reduce), task.attempt.partition("-")[0]
     name = f"{run}_{'m' if is_map else 'r'}_{task.number:06}"
@@ -66,10 +66,10 @@ def _shuffled_lines(command: Command, pairs: Pairs) -> memoryview:
 class CommandFunction:
     """Takes pairs or records as lines, and gives what the command prints as pairs."""
 
-    def __init__(self, scope: Scope, command: Command, who: str, emit: Emit) -> None:
+    def __init__(self, ctx: TaskContext, command: Command, who: str, emit: Emit) -> None:
         self._command = command
         self._pipe = Pipe(
-            scope, command, who, lambda data: emit(split_lines(data, command.key_fields))
+            ctx, command, who, lambda data: emit(split_lines(data, command.key_fields))
         )
 
     def add(self, pairs: Pairs) -> None:
@@ -100,16 +100,16 @@ def field_partitions(keys: Column, fields: int, partitions: int) -> Numbers:
 
 
 class CommandCombiner:
-    def __init__(self, scope: Scope, command: Command, key_fields: int, who: str) -> None:
-        self._scope, self._command, self._key_fields, self._who = scope, command, key_fields, who
+    def __init__(self, ctx: TaskContext, command: Command, key_fields: int, who: str) -> None:
+        self._ctx, self._command, self._key_fields, self._who = ctx, command, key_fields, who
 
-    def fold(self, coded: Coded) -> None:
+    def fold(self, encoded: DictEncoded) -> None:
         return None
 
-    def combine(self, parts: Sequence[Coded]) -> Coded:
-        coded = Coded.merge(parts)
+    def combine(self, parts: Sequence[DictEncoded]) -> DictEncoded:
+        encoded = DictEncoded.merge(parts)
         printed: list[Pairs] = []
-        scope, limit_bytes = self._scope, self._scope.limits.batch_bytes
+        ctx, limit_bytes = self._ctx, self._ctx.limits.batch_bytes
         spare = self._key_fields - 2
 
         def take(data: bytes) -> None:
@@ -118,17 +118,17 @@ class CommandCombiner:
                 data = re.sub(rb"(?m)^((?:[^\t\n]*\t){0,%d}[^\t\n]*)\t$" % spare, rb"\1", data)
             printed.append(split_lines(data, self._key_fields))
 
-        with scope.context.cleaning():
-            pipe = Pipe(scope, self._command, self._who, take)
-            for groups in coded.to_groups().sorted(descending=False).cut(limit_bytes):
+        with ctx.context.cleaning():
+            pipe = Pipe(ctx, self._command, self._who, take)
+            for groups in encoded.to_groups().sorted(descending=False).cut(limit_bytes):
                 for pairs in groups.to_pairs(limit_bytes):
                     pipe.feed(_shuffled_lines(self._command, pairs))
             pipe.close()
         if not printed:
-            return Coded(coded.keys[:0], coded.codes[:0], coded.values[:0])
-        combined = Coded.of(Pairs.concat(printed))
+            return DictEncoded(encoded.keys[:0], encoded.codes[:0], encoded.values[:0])
+        combined = DictEncoded.of(Pairs.concat(printed))
         if not self._command.of_mrjob:
-            for key in combined.keys.filter(pc.invert(pc.is_in(combined.keys, coded.keys)))[:1]:
+            for key in combined.keys.filter(pc.invert(pc.is_in(combined.keys, encoded.keys)))[:1]:
                 message = f"{self._who} must keep its keys, and printed a new one"
                 raise TaskError(Failure(message, Place(show(key.as_py())), final=True))
         return combined

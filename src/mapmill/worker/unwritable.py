@@ -22,59 +22,59 @@ from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.tasks import TaskResult
 from mapmill.worker.calls import finish_of
 from mapmill.worker.collector import freeze, require_iterable, require_pair
-from mapmill.worker.scope import Scope
+from mapmill.worker.scope import TaskContext
 
 
 class _UnwritableValue(BadValue):
     """What a call has yielded does not fit the output's format."""
 
 
-def check_pairs(scope: Scope, pairs: Pairs) -> None:
+def check_pairs(ctx: TaskContext, pairs: Pairs) -> None:
     try:
-        require_writable(scope.output_format, pairs)
+        require_writable(ctx.output_format, pairs)
     except BadValue as error:
-        scope.met_unwritable = True
-        raise _UnwritableValue(cannot_hold(scope.output_format, error)) from None
+        ctx.met_unwritable = True
+        raise _UnwritableValue(cannot_hold(ctx.output_format, error)) from None
 
 
 class CheckedMapper:
     """A mapper that fails as soon as it yields what the output cannot hold."""
 
-    def __init__(self, scope: Scope, function: Function) -> None:
-        self._scope, self._function, self._format = scope, function, scope.output_format
+    def __init__(self, ctx: TaskContext, function: Function) -> None:
+        self._ctx, self._function, self._format = ctx, function, ctx.output_format
         self.finish = finish_of(function)
 
     def __call__(self, key: Any, value: Any) -> Iterator[Any]:
         for pair in require_iterable(self._function(key, value)):
             if not is_plainly_writable(self._format, *require_pair(pair)):
-                check_pairs(self._scope, Pairs(*(values.encode([each]) for each in freeze(pair))))
+                check_pairs(self._ctx, Pairs(*(values.encode([each]) for each in freeze(pair))))
             yield pair
 
 
-def run_tracing_output(scope: Scope, run: Callable[[], TaskResult]) -> TaskResult:
+def run_tracing_output(ctx: TaskContext, run: Callable[[], TaskResult]) -> TaskResult:
     """Run a map task that writes the output, and once more if a value does not fit it."""
-    scope.can_trace_output = True
+    ctx.can_trace_output = True
     try:
         return run()
     except UnwritablePairs as error:
         untraced = TaskError(error.failure)
-    _start_again(scope)
+    _start_again(ctx)
     try:
         result = run()
     except TaskError as error:
         if isinstance(error.__cause__, _UnwritableValue):
             # The call itself does not fail, so `mr debug` would have nothing to show.
-            error.culprit = None
+            error.failed_call = None
         raise
     # A mapper that remembers what it has seen, say, has now left out more than that value.
-    if not scope.met_unwritable:
+    if not ctx.met_unwritable:
         raise untraced
     return result
 
 
-def _start_again(scope: Scope) -> None:
-    scope.outbox.discard_unfinished()
-    scope.rejects.clear()
-    scope.context.counters.clear()
-    scope.sites, scope.empty_rows, scope.gauges.preview = count(), 0, None
-    scope.can_trace_output, scope.checks_output = False, True
+def _start_again(ctx: TaskContext) -> None:
+    ctx.attempt_files.discard_unfinished()
+    ctx.rejects.clear()
+    ctx.context.counters.clear()
+    ctx.sites, ctx.empty_rows, ctx.metrics.preview = count(), 0, None
+    ctx.can_trace_output, ctx.checks_output = False, True

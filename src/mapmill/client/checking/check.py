@@ -8,37 +8,42 @@ from dataclasses import dataclass, field, replace
 
 from mapmill.client.checking.compare import Pair, differences
 from mapmill.client.checking.sample import Record, Sample, draw
-from mapmill.client.checking.trial import Outcome, Trials, Way
+from mapmill.client.checking.trial import TrialResult, Trials, TrialSettings
 from mapmill.columns.values import dumps
-from mapmill.job.context import Context
+from mapmill.job.context import UserContext
 from mapmill.job.describe import describe
 from mapmill.job.loader import load
 from mapmill.job.model import Job, streams
-from mapmill.runner.inputs import Listing
+from mapmill.runner.inputs import InputListing
 from mapmill.runner.options import Options
 from mapmill.scheduling.splits import source_of
 from mapmill.spec.errors import JobFailed, TaskError, UsageError
 from mapmill.spec.failure import shorten, show
 from mapmill.spec.formats import PATHS
 from mapmill.spec.job import JobCode
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 from mapmill.supervisor.resources import cores
-from mapmill.worker.blame import Blame
+from mapmill.worker.blame import UserErrors
 
 _FEWEST, _MOST = 12, 2000
 _TRIAL_S, _TIMING_S, _SHRINKING_S = 0.3, 1, 5
 _SHOWN = 5
-_PLAIN = Way()
+_PLAIN = TrialSettings()
 _COMPARISONS = (
     ("chance", _PLAIN, "the result depends on chance: two equal runs differ"),
     (
         "boundaries",
-        Way(0, True),
+        TrialSettings(0, True),
         "the result depends on where tasks begin, so state is kept across records",
     ),
     *(
         ("combiner", way, "the combiner changes the answer")
-        for way in (Way(1), Way(1, True), Way(2), Way(2, True))
+        for way in (
+            TrialSettings(1),
+            TrialSettings(1, True),
+            TrialSettings(2),
+            TrialSettings(2, True),
+        )
     ),
 )
 
@@ -87,7 +92,7 @@ def _pairs(pairs: Sequence[Pair]) -> list[str]:
     return [shorten(show(pair), 200) for pair in pairs[:_SHOWN]]
 
 
-def _contrast(plain: Outcome, other: Outcome) -> tuple[list[str], list[str]] | None:
+def _contrast(plain: TrialResult, other: TrialResult) -> tuple[list[str], list[str]] | None:
     if plain.failure:
         return None
     if other.failure:
@@ -96,7 +101,7 @@ def _contrast(plain: Outcome, other: Outcome) -> tuple[list[str], list[str]] | N
     return (_pairs(only_plain), _pairs(only_other)) if only_plain or only_other else None
 
 
-def _failure(trials: Trials, records: list[Record], first: Outcome) -> Finding:
+def _failure(trials: Trials, records: list[Record], first: TrialResult) -> Finding:
     seen = first.failure
 
     def fails(some: list[Record]) -> bool:
@@ -112,14 +117,14 @@ def _failure(trials: Trials, records: list[Record], first: Outcome) -> Finding:
 
 
 def _compared(
-    trials: Trials, records: list[Record], plain: Outcome, combines: bool
+    trials: Trials, records: list[Record], plain: TrialResult, combines: bool
 ) -> list[Finding]:
     """Only the first, since it would also explain those after it."""
     for kind, way, message in _COMPARISONS if combines else _COMPARISONS[:2]:
         if not (seen := _contrast(plain, trials.run(records, way))):
             continue
 
-        def differs(some: list[Record], way: Way = way) -> bool:
+        def differs(some: list[Record], way: TrialSettings = way) -> bool:
             nonlocal seen
             found = _contrast(trials.run(some, _PLAIN), trials.run(some, way))
             seen = found or seen
@@ -131,7 +136,7 @@ def _compared(
     return []
 
 
-def _busy_s(outcome: Outcome, user_only: bool = False) -> float:
+def _busy_s(outcome: TrialResult, user_only: bool = False) -> float:
     figures = [stage.figures for stage in outcome.stages if stage.figures]
     return sum(each.user_s + each.engine_s * (not user_only) for each in figures)
 
@@ -139,15 +144,15 @@ def _busy_s(outcome: Outcome, user_only: bool = False) -> float:
 def _estimate(trials: Trials, sample: Sample, count: int) -> tuple[int | None, float | None]:
     """From the difference between a larger run and a tiny one, which takes out the fixed cost."""
     few, many = sample.some(1), sample.some(count)
-    small, large = (trials.run(records, Way(1)) for records in (few, many))
+    small, large = (trials.run(records, TrialSettings(1)) for records in (few, many))
     if small.failure or large.failure:
         return None, None
     rest = max(sample.total_records - len(many), 0) / max(len(many) - len(few), 1)
 
-    def scaled(measure: Callable[[Outcome], float]) -> float:
+    def scaled(measure: Callable[[TrialResult], float]) -> float:
         return measure(large) + rest * max(measure(large) - measure(small), 0)
 
-    def shuffled(outcome: Outcome) -> float:
+    def shuffled(outcome: TrialResult) -> float:
         return sum(stage.total_bytes for stage in outcome.stages if "reduce" in stage.label)
 
     return int(scaled(shuffled)), round(scaled(_busy_s) / cores(), 2)
@@ -156,8 +161,8 @@ def _estimate(trials: Trials, sample: Sample, count: int) -> tuple[int | None, f
 def _loaded(code: JobCode, options: Options, scratch: str) -> Job:
     try:
         with (
-            Context(options.params, options.files, options.arguments).active(),
-            Blame("loading the job"),
+            UserContext(options.params, options.files, options.arguments).active(),
+            UserErrors("loading the job"),
         ):
             return load(code, scratch)
     except TaskError as error:
@@ -168,7 +173,10 @@ def _loaded(code: JobCode, options: Options, scratch: str) -> Job:
 
 def check(code: JobCode, inputs: Sequence[str], options: Options) -> Checked:
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
-        job, files = _loaded(code, options, scratch), Listing(inputs, Anywhere()).files(scratch)
+        job, files = (
+            _loaded(code, options, scratch),
+            InputListing(inputs, RoutingStore()).files(scratch),
+        )
         if (format := options.input_format or describe(job).input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
         options = replace(options, csv=job.csv | options.csv)

@@ -7,14 +7,14 @@ from typing import Any
 from mapmill.columns import values
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.readers import files_of, read
-from mapmill.formats.records import Reading, refuse
+from mapmill.formats.records import ReadContext, refuse
 from mapmill.runner.options import Options
-from mapmill.scheduling.splits import Source, Splitting
+from mapmill.scheduling.splits import InputSource, Splitting
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import JobFailed, TaskError
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB, MB
-from mapmill.storage.anywhere import Anywhere
+from mapmill.storage.anywhere import RoutingStore
 
 _FILES, _PLACES, _SAMPLE_BYTES, _MOST_RECORDS = 12, 3, 12 * MB, 120_000
 _TAIL_BYTES = 30 * KB
@@ -44,7 +44,7 @@ class Sample:
 
 
 def _stretch(
-    split: Split, reading: Reading, most_bytes: int, most: int
+    split: Split, reading: ReadContext, most_bytes: int, most: int
 ) -> tuple[list[Record], int]:
     """Also return how many stored bytes they took."""
     records, sizes = list[Record](), [0]
@@ -63,21 +63,23 @@ def _stretch(
     return records, split.end - split.start
 
 
-def _splits(source: Source, splitting: Splitting) -> Iterator[Split]:
+def _splits(source: InputSource, splitting: Splitting) -> Iterator[Split]:
     size, places = source.blob.size, _PLACES if splitting.is_seekable(source) else 1
     for at in range(places):
         start, end = at * size // places, (at + 1) * size // places
         yield source.split(max(start, size - _TAIL_BYTES) if 0 < at == places - 1 else start, end)
 
 
-def draw(sources: Sequence[Source], options: Options, undecoded: bool) -> Sample:
+def draw(sources: Sequence[InputSource], options: Options, undecoded: bool) -> Sample:
     step = max((len(sources) - 1) / (_FILES - 1), 1)
     chosen = [sources[round(at * step)] for at in range(min(len(sources), _FILES))]
     splits = [
         each for source in chosen for each in _splits(source, Splitting(None, options.encoding))
     ]
     reject = (lambda _: None) if options.skip_bad_records else refuse
-    reading = Reading(Anywhere(), options.encoding, options.encoding_errors, 32 * KB, reject, print)
+    reading = ReadContext(
+        RoutingStore(), options.encoding, options.encoding_errors, 32 * KB, reject, print
+    )
     reading.undecoded, reading.csv = undecoded, CsvOptions.parse(options.csv)
     limits = _SAMPLE_BYTES // (len(splits) or 1), _MOST_RECORDS // (len(splits) or 1)
     try:

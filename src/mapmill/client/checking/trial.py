@@ -11,7 +11,7 @@ from typing import Any
 
 from mapmill.client.checking.sample import Record
 from mapmill.client.inline import InlineExecutor, stored_records
-from mapmill.client.stored import Stored
+from mapmill.client.stored import OutputReader
 from mapmill.job.builtins import Builtin
 from mapmill.job.command import Command
 from mapmill.job.model import Function, Job
@@ -27,7 +27,7 @@ from mapmill.worker.grouped import Values
 
 
 @dataclass(frozen=True)
-class Way:
+class TrialSettings:
     # How often a combiner is applied.
     combined: int = 0
     # Each file's records are divided unevenly between tasks.
@@ -39,7 +39,7 @@ class Way:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     pairs: list[tuple[Any, Any]]
     stages: list[Progress]
     failure: Failure | None = None
@@ -54,7 +54,7 @@ class _Twice:
         return self._combiner(key, Values(iter(once))) if once else None
 
 
-def _adapted(way: Way, job: Job) -> None:
+def _adapted(way: TrialSettings, job: Job) -> None:
     for step in job.steps:
         if step.combiner is not None and not step.builtin and way.combined == 0:
             step.combiner = None
@@ -74,7 +74,7 @@ class Trials:
     code: JobCode
     options: Options
 
-    def run(self, records: Sequence[Record], way: Way) -> Outcome:
+    def run(self, records: Sequence[Record], way: TrialSettings) -> TrialResult:
         with tempfile.TemporaryDirectory(prefix="mapmill-") as folder:
             inputs = [
                 stored_records(
@@ -96,6 +96,6 @@ class Trials:
                 with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                     _, manifest = run.on(InlineExecutor(None, afresh=partial(_adapted, way)))
             except JobFailed as error:
-                return Outcome([], [], error.failure)
-            pairs = list(Stored.of_folder(f"{folder}/out", manifest).pairs())
-        return Outcome(pairs, [stage.progress for stage in run.chronicle.labelled_stages()])
+                return TrialResult([], [], error.failure)
+            pairs = list(OutputReader.of_folder(f"{folder}/out", manifest).pairs())
+        return TrialResult(pairs, [stage.progress for stage in run.history.labelled_stages()])

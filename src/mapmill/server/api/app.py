@@ -9,11 +9,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from mapmill.server.api import routes, signed
-from mapmill.server.api.gate import Gate, Throttle, answer, refusal, service_of
+from mapmill.server.api.gate import RequestMiddleware, Throttle, answer, refusal, service_of
 from mapmill.server.database import AWAY
-from mapmill.server.errors import Refused
-from mapmill.server.settings import Settings
-from mapmill.server.telemetry import Metrics
+from mapmill.server.errors import ApiError
+from mapmill.server.settings import ServerSettings
+from mapmill.server.telemetry import ServerMetrics
 from mapmill.spec.api import ABOUT_PATH, About, Provider
 from mapmill.spec.pull import PYTHON
 from mapmill.spec.version import VERSION
@@ -31,7 +31,7 @@ class _App(FastAPI):
         return {**document, "security": [{"token": []}]}
 
 
-def make_app(settings: Settings, metrics: Metrics) -> FastAPI:
+def make_app(settings: ServerSettings, metrics: ServerMetrics) -> FastAPI:
     app = _App(
         title="Mapmill",
         version=VERSION,
@@ -42,7 +42,7 @@ def make_app(settings: Settings, metrics: Metrics) -> FastAPI:
     )
     app.state.public_url = settings.public_url
     app.state.throttle = Throttle(settings.quota.requests_per_s)
-    app.add_middleware(Gate, app.state.throttle, metrics)
+    app.add_middleware(RequestMiddleware, app.state.throttle, metrics)
     app.include_router(routes.router)
     app.include_router(signed.router)
     oidc = settings.oidc
@@ -62,12 +62,12 @@ def make_app(settings: Settings, metrics: Metrics) -> FastAPI:
         service = service_of(request.scope)
         with service.database.read() as connection:
             service.database.require_lead(connection)
-        service.vault.check()
+        service.file_store.check()
         return answer({"status": "ready"})
 
     @app.get("/metrics", include_in_schema=False)
     def measurements(request: Request) -> Response:
-        with suppress(Refused, *AWAY):
+        with suppress(ApiError, *AWAY):
             service = service_of(request.scope)
             serving = [job is not None for job in service.slots().values()]
             metrics.slots.labels("serving").set(sum(serving))

@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mapmill.server.accounts import Caller
 from mapmill.server.database import AWAY
-from mapmill.server.errors import Deposed, Refused, invalid, unavailable
+from mapmill.server.errors import ApiError, LeadershipLost, invalid, unavailable
 from mapmill.server.service import Service
-from mapmill.server.telemetry import Metrics
+from mapmill.server.telemetry import ServerMetrics
 from mapmill.server.vault import SIGNED_PATH
 from mapmill.spec import wire
 from mapmill.spec.api import MAX_BODY_BYTES, PREFIX, Problem, Refusal
@@ -37,30 +37,30 @@ def answer(value: object, status: int = 200) -> Response:
     return Response(wire.encode(value), status, media_type="application/json")
 
 
-def as_refused(error: Exception) -> Refused:
+def as_refused(error: Exception) -> ApiError:
     match error:
-        case Refused():
+        case ApiError():
             return error
         case RequestValidationError():
             flaws = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             return invalid(next(flaws))
         case UsageError():
             return invalid(str(error))
-        case HTTPException(status_code=status) if isinstance(cause := error.__cause__, Refused):
+        case HTTPException(status_code=status) if isinstance(cause := error.__cause__, ApiError):
             return cause
         case HTTPException(status_code=status):
-            return Refused(status, _CODES.get(status, "refused"), error.detail, error.headers)
+            return ApiError(status, _CODES.get(status, "refused"), error.detail, error.headers)
         case ClientDisconnect():
-            return Refused(400, "invalid", "the request was cut off")
+            return ApiError(400, "invalid", "the request was cut off")
         case Damaged():
-            return Refused(404, "not_found", "this file is gone")
+            return ApiError(404, "not_found", "this file is gone")
         case StorageError():
             _log.warning("storage failed", extra={"reason": str(error)})
             return unavailable("the storage cannot be used now: see the server's log")
-    if isinstance(error, (*AWAY, Deposed)):
+    if isinstance(error, (*AWAY, LeadershipLost)):
         return unavailable("the database cannot be used now")
     _log.error("a request failed", exc_info=error)
-    return Refused(500, "internal", "the server failed: see its log")
+    return ApiError(500, "internal", "the server failed: see its log")
 
 
 def refusal(error: Exception, scope: Scope) -> Response:
@@ -94,14 +94,14 @@ class Throttle:
         until_s = max(self._paid_until_s.get(key, now_s), now_s) + 1 / self._per_s
         if (early_s := until_s - now_s - BURST_S) > 0:
             message = f"too many requests: the limit is {self._per_s:,} a second"
-            raise Refused(429, "too_many_requests", message, {"Retry-After": str(ceil(early_s))})
+            raise ApiError(429, "too_many_requests", message, {"Retry-After": str(ceil(early_s))})
         if len(self._paid_until_s) > _TRACKED:
             self._paid_until_s = {}
         self._paid_until_s[key] = until_s
 
 
 def _bounded(scope: Scope, receive: Receive) -> Receive:
-    too_large = Refused(413, "too_large", f"a request may have {format_size(MAX_BODY_BYTES)}")
+    too_large = ApiError(413, "too_large", f"a request may have {format_size(MAX_BODY_BYTES)}")
     if int(Headers(scope=scope).get("Content-Length") or 0) > MAX_BODY_BYTES:
         raise too_large
     seen_bytes = 0
@@ -116,8 +116,8 @@ def _bounded(scope: Scope, receive: Receive) -> Receive:
     return counting
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, throttle: Throttle, metrics: Metrics) -> None:
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, throttle: Throttle, metrics: ServerMetrics) -> None:
         self._app, self._throttle, self._metrics = app, throttle, metrics
 
     async def _identify(self, scope: Scope) -> Caller:
@@ -126,7 +126,7 @@ class Gate:
         token = token.strip() if scheme.lower() == "bearer" else ""
         try:
             caller = accounts.remembered(token) or await run_in_threadpool(accounts.identify, token)
-        except Refused:
+        except ApiError:
             self._throttle.charge(f"from {(scope['client'] or [''])[0]}")
             raise
         scope["state"]["caller"] = caller

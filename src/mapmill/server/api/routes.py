@@ -14,7 +14,7 @@ from mapmill.spec.summary import AttemptRecord
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiCall:
     service: Service
     caller: Caller
     base_url: str
@@ -27,11 +27,11 @@ def base_url_of(request: Request) -> str:
     return str(request.app.state.public_url or request.base_url).rstrip("/")
 
 
-async def _call(request: Request) -> Call:
-    return Call(service_of(request.scope), request.state.caller, base_url_of(request))
+async def _call(request: Request) -> ApiCall:
+    return ApiCall(service_of(request.scope), request.state.caller, base_url_of(request))
 
 
-Called = Annotated[Call, Depends(_call)]
+Called = Annotated[ApiCall, Depends(_call)]
 Id = Annotated[str, Path(pattern=ID_PATTERN)]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**31, description="`next` of the page before")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]

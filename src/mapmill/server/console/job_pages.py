@@ -9,12 +9,12 @@ from fastapi import APIRouter, Query, Response
 from pydantic import TypeAdapter, ValidationError
 from starlette.responses import StreamingResponse
 
-from mapmill.report.page import SHOWN_LOGS, Story
+from mapmill.report.page import SHOWN_LOGS, JobReport
 from mapmill.server.api.routes import Cursor, Id, Text
 from mapmill.server.console.signing_in import sign_in_page
-from mapmill.server.console.visits import Visit, Visiting, go_to
+from mapmill.server.console.visits import ConsoleRequest, Visiting, go_to
 from mapmill.server.downloads import download_headers
-from mapmill.server.errors import Refused, conflict, invalid
+from mapmill.server.errors import ApiError, conflict, invalid
 from mapmill.spec import api
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import INPUT_FORMATS, LINE_FORMATS, OUTPUT_EXTENSIONS, extension_of
@@ -44,7 +44,7 @@ def list_jobs(
     )
 
 
-def _submit_page(visit: Visit, problem: str = "") -> Response:
+def _submit_page(visit: ConsoleRequest, problem: str = "") -> Response:
     service, caller = visit.service, visit.caller
     pages = [service.files.all(caller, None, api.MAX_PAGE, kind) for kind in ("code", "raw")]
     files = [file for page in pages for file in page.items if file.ready]
@@ -65,7 +65,7 @@ def submit_form(visit: Visiting) -> Response:
     return _submit_page(visit)
 
 
-def _wanted_job(visit: Visit) -> api.NewJob:
+def _wanted_job(visit: ConsoleRequest) -> api.NewJob:
     form, files = visit.form, visit.service.files
     lines = [line for line in form.get("params", "").splitlines() if line.strip()]
     if any(line.find("=") < 1 for line in lines):
@@ -96,7 +96,7 @@ def submit(visit: Visiting) -> Response:
     caller, key = visit.caller, visit.form.get("key", "")[:100]
     try:
         job = visit.service.jobs.submit(caller, _wanted_job(visit), key if key.isalnum() else None)
-    except (Refused, UsageError) as error:
+    except (ApiError, UsageError) as error:
         return _submit_page(visit, str(error))
     return go_to(f"/jobs/{job.id}")
 
@@ -115,8 +115,8 @@ def show_job(visit: Visiting, id: Id) -> Response:
         logs += [log for log in jobs.logs(caller, id, None, 1, name).items if log not in logs]
     own = job.summary and job.owner == caller.id
     results = jobs.results(caller, id, None, _LINKED_PARTS) if own else None
-    story = Story(job, attempts, logs).context()
-    return visit.page("job_page.html", results=results, joinable=_is_joinable(job), **story)
+    job_report = JobReport(job, attempts, logs).context()
+    return visit.page("job_page.html", results=results, joinable=_is_joinable(job), **job_report)
 
 
 @router.get("/jobs/{id}/logs")
@@ -134,7 +134,7 @@ def download_whole(visit: Visiting, id: Id) -> Response:
         raise conflict("these parts cannot be laid end to end: download them one by one")
     headers = download_headers(id + extension_of(how.output_format, how.compression))
     headers["Content-Length"] = str(sum(blob.size for blob in blobs))
-    store = service.vault.store()
+    store = service.file_store.store()
     chunks = chain.from_iterable(read_chunks(store, blob, 0, blob.size, MB) for blob in blobs)
     return StreamingResponse(chunks, headers=headers)
 

@@ -6,10 +6,10 @@ from starlette.staticfiles import StaticFiles
 from mapmill.report.page import STATIC
 from mapmill.server.console import file_pages, job_pages, signing_in
 from mapmill.server.console.visits import go_to, render
-from mapmill.server.errors import Refused
+from mapmill.server.errors import ApiError
 
 
-def _refusal_page(refused: Refused) -> Response:
+def _refusal_page(refused: ApiError) -> Response:
     if refused.status == 401:
         return go_to("/")
     return render("refusal.html", refused.status, me=None, message=str(refused))

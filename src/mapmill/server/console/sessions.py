@@ -14,7 +14,7 @@ from mapmill.identity import oauth
 from mapmill.identity.oauth import Login
 from mapmill.server.accounts import Accounts, Caller
 from mapmill.server.database import Database
-from mapmill.server.errors import Refused
+from mapmill.server.errors import ApiError
 from mapmill.server.schema import sessions
 from mapmill.spec.errors import UsageError
 
@@ -74,8 +74,8 @@ class Sessions:
                 return None
             token = login.access_token
             return self._accounts.remembered(token) or self._accounts.identify(token)
-        except (Refused, UsageError) as error:
-            if isinstance(error, Refused) and error.status != 401:
+        except (ApiError, UsageError) as error:
+            if isinstance(error, ApiError) and error.status != 401:
                 raise
             return None
 

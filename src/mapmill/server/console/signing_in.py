@@ -10,27 +10,27 @@ from mapmill.identity import oauth
 from mapmill.identity.oauth import Login
 from mapmill.identity.openid import pkce
 from mapmill.server.api.routes import base_url_of
-from mapmill.server.console.visits import Visit, Visiting, go_to
-from mapmill.server.errors import Refused, not_found, unavailable
-from mapmill.server.oidc import Provider
+from mapmill.server.console.visits import ConsoleRequest, Visiting, go_to
+from mapmill.server.errors import ApiError, not_found, unavailable
+from mapmill.server.oidc import TokenVerifier
 
 router = APIRouter()
 
 
-def sign_in_page(visit: Visit, problem: str = "") -> Response:
+def sign_in_page(visit: ConsoleRequest, problem: str = "") -> Response:
     by_token = isinstance(visit.service.accounts.authority, str)
     return visit.page("sign_in.html", 401 if problem else 200, by_token=by_token, problem=problem)
 
 
-def _admit(visit: Visit, login: Login) -> Response:
+def _admit(visit: ConsoleRequest, login: Login) -> Response:
     try:
         return visit.set_cookie(go_to("/"), "session", visit.sessions.open(login))
-    except Refused as error:
+    except ApiError as error:
         return sign_in_page(visit, str(error))
 
 
-def _provider(visit: Visit) -> Provider:
-    if not isinstance(provider := visit.service.accounts.authority, Provider):
+def _provider(visit: ConsoleRequest) -> TokenVerifier:
+    if not isinstance(provider := visit.service.accounts.authority, TokenVerifier):
         raise not_found("page")
     if not provider.endpoints:
         provider.refresh()
@@ -39,7 +39,7 @@ def _provider(visit: Visit) -> Provider:
     return provider
 
 
-def _return_url(visit: Visit) -> str:
+def _return_url(visit: ConsoleRequest) -> str:
     return f"{base_url_of(visit.request)}/sign-in/done"
 
 

@@ -17,7 +17,7 @@ from mapmill.server.accounts import Caller
 from mapmill.server.api.gate import service_of
 from mapmill.server.api.routes import base_url_of
 from mapmill.server.console.sessions import SESSION_S, Sessions
-from mapmill.server.errors import Refused, invalid, unauthorized
+from mapmill.server.errors import ApiError, invalid, unauthorized
 from mapmill.server.service import Service
 
 _POLICY = {
@@ -39,7 +39,7 @@ def go_to(path: str) -> Response:
 
 
 @dataclass
-class Visit:
+class ConsoleRequest:
     request: Request
     service: Service
     form: ImmutableMultiDict[str, str]
@@ -97,8 +97,8 @@ async def _form_of(request: Request) -> ImmutableMultiDict[str, str]:
         raise invalid("the form cannot be read") from None
 
 
-async def _visit(request: Request) -> Visit:
-    visit = Visit(request, service_of(request.scope), await _form_of(request))
+async def _visit(request: Request) -> ConsoleRequest:
+    visit = ConsoleRequest(request, service_of(request.scope), await _form_of(request))
     visit.signed_in = caller = await run_in_threadpool(
         visit.sessions.caller, visit.cookie("session")
     )
@@ -112,8 +112,8 @@ async def _visit(request: Request) -> Visit:
             given.encode(), visit.csrf_token(visit.cookie("visitor")).encode()
         )
         if not fits or request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
-            raise Refused(403, "forbidden", "this form is out of date: load the page again")
+            raise ApiError(403, "forbidden", "this form is out of date: load the page again")
     return visit
 
 
-Visiting = Annotated[Visit, Depends(_visit)]
+Visiting = Annotated[ConsoleRequest, Depends(_visit)]

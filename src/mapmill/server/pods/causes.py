@@ -9,20 +9,20 @@ _KILLED = 137
 
 
 @dataclass(frozen=True)
-class Death:
+class PodTermination:
     # Follows "its worker".
     how: str
     out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
-class Hindrance:
+class PendingReason:
     text: str
     # It may pass when other pods end.
     lack_of_room: bool = False
 
 
-DELETED = Death("was deleted")
+DELETED = PodTermination("was deleted")
 
 
 def _state(pod: Object, name: str) -> Object:
@@ -36,34 +36,40 @@ def _condition(item: Object, name: str, status: str = "True") -> Object | None:
     return next((c for c in conditions if (c["type"], c["status"]) == (name, status)), None)
 
 
-def death_of(pod: Object) -> Death | None:
+def death_of(pod: Object) -> PodTermination | None:
     status, ended = pod.get("status", {}), _state(pod, "terminated")
     disruption = _condition(pod, "DisruptionTarget")
     if disruption or status.get("reason") == "Evicted":
-        return Death(f"was evicted: {status.get('message') or (disruption or {}).get('message')}")
+        return PodTermination(
+            f"was evicted: {status.get('message') or (disruption or {}).get('message')}"
+        )
     if "deletionTimestamp" in pod["metadata"]:
         return DELETED
     # Not every runtime marks a container that the kernel killed.
     if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == _KILLED:
-        return Death("ran out of memory", out_of_memory=True)
+        return PodTermination("ran out of memory", out_of_memory=True)
     if ended.get("exitCode") or status.get("phase") == "Failed":
         words = (ended.get("message") or status.get("message") or "").strip().rpartition("\n")[2]
-        return Death(f"exited with status {ended.get('exitCode', 'unknown')}: {words}".rstrip(": "))
+        return PodTermination(
+            f"exited with status {ended.get('exitCode', 'unknown')}: {words}".rstrip(": ")
+        )
     return None
 
 
-def hindrance_of(pod: Object) -> Hindrance | None:
+def pending_reason_of(pod: Object) -> PendingReason | None:
     if unplaced := _condition(pod, "PodScheduled", "False"):
-        return Hindrance(f"a pod cannot be placed: {unplaced.get('message')}", lack_of_room=True)
+        return PendingReason(
+            f"a pod cannot be placed: {unplaced.get('message')}", lack_of_room=True
+        )
     waiting = _state(pod, "waiting")
     if (reason := waiting.get("reason")) and reason not in _ON_ITS_WAY:
         what = "a pod's image cannot be pulled" if "Image" in reason else "a pod cannot start"
-        return Hindrance(f"{what}: {waiting.get('message') or reason}")
+        return PendingReason(f"{what}: {waiting.get('message') or reason}")
     return None
 
 
-def refusal(message: str) -> Hindrance:
-    return Hindrance(f"Kubernetes refuses a pod: {message}", "exceeded quota" in message)
+def refusal(message: str) -> PendingReason:
+    return PendingReason(f"Kubernetes refuses a pod: {message}", "exceeded quota" in message)
 
 
 def is_over(job: Object) -> bool:

@@ -37,7 +37,7 @@ def _failure(error: Exception) -> ApiFailed:
     return ApiFailed(error.status, f"{error.status} {error.reason}")
 
 
-class Cluster:
+class KubernetesApi:
     def __init__(self, namespace: str | None, selector: str) -> None:
         try:
             if _OWN_NAMESPACE.exists() and "KUBECONFIG" not in os.environ:
