@@ -9,7 +9,7 @@ from servers import own_server, server, servers, team, user  # noqa: F401
 from services import bucket, hosts, s3_server  # noqa: F401
 from support import Processes
 
-from mapmill.worker.collector import Collector
+from mapmill.task.collector import Collector
 
 settings.register_profile(
     "seeded",

@@ -68,7 +68,7 @@ class Realm:
         return httpx.post(url, data={"client_id": "mapmill-cli", **form}, trust_env=False).json()
 
     def token(self, login):
-        return self.lease(grant_type="password", username=login, password="password")[
+        return self.grant(grant_type="password", username=login, password="password")[
             "access_token"
         ]
 

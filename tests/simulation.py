@@ -14,10 +14,9 @@ import sys
 from collections import Counter
 from itertools import count
 
-from mapmill.scheduling.effects import Abort, Free, Publish, Save, Write
-from mapmill.scheduling.plan import Planner, PlanSettings
-from mapmill.scheduling.scheduler import Policy, Scheduler
-from mapmill.scheduling.splits import Splitting
+from mapmill.scheduler.planner import Planner, PlanSettings
+from mapmill.scheduler.scheduler import Abort, Free, Policy, Publish, Save, Scheduler, Write
+from mapmill.scheduler.splits import Splitting
 from mapmill.spec.blob import Blob, decode_listing
 from mapmill.spec.errors import Damaged
 from mapmill.spec.events import BlockWritten, Failed, Finished, HandedBack, Lost, Progressed

@@ -14,10 +14,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from mapmill.client.inline import InlineExecutor
-from mapmill.client.stored import OutputReader
+from mapmill.client.output_reader import OutputReader
+from mapmill.driver.options import Options
+from mapmill.driver.run import Run
 from mapmill.job.namespace import as_job
-from mapmill.runner.options import Options
-from mapmill.runner.run import Run
 from mapmill.spec.job import JobCode
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -15,7 +15,7 @@ LINKS = Dataset("edges", 0.3)
 
 
 def _as_text(output: Path) -> Iterator[bytes]:
-    from mapmill.client.stored import OutputReader
+    from mapmill.client.output_reader import OutputReader
 
     return (f"{key}\t{value}\n".encode() for key, value in OutputReader.at(str(output)).pairs())
 

@@ -2,8 +2,8 @@
 
 import index
 
-from mapmill.shuffle.census import ShuffleStats
-from mapmill.worker.gauges import MetricsRecorder, Stopwatch
+from mapmill.shuffle.stats import ShuffleStats
+from mapmill.task.metrics import MetricsRecorder, Stopwatch
 
 Stopwatch.__enter__ = Stopwatch.__exit__ = MetricsRecorder.see_output = lambda *_: None
 ShuffleStats.count_run = ShuffleStats.count_bytes = lambda *_: None

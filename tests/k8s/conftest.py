@@ -3,7 +3,7 @@ import uuid
 from contextlib import ExitStack
 
 import pytest
-from cluster import Gated
+from coordinators import Gated
 from identity import Realm, require_realm
 from postgres import Postgres
 from services import Bucket, require, start_s3

@@ -1,18 +1,121 @@
-"""The arguments that every command which runs a job takes."""
+"""Jobs made of commands, and the arguments that a job takes for itself.
 
-from collections.abc import Callable, Sequence
+The arguments that every command which runs a job takes.
+
+The run that a command's arguments ask for.
+"""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from mapmill.cli import commands
-from mapmill.cli.output import json_option
-from mapmill.spec.errors import UsageError
+from mapmill.cli import output
+from mapmill.cli.output import json_option, watching
+from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
+from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size
 
+if TYPE_CHECKING:
+    from mapmill.spec.job import JobCode
+
+_ARGUMENTS = "mapmill.arguments"
+PARAMETERS = (
+    click.option("--mapper", metavar="CMD", help="Instead of JOB: a Hadoop Streaming command."),
+    click.option("--combiner", metavar="CMD", help="Likewise."),
+    click.option("--reducer", metavar="CMD", help="Likewise."),
+    click.option("--key-fields", type=int, metavar="N", help="Of the mapper's lines. Default: 1."),
+    click.option("--partition-fields", type=int, metavar="N", help="Default: the whole key."),
+)
 Command = Callable[..., Any]
+if TYPE_CHECKING:
+    from mapmill.executors.remote import Coordinator
+
+_STREAMING = ("mapper", "combiner", "reducer", "key_fields", "partition_fields")
+
+
+class JobCommand(click.Command):
+    def parse_args(self, context: click.Context, given: list[str]) -> list[str]:
+        """Once a job and an input have been named, what follows `--` is the job's own."""
+        end = given.index("--") if "--" in given else len(given)
+        if given[end + 1 :]:
+            named = self.make_parser(context).parse_args(given[:end])[0].get("inputs")
+            if isinstance(named, tuple) and named:
+                given, context.meta[_ARGUMENTS] = given[:end], given[end + 1 :]
+        return super().parse_args(context, given)
+
+
+def _attach(path: str, files: dict[str, str]) -> str:
+    """Return the path by which a task finds it."""
+    from mapmill.driver.code_bundle import source_files
+    from mapmill.spec.job import JobCode
+
+    real, is_python = os.path.abspath(path), path.endswith(".py")
+    if not os.path.isfile(path) or (os.path.isabs(path) and not is_python):
+        return path
+    if os.path.normpath(path).startswith("../"):
+        path = f"./{os.path.basename(real)}"
+    imported = source_files(JobCode(real), ()) if is_python else {}
+    for name, file in {os.path.basename(real): real, **imported}.items():
+        name = os.path.normpath(os.path.join(os.path.dirname(path), name))
+        if files.setdefault(name, str(file)) != str(file):
+            raise UsageError(f"two of the job's files are named {name}")
+    return path
+
+
+def with_files(words: Iterable[str], files: dict[str, str]) -> list[str]:
+    """A task runs in a folder of its own, so files named by a relative path go along."""
+    from mapmill.job.command import paths_in
+
+    placed = []
+    for word in words:
+        option, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
+        placed.append(option + equals + _attach(path, files))
+        for inner in paths_in([path]):
+            _attach(inner, files)
+    return placed
+
+
+def job_arguments(files: dict[str, str]) -> list[str]:
+    return with_files(click.get_current_context().meta.get(_ARGUMENTS, ()), files)
+
+
+def streaming_job(
+    files: dict[str, str],
+    mapper: str | None,
+    combiner: str | None,
+    reducer: str | None,
+    key_fields: int | None,
+    partition_fields: int | None,
+) -> "JobCode | None":
+    if mapper is None and reducer is None:
+        if combiner or key_fields or partition_fields:
+            raise UsageError("--combiner and the options for fields need --mapper or --reducer")
+        return None
+    from mapmill.client.pack import ship
+    from mapmill.job.command import command, words_of
+    from mapmill.job.model import Job, Step
+
+    def words(text: str) -> list[str]:
+        return with_files(words_of(text), files)
+
+    fields = 1 if key_fields is None else key_fields
+    first = command(
+        words("cat" if mapper is None else mapper),
+        key_fields=fields,
+        partition_fields=partition_fields,
+    )
+    if reducer is None:
+        # Hadoop then sorts, and combines any number of times. Once is the same for any splits.
+        combiner, reducer = None, combiner
+    others = (None if text is None else command(words(text)) for text in (combiner, reducer))
+    return ship(Job(Step(first, *others)), (), resumable=True)[0]
 
 
 def size_option(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], Command]:
@@ -74,7 +177,7 @@ _READING = (
         metavar="N",
         help="Skip and list up to N records that cannot be read or mapped.",
     ),
-    *commands.PARAMETERS,
+    *PARAMETERS,
     json_option,
 )
 _RUNNING = (
@@ -133,3 +236,70 @@ image_option = click.option(
 reading_options = with_all(_READING)
 job_options = with_all([*_READING, *_RUNNING])
 run_options = with_all([*_OUTPUT, *_READING, *_RUNNING])
+
+
+def _resume_command(step: str | None) -> str:
+    arguments, rest = sys.argv[1:], []
+    if "--" in arguments:
+        arguments, rest = arguments[: arguments.index("--")], arguments[arguments.index("--") :]
+    own = [
+        word
+        for before, word in zip(["", *arguments], arguments, strict=False)
+        if "--keep" not in (before, word.partition("=")[0]) and word != "--resume"
+    ]
+    return shlex.join(["mr", *own, "--resume", *(["--keep", step] if step else []), *rest])
+
+
+class JobCall:
+    def __init__(
+        self,
+        job: str,
+        inputs: tuple[str, ...],
+        output: str | None,
+        files: list[str],
+        as_json: bool,
+        **given: Any,
+    ) -> None:
+        from mapmill.driver.options import Options, job_at, name_files
+
+        scripts: dict[str, str] = {}
+        streaming = {name: given.pop(name) for name in _STREAMING}
+        if code := streaming_job(scripts, **streaming):
+            inputs = (job, *inputs)
+        if not inputs:
+            raise UsageError("Missing argument 'INPUT...'.")
+        named = scripts | name_files(files)
+        given |= {
+            "scripts": frozenset(scripts),
+            "arguments": job_arguments(named),
+            "files": named,
+        }
+        self.options = Options(None if output == "-" else output, **given)
+        binary = self.options.compression or self.options.format in ("parquet", "pairs")
+        if self.options.output is None and binary and os.isatty(1):
+            raise UsageError("this output is not text: name a file with -o, or redirect it")
+        self.code, self.inputs, self.as_json = code or job_at(job), inputs, as_json
+
+    def run(self, coordinator: "Coordinator | None" = None) -> None:
+        """Without a coordinator, where --on says."""
+        # Whoever reads our output, such as `head`, may have had enough.
+        with suppress(BrokenPipeError):
+            to_errors = self.options.output is None
+            try:
+                done = self._summary(coordinator)
+            except JobFailed as error:
+                if self.as_json:
+                    click.echo(output.failure_json(error.failure), err=to_errors)
+                raise
+            if self.as_json:
+                click.echo(output.as_json(done), err=to_errors)
+            else:
+                click.echo(output.as_text(done), err=True)
+
+    def _summary(self, coordinator: "Coordinator | None") -> Summary:
+        from mapmill.client.launch import run_where_asked
+
+        with watching() as watch:
+            return run_where_asked(
+                self.code, self.inputs, self.options, watch, _resume_command, coordinator, last=True
+            )[0]

@@ -1,24 +1,29 @@
-"""`mr submit`, `mr jobs`, `mr status`, `mr logs` and `mr cancel`."""
+"""`mr submit`, `mr jobs`, `mr status`, `mr logs` and `mr cancel`.
+
+`mr upload`, `mr files` and `mr delete`.
+"""
 
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mapmill.cli.commands import JobCommand
-from mapmill.cli.job_call import JobCall
-from mapmill.cli.job_options import image_option, job_options
+from mapmill.cli.job_options import JobCall, JobCommand, image_option, job_options
 from mapmill.cli.output import json_option, moment, say, show, show_json, show_table, watching
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable
+from mapmill.spec.units import format_size, plural
 
 if TYPE_CHECKING:
     from mapmill.spec.api import Job, JobBrief
 
 _STATES = ("initializing", "queued", "running", "succeeded", "failed", "cancelled")
+if TYPE_CHECKING:
+    from mapmill.spec.api import File
 
 
 def recent_jobs(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
@@ -44,7 +49,7 @@ _job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, cal
 def submit(name: str | None, key: str | None, **given: Any) -> None:
     """Start JOB on the server, and print its ID. An INPUT may also be file:ID or job:ID."""
     from mapmill.client.server import Client
-    from mapmill.client.submitting import JobSubmitter
+    from mapmill.client.submit import JobSubmitter
     from mapmill.spec.addresses import checked_token
 
     call, key = JobCall(output="results", on="server", **given), checked_token(key or "", "--key")
@@ -83,7 +88,7 @@ def jobs(state: Any, everyone: bool, limit: int, as_json: bool) -> None:
 
 
 def _describe(job: "Job") -> None:
-    from mapmill.cli.summary import as_text
+    from mapmill.cli.output import as_text
 
     show(printable(f"{job.id} {job.name}: {'; '.join(filter(None, [job.state, job.activity]))}"))
     for at in (stage.progress for stage in job.stages[-20:]):
@@ -103,7 +108,7 @@ def _describe(job: "Job") -> None:
 @json_option
 def status(id: str, watch: bool, attempts: bool, as_json: bool) -> None:
     """Show a job's state and progress, and at the end its counters or why it failed."""
-    from mapmill.client.delivery import follow
+    from mapmill.client.download import follow
     from mapmill.client.server import Client
 
     client = Client()
@@ -154,3 +159,82 @@ def cancel(id: str, as_json: bool) -> None:
 
     job = Client().cancel(id)
     show_json(job) if as_json else say(f"Cancelled {id}.")
+
+
+def _list(found: Iterable["File"], as_json: bool) -> None:
+    if as_json:
+        show_json(list(found))
+        return
+    rows = (
+        (
+            f.id,
+            f.kind,
+            format_size(f.size),
+            moment(f.created_s) if f.ready else "incomplete",
+            f.name,
+        )
+        for f in found
+    )
+    show_table(("ID", "KIND", "SIZE", "UPLOADED", "NAME"), rows)
+
+
+@click.command(short_help="Upload files to the server.")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path())
+@click.option("--code", is_flag=True, help="They are jobs, not data.")
+@json_option
+def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
+    """Upload each PATH (a file, folder, glob, s3:// or -). A job can then read it as file:ID.
+
+    What is there already is not sent again, so this also goes on with a broken upload.
+    """
+    from mapmill.client.server import Client
+    from mapmill.client.submit import PendingUpload, Uploader
+    from mapmill.driver.inputs import InputListing
+    from mapmill.storage.routing import RoutingStore
+
+    store = RoutingStore()
+    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
+        listed, uploader = (
+            InputListing(paths, store).files(scratch),
+            Uploader(Client(), store, watch),
+        )
+        done = uploader.upload(
+            [PendingUpload(f.name, f.blob, "code" if code else "raw") for f in listed]
+        )
+    _list(done, as_json)
+    total = format_size(sum(file.size for file in done))
+    say(f"Sent {format_size(uploader.sent_bytes)} of {total} in {plural(len(done), 'file')}.")
+
+
+@click.command(short_help="List your files on the server.")
+@json_option
+def files(as_json: bool) -> None:
+    """List your files on the server, newest first."""
+    from mapmill.client.server import Client
+
+    _list(Client().files(), as_json)
+
+
+@click.command(short_help="Delete jobs and files from the server.")
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@json_option
+def delete(ids: tuple[str, ...], as_json: bool) -> None:
+    """Delete each file, or each ended job with its results and logs."""
+    from mapmill.client.server import Client, ServerRefused
+    from mapmill.spec.errors import UsageError
+
+    client = Client()
+    for id in (given.removeprefix("job:").removeprefix("file:") for given in ids):
+        for remove in (client.delete_job, client.delete_file):
+            try:
+                remove(id)
+                break
+            except ServerRefused as error:
+                if error.status != 404:
+                    raise UsageError(f"{id} cannot be deleted: {error}") from None
+        else:
+            raise UsageError(f"there is no such job or file: {id}")
+        if not as_json:
+            say(f"Deleted {id}.")
+    if as_json:
+        show_json({"deleted": ids})

@@ -11,12 +11,10 @@ from typing import NoReturn
 import click
 
 from mapmill.cli.account import login, logout, whoami
-from mapmill.cli.cluster import coordinator, worker
-from mapmill.cli.files import delete, files, upload
-from mapmill.cli.jobs import cancel, jobs, logs, status, submit
-from mapmill.cli.mending import cache, check, debug
+from mapmill.cli.debug import cache, check, debug
+from mapmill.cli.jobs import cancel, delete, files, jobs, logs, status, submit, upload
 from mapmill.cli.results import results
-from mapmill.cli.run import run
+from mapmill.cli.run import coordinator, run, worker
 from mapmill.cli.server import server
 from mapmill.cli.shell import shell
 from mapmill.spec.errors import JobFailed, StorageError, UsageError

@@ -73,9 +73,9 @@ def _plain(value: Any) -> Any:
 
 
 def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str:
-    from mapmill.client.delivery import deliver, summary_of
+    from mapmill.client.download import deliver, summary_of
     from mapmill.client.server import Client
-    from mapmill.runner.options import Options
+    from mapmill.driver.options import Options
 
     client = Client()
     summary_of(job := client.job(id))
@@ -119,7 +119,7 @@ def results(
 
     OUT is an output, or the ID of a job on the server.
     """
-    from mapmill.client.stored import OutputReader
+    from mapmill.client.output_reader import OutputReader
 
     id = None if os.path.exists(out) else id_in(out, "job:", "")
     if output and not id:

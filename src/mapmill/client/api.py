@@ -1,30 +1,112 @@
-"""`mr.run` and `mr.test`."""
+"""What a finished run gives back to Python.
+
+`mr.run` and `mr.test`.
+"""
 
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from mapmill.client.places import run_where_asked
+from mapmill.client.launch import run_where_asked
+from mapmill.client.output_reader import OutputReader
+from mapmill.client.pack import ship
 from mapmill.client.progress import ProgressDisplay, can_show_progress
-from mapmill.client.result import Result, TemporaryFolder
-from mapmill.client.shipping import ship
-from mapmill.client.stored import OutputReader
+from mapmill.driver.code_bundle import source_files
+from mapmill.driver.options import Options, job_at, name_files
+from mapmill.driver.run import Run
+from mapmill.job.context import UserContext
+from mapmill.job.loader import Imports, load
 from mapmill.job.model import Job, Step
 from mapmill.job.namespace import as_job
-from mapmill.runner.job_files import job_at, name_files
-from mapmill.runner.options import Options
-from mapmill.runner.run import Run
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.csv_options import checked_csv
-from mapmill.spec.errors import JobFailed, UsageError
-from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.errors import BadValue, JobFailed, UsageError
+from mapmill.spec.job import InputFile, JobCode, RunSpec
 from mapmill.spec.manifest import Manifest
-from mapmill.spec.units import parse_size
+from mapmill.spec.summary import Summary
+from mapmill.spec.units import parse_size, plural
 
+_CODE = (".py", ".zip", ".whl")
+# Results of one job share its classes, so that their values can be equal.
+_imports_by_job: dict[str, Imports] = {}
 PathLike: TypeAlias = str | os.PathLike[str]
 JobLike: TypeAlias = Job | Step | ModuleType | PathLike
 Files: TypeAlias = Mapping[str, PathLike] | Iterable[PathLike] | PathLike
+
+
+class TemporaryFolder:
+    """Removed once nothing refers to it, or when the program ends."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="mapmill-")
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+@cache
+def _scratch() -> TemporaryFolder:
+    return TemporaryFolder()
+
+
+class Result:
+    """A finished run. Without `output=`, its files last as long as this object does."""
+
+    def __init__(
+        self,
+        path: str,
+        stored: OutputReader,
+        summary: Summary,
+        spec: RunSpec,
+        classes: list[type],
+        temporary: TemporaryFolder | None,
+    ) -> None:
+        self.path: Path | str = path if is_s3(path) else Path(path)
+        self.summary = summary
+        self.counters: dict[str, int | float] = summary.counters
+        self._stored, self._spec, self._classes, self._temporary = stored, spec, classes, temporary
+
+    def pairs(self) -> Iterator[tuple[Any, Any]]:
+        """The output in order: exact from the pairs format, else as its format holds it."""
+        # A generator, so that this object and its files last as long as it does.
+        yield from self._stored.pairs(self._decode if self._spec.code.path else None)
+
+    @cached_property
+    def _imports(self) -> Imports:
+        spec = self._spec
+        files = source_files(spec.code, []).values() if os.path.exists(spec.code.path) else ()
+        edits = [file.stat().st_mtime_ns for file in files if file.suffix in _CODE]
+        job = repr((spec.code.path, edits, spec.params, spec.files, spec.arguments))
+        return _imports_by_job.setdefault(job, Imports())
+
+    def _decode(self, column: Any) -> list[Any]:
+        from mapmill.columns.values import decode, holds_pickles
+
+        if not holds_pickles(column):
+            return decode(column)
+        with self._imports:
+            try:
+                return decode(column)
+            except BadValue:
+                # Values are instances of the job's own classes, which only workers have loaded.
+                if self._imports.roots:
+                    raise
+            with UserContext(self._spec.params, self._spec.files, self._spec.arguments).active():
+                load(self._spec.code, _scratch().path)
+            return decode(column)
+
+    def rejected(self) -> list[dict[str, Any]]:
+        """The skipped records, each with its `source`, `line`, `record` and `error`."""
+        if not self.summary.rejected_file:
+            return []
+        return [entry for _, entry in OutputReader.at(self.summary.rejected_file).pairs()]
+
+    def __repr__(self) -> str:
+        return f"<Result: {plural(self.summary.output_pairs, 'pair')} in {self.path}>"
 
 
 def _params(params: Mapping[str, object] | None) -> dict[str, str]:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from mapmill.identity import oauth
 from mapmill.identity.oauth import Login
-from mapmill.identity.private import config_folder, local_server, write_private
+from mapmill.identity.token_files import config_folder, local_server, write_private
 from mapmill.spec.addresses import DEFAULT_SERVER, is_loopback, read_token
 from mapmill.spec.errors import UsageError
 from mapmill.storage.local import os_errors

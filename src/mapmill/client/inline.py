@@ -5,17 +5,17 @@ from typing import Any
 
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockWriter
+from mapmill.driver.driver import RunContext
 from mapmill.job.model import Job
-from mapmill.runner.loop import RunContext
 from mapmill.spec.errors import BadValue, UsageError
 from mapmill.spec.events import Event
 from mapmill.spec.job import InputFile, WorkerSetup
 from mapmill.spec.tasks import TaskSpec
 from mapmill.spec.units import MB
+from mapmill.storage.attempt_files import AttemptFiles
 from mapmill.storage.local import LocalStore
-from mapmill.storage.outbox import AttemptFiles
-from mapmill.supervisor import beacon
-from mapmill.worker.session import TaskRunner
+from mapmill.task.runner import TaskRunner
+from mapmill.worker import status
 
 
 def stored_records(
@@ -58,7 +58,7 @@ class InlineExecutor:
 
     def start(self, task: TaskSpec) -> str:
         if self.session is None or self._afresh:
-            page = beacon.SharedTaskStatus(bytearray(beacon.SIZE))
+            page = status.SharedTaskStatus(bytearray(status.SIZE))
             self.session = TaskRunner(self._setup, page, self._job, self._afresh, keeps_errors=True)
         self.session.run(task, self._events.append)
         return "this process"

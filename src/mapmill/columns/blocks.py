@@ -23,9 +23,9 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
 from mapmill.spec.tasks import WrittenFile
 from mapmill.spec.units import KB
+from mapmill.storage.attempt_files import AttemptFile
 from mapmill.storage.base import Bytes, Store
 from mapmill.storage.local import os_errors
-from mapmill.storage.outbox import AttemptFile
 
 MAGIC = b"mapmill\x01"
 _TRAILER = struct.Struct("<QQ8s")

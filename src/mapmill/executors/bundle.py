@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mapmill.runner.loop import RunContext
-from mapmill.runner.sources import entry_of, members_of, sendable
+from mapmill.driver.code_bundle import entry_of, members_of, sendable
+from mapmill.driver.driver import RunContext
 from mapmill.spec.job import JobCode, RunSpec
 from mapmill.storage.archives import write_zip
 

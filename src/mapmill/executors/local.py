@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING
 
-from mapmill.runner.options import Options
+from mapmill.driver.options import Options
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import JobFailed, StorageError
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import TaskSpec
-from mapmill.supervisor.process import FALSE_STARTS, POLL_S, WorkerProcess
-from mapmill.supervisor.resources import default_memory_bytes, divide_memory
+from mapmill.worker.process import FALSE_STARTS, POLL_S, WorkerProcess
+from mapmill.worker.resources import default_memory_bytes, divide_memory
 
 if TYPE_CHECKING:
-    from mapmill.runner.loop import RunContext
+    from mapmill.driver.driver import RunContext
 
 # These start at once and load their libraries while inputs are listed; more start when tasks wait.
 _EAGER_WORKERS = 8

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mapmill.driver.driver import RunContext
+from mapmill.driver.options import Options
 from mapmill.executors.bundle import write_bundle
-from mapmill.runner.loop import RunContext
-from mapmill.runner.options import Options
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import JobFailed, UsageError, needing
 from mapmill.spec.events import Event, Logged, Lost, Progressed, Update
@@ -22,8 +22,8 @@ from mapmill.spec.failure import Failure, printable, shorten
 from mapmill.spec.tasks import TaskSpec
 from mapmill.spec.version import VERSION
 from mapmill.storage.local import os_errors
-from mapmill.supervisor import ray_task
-from mapmill.supervisor.process import POLL_S
+from mapmill.worker import ray_task
+from mapmill.worker.process import POLL_S
 
 with needing("ray", "--on ray"):
     import ray

@@ -21,7 +21,7 @@ from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import RunSpec
 from mapmill.spec.tasks import ToOutput
 from mapmill.spec.units import MB
-from mapmill.storage.outbox import AttemptFile
+from mapmill.storage.attempt_files import AttemptFile
 
 T = TypeVar("T")
 # Small enough to be the unit of splitting for whoever reads the file next.

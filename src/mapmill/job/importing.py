@@ -3,21 +3,22 @@
 A module keeps its real path as `__file__` and in tracebacks; only its bytes, and the lines that
 `linecache` gives for it, come from the copy. The source loader itself is wrapped, since editable
 installs and `spec_from_file_location` pass by any finder.
+
+The user's own modules that this process has loaded, wherever they were found.
 """
 
 import linecache
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import cache_from_source, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from mapmill.storage.snapshot import Snapshot
-from mapmill.storage.sources import is_own
+from mapmill.storage.snapshot import Snapshot, is_own
 
 # Bytecode names its source's time in whole seconds, and some file systems count in twos.
 _SETTLED_S = 2
@@ -142,3 +143,28 @@ def installed(new: Snapshot | None = None) -> Iterator[None]:
             with suppress(ValueError):
                 sys.meta_path.remove(_Finder)
             read_paths.clear()
+
+
+def own_file(module: object) -> str | None:
+    """Its path, unless it is Python's, Mapmill's or an installed package's."""
+    path = str(getattr(module, "__dict__", {}).get("__file__") or "")
+    return os.path.abspath(path) if is_own(path) and os.path.isfile(path) else None
+
+
+class LoadedModules:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._seen = dict(sys.modules)
+        self._digests: dict[str, str] = {}
+
+    def digests(self, used_files: Iterable[str]) -> dict[str, str]:
+        """By path, of the versions that ran. Installed packages are not among them."""
+        loaded, seen, snapshot = dict(sys.modules), self._seen, self._snapshot
+        self._seen = loaded
+        new = (own_file(module) for name, module in loaded.items() if seen.get(name) is not module)
+        used = {snapshot.original(os.path.realpath(each)) for each in used_files}
+        readable = (path for path in used if snapshot.has(path) or os.access(path, os.R_OK))
+        for path in {*filter(None, new), *read_paths, *readable} - self._digests.keys():
+            if not snapshot.is_scratch(path) and (digest := snapshot.digest(path)):
+                self._digests[path] = digest
+        return dict(self._digests)

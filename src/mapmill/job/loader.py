@@ -13,7 +13,7 @@ from mapmill.job.model import Job
 from mapmill.job.namespace import as_job
 from mapmill.spec.errors import UsageError, needing
 from mapmill.spec.job import PICKLED_JOB, JobCode
-from mapmill.storage.sources import CODE_SUFFIXES, imported, is_own, module_files, names_in
+from mapmill.storage.snapshot import CODE_SUFFIXES, imported, is_own, module_files, names_in
 
 ENTRY_POINT_GROUP = "mapmill.jobs"
 # Not the file's own name, which may be that of a module in use: `random.py`, `csv.py`.

@@ -1,7 +1,11 @@
-"""Jobs, steps and loops as users define them. Each checks itself when it is made."""
+"""Jobs, steps and loops as users define them. Each checks itself when it is made.
+
+A job's shape, without its code, for a planner that never loads the job.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, TypeVar
 
 from mapmill.job.builtins import Builtin, top
@@ -9,6 +13,7 @@ from mapmill.job.command import Command
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
+from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -213,3 +218,25 @@ class Job:
 
     def step_name(self, number: int) -> str:
         return self.steps[number].name or f"step {number + 1}"
+
+
+def _step(job: Job, number: int) -> StepSpec:
+    step = job.steps[number]
+    name = job.step_name(number)
+    return StepSpec(
+        number, name, step.inputs, step.sides, step.shuffles, step.reducers, step.total_order
+    )
+
+
+def describe(job: Job) -> JobSpec:
+    numbers = count()
+    items = [
+        LoopSpec(
+            tuple(_step(job, next(numbers)) for _ in item.steps), item.max_rounds, item.until_zero
+        )
+        if isinstance(item, Loop)
+        else _step(job, next(numbers))
+        for item in job.items
+    ]
+    input_format = job.input_format or ("lines" if streams(job.steps[0].mapper) else None)
+    return JobSpec(tuple(items), input_format, job.output_folder is not None)

@@ -14,8 +14,7 @@ from mapmill.job import importing
 from mapmill.job.command import Command, paths_in
 from mapmill.job.context import current
 from mapmill.job.model import Job
-from mapmill.storage.snapshot import Snapshot, stamp_of
-from mapmill.storage.sources import is_own_script, modules_of_script
+from mapmill.storage.snapshot import Snapshot, is_own_script, modules_of_script, stamp_of
 
 
 @lru_cache(64)

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.keys.ordinals import normalize
+from mapmill.keys.normalized import normalize
 
 # An odd factor for each eight bytes. Beyond these, a call to xxhash for each key is quicker.
 _FACTORS = np.array(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from mapmill.spec.figures import ShuffleMetrics, TaskMetrics, merge
+from mapmill.spec.metrics import ShuffleMetrics, TaskMetrics, merge
 from mapmill.spec.summary import Progress
 
 # Below these, nothing is slow enough to be worth a word.

@@ -16,7 +16,7 @@ from mapmill.report import charts
 from mapmill.report.findings import findings
 from mapmill.spec.api import UNFINISHED, Job, Log
 from mapmill.spec.failure import printable, shorten
-from mapmill.spec.figures import merge
+from mapmill.spec.metrics import merge
 from mapmill.spec.summary import AttemptRecord
 from mapmill.spec.units import format_seconds, format_size, plural
 

@@ -8,34 +8,29 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mapmill.executors.endpoint import WorkerEndpoint, token_digest
-from mapmill.executors.listener import Listener
-from mapmill.executors.pool import FairSharePool
-from mapmill.identity.private import announce_local_server, secret_in
-from mapmill.server import janitor
-from mapmill.server.accounts import Accounts
+from mapmill.cluster.fair_share import FairSharePool
+from mapmill.cluster.http import Listener, WorkerEndpoint, token_digest
+from mapmill.identity.token_files import announce_local_server, secret_in
+from mapmill.server.accounts import Accounts, TokenVerifier
 from mapmill.server.api.app import make_app
-from mapmill.server.chores import PeriodicTask
+from mapmill.server.background import LocalWorkers, PeriodicTask
 from mapmill.server.console.mount import mount
-from mapmill.server.database import Database
-from mapmill.server.dispatch import Dispatcher
+from mapmill.server.db.database import Database, Leadership
 from mapmill.server.errors import LeadershipLost
-from mapmill.server.files import Files
-from mapmill.server.jobs import Jobs
-from mapmill.server.leadership import Leadership
-from mapmill.server.local_workers import LocalWorkers
-from mapmill.server.oidc import TokenVerifier
-from mapmill.server.running import ServerContext
+from mapmill.server.files import storage_gc
+from mapmill.server.files.store import FileStore, LocalFileStore, S3FileStore
+from mapmill.server.files.uploads import Files
+from mapmill.server.jobs.dispatcher import Dispatcher, ServerContext
+from mapmill.server.jobs.queries import Jobs
 from mapmill.server.service import Service
 from mapmill.server.settings import ServerSettings
 from mapmill.server.telemetry import ServerMetrics, log_to_standard_error
-from mapmill.server.vault import FileStore, LocalFileStore, S3FileStore
 from mapmill.spec.addresses import is_loopback
 from mapmill.spec.errors import StorageError
 from mapmill.storage.local import os_errors
 
 if TYPE_CHECKING:
-    from mapmill.server.pods.launcher import PodProvisioner
+    from mapmill.server.kubernetes.provisioner import PodProvisioner
 
 _log = logging.getLogger(__name__)
 
@@ -93,7 +88,7 @@ class Server:
     def _pod_provisioner(self) -> "PodProvisioner | None":
         if self._settings.pods is None:
             return None
-        from mapmill.server.pods.launcher import PodProvisioner
+        from mapmill.server.kubernetes.provisioner import PodProvisioner
 
         # Servers with other databases may share the namespace.
         return PodProvisioner(self._settings.pods, token_digest(self._database.secret)[:12])
@@ -123,8 +118,8 @@ class Server:
         if pod_provisioner:
             pod_provisioner.start(dispatcher.running)
         dispatching.start(dispatcher.dispatch)
-        sweeping.start(partial(janitor.sweep, database, file_store, dispatcher.running))
-        PeriodicTask("expire uploads", 3600).start(partial(janitor.expire_uploads, database))
+        sweeping.start(partial(storage_gc.sweep, database, file_store, dispatcher.running))
+        PeriodicTask("expire uploads", 3600).start(partial(storage_gc.expire_uploads, database))
         self._admit_workers(stack)
         return Service(
             database,

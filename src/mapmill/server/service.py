@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from sqlalchemy import func, select
 
 from mapmill.server.accounts import Accounts
-from mapmill.server.database import Database
-from mapmill.server.files import Files
-from mapmill.server.jobs import Jobs
-from mapmill.server.schema import jobs
-from mapmill.server.vault import FileStore
+from mapmill.server.db.database import Database
+from mapmill.server.db.schema import jobs
+from mapmill.server.files.store import FileStore
+from mapmill.server.files.uploads import Files
+from mapmill.server.jobs.queries import Jobs
 from mapmill.spec.api import UNFINISHED
 
 

@@ -9,9 +9,8 @@ import numpy as np
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Pairs
-from mapmill.keys.distinct import distinct, distinct_of_many
-from mapmill.keys.ordinals import normalize
-from mapmill.keys.sort import sort_keys
+from mapmill.keys.normalized import normalize
+from mapmill.keys.sort import distinct, distinct_of_many, sort_keys
 
 # What sorting or decoding a row needs beside the row's own bytes: a few 8-byte indexes.
 ROW_OVERHEAD_BYTES = 16

@@ -1,10 +1,14 @@
-"""The map side: buffer pairs, combine them, and write them by partition into one file.
+"""Deal pairs out to their partitions ungrouped, while they are still in the CPU's cache.
+
+Where few keys repeat, grouping them on the map side saves little and misses the cache at every row.
+
+The map side: buffer pairs, combine them, and write them by partition into one file.
 
 A full buffer becomes a run of blocks at the end of the file; runs are never merged here. A
 partition's blocks, read in file order, therefore give each key's values in input order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,18 +18,53 @@ from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
-from mapmill.keys.ordinals import kinds_of
-from mapmill.shuffle.census import ShuffleStats
-from mapmill.shuffle.dealing import HashPartitionBuffer
+from mapmill.keys.normalized import kinds_of
 from mapmill.shuffle.groups import DictEncoded, Groups, weigh
 from mapmill.shuffle.limits import MemoryLimits
-from mapmill.shuffle.ranges import RangeIndex
+from mapmill.shuffle.reader import RangeIndex
+from mapmill.shuffle.stats import ShuffleStats
 from mapmill.spec.tasks import WrittenFile
 from mapmill.spec.units import MB
 
+# For each partition. Fewer would spend the time on slicing.
+_ROWS_AT_ONCE = 1024
 # Measured: hashing this much at a time costs half as much a row as hashing a full buffer.
 _CACHED_BYTES = 24 * MB
 _PROBED_BYTES = MB
+
+
+class HashPartitionBuffer:
+    def __init__(self, count: int, assign: Callable[[Column], Numbers]) -> None:
+        self._assign = assign
+        self._fresh: list[Pairs] = []
+        self._fresh_rows = 0
+        self._partitions: list[list[Pairs]] = [[] for _ in range(count)]
+
+    def add(self, pairs: Pairs) -> None:
+        self._fresh.append(pairs)
+        self._fresh_rows += len(pairs)
+        if self._fresh_rows >= _ROWS_AT_ONCE * len(self._partitions):
+            self._deal()
+
+    def _deal(self) -> None:
+        pairs, self._fresh, self._fresh_rows = Pairs.concat(self._fresh), [], 0
+        partitions = self._assign(pairs.keys)
+        pairs = pairs.take(arrays.stable_order(partitions))
+        for partition, start, end in arrays.runs_of(partitions):
+            self._partitions[partition].append(pairs.slice(start, end))
+
+    def sizes(self) -> Numbers:
+        """The pairs of each partition."""
+        if self._fresh:
+            self._deal()
+        return np.array([sum(map(len, batches)) for batches in self._partitions])
+
+    def drain(self) -> Iterator[tuple[int, Groups]]:
+        """After `sizes`, which deals what is left."""
+        for partition, batches in enumerate(self._partitions):
+            if batches:
+                self._partitions[partition] = []
+                yield partition, Groups.of(Pairs.concat(batches))
 
 
 class Combining(Protocol):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mapmill.spec.failure import Failure, Place
-from mapmill.spec.figures import TaskMetrics
+from mapmill.spec.metrics import TaskMetrics
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.failure import Failure
-from mapmill.spec.figures import TaskMetrics
 from mapmill.spec.job import JobSpec
+from mapmill.spec.metrics import TaskMetrics
 
 
 class CsvHeader(Struct, frozen=True):

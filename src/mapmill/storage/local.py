@@ -1,8 +1,13 @@
-"""Objects on a local disk."""
+"""Put a finished file or folder in its place in one step, and make that last.
 
+Objects on a local disk.
+"""
+
+import ctypes
 import errno
 import hashlib
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,9 +16,33 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.units import KB, MB
 from mapmill.storage.base import Bytes
-from mapmill.storage.renames import begin_sync
 
+_AT_FDCWD, _EXCHANGE = -100, 2
 HASHED_BYTES = 16 * MB
+
+
+def exchange(left: str, right: str) -> bool:
+    """Swap two paths atomically. False if this system or file system cannot."""
+    libc, paths = ctypes.CDLL(None), (os.fsencode(left), os.fsencode(right))
+    if sys.platform == "darwin":
+        return bool(libc.renamex_np(*paths, _EXCHANGE) == 0)
+    swap = getattr(libc, "renameat2", None)
+    return bool(swap and swap(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _EXCHANGE) == 0)
+
+
+def begin_sync(path: str) -> None:
+    """Linux starts writing on this advice, so that a later `sync` has little left to wait for."""
+    if advise := getattr(os, "posix_fadvise", None):
+        with open(path, "rb") as file:
+            advise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

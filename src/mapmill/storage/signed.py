@@ -1,5 +1,8 @@
 """Objects behind signed URLs. This is the one way in which data moves to and from S3, or a
-coordinator; only who signs differs."""
+coordinator; only who signs differs.
+
+URLs from a coordinator, for a worker that holds no storage credentials.
+"""
 
 import re
 import threading
@@ -12,11 +15,13 @@ from typing import Protocol
 
 from urllib3 import BaseHTTPResponse
 
+from mapmill.spec import wire
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
+from mapmill.spec.job import Access
+from mapmill.spec.protocol import CompleteRequest, ReadRequest, UrlRequest, WriteRequest
 from mapmill.spec.units import KB, MB
-from mapmill.storage.ahead import SmallObjectPrefetcher
-from mapmill.storage.base import Bytes
+from mapmill.storage.base import Bytes, SmallObjectPrefetcher
 from mapmill.storage.http import Transient, persist, send
 
 URL_LIFE_S = 3600
@@ -210,3 +215,30 @@ class SignedStore:
 
     def create(self, location: str, *, durable: bool = False) -> SignedUpload:
         return SignedUpload(self._signer, self._ca_file, location, durable)
+
+
+class RemoteSigner:
+    def __init__(self, access: Access, ticket: str) -> None:
+        self._access, self._headers = access, {"Authorization": f"Bearer {ticket}"}
+
+    def _ask(self, ask: UrlRequest) -> list[str]:
+        base, body = self._access.url, wire.encode(ask)
+        response = persist(
+            "reach the coordinator",
+            lambda: send("POST", f"{base}/v1/urls", body, self._headers, self._access.ca_file),
+        )
+        if response.status != 200:
+            raise StorageError(response.data.decode(errors="replace"))
+        return [
+            base + url if url.startswith("/") else url
+            for url in wire.decode(response.data, list[str])
+        ]
+
+    def read_urls(self, locations: Sequence[str]) -> list[str]:
+        return self._ask(ReadRequest(list(locations)))
+
+    def write_url(self, location: str, part: int, offset: int, size: int, only: bool) -> str:
+        return self._ask(WriteRequest(location, part, offset, size))[0]
+
+    def complete(self, location: str, tags: Sequence[str], durable: bool) -> None:
+        self._ask(CompleteRequest(location, list(tags), durable))

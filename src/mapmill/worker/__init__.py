@@ -1,1 +1,1 @@
-"""The task body: run one attempt, on any executor."""
+"""Start, watch and end the processes that run user code."""

@@ -1,22 +1,68 @@
-"""The public ASGI app, with the routes that need no token."""
+"""The signed URLs of a server that keeps files in its own folder.
 
+The public ASGI app, with the routes that need no token.
+"""
+
+import os
 from contextlib import suppress
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from mapmill.server.api import routes, signed
-from mapmill.server.api.gate import RequestMiddleware, Throttle, answer, refusal, service_of
-from mapmill.server.database import AWAY
-from mapmill.server.errors import ApiError
+from mapmill.cluster.http import blob_response, pour
+from mapmill.server.api import routes
+from mapmill.server.api.middleware import RequestMiddleware, Throttle, answer, refusal, service_of
+from mapmill.server.db.database import AWAY
+from mapmill.server.errors import ApiError, conflict, not_found
+from mapmill.server.files.store import SIGNED_PATH, LocalFileStore, UrlClaims, download_headers
 from mapmill.server.settings import ServerSettings
 from mapmill.server.telemetry import ServerMetrics
 from mapmill.spec.api import ABOUT_PATH, About, Provider
-from mapmill.spec.pull import PYTHON
+from mapmill.spec.blob import Blob
+from mapmill.spec.protocol import PYTHON
 from mapmill.spec.version import VERSION
+
+router = APIRouter(prefix=SIGNED_PATH, include_in_schema=False)
+
+
+def _permitted(request: Request, signed: str) -> tuple[LocalFileStore, UrlClaims]:
+    if not isinstance(file_store := service_of(request.scope).file_store, LocalFileStore):
+        raise not_found("path")
+    permit = file_store.permit(signed)
+    if bool(permit.part) != (request.method == "PUT"):
+        raise ApiError(403, "forbidden", "this URL is not for that")
+    return file_store, permit
+
+
+@router.get("/{signed}")
+async def read(request: Request, signed: str) -> Response:
+    file_store, permit = _permitted(request, signed)
+    blob = Blob(f"{file_store.root}/{permit.location}", permit.size)
+    return blob_response(request, file_store.store(), blob, download_headers(permit.name))
+
+
+@router.put("/{signed}")
+async def write(request: Request, signed: str) -> Response:
+    file_store, permit = _permitted(request, signed)
+    if request.headers.get("Content-Length", "0") != str(permit.size):
+        raise ApiError(413, "too_large", f"this part has {permit.size:,} bytes")
+    marks, room = file_store.marks(permit.location), permit.size
+
+    def put(piece: bytes) -> None:
+        nonlocal room
+        if (room := room - len(piece)) < 0 or not marks.exists():
+            raise conflict("this upload is over")
+        file.write(piece)
+
+    with file_store.writing(permit.location, permit.part, permit.offset) as file:
+        await pour(request, put)
+        file.flush()
+        await run_in_threadpool(os.fsync, file.fileno())
+    return Response()
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -44,7 +90,7 @@ def make_app(settings: ServerSettings, metrics: ServerMetrics) -> FastAPI:
     app.state.throttle = Throttle(settings.quota.requests_per_s)
     app.add_middleware(RequestMiddleware, app.state.throttle, metrics)
     app.include_router(routes.router)
-    app.include_router(signed.router)
+    app.include_router(router)
     oidc = settings.oidc
     provider = Provider(oidc.issuer, oidc.client_id, oidc.scope) if oidc else None
     about = About(VERSION, PYTHON, provider)

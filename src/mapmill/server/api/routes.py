@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 
 from mapmill.server.accounts import Caller, require_admin
-from mapmill.server.api.gate import answer, service_of
+from mapmill.server.api.middleware import answer, service_of
 from mapmill.server.service import Service
 from mapmill.spec import api
 from mapmill.spec.api import ID_PATTERN, MAX_PAGE, PREFIX, Page

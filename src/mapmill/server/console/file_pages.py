@@ -5,9 +5,9 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from mapmill.server.api.gate import answer
+from mapmill.server.api.middleware import answer
 from mapmill.server.api.routes import Cursor, Id
-from mapmill.server.console.visits import Visiting, go_to
+from mapmill.server.console.request import Visiting, go_to
 from mapmill.spec.api import NewFile
 
 router = APIRouter(prefix="/files")

@@ -11,10 +11,10 @@ from starlette.responses import StreamingResponse
 
 from mapmill.report.page import SHOWN_LOGS, JobReport
 from mapmill.server.api.routes import Cursor, Id, Text
-from mapmill.server.console.signing_in import sign_in_page
-from mapmill.server.console.visits import ConsoleRequest, Visiting, go_to
-from mapmill.server.downloads import download_headers
+from mapmill.server.console.request import ConsoleRequest, Visiting, go_to
+from mapmill.server.console.sign_in import sign_in_page
 from mapmill.server.errors import ApiError, conflict, invalid
+from mapmill.server.files.store import download_headers
 from mapmill.spec import api
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import INPUT_FORMATS, LINE_FORMATS, OUTPUT_EXTENSIONS, extension_of

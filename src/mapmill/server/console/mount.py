@@ -4,8 +4,8 @@ from fastapi import FastAPI, Response
 from starlette.staticfiles import StaticFiles
 
 from mapmill.report.page import STATIC
-from mapmill.server.console import file_pages, job_pages, signing_in
-from mapmill.server.console.visits import go_to, render
+from mapmill.server.console import file_pages, job_pages, sign_in
+from mapmill.server.console.request import go_to, render
 from mapmill.server.errors import ApiError
 
 
@@ -16,7 +16,7 @@ def _refusal_page(refused: ApiError) -> Response:
 
 
 def mount(app: FastAPI) -> None:
-    for pages in (signing_in, job_pages, file_pages):
+    for pages in (sign_in, job_pages, file_pages):
         app.include_router(pages.router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))
     app.state.refusal_page = _refusal_page

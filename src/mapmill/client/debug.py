@@ -1,0 +1,96 @@
+"""Make a failed call again in this process, where a debugger can stop at it."""
+
+import pdb
+import sys
+from collections import deque
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from mapmill.driver.options import Options
+from mapmill.job.context import SideTable, UserContext
+from mapmill.job.loader import load
+from mapmill.job.model import Job, is_batch
+from mapmill.spec.errors import UsageError
+from mapmill.spec.failure import printable, shorten, show
+from mapmill.spec.job import JobCode, RunSpec
+from mapmill.storage.archives import unzip
+from mapmill.storage.routing import RoutingStore
+from mapmill.task.calls import instantiate
+from mapmill.task.collector import freeze, require_iterable
+from mapmill.task.errors import OUR_FILES, UserErrors, failure_of, read_failure_snapshot
+from mapmill.task.groups import Values
+
+
+def fetch_from_server(job: str, scratch: str) -> tuple[RunSpec, Path]:
+    from mapmill.client.download import fetch
+    from mapmill.client.server import Client
+
+    replay = Client().replay(job)
+    for at, parcel in enumerate(replay.parcels):
+        path = Path(scratch, parcel.name).resolve()
+        if not path.is_relative_to(Path(scratch).resolve()):
+            raise UsageError("the server names a file outside the job's folder")
+        blob = fetch(
+            RoutingStore(), f"{scratch}/{at}.zip" if parcel.unpack else str(path), [parcel]
+        )
+        if parcel.unpack:
+            unzip(blob.location, path, "the job's code or a --file")
+    capsule = fetch(RoutingStore(), f"{scratch}/capsule", [replay.capsule])
+    options = Options(params=replay.params, files=replay.files, arguments=replay.arguments)
+    return options.run_spec(JobCode(replay.code)).under(scratch), Path(capsule.location)
+
+
+def _call(job: Job, number: int, role: str, key: Any, given: Any) -> None:
+    step = job.steps[number]
+    function = instantiate(getattr(step, role), role)
+    if role == "reducer" and step.sort_values:
+        given = sorted(given, key=None if step.sort_values is True else step.sort_values)
+    results = require_iterable(function(key, given if role == "mapper" else Values(iter(given))))
+    if is_batch(getattr(step, role)):
+        deque(results, maxlen=0)
+        return
+    pairs = iter(results)
+    for pair in pairs:
+        try:
+            freeze(pair)
+        except Exception as error:
+            # So that the debugger stops at the yield.
+            getattr(pairs, "throw", lambda _: None)(error)
+            raise
+
+
+def _users_frames(frames: TracebackType | None) -> TracebackType | None:
+    own, kept = [], None
+    while frames:
+        if not frames.tb_frame.f_code.co_filename.startswith(OUR_FILES):
+            own.append(frames)
+        frames = frames.tb_next
+    for each in reversed(own):
+        kept = TracebackType(kept, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return kept
+
+
+def replay(spec: RunSpec, capsule: Path, scratch: str) -> bool:
+    """Whether the call has failed again. If so, the debugger has been run."""
+    context = UserContext(spec.params, spec.files, spec.arguments, scratch)
+    with context.active():
+        with UserErrors("loading the job"):
+            job = load(spec.code, scratch)
+        with UserErrors("reading the kept call"), capsule.open("rb") as file:
+            number, role, key, given, sides = read_failure_snapshot(file)
+        if number >= len(job.steps) or getattr(job.steps[number], role) is None:
+            raise UsageError(f"the job no longer has the {role} that failed")
+        context.sides = {name: SideTable(table) for name, table in sides.items()}
+        context.task = {"mapreduce_map_input_file": key} if type(key) is str else {}
+        what = f"the {role} of {job.step_name(number)} with {shorten(show(key), 80)}"
+        print(printable(f"Calling {what}, {shorten(show(given), 200)}"), file=sys.stderr)
+        try:
+            _call(job, number, role, key, given)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            print(failure_of(error, f"the {role}", None).render(), file=sys.stderr)
+            pdb.post_mortem(_users_frames(error.__traceback__) or error.__traceback__)
+            return True
+    return False

@@ -1,0 +1,110 @@
+"""Read an output back as pairs."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged, StorageError, TaskError, UsageError
+from mapmill.spec.formats import READ_AS, output_kind
+from mapmill.spec.job import InputFile
+from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
+from mapmill.spec.tasks import Split
+from mapmill.spec.units import MB
+from mapmill.storage.routing import RoutingStore
+
+if TYPE_CHECKING:
+    from mapmill.formats.records import Records
+
+Pair = tuple[Any, Any]
+
+
+def _parsed(text: str) -> Any:
+    """A cell of text or CSV: JSON if it reads as that, and else the string that it is."""
+    try:
+        return json.loads(text, parse_constant=str) if text == text.strip() else text
+    except (ValueError, RecursionError):
+        return text
+
+
+def _pair_of(record: Any, format: str) -> Pair:
+    if format in READ_AS:
+        key, separator, value = record.partition("\t" if format == "text" else " ")
+        return (key, _parsed(value)) if separator else (None, record)
+    if not isinstance(record, dict) or record.keys() != {"key", "value"}:
+        return None, record
+    return record["key"], _parsed(record["value"]) if format in ("csv", "tsv") else record["value"]
+
+
+def _with_null_keys(records: "Records", format: str) -> Iterator[Pair]:
+    """Such an output has no bare records, and quotes the one string that is spelt like None."""
+    for row, record in enumerate(records.items):
+        key, value = _pair_of(record, format)
+        if format in READ_AS:
+            key, value = (value, None) if key is None else (key, value)
+            key = {"null": None, '"null"': "null"}.get(key, key)
+        elif format in ("csv", "tsv") and not key:
+            key = "" if records.place(row).text.startswith('"') else None
+        yield key, value
+
+
+@dataclass(frozen=True)
+class OutputReader:
+    format: str
+    compression: str | None
+    blobs: list[Blob]
+    # None is one of its keys. Only a manifest tells, as text has no null.
+    null_keys: bool = False
+
+    @staticmethod
+    def of_folder(path: str, manifest: Manifest) -> "OutputReader":
+        blobs = [Blob(os.path.join(path, part.name), part.size) for part in manifest.parts]
+        return OutputReader(manifest.output_format, manifest.compression, blobs, manifest.null_keys)
+
+    @staticmethod
+    def at(path: str) -> "OutputReader":
+        store, (format, compression) = RoutingStore(), output_kind(path)
+        if format and (blob := store.find(path)):
+            return OutputReader(format, compression, [blob])
+        stamp = store.find(f"{path.rstrip('/')}/{MANIFEST_NAME}")
+        if stamp and (manifest := decode_manifest(store.read(stamp, 0, stamp.size))):
+            return OutputReader.of_folder(path, manifest)
+        problem = "is not an output of Mapmill" if os.path.exists(path) else "does not exist"
+        raise UsageError(f"{path} {problem}")
+
+    def as_inputs(self) -> list[InputFile]:
+        format = READ_AS.get(self.format, self.format)
+        return [InputFile(blob.location, blob, format) for blob in self.blobs]
+
+    def pairs(self, decode: Callable[[Any], list[Any]] | None = None) -> Iterator[Pair]:
+        """`decode` turns a column of the pairs format into its values."""
+        from mapmill.columns import values
+        from mapmill.columns.pairs import Pairs
+        from mapmill.formats.readers import read
+        from mapmill.formats.records import ReadContext, refuse
+
+        reading = ReadContext(RoutingStore(), "utf-8", "strict", MB, refuse, lambda _: None)
+        compression = None if self.format == "parquet" else self.compression
+        for file in self.as_inputs():
+            split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)
+            if self.format in ("csv", "tsv"):
+                split = replace(split, first_line=1)
+            try:
+                for batch in read(reading, split):
+                    if isinstance(batch, Pairs):
+                        items = (decode or values.decode)(batch.values)
+                        yield from zip(values.decode(batch.keys), items, strict=True)
+                    elif self.null_keys:
+                        yield from _with_null_keys(batch, self.format)
+                    else:
+                        yield from (_pair_of(record, self.format) for record in batch.items)
+            except Damaged:
+                raise StorageError(
+                    f"{file.name} is missing, or is not as its run wrote it"
+                ) from None
+            except TaskError as error:
+                raise StorageError(error.failure.render()) from None

@@ -1,0 +1,1 @@
+"""The coordinator's side of the worker protocol: task broker, leases, HTTP and fair sharing."""

@@ -1,0 +1,181 @@
+"""Where the runner's thread and the web server's meet: tasks one way, events the other."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from mapmill.cluster.leases import AttemptLease, Forbidden
+from mapmill.scheduler.scheduler import LEASE_S
+from mapmill.spec.blob import Blob
+from mapmill.spec.events import Event, HandedBack, Lost, Update
+from mapmill.spec.protocol import Heartbeat, Instructions, JoinedJob, State
+from mapmill.storage.base import Store
+
+# Beats are as frequent as this many a second allows, since they also carry progress and stops.
+_BEATS_PER_S = 100
+_SHORTEST_BEAT_S, _LONGEST_BEAT_S = 1, 10
+_MAX_SLOTS = 50_000
+# More workers may join after the run has been planned.
+FEWEST_PLANNED_WORKERS = 2
+
+
+class TaskBroker:
+    def __init__(
+        self,
+        tickets: dict[str, AttemptLease],
+        takes_back: Callable[["TaskBroker", str, bool], bool] = lambda *_: False,
+    ) -> None:
+        """`takes_back` hears of each report, and whether a task has just ended with it."""
+        self._by_ticket, self._takes_back = tickets, takes_back
+        self.run, self.waiting_tasks = "", 0
+        # None only wakes the runner.
+        self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self.slots_by_worker: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._state: State = "running"
+        self._message = ""
+        self._claims: dict[str, Future[Instructions]] = {}
+        self._offers: deque[AttemptLease] = deque()
+        self._by_slot: dict[str, AttemptLease] = {}
+        self._by_attempt: dict[str, AttemptLease] = {}
+        # Slots that may not know yet that the run is over, with when each was last heard.
+        self._untold: dict[str, float] = {}
+
+    def open(self, welcome: JoinedJob, parcels: Sequence[Blob], store: Store) -> None:
+        self.run, self.welcome, self.parcels, self.store = welcome.run, welcome, parcels, store
+
+    @property
+    def demand(self) -> int:
+        """How many slots the run could keep busy now."""
+        return self.waiting_tasks + len(self._by_attempt)
+
+    def parked(self) -> dict[str, float]:
+        """The slots that wait for a task, each with since when."""
+        with self._lock:
+            return {slot: self._untold.get(slot, 0) for slot in self._claims}
+
+    def release(self, slot: str) -> None:
+        with self._lock:
+            if claim := self._claims.pop(slot, None):
+                self._tell(slot, claim, "released")
+
+    def hand_back_youngest(self) -> None:
+        for lease in list(self._by_attempt.values())[-1:]:
+            self._pass_on(lease, [HandedBack(lease.task.attempt)])
+
+    def lose(self, slots: str, how: str, out_of_memory: bool) -> None:
+        """The slots whose names begin like this are known to be gone."""
+        for slot, lease in list(self._by_slot.items()):
+            if slot.startswith(slots):
+                self._pass_on(lease, [Lost(lease.task.attempt, how, out_of_memory)])
+
+    @property
+    def beat_s(self) -> float:
+        return min(max(len(self._untold) / _BEATS_PER_S, _SHORTEST_BEAT_S), _LONGEST_BEAT_S)
+
+    def has_room(self) -> bool:
+        return bool(self._claims)
+
+    def offer(self, lease: AttemptLease) -> str:
+        """Return the slot that gets it, unless that has just gone."""
+        with self._lock:
+            slot = next(iter(self._claims), "")
+            self._by_attempt[lease.task.attempt] = self._by_ticket[lease.ticket] = lease
+            self._offers.append(lease)
+            self._match()
+            return slot
+
+    def _match(self) -> None:
+        while self._offers and self._claims:
+            if (lease := self._offers.popleft()).revoked:
+                continue
+            slot = next(iter(self._claims))
+            self._by_slot[slot] = lease
+            orders = Instructions(
+                "running", task=lease.task, ticket=lease.ticket, beat_s=self.beat_s
+            )
+            self._claims.pop(slot).set_result(orders)
+
+    def revoke(self, attempt: str) -> None:
+        if lease := self._by_attempt.pop(attempt, None):
+            del self._by_ticket[lease.ticket]
+            lease.revoke()
+
+    def revoke_all(self) -> None:
+        for attempt in list(self._by_attempt):
+            self.revoke(attempt)
+
+    def _pass_on(self, lease: AttemptLease, events: list[Event]) -> None:
+        for event in events:
+            if event.attempt == lease.task.attempt and not lease.revoked:
+                self.events.put(event := lease.vetted(event))
+                if not isinstance(event, Update):
+                    self.revoke(event.attempt)
+
+    def hear(self, report: Heartbeat) -> Future[Instructions]:
+        """The answer, which for a claim waits until there is a task or `withdraw` is called."""
+        answer: Future[Instructions] = Future()
+        if report.run != self.run:
+            answer.set_result(Instructions("replaced"))
+            return answer
+        if lease := self._by_slot.get(report.slot):
+            # A slot that claims holds nothing, so an attempt still in its name never reached it.
+            unheld = [HandedBack(lease.task.attempt)] * report.claim
+            self._pass_on(lease, [*report.events, *unheld])
+        taken_back = self._takes_back(self, report.slot, report.claim and lease is not None)
+        with self._lock:
+            if report.slot not in self._untold and len(self._untold) >= _MAX_SLOTS:
+                self._forget_silent()
+            self._untold[report.slot] = time.monotonic()
+            if self._state != "running":
+                self._tell(report.slot, answer, self._state)
+            elif taken_back:
+                self._tell(report.slot, answer, "released")
+            elif report.claim:
+                self._withdraw(report.slot)
+                self._by_slot.pop(report.slot, None)
+                self._claims[report.slot] = answer
+                self._match()
+                self.events.put(None)
+            else:
+                answer.set_result(
+                    Instructions("running", drop=not lease or lease.revoked, beat_s=self.beat_s)
+                )
+        return answer
+
+    def _withdraw(self, slot: str) -> None:
+        if claim := self._claims.pop(slot, None):
+            claim.set_result(Instructions("running"))
+
+    def withdraw(self, slot: str, claim: Future[Instructions]) -> None:
+        with self._lock:
+            if self._claims.get(slot) is claim:
+                self._withdraw(slot)
+
+    def _forget_silent(self) -> None:
+        since_s = time.monotonic() - LEASE_S
+        for slot in [slot for slot, heard_s in self._untold.items() if heard_s < since_s]:
+            del self._untold[slot]
+        if len(self._untold) >= _MAX_SLOTS:
+            raise Forbidden(f"a run may have {_MAX_SLOTS:,} slots")
+
+    def _tell(self, slot: str, answer: Future[Instructions], state: State) -> None:
+        self._withdraw(slot)
+        self._untold.pop(slot, None)
+        self._by_slot.pop(slot, None)
+        answer.set_result(Instructions(state, self._message))
+
+    def conclude(self, state: State, message: str) -> None:
+        with self._lock:
+            self._state, self._message = state, message
+            while self._claims:
+                self._tell(*self._claims.popitem(), state)
+
+    def all_told(self) -> bool:
+        with self._lock:
+            return all(
+                time.monotonic() - heard_s > 2 * self.beat_s for heard_s in self._untold.values()
+            )

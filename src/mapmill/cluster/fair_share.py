@@ -1,0 +1,193 @@
+"""Which job a shared worker's slot serves: equal shares for users, then for each user's jobs.
+
+A slot changes jobs between tasks, unless a user would starve.
+
+Workers that serve many jobs: each slot is lent to one job at a time, with that job's token.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from mapmill.cluster.broker import FEWEST_PLANNED_WORKERS, TaskBroker
+from mapmill.spec.protocol import LONG_POLL_S
+
+# A change costs a new process, so slots take turns only when someone would else have none.
+TURN_S = 5
+# After this long with no slot, a user gets one even though a task is lost for it.
+STARVED_S = 15
+# Longer than the pause between two stages, in which a slot should stay where it is.
+_IDLE_S = 0.3
+
+
+@dataclass(eq=False)
+class JobShare:
+    """One running job."""
+
+    owner: str
+    # When it last got or gave up a slot.
+    served_s: float
+    holds: int = 0
+    # Tasks for which it has no slot.
+    wants: int = 0
+
+
+def _held_by_owner(shares: Collection[JobShare]) -> Counter[str]:
+    held = Counter[str]()
+    for share in shares:
+        held[share.owner] += share.holds
+    return held
+
+
+def next_to_serve(
+    shares: Collection[JobShare], other_than: JobShare | None = None
+) -> JobShare | None:
+    held, served_s = _held_by_owner(shares), dict[str, float]()
+    for share in shares:
+        served_s[share.owner] = max(served_s.get(share.owner, share.served_s), share.served_s)
+    return min(
+        (share for share in shares if share.wants > 0 and share is not other_than),
+        key=lambda each: (held[each.owner], served_s[each.owner], each.holds, each.served_s),
+        default=None,
+    )
+
+
+def must_yield(holder: JobShare, held_for_s: float, shares: Collection[JobShare]) -> bool:
+    """Whether a job that still has work gives up a slot that has just finished a task."""
+    if (rival := next_to_serve(shares, holder)) is None:
+        return False
+    ours, theirs = holder.holds, rival.holds
+    if rival.owner != holder.owner:
+        held = _held_by_owner(shares)
+        ours, theirs = held[holder.owner], held[rival.owner]
+    return ours - theirs > 1 or (not theirs and held_for_s >= TURN_S)
+
+
+def job_to_preempt(shares: Collection[JobShare]) -> JobShare | None:
+    """The job that must give up a running task, for a user who has no slot."""
+    held, needy = _held_by_owner(shares), next_to_serve(shares)
+    richest = max(shares, key=lambda each: (held[each.owner], each.holds), default=None)
+    return (
+        richest if needy and richest and not held[needy.owner] and held[richest.owner] > 1 else None
+    )
+
+
+@dataclass
+class _Assignment:
+    since_s: float
+    heard_s: float
+
+
+@dataclass
+class _PooledJob:
+    broker: TaskBroker
+    token: str
+    share: JobShare
+    loans: dict[str, _Assignment] = field(default_factory=dict)
+
+
+class FairSharePool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free: dict[str, Future[str]] = {}
+        self._borrowers: dict[TaskBroker, _PooledJob] = {}
+        self._heard_s: dict[str, float] = {}
+        # When no user was last starved.
+        self._fed_s = 0.0
+
+    def slots(self) -> dict[str, str | None]:
+        """Those that are alive, each with the run that it serves."""
+        with self._lock:
+            since_s = time.monotonic() - 2 * LONG_POLL_S
+            self._heard_s = {slot: at_s for slot, at_s in self._heard_s.items() if at_s > since_s}
+            runs = {
+                slot: each.broker.run for each in self._borrowers.values() for slot in each.loans
+            }
+            return {slot: runs.get(slot) for slot in self._heard_s}
+
+    def planned_slots(self) -> int:
+        return max(len(self.slots()), FEWEST_PLANNED_WORKERS)
+
+    def tend(self, broker: TaskBroker) -> str:
+        self.balance()
+        return "" if self._free or self.slots() else "no worker is connected"
+
+    def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None:
+        with self._lock:
+            # As if it had waited longer than any job that has had its turn.
+            self._borrowers[broker] = _PooledJob(
+                broker, token, JobShare(owner, -1 / time.monotonic())
+            )
+
+    def dismiss(self, broker: TaskBroker) -> None:
+        with self._lock:
+            self._borrowers.pop(broker, None)
+
+    def offer(self, slot: str) -> Future[str]:
+        """The token of the job to serve, or nothing once `withdraw` is called."""
+        with self._lock:
+            for borrower in self._borrowers.values():
+                borrower.loans.pop(slot, None)
+            self._free[slot] = answer = Future[str]()
+            self._heard_s[slot] = time.monotonic()
+        self.balance()
+        return answer
+
+    def withdraw(self, slot: str, answer: Future[str]) -> None:
+        with self._lock:
+            if self._free.get(slot) is answer:
+                del self._free[slot]
+            if not answer.done():
+                answer.set_result("")
+
+    def _shares(self, now_s: float) -> dict[JobShare, _PooledJob]:
+        for borrower in self._borrowers.values():
+            broker, share = borrower.broker, borrower.share
+            since_s, parked = now_s - 2 - 3 * broker.beat_s, broker.parked()
+            borrower.loans = {
+                slot: loan
+                for slot, loan in borrower.loans.items()
+                if loan.heard_s > since_s or slot in parked
+            }
+            share.holds = len(borrower.loans)
+            share.wants = broker.demand - share.holds
+        return {each.share: each for each in self._borrowers.values()}
+
+    def balance(self) -> None:
+        with self._lock:
+            now_s = time.monotonic()
+            shares = self._shares(now_s)
+            while self._free and (share := next_to_serve(shares)):
+                slot = next(iter(self._free))
+                shares[share].loans[slot] = _Assignment(now_s, now_s)
+                share.holds, share.wants, share.served_s = share.holds + 1, share.wants - 1, now_s
+                self._free.pop(slot).set_result(shares[share].token)
+            if next_to_serve(shares):
+                for borrower in shares.values():
+                    for slot, since_s in borrower.broker.parked().items():
+                        if now_s - since_s > _IDLE_S:
+                            borrower.broker.release(slot)
+            if (rich := job_to_preempt(shares)) is None:
+                self._fed_s = now_s
+            elif now_s - self._fed_s > STARVED_S:
+                self._fed_s = now_s
+                shares[rich].broker.hand_back_youngest()
+
+    def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool:
+        """Called whenever a slot reports to a job."""
+        with self._lock:
+            now_s, borrower = time.monotonic(), self._borrowers.get(broker)
+            if borrower is None or slot not in self._heard_s:
+                return False
+            loan = borrower.loans.setdefault(slot, _Assignment(now_s, now_s))
+            loan.heard_s = self._heard_s[slot] = now_s
+            if not between_tasks or not must_yield(
+                borrower.share, now_s - loan.since_s, self._shares(now_s)
+            ):
+                return False
+            del borrower.loans[slot]
+            borrower.share.served_s = now_s
+            return True

@@ -1,0 +1,173 @@
+"""What an output's parts are called, and its manifest.
+
+Where a run keeps its work files and journal, and puts its output.
+
+What a run may replace.
+"""
+
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from mapmill.driver.inputs import Identity, identity
+from mapmill.driver.options import Options
+from mapmill.scheduler.scheduler import Publish
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged, UsageError
+from mapmill.spec.formats import extension_of
+from mapmill.spec.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_NAME,
+    REJECTED_NAME,
+    Manifest,
+    ManifestPart,
+    decode_manifest,
+    own_names,
+)
+from mapmill.spec.version import VERSION
+
+if TYPE_CHECKING:
+    from mapmill.driver.journal import Journal
+# Finder leaves this in any folder that it has shown.
+_LITTER = ".DS_Store"
+
+
+@dataclass(frozen=True)
+class Output:
+    """An output that is ready to be published."""
+
+    manifest: Manifest
+    # Where each of the manifest's parts lies now. Those of a single file may be joined already.
+    parts: Sequence[Blob]
+    # Lists of skipped records, to be laid end to end.
+    rejected: Sequence[Blob]
+
+
+def name_parts(order: Publish, options: Options) -> Output:
+    tasks = order.outcome.parts
+    extension = extension_of(options.format, options.compression)
+    digits = max(len(str(len(tasks) - 1)), 5)
+    parts = []
+    for number, done in enumerate(tasks):
+        stem = f"mr-out-{number}" if options.format == "mr-out" else f"part-{number:0{digits}}"
+        for file, blob in zip(done.result.files, done.blobs(), strict=True):
+            name = posixpath.join(file.subfolder, stem + extension)
+            parts.append((file.subfolder, ManifestPart(name, file.size, file.pairs), blob))
+    parts.sort(key=lambda entry: entry[0])
+    manifest = Manifest(
+        mapmill=VERSION,
+        format_version=FORMAT_VERSION,
+        output_format=options.format,
+        compression=options.compression,
+        parts=tuple(part for _, part, _ in parts),
+        counters=dict(sorted(order.outcome.counters.items())),
+        rejected=order.rejected_count,
+        null_keys=order.outcome.null_keys,
+    )
+    return Output(manifest, [blob for _, _, blob in parts], list(order.rejected))
+
+
+def rejected_beside(target: str, single: bool) -> str:
+    """Its name begins with `_`, so that a run on the folder does not take it for data."""
+    folder, name = posixpath.split(target)
+    return (
+        posixpath.join(folder, f"_{name}.rejected.jsonl") if single else f"{target}/{REJECTED_NAME}"
+    )
+
+
+def gone_while_publishing(location: str) -> Damaged:
+    return Damaged(location, "has disappeared during publishing: run the job again")
+
+
+class JournalStore(Protocol):
+    """What the loop needs."""
+
+    work_folder: str
+    joins_parts: bool
+
+    def read_journal(self) -> bytes: ...
+
+    def append_journal(self, data: bytes, sync: bool) -> None: ...
+
+    def freeing(self, locations: Sequence[str]) -> None:
+        """These are about to go. Raise unless the work folder is still this runner's."""
+
+    def publish(self, output: Output, journal: "Journal") -> None:
+        """May be cut off at any point, and is then finished by a call with the same journal."""
+
+    def rejected_path(self) -> str: ...
+
+
+class OutputCommitter(JournalStore, Protocol):
+    """The ground of a run whose user names the output."""
+
+    # A local folder that lasts as long as the run.
+    scratch: str
+
+    def check(self) -> None:
+        """Refuse an output that this run may not replace."""
+
+    def open(self) -> None:
+        """Take the work folder, or refuse if another run has it."""
+
+    def clear(self) -> None:
+        """Remove all work files, and the journal last."""
+
+    def has_output(self) -> bool: ...
+
+    def close(self, keep: bool, in_a_hurry: bool) -> None: ...
+
+
+def _contents(folder: str) -> Iterator[str]:
+    """Files and links, as paths relative to the folder."""
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        for name in (*files, *links):
+            yield os.path.relpath(os.path.join(parent, name), folder)
+
+
+def check_target(given: str, target: str, overwrite: bool, inputs: Mapping[Identity, str]) -> None:
+    if not os.path.lexists(target):
+        return
+    is_folder = os.path.isdir(target)
+    if not is_folder and not os.path.isfile(target):
+        raise UsageError(f"output {given} is neither a file nor a folder")
+    if is_folder and (os.path.ismount(target) or os.path.samefile(target, ".")):
+        raise UsageError(f"output {given} cannot be replaced: name a new folder inside it")
+    if not overwrite:
+        raise refuse_existing(given)
+    paths = [target, *(_own_files(given, target) if is_folder else ())]
+    for path in paths:
+        if name := inputs.get(identity(os.lstat(path))):
+            raise refuse_overlap(given, name)
+
+
+def _own_files(given: str, target: str) -> list[str]:
+    if not set(os.listdir(target)) - {_LITTER}:
+        return []
+    stamp = Path(target, MANIFEST_NAME)
+    manifest = decode_manifest(stamp.read_bytes()) if stamp.is_file() else None
+    names = [name for name in _contents(target) if os.path.basename(name) != _LITTER]
+    refuse_foreign(given, names, own_names(manifest) if manifest else None)
+    return [os.path.join(target, name) for name in names]
+
+
+def refuse_existing(output: str) -> UsageError:
+    return UsageError(f"output {output} exists: pass --overwrite to replace it")
+
+
+def refuse_overlap(output: str, name: str) -> UsageError:
+    return UsageError(f"output {output} overlaps the input {name}, which would be lost")
+
+
+def refuse_foreign(output: str, names: Iterable[str], own: set[str] | None) -> None:
+    if own is None:
+        raise UsageError(
+            f"output {output} is a folder that Mapmill did not write: not replacing it"
+        )
+    for name in names:
+        if name not in own:
+            raise UsageError(f"output {output} holds {name}, which Mapmill did not write: move it")

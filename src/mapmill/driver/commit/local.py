@@ -1,0 +1,188 @@
+"""Outputs on a local disk, which appear by one rename, and standard output."""
+
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from mapmill.driver.commit.base import Output, check_target, gone_while_publishing, rejected_beside
+from mapmill.driver.inputs import Identity
+from mapmill.driver.journal import Journal
+from mapmill.driver.options import Options
+from mapmill.driver.work_files import WorkFolder, lock, remove, sync_all, work_folder_of
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.journal import Publishing
+from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME
+from mapmill.spec.units import MB
+from mapmill.storage.local import exchange, os_errors, sync
+
+
+def _copy(blobs: Iterable[Blob], sink: BinaryIO) -> None:
+    for blob in blobs:
+        with open(blob.location, "rb") as file:
+            shutil.copyfileobj(file, sink, MB)
+    sink.flush()
+
+
+def _move(blob: Blob, path: str) -> None:
+    if not os.path.exists(path):
+        if not os.path.exists(blob.location):
+            raise gone_while_publishing(blob.location)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.rename(blob.location, path)
+
+
+def _join(blobs: Sequence[Blob], path: str) -> None:
+    _move(blobs[0], path)
+    with open(path, "ab") as sink:
+        sink.truncate(blobs[0].size)
+        _copy(blobs[1:], sink)
+        os.fsync(sink.fileno())
+
+
+def _mark_of(path: str) -> str:
+    """Tells the new output from the old, wherever a rename has left it."""
+    return str(os.lstat(path).st_ino) if os.path.lexists(path) else ""
+
+
+class LocalCommitter(WorkFolder):
+    def __init__(self, options: Options, inputs: Mapping[Identity, str]) -> None:
+        self._options, self._inputs = options, inputs
+        self._given = options.output or ""
+        self._target = os.path.realpath(self._given)
+        super().__init__(work_folder_of(self._target))
+        self._draft = f"{self.work_folder}/output"
+        # Where the old output waits while the new one is moved in, if the two cannot be swapped.
+        self._set_aside = f"{self.work_folder}/previous"
+
+    def check(self) -> None:
+        check_target(self._given, self._target, self._options.overwrite, self._inputs)
+        if self._options.touches_rejected_file:
+            listed = self.rejected_path()
+            check_target(listed, listed, self._options.overwrite, self._inputs)
+
+    def open(self) -> None:
+        parent = os.path.dirname(self._target)
+        try:
+            os.makedirs(parent, exist_ok=True)
+            self._lock = lock(self.work_folder, self._target)
+        except OSError as error:
+            raise UsageError(f"cannot write in {parent}: {error.strerror}") from None
+        try:
+            self._put_back()
+            self.reset_scratch()
+        except BaseException:
+            self.close(keep=True, in_a_hurry=True)
+            raise
+
+    def _put_back(self) -> None:
+        if os.path.lexists(self._set_aside) and not os.path.lexists(self._target):
+            os.rename(self._set_aside, self._target)
+
+    def has_output(self) -> bool:
+        return os.path.exists(self._target)
+
+    def rejected_path(self) -> str:
+        return rejected_beside(self._target, self._options.single)
+
+    def publish(self, output: Output, journal: Journal) -> None:
+        begun = journal.last(Publishing)
+        if not begun:
+            sync_all([*output.parts, *output.rejected])
+        with os_errors("write", self._target):
+            if not begun or not begun.mark:
+                journal.commit(Publishing())
+                self._build(output)
+                journal.commit(begun := Publishing(_mark_of(self._draft)))
+            if _mark_of(self._target) != begun.mark:
+                if _mark_of(self._draft) != begun.mark:
+                    raise gone_while_publishing(self._draft)
+                self.check()
+                self._swap_in()
+            if os.path.exists(listed := rejected_beside(self._draft, single=True)):
+                os.replace(listed, self.rejected_path())
+            elif self._options.single and self._options.overwrite and not output.rejected:
+                Path(self.rejected_path()).unlink(missing_ok=True)
+            sync(os.path.dirname(self._target))
+
+    def _build(self, output: Output) -> None:
+        manifest, parts, draft = output.manifest, output.parts, self._draft
+        if output.rejected:
+            _join(output.rejected, rejected_beside(draft, self._options.single))
+        if self._options.single:
+            _join(parts, draft)
+            return
+        os.makedirs(draft, exist_ok=True)
+        for part, blob in zip(manifest.parts, parts, strict=True):
+            _move(blob, f"{draft}/{part.name}")
+        Path(draft, MANIFEST_NAME).write_bytes(manifest.encode())
+        for path in (f"{draft}/{MANIFEST_NAME}", *(folder for folder, _, _ in os.walk(draft))):
+            sync(path)
+
+    def _swap_in(self) -> None:
+        draft, target = self._draft, self._target
+        if not os.path.lexists(target):
+            os.rename(draft, target)
+            return
+        if os.path.isdir(draft) == os.path.isdir(target):
+            # Whoever narrowed the old output's permissions means the same for the new one.
+            os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode) | stat.S_IWUSR)
+        if os.path.isfile(draft) and os.path.isfile(target):
+            os.replace(draft, target)
+        elif not exchange(draft, target):
+            os.rename(target, self._set_aside)
+            os.rename(draft, target)
+
+    def close(self, keep: bool, in_a_hurry: bool) -> None:
+        with suppress(OSError):
+            self._put_back()
+            remove(self.scratch)
+            if not keep:
+                self.clear()
+            os.rmdir(self.work_folder)
+        os.close(self._lock)
+
+
+class StdoutCommitter(WorkFolder):
+    def __init__(self, options: Options) -> None:
+        self._options, self._rejected_path = options, ""
+
+    def check(self) -> None:
+        pass
+
+    def open(self) -> None:
+        with os_errors("write in", tempfile.gettempdir()):
+            super().__init__(tempfile.mkdtemp(prefix="mapmill-"))
+        self.reset_scratch()
+
+    def append_journal(self, data: bytes, sync: bool) -> None:
+        """Nothing could find this run again."""
+
+    def has_output(self) -> bool:
+        return False
+
+    def rejected_path(self) -> str:
+        return self._rejected_path
+
+    def publish(self, output: Output, journal: Journal) -> None:
+        try:
+            # Not sys.stdout, whose writes may be partial under PYTHONUNBUFFERED.
+            with open(sys.stdout.fileno(), "wb", closefd=False) as sink:
+                _copy(output.parts, sink)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise StorageError(f"cannot write to standard output: {error.strerror}") from error
+        if output.rejected:
+            descriptor, self._rejected_path = tempfile.mkstemp(REJECTED_NAME, "mapmill-")
+            with os_errors("write", self._rejected_path), open(descriptor, "wb") as sink:
+                _copy(output.rejected, sink)
+
+    def close(self, keep: bool, in_a_hurry: bool) -> None:
+        remove(self.work_folder)

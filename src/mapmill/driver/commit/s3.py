@@ -1,0 +1,302 @@
+"""A lock on S3: an object that its holder keeps rewriting, with conditional writes.
+
+No clocks are compared. A lock is free when it has stood unchanged for a whole lease, and its holder
+makes sure that it has written within half of one before each step that could harm a successor.
+
+Outputs on S3. It cannot rename, so an output exists exactly when its `_SUCCESS` does.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from mapmill.driver.commit.base import (
+    Output,
+    gone_while_publishing,
+    refuse_existing,
+    refuse_foreign,
+    refuse_overlap,
+    rejected_beside,
+)
+from mapmill.driver.journal import Journal
+from mapmill.driver.options import Options
+from mapmill.driver.work_files import JOURNAL_NAME, first_damaged, lock, remove, work_folder_of
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.journal import Publishing
+from mapmill.spec.manifest import (
+    MANIFEST_NAME,
+    PUBLISHING_NAME,
+    Manifest,
+    decode_manifest,
+    own_names,
+)
+from mapmill.spec.units import MB
+from mapmill.storage.base import read_chunks
+from mapmill.storage.local import os_errors
+from mapmill.storage.routing import RoutingStore
+from mapmill.storage.s3 import S3, split_url
+
+_LEASE_S, _BEAT_S = 30, 2
+_REQUESTS_AT_ONCE = 8
+
+
+def _process_table() -> str:
+    """The same for two processes only if they see the same process ids."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
+            "/proc/self/ns/pid"
+        )
+    except OSError:
+        return os.urandom(8).hex()
+
+
+def _is_known_dead(data: bytes) -> bool:
+    with suppress(ValueError, KeyError):
+        holder = json.loads(data)
+        return holder["table"] == _process_table() and not os.path.exists(f"/proc/{holder['pid']}")
+    return False
+
+
+class S3Lock:
+    def __init__(self, s3: S3, location: str, target: str) -> None:
+        self._s3, self._location, self._target = s3, location, target
+        self._owner = os.urandom(16).hex()
+        self._beats, self._written_s = 0, 0.0
+        self._writing, self._released = threading.Lock(), threading.Event()
+
+    def _write(self, s3: S3, version: str | None) -> bool:
+        self._beats, started_s = self._beats + 1, time.monotonic()
+        holder = {
+            "owner": self._owner,
+            "beat": self._beats,
+            "table": _process_table(),
+            "pid": os.getpid(),
+        }
+        if written := s3.swap(self._location, json.dumps(holder).encode(), version):
+            self._written_s = started_s
+        return written
+
+    def acquire(self) -> None:
+        first, deadline_s = self._s3.get(self._location), time.monotonic() + _LEASE_S
+        found = first
+        while (
+            found
+            and found == first
+            and not _is_known_dead(found[0])
+            and time.monotonic() < deadline_s
+        ):
+            time.sleep(_BEAT_S / 4)
+            found = self._s3.get(self._location)
+        if (found and found != first) or not self._write(self._s3, found[1] if found else None):
+            raise UsageError(f"another run is writing {self._target}")
+        threading.Thread(target=self._keep, daemon=True).start()
+
+    def _keep(self) -> None:
+        # A beat that waited out an outage would hold up whoever wants to let go.
+        impatient = self._s3.fork(patience_s=0)
+        while not self._released.wait(_BEAT_S):
+            with suppress(StorageError):  # `confirm` will tell whoever needs to know.
+                self._renew(impatient)
+
+    def _renew(self, s3: S3) -> None:
+        with self._writing:
+            if self._released.is_set():
+                return
+            found = s3.get(self._location)
+            if not found or self._owner.encode() not in found[0] or not self._write(s3, found[1]):
+                raise StorageError(f"another run has taken over {self._target}")
+
+    def confirm(self) -> None:
+        if time.monotonic() - self._written_s > _LEASE_S / 2:
+            self._renew(self._s3)
+
+    def release(self) -> None:
+        try:
+            self.confirm()
+        finally:
+            self._released.set()
+        with self._writing:
+            self._s3.delete([self._location])
+
+
+class S3Committer:
+    joins_parts = False
+
+    def __init__(self, options: Options, store: RoutingStore, inputs: Collection[str]) -> None:
+        self._options, self._store, self._s3, self._inputs = options, store, store.s3, inputs
+        self._target = (options.output or "").rstrip("/")
+        if not split_url(self._target)[1]:
+            raise UsageError(f"output {self._target} is a whole bucket: name a folder in it")
+        self.work_folder, self.scratch = work_folder_of(self._target), ""
+        self._journal = f"{self.work_folder}/{JOURNAL_NAME}/"
+        self._lock_location = f"{self.work_folder}/lock"
+        self._lock = S3Lock(self._s3, self._lock_location, self._target)
+        self._segments = 0
+
+    def _objects(self, folder: str) -> list[str]:
+        """Consoles make an empty object whose name ends in a slash to show a folder."""
+        return [blob.location for blob in self._s3.under(folder) if not blob.location.endswith("/")]
+
+    def _text(self, name: str) -> bytes | None:
+        found = self._s3.get(f"{self._target}/{name}")
+        return found[0] if found else None
+
+    def _own_names(self) -> set[str] | None:
+        """What Mapmill has written in the output, or had begun to."""
+        stamp, marker = self._text(MANIFEST_NAME), self._text(PUBLISHING_NAME)
+        manifest = decode_manifest(stamp) if stamp else None
+        if manifest is None and marker is None:
+            return None
+        names = {PUBLISHING_NAME, *(marker or b"").decode(errors="replace").split("\n")}
+        return names | (own_names(manifest) if manifest else set())
+
+    def check(self) -> None:
+        inside = self._objects(f"{self._target}/")
+        singles = [self._target, *[self.rejected_path()] * self._options.touches_rejected_file]
+        found = inside + [location for location in singles if self._s3.stat(location)]
+        if found and not self._options.overwrite:
+            raise refuse_existing(self._target if inside else found[0])
+        if inside:
+            names = [location.removeprefix(f"{self._target}/") for location in inside]
+            refuse_foreign(self._target, names, self._own_names())
+        for location in found:
+            if location in self._inputs:
+                raise refuse_overlap(self._target, location)
+
+    def open(self) -> None:
+        self._lock.acquire()
+        with ExitStack() as undo:
+            undo.callback(self._release)
+            self._make_scratch(undo)
+            undo.pop_all()
+
+    def _release(self) -> None:
+        with suppress(StorageError):
+            self._lock.release()
+
+    def _make_scratch(self, undo: ExitStack) -> None:
+        # Named after the output, so that the next run clears what a killed one has left.
+        whose = (os.geteuid(), self._s3.read_urls([self._target])[0].partition("?")[0])
+        digest = hashlib.sha256(ascii(whose).encode()).hexdigest()[:16]
+        folder = f"{tempfile.gettempdir()}/mapmill-{digest}"
+        with os_errors("write", folder):
+            self._scratch_lock, self.scratch = lock(folder, self._target), f"{folder}/scratch"
+            undo.callback(os.close, self._scratch_lock)
+            remove(self.scratch)
+            os.mkdir(self.scratch)
+
+    def read_journal(self) -> bytes:
+        segments = sorted(self._objects(self._journal))
+        self._segments = len(segments)
+        # Clearing may have been cut off halfway.
+        if segments and segments[-1] != self._segment(len(segments) - 1):
+            return b""
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return b"".join(found[0] for found in pool.map(self._s3.get, segments) if found)
+
+    def _segment(self, number: int) -> str:
+        return f"{self._journal}{number:09}"
+
+    def append_journal(self, data: bytes, sync: bool) -> None:
+        self._lock.confirm()
+        if data and not self._s3.swap(self._segment(self._segments), data, None):
+            raise StorageError(f"another run has taken over {self._target}")
+        self._segments += bool(data)
+
+    def clear(self) -> None:
+        self._lock.confirm()
+        self._s3.abort_uploads(f"{self.work_folder}/")
+        found = [
+            each for each in self._objects(f"{self.work_folder}/") if each != self._lock_location
+        ]
+        self._s3.delete(each for each in found if not each.startswith(self._journal))
+        self._s3.delete(each for each in found if each.startswith(self._journal))
+        self._segments = 0
+
+    def freeing(self, locations: Sequence[str]) -> None:
+        self._lock.confirm()
+
+    def has_output(self) -> bool:
+        return bool(
+            self._s3.stat(self._target) if self._options.single else self._text(MANIFEST_NAME)
+        )
+
+    def _is_ours(self, manifest: Manifest, parts: Sequence[Blob]) -> bool:
+        """Whether what stands at the target is this run's own publishing, which was cut off."""
+        if not self._options.single:
+            return (
+                self._text(PUBLISHING_NAME) is not None
+                or self._text(MANIFEST_NAME) == manifest.encode()
+            )
+        there, ours = self._s3.stat(self._target), self._s3.stat(parts[0].location)
+        if not there or not ours:
+            return not there
+        # The ETag of an object made of parts depends on how it was divided.
+        return there.size == ours.size and (there.version == ours.version or "-" in ours.version)
+
+    def rejected_path(self) -> str:
+        return rejected_beside(self._target, self._options.single)
+
+    def publish(self, output: Output, journal: Journal) -> None:
+        manifest, parts = output.manifest, output.parts
+        if not (begun := journal.last(Publishing)) or not self._is_ours(manifest, parts):
+            self.check()
+        files = dict.fromkeys([*parts, *output.rejected], None)
+        if begun and (missing := first_damaged(self._store, self.work_folder, files, read=False)):
+            raise gone_while_publishing(missing.location)
+        journal.commit(Publishing())
+        self._lock.confirm()
+        old = {f"{self._target}/{name}" for name in self._own_names() or ()}
+        if self._options.single:
+            self._s3.abort_uploads(self._target, exactly=True)
+            self._write_rejected(output)
+            self._s3.copy(parts[0], self._target)
+            stale = self._options.overwrite and not output.rejected
+            self._s3.delete([*old, *[self.rejected_path()] * stale])
+            return
+        marker, stamp = f"{self._target}/{PUBLISHING_NAME}", f"{self._target}/{MANIFEST_NAME}"
+        targets = [f"{self._target}/{part.name}" for part in manifest.parts]
+        names = {each.removeprefix(f"{self._target}/") for each in old} | own_names(manifest)
+        self._s3.put(marker, "\n".join(sorted(names)).encode())
+        self._s3.delete([stamp])
+        self._s3.abort_uploads(f"{self._target}/")
+        self._s3.delete({*old, self._target} - {marker, *targets})
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(self._copy, parts, targets))
+        self._write_rejected(output)
+        self._lock.confirm()
+        self._s3.put(stamp, manifest.encode())
+        self._s3.delete([marker])
+
+    def _copy(self, part: Blob, target: str) -> None:
+        self._lock.confirm()
+        self._s3.copy(part, target)
+
+    def _write_rejected(self, output: Output) -> None:
+        if output.rejected:
+            upload = self._store.create(self.rejected_path())
+            for blob in output.rejected:
+                for chunk in read_chunks(self._store, blob, 0, blob.size, MB):
+                    upload.write(chunk)
+            upload.commit()
+
+    def close(self, keep: bool, in_a_hurry: bool) -> None:
+        remove(os.path.dirname(self.scratch))
+        os.close(self._scratch_lock)
+        # S3 may be why the run is ending. What stays is removed by the next run to this output.
+        self._s3.patience_s = 0 if in_a_hurry else self._s3.patience_s
+        with suppress(StorageError):
+            self._lock.confirm()
+            if keep:
+                self._s3.abort_uploads(f"{self.work_folder}/")
+            else:
+                self.clear()
+        self._release()

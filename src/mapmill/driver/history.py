@@ -1,0 +1,89 @@
+"""What has happened in a run, for people to read. Nothing is decided on its strength."""
+
+import time
+from collections.abc import Iterable
+
+from mapmill.scheduler.scheduler import Effect, Stop
+from mapmill.scheduler.task_set import Attempt
+from mapmill.spec.events import Event, Failed, Finished, HandedBack, Logged, Lost
+from mapmill.spec.job import JobSpec, LoopSpec, steps_of
+from mapmill.spec.journal import WHOLE
+from mapmill.spec.summary import AttemptRecord, AttemptState, Progress, StageRecord, StepNode
+from mapmill.spec.units import KB, MB
+
+_ATTEMPT_LOG_CHARACTERS, _RUN_LOG_CHARACTERS = 128 * KB, 16 * MB
+# An attempt that went wrong may say this much even when the run has said enough.
+_LAST_WORDS = 2 * KB
+
+
+class RunHistory:
+    def __init__(self, stages: Iterable[StageRecord] = ()) -> None:
+        self.stages = {record.progress.stage: record for record in stages}
+        self.steps: list[StepNode] = []
+        self.attempts: dict[str, AttemptRecord] = {}
+        self.logs: dict[str, str] = {}
+        # The attempts that whoever stores them has yet to see.
+        self.changed: set[str] = set()
+        self._log_room = _RUN_LOG_CHARACTERS
+
+    def describe(self, job: JobSpec) -> None:
+        self.steps = [
+            StepNode(step.name, step.inputs, step.sides, step.shuffles, isinstance(item, LoopSpec))
+            for item in job.items
+            for step in steps_of(item)
+        ]
+
+    def labelled_stages(self) -> list[StageRecord]:
+        return [each for _, each in sorted(dict(self.stages).items()) if each.progress.label]
+
+    def advance(self, progress: Progress) -> None:
+        now_s = time.time()
+        record = self.stages.setdefault(progress.stage, StageRecord(progress, now_s))
+        finished = progress.done_tasks == progress.total_tasks
+        record.progress, record.ended_s = progress, (record.ended_s or now_s) if finished else None
+
+    def begin(self, attempt: Attempt, stage: int, worker: str) -> None:
+        piece, block = attempt.slot.order
+        task = str(piece) if block == WHOLE else f"{piece}.{block}"
+        backup = len(attempt.slot.running) > 1
+        self.attempts[attempt.name] = AttemptRecord(
+            attempt.name, stage, task, worker, backup, time.time()
+        )
+        self.changed.add(attempt.name)
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case Logged(attempt, text):
+                self._log(attempt, text)
+            case Finished(attempt):
+                self._end(attempt, "succeeded")
+            case Failed(attempt, failure):
+                self._end(attempt, "failed", failure.message)
+            case Lost(attempt, how):
+                self._end(attempt, "lost", f"its worker {how}")
+            case HandedBack(attempt):
+                self._end(attempt, "stopped", "its worker handed it back")
+
+    def see(self, effects: Iterable[Effect]) -> None:
+        for effect in effects:
+            if isinstance(effect, Stop) and effect.cause:
+                self.hear(effect.cause)
+            elif isinstance(effect, Stop):
+                self._end(effect.attempt, "stopped", "it was no longer needed")
+
+    def close(self) -> None:
+        for name in self.attempts:
+            self._end(name, "stopped", "the run ended")
+
+    def _end(self, name: str, state: AttemptState, message: str = "") -> None:
+        if (record := self.attempts.get(name)) and record.state == "running":
+            record.state, record.message, record.ended_s = state, message, time.time()
+            self.changed.add(name)
+
+    def _log(self, name: str, text: str) -> None:
+        if name in self.attempts:
+            before = self.logs.get(name, "")
+            room = max(min(len(before) + self._log_room, _ATTEMPT_LOG_CHARACTERS), _LAST_WORDS)
+            self.logs[name] = (before + text)[-room:]
+            self._log_room = max(self._log_room + len(before) - len(self.logs[name]), 0)
+            self.changed.add(name)

@@ -1,0 +1,291 @@
+"""Map output from earlier runs, on a disk or on S3, by a key that covers all that it depends on.
+
+An entry is a folder of files and a checksummed record, which is written last. So what a crash or
+damage leaves is never taken for an entry.
+
+`--incremental`: an executor that answers from the cache what it can, and passes on the rest.
+"""
+
+import dataclasses
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from mapmill.driver.driver import Executor, RunContext
+from mapmill.driver.fingerprint import changed_modules, digest, mark_of
+from mapmill.driver.work_files import free, remove
+from mapmill.spec import wire
+from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.errors import Damaged, StorageError
+from mapmill.spec.events import Event, Finished
+from mapmill.spec.journal import Accepted
+from mapmill.spec.metrics import TaskMetrics
+from mapmill.spec.tasks import Read, TaskResult, TaskSpec, WrittenFile
+from mapmill.spec.units import GB, MB, format_size
+from mapmill.storage.base import read_chunks, read_listing
+from mapmill.storage.local import cache_folder, os_errors
+from mapmill.storage.routing import RoutingStore
+from mapmill.storage.snapshot import Snapshot
+
+DEFAULT_LIMIT_BYTES = 10 * GB
+# Only what lies in this is ever removed, whatever folder the user names.
+_OWN = "mapmill-cache-1"
+_RECORD = "record"
+
+
+def default_cache(output: str | None) -> str:
+    if output and is_s3(output):
+        return f"{posixpath.dirname(output.rstrip('/'))}/.mapmill"
+    return str(cache_folder("incremental"))
+
+
+class _Record(Struct, frozen=True):
+    key: str
+    result: TaskResult
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    key: str
+    size: int
+    used_s: float
+
+
+class MapOutputCache:
+    def __init__(self, place: str, store: RoutingStore) -> None:
+        self.folder = f"{place.rstrip('/') if is_s3(place) else os.path.abspath(place)}/{_OWN}"
+        self._store = store
+
+    def open(self) -> None:
+        if not is_s3(self.folder):
+            # It holds pickles, so it is this user's alone.
+            with os_errors("write", self.folder):
+                os.makedirs(self.folder, 0o700, exist_ok=True)
+                if os.geteuid() not in (os.stat(self.folder).st_uid, 0):
+                    raise StorageError(f"the cache {self.folder} belongs to another user")
+
+    def _carry(self, file: WrittenFile, source: str, target: str) -> None:
+        """A shuffle file never changes, and is checked when it is read. Others are checked here."""
+        blob, location, store = file.blob(source), file.blob(target).location, self._store
+        if is_s3(source) and is_s3(target) and file.checksum is None:
+            store.s3.copy(blob, location)
+            return
+        if not is_s3(target):
+            remove(location)
+        if not (is_s3(source) or is_s3(target)) and file.checksum is None:
+            with suppress(OSError):
+                os.makedirs(target, exist_ok=True)
+                os.link(blob.location, location)
+                return
+        upload, checksum = store.create(location), xxh3_64()
+        try:
+            for chunk in read_chunks(store, blob, 0, blob.size, MB):
+                upload.write(chunk)
+                checksum.update(chunk)
+            if file.checksum not in (None, checksum.intdigest()):
+                raise Damaged(blob.location, "is corrupt")
+            upload.commit()
+        finally:
+            upload.discard()
+
+    def _write_record(self, key: str, result: TaskResult) -> None:
+        data, upload = (
+            wire.encode(_Record(key, result)),
+            self._store.create(f"{self.folder}/{key}/{_RECORD}"),
+        )
+        upload.write(xxh3_64_hexdigest(data).encode() + data)
+        upload.commit()
+
+    def look_up(self, key: str) -> TaskResult | None:
+        with suppress(StorageError, ValueError):
+            if blob := self._store.find(f"{self.folder}/{key}/{_RECORD}"):
+                data = self._store.read(blob, 0, blob.size)
+                record = wire.decode(data[16:], _Record)
+                if data[:16] == xxh3_64_hexdigest(data[16:]).encode() and record.key == key:
+                    return record.result  # type: ignore[no-any-return]
+        return None
+
+    def take(self, key: str, result: TaskResult, folder: str) -> bool:
+        """Put an entry's files in an attempt's folder. False if they are not whole."""
+        try:
+            for file in result.written():
+                self._carry(file, f"{self.folder}/{key}", folder)
+                found = self._store.find(file.blob(folder).location)
+                if not found or found.size != file.size:
+                    raise Damaged(key, "is cut short")
+            self._write_record(key, result)
+        except StorageError:
+            # The attempt is about to write these, and must not write through a link.
+            free(self._store, [f"{folder}/"])
+            return False
+        return True
+
+    def put(self, key: str, result: TaskResult, folder: str) -> None:
+        free(self._store, [f"{self.folder}/{key}/{_RECORD}"])
+        for file in result.written():
+            self._carry(file, folder, f"{self.folder}/{key}")
+        self._write_record(key, result)
+
+    def _contents(self) -> Iterator[tuple[Blob, float]]:
+        if is_s3(self.folder):
+            yield from self._store.s3.dated_under(f"{self.folder}/")
+            return
+        for folder, _, names in os.walk(self.folder):
+            for name in names:
+                with suppress(OSError):
+                    status = os.stat(path := f"{folder}/{name}")
+                    yield Blob(path, status.st_size), status.st_mtime
+
+    def entries(self) -> list[CacheEntry]:
+        """The latest used first, with what crashes have left."""
+        sizes, used_s = Counter[str](), dict[str, float]()
+        for blob, written_s in self._contents():
+            key = blob.location.removeprefix(f"{self.folder}/").partition("/")[0]
+            if re.fullmatch("[0-9a-f]{32}", key):
+                sizes[key] += blob.size
+                used_s[key] = max(used_s.get(key, 0), written_s)
+        found = (CacheEntry(key, size, used_s[key]) for key, size in sizes.items())
+        return sorted(found, key=lambda entry: -entry.used_s)
+
+    def trim(self, limit_bytes: int) -> int:
+        """Return the size that is left."""
+        kept_bytes, spare = 0, list[str]()
+        for entry in self.entries():
+            if spare or kept_bytes + entry.size > limit_bytes or not limit_bytes:
+                spare.append(f"{self.folder}/{entry.key}/")
+            else:
+                kept_bytes += entry.size
+        free(self._store, spare)
+        return kept_bytes
+
+
+class IncrementalExecutor:
+    remote = False
+
+    def __init__(
+        self,
+        inner: Executor,
+        cache: MapOutputCache,
+        limit_bytes: int,
+        setting: Mapping[str, str],
+        code: Snapshot,
+    ) -> None:
+        """`setting` is the fingerprint of everything but the inputs."""
+        self._inner, self._cache, self._limit_bytes = inner, cache, limit_bytes
+        self._setting, self.notes = digest(sorted(setting.items())), inner.notes
+        self._code = code
+        self._answers: list[Event] = []
+        self._begun: dict[str, tuple[TaskSpec, str | None]] = {}
+        # If a task comes up again, what the cache gave for it was damaged.
+        self._asked: set[str] = set()
+        self._checksums: dict[tuple[str, str], int | None] = {}
+        self._sides: dict[Blob, list[int | None]] = {}
+        self._modules: set[tuple[str, str]] = set()
+        self.reused: set[str] = set()
+
+    @property
+    def workers(self) -> int:
+        return self._inner.workers
+
+    def prepare(self, run_context: RunContext) -> None:
+        self._inner.prepare(run_context)
+        self._cache.open()
+        self._store, self._room_bytes = run_context.store, self._limit_bytes
+        self._marks = {file.blob: mark_of(file) for file in run_context.files if file.is_traceable}
+        for entry in run_context.journal.all(Accepted):
+            self._note(entry.attempt, entry.result)
+
+    def _note(self, attempt: str, result: TaskResult) -> None:
+        self._checksums |= {(attempt, file.name): file.checksum for file in result.files}
+
+    def _side(self, manifest: Blob) -> list[int | None]:
+        """A side step counts by its content."""
+        if manifest not in self._sides:
+            names = (blob.location.split("/")[-2:] for blob in read_listing(self._store, manifest))
+            self._sides[manifest] = [self._checksums.get((folder, name)) for folder, name in names]
+        return self._sides[manifest]
+
+    def _key(self, task: TaskSpec) -> str | None:
+        work, route = task.work, task.route
+        if (
+            not isinstance(work, Read)
+            or not work.splits
+            or not self._marks.keys() >= set(task.blobs())
+        ):
+            return None
+        with suppress(StorageError):
+            sides = {name: self._side(manifest) for name, manifest in route.sides.items()}
+            if all(None not in checksums for checksums in sides.values()):
+                marks = [self._marks[blob] for blob in task.blobs()]
+                return digest((self._setting, work, marks, replace(route, sides={}), sides))
+        return None
+
+    def _is_current(self, result: TaskResult) -> bool:
+        unchecked = result.modules.items() - self._modules
+        if changed_modules(unchecked, self._code):
+            return False
+        self._modules |= unchecked
+        return True
+
+    def has_room(self) -> bool:
+        return self._inner.has_room()
+
+    def start(self, task: TaskSpec) -> str:
+        key = self._key(task)
+        found = self._cache.look_up(key) if key and key not in self._asked else None
+        self._asked.add(key or "")
+        if key and found and self._is_current(found) and self._cache.take(key, found, task.folder):
+            idle = dataclasses.replace(
+                found.figures or TaskMetrics(), user_s=0, engine_s=0, waiting_s=0
+            )
+            self._answers.append(Finished(task.attempt, replace(found, figures=idle)))
+            self._note(task.attempt, found)
+            self._room_bytes -= sum(file.size for file in found.files)
+            self.reused.add(key)
+            return "the cache"
+        self.reused.discard(key)
+        self._begun[task.attempt] = task, key
+        return self._inner.start(task)
+
+    def cancel(self, attempt: str) -> None:
+        self._inner.cancel(attempt)
+
+    def wait(self, waiting_tasks: int) -> list[Event]:
+        answers, self._answers = self._answers, []
+        events = answers or self._inner.wait(waiting_tasks)
+        for event in events:
+            if isinstance(event, Finished) and event.attempt in self._begun:
+                self._note(event.attempt, event.result)
+                self._remember(*self._begun.pop(event.attempt), event.result)
+        return events
+
+    def _remember(self, task: TaskSpec, key: str | None, result: TaskResult) -> None:
+        if key is None:
+            return
+        self._room_bytes -= sum(file.size for file in result.files)
+        try:
+            if self._room_bytes < 0:
+                raise StorageError(
+                    f"it has room for {format_size(self._limit_bytes)} (--cache-size)"
+                )
+            self._cache.put(key, result, task.folder)
+        except StorageError as error:
+            self.notes = (
+                *self._inner.notes,
+                f"not all map output could be kept in the cache: {error}",
+            )
+
+    def stop(self) -> None:
+        self._inner.stop()
+        if self._asked:
+            self._asked = set()
+            with suppress(StorageError):
+                self._cache.trim(self._limit_bytes)

@@ -1,0 +1,247 @@
+"""List the files that a run's input arguments name, in the order in which they are read."""
+
+import errno
+import glob
+import os
+import re
+import shutil
+import stat
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec.structs import replace
+
+from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.job import InputFile
+from mapmill.spec.listing import (
+    Pattern,
+    is_hidden,
+    mixed_folder_problem,
+    refuse_tables,
+    split_glob,
+    table_markers_above,
+    wildcard_matches,
+)
+from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.spec.units import MB
+from mapmill.storage.local import os_errors, version_of
+from mapmill.storage.routing import RoutingStore
+
+# A file's device and inode, as one number, which takes a third of a tuple's memory.
+Identity = int
+_PER_PROCESS = ("/dev/std", "/dev/fd/", "/proc/")
+_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.I)
+
+
+def identity(status: os.stat_result) -> Identity:
+    return status.st_dev << 128 | status.st_ino
+
+
+def _leads_back(link: str) -> bool:
+    """Whether a link points at a folder that it lies in, or round to itself."""
+    try:
+        target = os.path.realpath(link, strict=True)
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return Path(os.path.realpath(os.path.dirname(link))).is_relative_to(target)
+
+
+class _Search:
+    """Finds the files of one local input, each once, under its own name rather than a link's."""
+
+    def __init__(self) -> None:
+        self._here = os.getcwd()
+        # A str is a pipe.
+        self.files: dict[str, InputFile | str] = {}
+        self.identities: dict[Identity, str] = {}
+        # The files that a wildcard matched, rather than a folder that they are in.
+        self.matched: set[str] = set()
+        # Paths that may show a folder to be a table.
+        self.markers: set[str] = set()
+        self._links: deque[tuple[str, Pattern, bool]] = deque()
+        self._visited: set[tuple[Identity, Pattern]] = set()
+
+    def find(self, path: str, pattern: Pattern) -> None:
+        self._visit(path, pattern, matched=False, linked=False)
+        while self._links:
+            self._visit(*self._links.popleft(), linked=True)
+
+    def _visit(self, path: str, pattern: Pattern, matched: bool, linked: bool) -> None:
+        if pattern and not os.path.isdir(path or "."):
+            return
+        status = os.stat(path or ".")
+        if not stat.S_ISDIR(status.st_mode):
+            self._add(path, status, matched, linked)
+        elif (visit := (identity(status), pattern)) not in self._visited:
+            self._visited.add(visit)
+            self._search_folder(path, pattern, linked)
+
+    def _search_folder(self, folder: str, pattern: Pattern, linked: bool) -> None:
+        wanted, rest = (pattern[0], pattern[1:]) if pattern else ("*", ())
+        if not glob.has_magic(wanted):
+            if os.path.lexists(path := os.path.join(folder, wanted)):
+                self._follow(path, rest, True, linked)
+            return
+        if wanted == "**":
+            self._visit(folder, rest or ("*",), False, linked)
+        for name in self._names_in(folder):
+            if wildcard_matches(wanted, name) and (wanted != "**" or name.endswith("/")):
+                path = os.path.join(folder, name.rstrip("/"))
+                self._follow(path, pattern if wanted == "**" else rest, bool(pattern), linked)
+
+    def _follow(self, path: str, pattern: Pattern, matched: bool, linked: bool) -> None:
+        if not os.path.islink(path):
+            self._visit(path, pattern, matched, linked)
+        elif not _leads_back(path):
+            self._links.append((path, pattern, matched))
+
+    def _names_in(self, folder: str) -> list[str]:
+        """Sorted, and a folder's with a slash at its end. Notes those that mark a table."""
+        with os.scandir(folder or ".") as entries:
+            names = sorted(entry.name + "/" * _is_folder(entry) for entry in entries)
+        self.markers.update(os.path.join(folder, name) for name in names if is_hidden(name))
+        logs = [os.path.join(folder, "metadata/")] * ("metadata/" in names)
+        for log in filter(os.path.isdir, [*logs, *table_markers_above(folder)]):
+            with suppress(PermissionError):
+                self.markers.update(log + name for name in ["", *os.listdir(log)])
+        return names
+
+    def _add(self, name: str, status: os.stat_result, matched: bool, linked: bool) -> None:
+        # Some network file systems give many files one inode, so that alone proves no link.
+        if identity(status) in self.identities and (linked or status.st_nlink > 1):
+            name = self.identities[identity(status)]
+        # /dev/stdin and the like mean something else in a worker.
+        elif stat.S_ISREG(status.st_mode) and not name.startswith(_PER_PROCESS):
+            blob = Blob(os.path.join(self._here, name), status.st_size, version_of(status))
+            self.files[name] = InputFile(name, blob, stamp=_stamp(status))
+        elif matched or not self._visited:
+            self.files[name] = name
+        self.identities[identity(status)] = name
+        if matched:
+            self.matched.add(name)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
+def _search(argument: str) -> _Search:
+    search, exists = _Search(), os.path.lexists(argument)
+    if not exists and (url := _URL.match(argument)):
+        raise UsageError(
+            f"input {argument}: {url[1]}:// is not supported; give a local path or an s3:// URL"
+        )
+    try:
+        if exists:
+            search.find(argument, ())
+        elif glob.has_magic(argument):
+            search.find(*split_glob(argument))
+    except OSError as error:
+        raise UsageError(f"cannot read input {error.filename}: {error.strerror}") from None
+    # An earlier run's output may rightly have no parts.
+    if search.files or os.path.exists(os.path.join(argument, MANIFEST_NAME)):
+        return search
+    if exists:
+        raise UsageError(f"input {argument} holds no files (names starting _ or . are skipped)")
+    problem = "matches no files" if glob.has_magic(argument) else "does not exist"
+    if argument.startswith(("job:", "file:")):
+        problem += ": what is on a server is named by 12 hexadecimal digits, and needs --on server"
+    raise UsageError(f"input {argument} {problem}")
+
+
+def _stamp(status: os.stat_result) -> str:
+    """The change time, which no program can set. A coarse one may hide the next change."""
+    too_fresh = status.st_ctime_ns % 10**9 == 0 and time.time() - status.st_ctime < 2
+    return "" if too_fresh else str(status.st_ctime_ns)
+
+
+def _spool(name: str, stream: BinaryIO, path: str) -> InputFile:
+    """A pipe can be read only once, and a task may need several attempts."""
+    with os_errors(f"copy {name} to", path), open(path, "wb") as file:
+        shutil.copyfileobj(stream, file, MB)
+    return InputFile(name, Blob(path, os.path.getsize(path)))
+
+
+class InputListing:
+    """The files that a run's input arguments name, local and on S3."""
+
+    def __init__(self, arguments: Sequence[str | InputFile], store: RoutingStore) -> None:
+        if arguments.count("-") > 1:
+            raise UsageError("standard input (-) can be named only once")
+        # A str is a pipe that has yet to be read.
+        self._entries: list[InputFile | str] = []
+        self.identities: dict[Identity, str] = {}
+        self.objects: set[str] = set()
+        # How many files each argument names.
+        self.counts: list[int] = []
+        for argument in arguments:
+            before = len(self._entries)
+            if isinstance(argument, InputFile):
+                self._entries.append(argument)
+                self.protect(argument.blob.location)
+            elif is_s3(argument):
+                self._add_objects(argument, store)
+            elif argument == "-":
+                self._entries.append(argument)
+                self.identities[identity(os.fstat(sys.stdin.fileno()))] = "standard input"
+            else:
+                self._add_files(argument)
+            self.counts.append(len(self._entries) - before)
+
+    @property
+    def has_pipes(self) -> bool:
+        return any(isinstance(entry, str) for entry in self._entries)
+
+    def _add_objects(self, argument: str, store: RoutingStore) -> None:
+        s3 = store.s3
+        from mapmill.driver.s3_inputs import objects_of
+
+        try:
+            blobs, unmatched = objects_of(s3, argument)
+        except StorageError as error:
+            raise UsageError(str(error)) from None
+        self._add([InputFile(blob.location, blob) for blob in blobs], argument, unmatched)
+        self.objects.update(blob.location for blob in blobs)
+
+    def _add_files(self, argument: str) -> None:
+        search = _search(argument)
+        refuse_tables(argument, search.files, search.markers)
+        names = sorted(search.files)
+        unmatched = [name for name in names if name not in search.matched]
+        self._add([search.files[name] for name in names], argument, unmatched)
+        self.identities |= search.identities
+
+    def _add(self, entries: list[InputFile | str], argument: str, unmatched: list[str]) -> None:
+        """`unmatched` are the files that were found in folders, and not by a wildcard."""
+        problem = mixed_folder_problem(argument, unmatched)
+        if problem and isinstance(entries[0], InputFile):
+            entries[0] = replace(entries[0], mixed_folder=problem)
+        self._entries += entries
+
+    def protect(self, path: str) -> None:
+        """Count a file among those that the output must not replace."""
+        if is_s3(path):
+            self.objects.add(path)
+            return
+        with os_errors("read", path):
+            self.identities[identity(os.stat(path))] = path
+
+    def files(self, scratch: str) -> list[InputFile]:
+        files = []
+        for at, entry in enumerate(self._entries):
+            if isinstance(entry, InputFile):
+                files.append(entry)
+                continue
+            copy = f"{scratch}/input-{at}"
+            if entry == "-":
+                files.append(_spool(entry, sys.stdin.buffer, copy))
+            else:
+                with os_errors("read", entry), open(entry, "rb") as stream:
+                    files.append(_spool(entry, stream, copy))
+        return files

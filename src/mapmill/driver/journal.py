@@ -1,0 +1,109 @@
+"""A run's journal: one JSON entry a line, appended before anything is done on its strength."""
+
+import json
+import os
+from typing import TypeVar
+
+from mapmill.driver.commit.base import JournalStore
+from mapmill.driver.fingerprint import changed_modules, is_code
+from mapmill.spec import wire
+from mapmill.spec.errors import UsageError
+from mapmill.spec.journal import JOURNAL_VERSION, Accepted, Dropped, Entry, Kept, RunStarted
+from mapmill.spec.units import plural
+from mapmill.storage.snapshot import Snapshot
+
+E = TypeVar("E", bound=Entry)
+_NAMED_CHANGES = 5
+_AFRESH = "leave out --resume to start afresh"
+
+
+def _parse(data: bytes) -> list[Entry]:
+    entries: list[Entry] = []
+    # A line that a crash tore is skipped. Nothing was done on its strength.
+    for line in data.splitlines():
+        try:
+            version = JOURNAL_VERSION if entries else json.loads(line)["format_version"]
+            if version == JOURNAL_VERSION:
+                entries.append(wire.decode(line, Entry))
+                continue
+        except (ValueError, KeyError, TypeError):
+            if entries and not line.endswith(_TORN):
+                raise UsageError(f"cannot resume: the journal is damaged; {_AFRESH}") from None
+            continue
+        raise UsageError(f"cannot resume: the journal has format version {version}; {_AFRESH}")
+    return entries
+
+
+# Ends a last line that was found unfinished, so that it can be told from damage later.
+_TORN = b" torn"
+
+
+def _refuse_changes(old: dict[str, str], new: dict[str, str]) -> None:
+    changes = [
+        f"{name} {'is new' if name not in old else 'is gone' if name not in new else 'has changed'}"
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    ]
+    if more := changes[_NAMED_CHANGES:]:
+        changes[_NAMED_CHANGES:] = [f"and {plural(len(more), 'more change')}"]
+    if changes:
+        raise UsageError(f"cannot resume: {', '.join(changes)}; {_AFRESH}")
+
+
+class Journal:
+    def __init__(self, store: JournalStore) -> None:
+        self._store = store
+        self._pending: list[bytes] = []
+        # What earlier runners wrote, and this one's own entries other than tasks.
+        self.entries: list[Entry] = []
+
+    def resume(self, fingerprint: dict[str, str], code: Snapshot | None = None) -> bool:
+        """Take up an earlier run's journal. False if there is none. With no `code`, any will do."""
+        data = self._store.read_journal()
+        if data and not data.endswith(b"\n"):
+            data = data.rpartition(b"\n")[0]
+            self._pending.append(_TORN + b"\n")
+        self.entries = _parse(data)
+        if began := self.last(RunStarted):
+            old, new = (
+                {name: mark for name, mark in marks.items() if not (code is None and is_code(name))}
+                for marks in (began.fingerprint, fingerprint)
+            )
+            since = self.entries[self.entries.index(began) :]
+            loaded = {
+                pair for e in since if isinstance(e, Accepted) for pair in e.result.modules.items()
+            }
+            changed = (
+                [f"the code in {path}" for path in changed_modules(loaded, code)] if code else []
+            )
+            _refuse_changes(old, new)
+            _refuse_changes(dict.fromkeys(changed, "then"), dict.fromkeys(changed, "now"))
+        return began is not None
+
+    def begin(self, fingerprint: dict[str, str]) -> None:
+        self._pending, self.entries = [], []
+        self.add(RunStarted(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint))
+
+    def keep(self, fingerprint: dict[str, str], kept: Kept) -> None:
+        """Go on under a new name, so that workers which hold the old code start again."""
+        self.commit(RunStarted(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint, kept))
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [entry for entry in self.entries if isinstance(entry, kind)]
+
+    def last(self, kind: type[E]) -> E | None:
+        return next(reversed(self.all(kind)), None)
+
+    def add(self, entry: Entry) -> None:
+        self._pending.append(wire.encode(entry) + b"\n")
+        if not isinstance(entry, Accepted | Dropped):
+            self.entries.append(entry)
+
+    def flush(self, sync: bool = False) -> None:
+        if self._pending or sync:
+            data, self._pending = b"".join(self._pending), []
+            self._store.append_journal(data, sync)
+
+    def commit(self, entry: Entry) -> None:
+        self.add(entry)
+        self.flush(sync=True)

@@ -1,0 +1,145 @@
+"""The executor whose workers, on any machine, ask for tasks over HTTP.
+
+The executor of `mr coordinator`: one run, with a listener of its own.
+"""
+
+import os
+import queue
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from mapmill.cluster.broker import FEWEST_PLANNED_WORKERS, TaskBroker
+from mapmill.cluster.http import Listener, WorkerEndpoint, token_digest
+from mapmill.cluster.leases import AttemptLease, JobLimits
+from mapmill.driver.driver import RunContext
+from mapmill.executors.bundle import write_bundle
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged
+from mapmill.spec.events import Event, Failed
+from mapmill.spec.failure import Failure
+from mapmill.spec.journal import RunStarted, TokenAdmitted
+from mapmill.spec.protocol import Artifact, JoinedJob, State
+from mapmill.spec.tasks import TaskSpec
+from mapmill.storage.base import read_listing
+
+POLL_S = 0.1
+# Workers that started first try every second, and must still get an answer from a quick run.
+_LINGER_S = 3
+
+
+class RemoteExecutor:
+    remote = True
+    notes: tuple[str, ...] = ()
+
+    def __init__(
+        self, broker: TaskBroker, workers: int | None, limits: JobLimits | None = None
+    ) -> None:
+        self.broker, self._planned_workers, self._limits = broker, workers, limits
+        self._listings: dict[Blob, dict[str, Blob]] = {}
+
+    @property
+    def workers(self) -> int:
+        joined = sum(list(self.broker.slots_by_worker.values()))
+        return self._planned_workers or max(joined, FEWEST_PLANNED_WORKERS)
+
+    def prepare(self, run_context: RunContext) -> None:
+        self._store = run_context.store
+
+    def has_room(self) -> bool:
+        return self.broker.has_room()
+
+    def start(self, task: TaskSpec) -> str:
+        manifests = task.manifests()
+        try:
+            self._listings = {
+                each: self._listings.get(each) or self._listing(each) for each in manifests
+            }
+        except Damaged as error:
+            self.broker.events.put(
+                Failed(task.attempt, Failure(str(error), damaged=error.location))
+            )
+            return ""
+        own = {blob.location: blob for blob in (*task.blobs(), *manifests)}
+        readable = [own, *self._listings.values()]
+        return self.broker.offer(AttemptLease(task, readable, self._store, self._limits))
+
+    def _listing(self, manifest: Blob) -> dict[str, Blob]:
+        return {blob.location: blob for blob in read_listing(self._store, manifest)}
+
+    def cancel(self, attempt: str) -> None:
+        self.broker.revoke(attempt)
+
+    def wait(self, waiting_tasks: int) -> list[Event]:
+        self.broker.waiting_tasks, events = waiting_tasks, []
+        with suppress(queue.Empty):
+            events.append(self.broker.events.get(timeout=POLL_S))
+            events += (self.broker.events.get_nowait() for _ in range(self.broker.events.qsize()))
+        return [event for event in events if event]
+
+    def stop(self) -> None:
+        self.broker.revoke_all()
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    # It was made for this run, so after a restart its workers have no way to learn another.
+    is_new: bool
+
+
+class Coordinator(RemoteExecutor):
+    def __init__(
+        self,
+        listener: Listener,
+        token: Token,
+        workers: int | None,
+        memory_bytes: int | None,
+        announce: Callable[[], None],
+    ) -> None:
+        self._endpoint = WorkerEndpoint()
+        super().__init__(TaskBroker(self._endpoint.tickets), workers)
+        self._listener, self._token = listener, token
+        self._memory_bytes, self._announce = memory_bytes, announce
+        self.page: Callable[[], str] = str
+        # Whoever knows it may look, and do nothing else.
+        self.page_path = f"/watch/{secrets.token_urlsafe(16)}"
+        self._endpoint.app.add_route(self.page_path, self._show)
+
+    def _show(self, request: Request) -> Response:
+        return HTMLResponse(self.page(), headers={"Cache-Control": "no-store"})
+
+    def prepare(self, run_context: RunContext) -> None:
+        super().prepare(run_context)
+        listener, journal, digests = (
+            self._listener,
+            run_context.journal,
+            {token_digest(self._token.text)},
+        )
+        if self._token.is_new:
+            journal.commit(TokenAdmitted(*digests))
+            digests |= {entry.token_digest for entry in journal.all(TokenAdmitted)}
+        bundle = f"{run_context.scratch}/job.zip"
+        spec = write_bundle(run_context, bundle, listener.key_file or listener.cert_file)
+        welcome = JoinedJob(
+            journal.all(RunStarted)[-1].run, spec, (Artifact(".", True),), self._memory_bytes
+        )
+        self.broker.open(welcome, [Blob(bundle, os.path.getsize(bundle))], run_context.store)
+        self._endpoint.brokers.update(dict.fromkeys(digests, self.broker))
+        listener.serve(self._endpoint.app)
+        self._announce()
+
+    def conclude(self, state: State, message: str = "") -> None:
+        """Tell the workers how the run has ended, and go on answering until they can all know."""
+        if not self._endpoint.brokers:
+            return
+        self.broker.conclude(state, message)
+        with suppress(KeyboardInterrupt):
+            time.sleep(_LINGER_S)
+            while not self.broker.all_told():
+                time.sleep(POLL_S)

@@ -1,0 +1,1 @@
+"""Hadoop Streaming commands and mrjob classes as Mapmill jobs."""

@@ -1,0 +1,139 @@
+"""The accepted attempts of a run: the part of the scheduler's state that outlives it.
+
+What `--keep STEP` keeps: the finished stages that end with that step's map output.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from mapmill.scheduler.planner import Stage, TaskOutput
+from mapmill.spec import wire
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import UsageError
+from mapmill.spec.job import JobSpec
+from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Kept, RunStarted, TaskIndex
+from mapmill.spec.tasks import Rechunk, Reduce
+
+
+class AcceptedAttempts:
+    def __init__(self, work_folder: str, entries: Iterable[Entry] = ()) -> None:
+        self._work_folder = work_folder
+        self._stages: defaultdict[int, dict[TaskIndex, Accepted]] = defaultdict(dict)
+        self.rejected_count = 0
+        self.kept: Kept | None = None
+        for entry in entries:
+            if isinstance(entry, Accepted):
+                self.accept(entry)
+            elif isinstance(entry, Dropped):
+                self.drop(entry)
+            elif isinstance(entry, RunStarted) and entry.kept:
+                self.kept = entry.kept
+                self.drop(Dropped(len(entry.kept.shapes) + 1, None))
+                # The new code describes itself anew.
+                self._stages[0].clear()
+
+    def _count(self, entry: Accepted, sign: int) -> None:
+        self.rejected_count += sign * (entry.result.rejected.count if entry.result.rejected else 0)
+
+    def accept(self, entry: Accepted) -> None:
+        self._stages[entry.stage][entry.order] = entry
+        self._count(entry, 1)
+
+    def drop(self, dropped: Dropped) -> list[Accepted]:
+        gone = [
+            entry
+            for entry in self.entries()
+            if entry.stage > dropped.stage
+            or (entry.stage == dropped.stage and dropped.order in (None, entry.order))
+        ]
+        for entry in gone:
+            del self._stages[entry.stage][entry.order]
+            self._count(entry, -1)
+        return gone
+
+    def entries(self) -> Iterator[Accepted]:
+        for stage in sorted(self._stages):
+            yield from (self._stages[stage][order] for order in sorted(self._stages[stage]))
+
+    def has(self, stage: int, order: TaskIndex) -> bool:
+        return order in self._stages[stage]
+
+    def folder(self, stage: int, attempt: str) -> str:
+        return f"{self._work_folder}/{stage}/{attempt}"
+
+    def done(self, entry: Accepted) -> TaskOutput:
+        return TaskOutput(self.folder(entry.stage, entry.attempt), entry.result)
+
+    def of_piece(self, stage: Stage, number: int) -> list[Accepted] | None:
+        """The piece's task, or for a cut its blocks' tasks, if all of them are accepted."""
+        accepted = self._stages[stage.number]
+        entry = accepted.get((number, WHOLE))
+        if entry is None or not isinstance(stage.pieces[number].work, Rechunk):
+            return [entry] if entry else None
+        orders = [(number, block.number) for block in entry.result.blocks]
+        return [accepted[order] for order in orders] if accepted.keys() >= set(orders) else None
+
+    def results(self, stage: Stage) -> list[TaskOutput] | None:
+        """In input order, if the stage is complete."""
+        results: list[TaskOutput] = []
+        for number in range(len(stage.pieces)):
+            if (entries := self.of_piece(stage, number)) is None:
+                return None
+            results += map(self.done, entries)
+        return results
+
+    def files(self, stage: int) -> list[str]:
+        dones = map(self.done, self._stages[stage].values())
+        return [blob.location for done in dones for blob in done.blobs()]
+
+    def rejected(self) -> dict[Blob, int | None]:
+        """The lists of skipped records, with their checksums."""
+        return {
+            rejected.file.blob(self.done(entry).folder): rejected.file.checksum
+            for entry in self.entries()
+            if (rejected := entry.result.rejected)
+        }
+
+    def writer_of(self, location: str) -> Accepted | None:
+        folder = location.rpartition("/")[0]
+        return next((each for each in self.entries() if self.done(each).folder == folder), None)
+
+
+@dataclass(frozen=True)
+class ReachedStage:
+    """A stage that the plan has reached."""
+
+    reducer: int | None
+    mappers: tuple[int, ...]
+    keeps: frozenset[int]
+    # Differs if its tasks would not be the same ones.
+    shape: str
+
+    @staticmethod
+    def of(stage: Stage) -> "ReachedStage":
+        work = stage.pieces[0].work if stage.pieces else None
+        reducer = work.step if isinstance(work, Reduce) else None
+        shape = hashlib.sha256(wire.encode((stage.route, len(stage.pieces), work))).hexdigest()[:16]
+        return ReachedStage(reducer, stage.route.mappers, stage.keeps, shape)
+
+    def is_beyond(self, step: int) -> bool:
+        reduces = self.reducer is not None and self.reducer >= step
+        return reduces or any(mapper > step for mapper in self.mappers)
+
+
+def step_number(job: JobSpec, name: str) -> int:
+    steps = job.steps()
+    for step in steps:
+        if name == step.name:
+            return step.number
+    if name.isdecimal() and 0 < int(name) <= len(steps):
+        return int(name) - 1
+    raise UsageError(f"--keep takes a step's name or number: {', '.join(s.name for s in steps)}")
+
+
+def stages_kept(passed: Sequence[ReachedStage], freed: Container[int], step: int) -> int:
+    """How many, the job's description among them. The last stage passed is unfinished."""
+    count = next((at for at, each in enumerate(passed) if each.is_beyond(step)), len(passed) - 1)
+    return 0 if count < 2 or any(stage in freed for stage in passed[count].keeps) else count

@@ -1,0 +1,365 @@
+"""From a job's steps to stages of tasks.
+
+The plan is a generator: it yields a stage, and is sent that stage's results. So a loop can look at
+its counter, and each stage is sized by what the one before really wrote. The same results always
+give the same stages.
+"""
+
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from mapmill.scheduler.splits import InputSource, Splitting, TaskInput, default_reducers, source_of
+from mapmill.spec.blob import Blob, encode_listing
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.failure import Failure
+from mapmill.spec.formats import JOB_INPUT, LINE_FORMATS, TABLE_FORMATS
+from mapmill.spec.job import InputFile, LoopSpec, StepSpec, steps_of
+from mapmill.spec.tasks import (
+    Describe,
+    FindBounds,
+    Read,
+    Reduce,
+    Route,
+    Sink,
+    TaskResult,
+    ToOutput,
+    ToPairs,
+    ToShuffle,
+)
+from mapmill.spec.units import format_size, plural
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    work_folder: str
+    splitting: Splitting
+    reducers: int | None
+    input_format: str | None
+    output_format: str
+    # The output is one file or stream, not a folder.
+    single: bool
+    # Whoever publishes can lay parts end to end, so a single file needs no task to write it.
+    joins_parts: bool = True
+    # `--csv` was given.
+    expects_csv: bool = False
+
+
+@dataclass(frozen=True)
+class TaskOutput:
+    """The accepted attempt of a task."""
+
+    folder: str
+    result: TaskResult
+
+    def blobs(self) -> Iterator[Blob]:
+        return (file.blob(self.folder) for file in self.result.files)
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    label: str
+    pieces: Sequence[TaskInput]
+    route: Route
+    # To be written before any task starts, by location.
+    manifests: dict[str, bytes]
+    # The earlier stages whose files this or a later one reads.
+    keeps: frozenset[int]
+    steps: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StageOutput:
+    """What a finished stage wrote."""
+
+    stage: int
+    tasks: Sequence[TaskOutput]
+    step_name: str
+
+    def blobs(self) -> list[Blob]:
+        return [blob for done in self.tasks for blob in done.blobs()]
+
+    def sources(self) -> list[InputSource]:
+        return [InputSource(self.step_name, blob, "pairs") for blob in self.blobs()]
+
+
+@dataclass
+class PlanResult:
+    parts: Sequence[TaskOutput] = ()
+    records: int = 0
+    counters: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    # The output has None as a key, and no bare records.
+    null_keys: bool = False
+
+
+Planning = Generator[Stage, Sequence[TaskOutput], T]
+
+
+def _names_read(steps: Sequence[StepSpec]) -> set[str]:
+    return {name for step in steps for name in (*step.inputs, *step.sides)}
+
+
+class Planner:
+    def __init__(self, inputs: Sequence[InputFile], settings: PlanSettings) -> None:
+        self._inputs, self._settings = inputs, settings
+        self._splitting = settings.splitting
+        self._outcome = PlanResult()
+        self._sources: list[InputSource] = []
+        self._named: dict[str, StageOutput] = {}
+        self._last: StageOutput | None = None
+        self._manifests: dict[str, bytes] = {}
+        self._stages = 0
+        self._round = ""
+        self._input_read = self._one_step = False
+        # A shuffle has had None beside other keys, so None may be a key in the output too.
+        self._null_group = False
+        self._reducers = 1
+        # What has been counted in the current round of a loop.
+        self._counted = Counter[str]()
+
+    def plan(self) -> Planning[PlanResult]:
+        described = yield from self._stage("", [TaskInput(Describe(), 0)], Route(), "")
+        job = described.tasks[0].result.job
+        assert job
+        self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
+        if job.has_output_folder and self._settings.single:
+            raise UsageError("this job has an output_folder, so -o must name a folder")
+        self._one_step = len(job.steps()) == 1
+        self._sources = [
+            source_of(file, self._settings.input_format or job.input_format)
+            for file in self._inputs
+        ]
+        self._reducers = self._settings.reducers or default_reducers(self._sources)
+        if self._settings.expects_csv and {each.format for each in self._sources} == {"lines"}:
+            raise UsageError("--csv is given, but no input is read as CSV: pass --input-format csv")
+        yield from self._items(job.items)
+        yield from self._write(stored=isinstance(job.items[-1], LoopSpec) or self._awaits_keys)
+        return self._outcome
+
+    @property
+    def _awaits_keys(self) -> bool:
+        """Whether the output's form depends on whether any of its pairs has a key."""
+        return self._null_group and self._settings.output_format != "pairs"
+
+    @property
+    def _writes_as_one(self) -> bool:
+        settings = self._settings
+        joinable = settings.joins_parts and settings.output_format in LINE_FORMATS
+        return settings.single and not joinable
+
+    def _output_sink(self) -> Sink:
+        """The output itself, if tasks can write their parts without knowing of each other's."""
+        format, null_keys = self._settings.output_format, self._outcome.null_keys
+        if format in TABLE_FORMATS or self._writes_as_one:
+            return ToPairs(survey=format != "pairs", null_keys=null_keys)
+        return ToOutput(null_keys=null_keys)
+
+    def _write(self, stored: bool) -> Planning[None]:
+        """Finish the output. `stored` pairs have yet to go to `_output_sink`."""
+        outcome = self._outcome
+        assert self._last
+        if stored:
+            keyed = any(done.result.has_keys for done in self._last.tasks)
+            outcome.null_keys = self._awaits_keys and keyed
+        sink = self._output_sink()
+        if stored:
+            yield from self._rewrite("survey" if isinstance(sink, ToPairs) else "write", sink)
+        if isinstance(sink, ToPairs):
+            results = [done.result for done in self._last.tasks]
+            layouts = tuple(dict.fromkeys(result.layout for result in results if result.layout))
+            breaks = any(result.has_line_breaks for result in results)
+            output = ToOutput(layouts, outcome.null_keys, breaks)
+            yield from self._rewrite("write", output, self._writes_as_one)
+        outcome.parts = self._last.tasks
+        if escaped := sum(done.result.escaped_cells for done in outcome.parts):
+            self._note(
+                f"put an apostrophe before {plural(escaped, 'cell')} that a spreadsheet would "
+                "compute; --exact-csv changes none"
+            )
+
+    def _items(self, items: Sequence[StepSpec | LoopSpec]) -> Planning[None]:
+        straight: list[StepSpec] = []
+        for at, item in enumerate(items):
+            later = [step for each in items[at:] for step in steps_of(each)]
+            if isinstance(item, StepSpec):
+                straight.append(item)
+                continue
+            yield from self._steps(straight, _names_read(later))
+            yield from self._loop(item, _names_read(later))
+            straight = []
+        yield from self._steps(straight, set(), ends_job=True)
+
+    def _loop(self, loop: LoopSpec, read_later: set[str]) -> Planning[None]:
+        counter, in_round = loop.until_zero, Counter[str]()
+        for number in range(1, loop.max_rounds + 1):
+            self._round = f"round {number}: "
+            self._counted = in_round = Counter()
+            yield from self._steps(loop.steps, read_later)
+            if counter is not None and not in_round[counter]:
+                if number == 1 and counter not in in_round:
+                    self._note(
+                        f"the loop ended after one round, in which nothing counted {counter!r}"
+                    )
+                break
+        else:
+            if counter is not None:
+                message = (
+                    f"the loop reached max_rounds={loop.max_rounds} "
+                    f"with the counter {counter!r} still at {in_round[counter]}"
+                )
+                raise JobFailed(Failure(message))
+        self._round = ""
+
+    def _steps(
+        self, steps: Sequence[StepSpec], read_later: set[str], ends_job: bool = False
+    ) -> Planning[None]:
+        """Run steps in order. One whose output only the next step's mapper reads is not stored."""
+        start = 0
+        for at, step in enumerate(steps):
+            following = steps[at + 1] if steps[at + 1 :] else None
+            if following and following.inputs in ((), (step.name,)):
+                rebound = following.name == step.name
+                others = set() if rebound else read_later | _names_read(steps[at + 2 :])
+                if step.name not in others | set(following.sides):
+                    continue
+            needed = read_later | _names_read(steps[start:])
+            self._named = {name: each for name, each in self._named.items() if name in needed}
+            yield from self._chain(steps[start : at + 1], ends_job and not following)
+            start = at + 1
+
+    def _chain(self, chain: Sequence[StepSpec], ends_job: bool) -> Planning[None]:
+        sources, reads_input = self._sources_of(chain[0])
+        pieces: Sequence[TaskInput] | None = None
+        reducing: list[StepSpec] = []
+        mapping: list[StepSpec] = []
+        reading = frozenset([self._last.stage] if self._last and not chain[0].inputs else [])
+        self._last = None
+        for step in (*chain, None):
+            if step:
+                mapping.append(step)
+                if not step.shuffles:
+                    continue
+            partitions = (step.reducers or self._reducers) if step else 1
+            sink: Sink = ToShuffle(step.number, partitions) if step else ToPairs()
+            if ends_job and not step and not self._awaits_keys:
+                sink = self._output_sink()
+            route = self._route(
+                [*reducing, *mapping], mapping, sink, reads_input and pieces is None
+            )
+            label = (
+                self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
+            )
+            first, names = pieces is None, tuple(each.name for each in (*reducing, *mapping))
+            pieces = (
+                self._splitting.pieces(sources, partitions, reads_input)
+                if pieces is None
+                else pieces
+            )
+            product = yield from self._stage(label, pieces, route, chain[-1].name, reading, names)
+            if first and reads_input and not self._input_read:
+                self._input_read = True
+                self._outcome.records = sum(done.result.records for done in product.tasks)
+                if empty_rows := sum(done.result.empty_rows for done in product.tasks):
+                    self._note(f"skipped {plural(empty_rows, 'empty row')}")
+                if page_bytes := max((done.result.page_bytes for done in product.tasks), default=0):
+                    self._note(
+                        f"a Parquet page of {format_size(page_bytes)} had to be unpacked whole, "
+                        "which may take more than --memory: write the file with smaller pages"
+                    )
+            if step:
+                pieces, reading = yield from self._reduces(step, product, partitions)
+                reducing, mapping = [step], []
+        self._last = self._named[chain[-1].name] = product
+
+    def _sources_of(self, step: StepSpec) -> tuple[list[InputSource], bool]:
+        if not step.inputs and self._last:
+            return self._last.sources(), False
+        names = step.inputs or (JOB_INPUT,)
+        sources = [
+            source
+            for name in names
+            for source in (self._sources if name == JOB_INPUT else self._named[name].sources())
+        ]
+        return sources, JOB_INPUT in names
+
+    def _route(
+        self, steps: Sequence[StepSpec], mapping: Sequence[StepSpec], sink: Sink, reads_input: bool
+    ) -> Route:
+        sides = {name: self._manifest(self._named[name]) for step in steps for name in step.sides}
+        return Route(
+            tuple(step.number for step in mapping), sink, sides, reads_input and self._input_read
+        )
+
+    def _label(self, verb: str, step: StepSpec) -> str:
+        return self._round + (verb if self._one_step else f"{verb} {step.name}")
+
+    def _reduces(
+        self, step: StepSpec, shuffle: StageOutput, partitions: int
+    ) -> Planning[tuple[list[TaskInput], frozenset[int]]]:
+        found_kinds = {kind for done in shuffle.tasks for kind in done.result.key_kinds}
+        self._null_group |= found_kinds > {"None"}
+        kinds = sorted(found_kinds - {"None", "tuple"})
+        if len(kinds) > 1:
+            self._note(
+                f"the keys of {step.name} mix {' and '.join(kinds)}: "
+                "'42', b'42' and 42 are different keys, and do not meet in a reducer"
+            )
+        manifest, bounds, reading = self._manifest(shuffle), None, frozenset([shuffle.stage])
+        if step.total_order and partitions > 1:
+            work = [TaskInput(FindBounds(manifest, partitions), 0)]
+            found = yield from self._stage("", work, Route(), step.name, reading)
+            bounds, reading = found.blobs()[0], reading | {found.stage}
+            # Each stage names the manifests that it reads, so that it can write them again.
+            manifest = self._manifest(shuffle)
+        weight = sum(blob.size for blob in shuffle.blobs()) // partitions
+        empty = not any(file.pairs for done in shuffle.tasks for file in done.result.files)
+        works = (
+            Reduce(step.number, manifest, at, bounds, empty and not at) for at in range(partitions)
+        )
+        return [TaskInput(work, weight) for work in works], reading
+
+    def _rewrite(self, label: str, sink: Sink, as_one: bool = False) -> Planning[None]:
+        """Read the last step's pairs once more, part for part, into another sink."""
+        last = self._last
+        assert last
+        splits = [source.split(0, source.blob.size) for source in last.sources()]
+        reads = [tuple(splits)] if as_one else [(split,) for split in splits]
+        pieces = [TaskInput(Read(some), sum(split.end for split in some)) for some in reads]
+        self._named = {}
+        reading = frozenset([last.stage])
+        self._last = yield from self._stage(
+            label, pieces, Route(sink=sink), last.step_name, reading
+        )
+
+    def _manifest(self, product: StageOutput) -> Blob:
+        folder = f"{self._settings.work_folder}/{product.stage}"
+        manifest, data = encode_listing(product.blobs(), folder)
+        self._manifests[manifest.location] = data
+        return manifest
+
+    def _stage(
+        self,
+        label: str,
+        pieces: Sequence[TaskInput],
+        route: Route,
+        step_name: str,
+        reading: frozenset[int] = frozenset(),
+        steps: tuple[str, ...] = (),
+    ) -> Planning[StageOutput]:
+        number, manifests, self._manifests = self._stages, self._manifests, {}
+        self._stages += 1
+        keeps = reading | {product.stage for product in self._named.values()}
+        tasks = yield Stage(number, label, pieces, route, manifests, keeps, steps)
+        for done in tasks:
+            self._outcome.counters.update(done.result.counters)
+            self._counted.update(done.result.counters)
+        return StageOutput(number, tasks, step_name)
+
+    def _note(self, note: str) -> None:
+        if note not in self._outcome.notes:
+            self._outcome.notes.append(note)

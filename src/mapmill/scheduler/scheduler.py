@@ -1,0 +1,383 @@
+"""The scheduler's orders. They are carried out in the order given, so a Save comes first.
+
+The state of a run: events and the time come in, effects go out.
+
+Invariants: a task has at most one accepted attempt; only accepted attempts reach the plan; and
+every accepted attempt has read only what is still accepted. Together they make output and counters
+exactly-once, even for code that gives different pairs each time it runs.
+"""
+
+import dataclasses
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from mapmill.scheduler.accepted import AcceptedAttempts, ReachedStage, stages_kept, step_number
+from mapmill.scheduler.planner import Planning, PlanResult, TaskOutput
+from mapmill.scheduler.task_set import FAILED_TRIES, Attempt, RetryState, TaskSet
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.events import (
+    BlockWritten,
+    Event,
+    Failed,
+    Finished,
+    HandedBack,
+    Logged,
+    Lost,
+    Progressed,
+)
+from mapmill.spec.failure import Failure, too_many_rejected
+from mapmill.spec.job import JobSpec
+from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Kept
+from mapmill.spec.metrics import merge
+from mapmill.spec.summary import Progress
+from mapmill.spec.tasks import Block, TaskResult, TaskSpec
+
+LEASE_S = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Write:
+    location: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Stop:
+    attempt: str
+    # Set if it has gone wrong, and is not merely spare.
+    cause: Event | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Free:
+    """Nothing will read these again. A location that ends in a slash is a folder."""
+
+    locations: Sequence[str]
+    # The journal must reach the disk first, or a power cut would leave it pointing at nothing.
+    after_sync: bool = False
+
+
+@dataclass(frozen=True)
+class Publish:
+    outcome: PlanResult
+    rejected: dict[Blob, int | None]
+    rejected_count: int
+
+    def files(self) -> dict[Blob, int | None]:
+        """All that goes into the output, each with its checksum if it has one."""
+        parts = {
+            blob: file.checksum
+            for done in self.outcome.parts
+            for blob, file in zip(done.blobs(), done.result.files, strict=True)
+        }
+        return parts | self.rejected
+
+
+@dataclass(frozen=True)
+class Abort:
+    failure: Failure
+
+
+Effect = Save | Write | Stop | Free | Publish | Abort
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_attempts: int | None = None
+    skip_bad_records: int = 0
+    task_timeout_s: float | None = None
+    # Workers can go silent or be slow, so attempts have leases and backups.
+    remote: bool = False
+
+
+class Scheduler:
+    _task_set: TaskSet
+
+    def __init__(
+        self,
+        make_plan: Callable[[], Planning[PlanResult]],
+        work_folder: str,
+        policy: Policy,
+        epoch: str,
+        journal: Iterable[Entry] = (),
+    ) -> None:
+        """The epoch is in every attempt's name, and must differ from that of any earlier runner."""
+        self._make_plan, self._policy, self._epoch = make_plan, policy, epoch
+        self._accepted_attempts = AcceptedAttempts(work_folder, journal)
+        self._remakes = Counter[Dropped]()
+        self._freed: set[int] = set()
+        self._claims = 0
+        self._over = False
+        self.tasks = self.retries = 0
+
+    def start(self) -> list[Effect]:
+        """Go to the first stage that the ledger does not complete."""
+        self._plan, self._over, self.tasks = self._make_plan(), False, 0
+        self._finished: list[Progress] = []
+        self._passed: list[ReachedStage] = []
+        return self._advance(None) + self._check_rejected()
+
+    @property
+    def waiting(self) -> int:
+        return self._task_set.waiting
+
+    @property
+    def accepted_tasks(self) -> int:
+        return sum(entry.stage > 0 for entry in self._accepted_attempts.entries())
+
+    def progress(self) -> list[Progress]:
+        """Of the stages that have ended since the last call, and of the current one."""
+        finished, self._finished = self._finished, []
+        return finished if self._over and finished else [*finished, self._task_set.progress()]
+
+    def attempt(self, name: str) -> Attempt:
+        return self._task_set.running[name]
+
+    @property
+    def job(self) -> JobSpec | None:
+        return next((entry.result.job for entry in self._accepted_attempts.entries()), None)
+
+    def keeping(self, step: str) -> Kept:
+        """What `--keep` would keep of the stages that have been reached."""
+        # The code that was last vouched for may not have got as far as what was kept.
+        if (
+            (kept := self._accepted_attempts.kept)
+            and kept.step == step
+            and len(self._passed) <= len(kept.shapes) + 1
+        ):
+            return kept
+        if (
+            not (described := next(self._accepted_attempts.entries(), None))
+            or not described.result.job
+        ):
+            raise UsageError("there is no finished work to keep: leave out --keep")
+        count = stages_kept(self._passed, self._freed, step_number(described.result.job, step))
+        if not count:
+            better = (
+                f"try --keep {shlex.quote(name)}"
+                if (name := self.step_to_keep())
+                else "start afresh"
+            )
+            raise UsageError(f"the map output of {step} is not there to keep: {better}")
+        return Kept(
+            step, tuple(each.shape for each in self._passed[1:count]), described.result.workers
+        )
+
+    def step_to_keep(self) -> str | None:
+        """The name or number of the one that keeps all but the current stage, if any does."""
+        current, job = self._passed[-1], self.job
+        step = (
+            current.reducer if current.reducer is not None else min(current.mappers, default=None)
+        )
+        if job is None or step is None or not stages_kept(self._passed, self._freed, step):
+            return None
+        name = job.steps()[step].name
+        return str(step + 1) if name == f"step {step + 1}" else name
+
+    @property
+    def stage(self) -> int:
+        return self._task_set.stage.number
+
+    def claim(self, now_s: float) -> TaskSpec | None:
+        if self._over or (slot := self._task_set.next_slot()) is None:
+            return None
+        self._claims += 1
+        attempt = self._task_set.begin(f"{self._epoch}-{self._claims}", slot, now_s)
+        watch, skip = (slot.history.watch, slot.history.skip) if slot.history else (False, ())
+        return TaskSpec(
+            attempt.name,
+            attempt.folder,
+            slot.piece.work,
+            self._task_set.stage.route,
+            watch,
+            skip,
+            slot.order[0],
+        )
+
+    def handle(self, event: Event, now_s: float) -> list[Effect]:
+        attempt = self._task_set.running.get(event.attempt)
+        if attempt is None or self._over:
+            return []  # Late and repeated reports are normal, and change nothing.
+        attempt.heard_s = now_s
+        match event:
+            case Progressed():
+                if event.fraction > attempt.fraction:
+                    attempt.fraction, attempt.moved_s = min(event.fraction, 1), now_s
+                return []
+            case Logged():
+                return []
+            case BlockWritten():
+                return self._add_blocks(attempt, [event.block])
+            case Finished():
+                return self._accept(attempt, event.result, now_s)
+            case HandedBack():
+                effects = self._discard(attempt)
+                self._task_set.requeue(attempt.slot)
+                return effects
+            case Failed() if event.failure.damaged:
+                return self._damaged(attempt, event)
+        return self._retry(attempt, event)
+
+    def tick(self, now_s: float) -> list[Effect]:
+        policy, effects = self._policy, []
+        for attempt in list(self._task_set.running.values()):
+            event: Event
+            if policy.remote and now_s - attempt.heard_s >= LEASE_S:
+                event = Lost(attempt.name, f"was silent for {LEASE_S} s")
+            elif policy.task_timeout_s and now_s - attempt.started_s >= policy.task_timeout_s:
+                limit = f"--task-timeout {policy.task_timeout_s:g}"
+                message = f"{self._task_set.describe(attempt.slot)} ran longer than {limit} allows"
+                event = Failed(attempt.name, Failure(message))
+            else:
+                continue
+            effects += [Stop(attempt.name, event), *self.handle(event, now_s)]
+        if policy.remote:
+            self._task_set.find_stragglers(now_s)
+        return effects
+
+    def _add_blocks(self, attempt: Attempt, blocks: Iterable[Block]) -> list[Effect]:
+        spare = [
+            location for block in blocks for location in self._task_set.add_block(attempt, block)
+        ]
+        return [Free(spare)] if spare else []
+
+    def _discard(self, attempt: Attempt) -> list[Effect]:
+        self._task_set.end(attempt)
+        # Other tasks may be reading the blocks that a cut has reported.
+        return [] if attempt.slot.is_cut else [Free([f"{attempt.folder}/"])]
+
+    def _stop(self, attempts: Iterable[Attempt]) -> list[Effect]:
+        return [
+            effect for each in list(attempts) for effect in (Stop(each.name), *self._discard(each))
+        ]
+
+    def _abort(self, failure: Failure) -> list[Effect]:
+        self._over = True
+        return [Abort(failure)]
+
+    def _retry(self, attempt: Attempt, event: Failed | Lost) -> list[Effect]:
+        slot, effects = attempt.slot, self._discard(attempt)
+        history = slot.history = slot.history or RetryState()
+        if isinstance(event, Failed):
+            failure = history.failed(event.failure, self._policy.max_attempts)
+        else:
+            failure = history.lost(event, self._policy.max_attempts)
+        if failure:
+            return ([] if failure.capsule else effects) + self._abort(failure)
+        self.retries += 1
+        self._task_set.requeue(slot)
+        return effects
+
+    def _accept(self, attempt: Attempt, result: TaskResult, now_s: float) -> list[Effect]:
+        task_set, slot = self._task_set, attempt.slot
+        if result.job and self._accepted_attempts.kept:
+            result = replace(result, workers=self._accepted_attempts.kept.workers)
+        entry = Accepted(task_set.stage.number, slot.order, attempt.name, result)
+        self._accepted_attempts.accept(entry)
+        task_set.end(attempt)
+        task_set.finish(attempt, now_s)
+        effects = [
+            Save(entry),
+            *self._stop(slot.running),
+            *self._add_blocks(attempt, result.blocks),
+        ]
+        if slot.block_location:
+            effects.append(Free([slot.block_location]))
+        if result.rejected and (abort := self._check_rejected()):
+            return effects + abort
+        if not task_set.unfinished:
+            effects += self._advance(self._accepted_attempts.results(task_set.stage))
+        return effects
+
+    def _check_rejected(self) -> list[Effect]:
+        if self._accepted_attempts.rejected_count <= self._policy.skip_bad_records:
+            return []
+        *_, rejected = filter(
+            None, (entry.result.rejected for entry in self._accepted_attempts.entries())
+        )
+        return self._abort(too_many_rejected(rejected.last, self._policy.skip_bad_records))
+
+    def _advance(self, results: list[TaskOutput] | None) -> list[Effect]:
+        while True:
+            if results is not None:
+                figures = merge([done.result.figures for done in results if done.result.figures])
+                self._finished.append(
+                    dataclasses.replace(self._task_set.progress(), figures=figures)
+                )
+                self.tasks += len(results) * bool(self._task_set.stage.label)
+            try:
+                stage = next(self._plan) if results is None else self._plan.send(results)
+            except StopIteration as end:
+                self._over = True
+                accepted_attempts = self._accepted_attempts
+                return self._check_rejected() or [
+                    Publish(
+                        end.value, accepted_attempts.rejected(), accepted_attempts.rejected_count
+                    )
+                ]
+            except JobFailed as error:
+                return self._abort(error.failure)
+            except UsageError as error:
+                return self._abort(Failure(str(error), usage=True))
+            self._passed.append(passed := ReachedStage.of(stage))
+            vouched = self._accepted_attempts.kept.shapes if self._accepted_attempts.kept else ()
+            if 0 < stage.number <= len(vouched) and vouched[stage.number - 1] != passed.shape:
+                message = "--keep cannot be used, since the steps to keep have changed their shape"
+                return self._abort(Failure(message, usage=True))
+            self._task_set = TaskSet(stage, self._accepted_attempts)
+            if self._task_set.unfinished:
+                break
+            results = self._accepted_attempts.results(stage)
+        unused = set(range(stage.number)) - stage.keeps - self._freed
+        self._freed |= unused
+        files = [
+            location
+            for number in sorted(unused)
+            for location in self._accepted_attempts.files(number)
+        ]
+        return self._write_manifests() + ([Free(files, after_sync=True)] if files else [])
+
+    def _write_manifests(self) -> list[Effect]:
+        return [Write(location, data) for location, data in self._task_set.stage.manifests.items()]
+
+    def _damaged(self, attempt: Attempt, event: Failed) -> list[Effect]:
+        failure, stage = event.failure, self._task_set.stage
+        if failure.damaged in stage.manifests:
+            again = Failed(event.attempt, replace(failure, final=False))
+            return self._write_manifests() + self._retry(attempt, again)
+        if failure.damaged == attempt.slot.block_location:
+            return self._redo(Dropped(stage.number, (attempt.slot.order[0], WHOLE)), failure)
+        return self.remake(failure) or self._retry(attempt, event)
+
+    def remake(self, failure: Failure) -> list[Effect]:
+        """Redo the task that wrote a damaged file. No effects if no task did."""
+        writer = self._accepted_attempts.writer_of(failure.damaged)
+        return self._redo(Dropped(writer.stage, writer.order), failure) if writer else []
+
+    def _redo(self, dropped: Dropped, failure: Failure) -> list[Effect]:
+        """A second run may give other pairs, so everything after the task's stage goes too."""
+        self._remakes[dropped] += 1
+        if self._remakes[dropped] >= (self._policy.max_attempts or FAILED_TRIES):
+            return self._abort(failure)
+        if dropped.stage in self._freed:
+            dropped = Dropped(dropped.stage, None)
+        while gone := self._passed[dropped.stage].keeps & self._freed:
+            dropped = Dropped(min(gone), None)
+        self._freed = {number for number in self._freed if number < dropped.stage}
+        self.retries += 1
+        effects = [Save(dropped), *self._stop(self._task_set.running.values())]
+        folders = [
+            f"{self._accepted_attempts.done(entry).folder}/"
+            for entry in self._accepted_attempts.drop(dropped)
+        ]
+        return [*effects, Free(folders, after_sync=True), *self.start()]

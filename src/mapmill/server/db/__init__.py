@@ -1,0 +1,1 @@
+"""The server's database: connections, leader election, tables and migrations."""

@@ -1,0 +1,1 @@
+"""Users' files on a server: uploads, the file store and its garbage collection."""

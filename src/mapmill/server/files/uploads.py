@@ -1,0 +1,190 @@
+"""Users' files: uploads in parts that go straight to storage, lists and deletion."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+from math import ceil
+from typing import Any
+
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from mapmill.server.accounts import Caller, hold_user, new_id, require_room
+from mapmill.server.db.database import Database
+from mapmill.server.db.paging import page
+from mapmill.server.db.schema import files, litter, needs
+from mapmill.server.errors import conflict, not_found, over_limit
+from mapmill.server.files.store import FileStore, file_location
+from mapmill.server.settings import Quota
+from mapmill.spec import wire
+from mapmill.spec.api import MAX_BODY_BYTES, Download, File, NewFile, Page, Part, Upload
+from mapmill.spec.formats import MAX_CODE_BYTES
+from mapmill.spec.units import format_size
+
+# The console sends a part as one request. S3 takes 10,000 parts.
+_PART_BYTES, _MAX_PARTS = MAX_BODY_BYTES, 10_000
+_URLS_AT_ONCE = 16
+# SQLite and PostgreSQL both limit a statement's parameters.
+_IDS_AT_ONCE = 5_000
+
+
+def _file(row: Any) -> File:
+    return File(row.id, row.name, row.kind, row.size, row.ready, row.created_s)
+
+
+def location_of(row: Any) -> str:
+    return file_location(row.owner, row.kind, row.id)
+
+
+def _spans(size: int) -> dict[int, range]:
+    """By part number. An empty file has one empty part."""
+    step = max(_PART_BYTES, ceil(size / _MAX_PARTS))
+    starts = range(0, size or 1, step)
+    return {number: range(at, min(at + step, size)) for number, at in enumerate(starts, 1)}
+
+
+def owned(connection: Connection, owner: str, ids: Iterable[str]) -> dict[str, Any]:
+    """The rows of these files, all of which must be the owner's."""
+    wanted, rows = list(dict.fromkeys(ids)), dict[str, Any]()
+    for at in range(0, len(wanted), _IDS_AT_ONCE):
+        query = select(files).where(files.c.id.in_(wanted[at : at + _IDS_AT_ONCE]))
+        rows |= {row.id: row for row in connection.execute(query) if row.owner == owner}
+    for id in wanted:
+        if id not in rows:
+            raise not_found(f"file: {id}")
+    return rows
+
+
+def require_unneeded(connection: Connection, id: str) -> None:
+    if job := connection.scalar(select(needs.c.job).where(needs.c.id == id).limit(1)):
+        raise conflict(f"job {job} reads it, and has not ended")
+
+
+def discard(connection: Connection, row: Any) -> None:
+    connection.execute(delete(files).where(files.c.id == row.id))
+    connection.execute(insert(litter).values(prefix=location_of(row)))
+
+
+class Files:
+    def __init__(
+        self, database: Database, file_store: FileStore, quota: Quota, littered: Callable[[], None]
+    ) -> None:
+        self._database, self._file_store, self._quota, self._littered = (
+            database,
+            file_store,
+            quota,
+            littered,
+        )
+        self._requests = ThreadPoolExecutor(8)
+
+    def begin(self, caller: Caller, wanted: Sequence[NewFile]) -> list[Upload]:
+        """Safe to repeat, which is also how an upload is resumed."""
+        identities = [hashlib.sha256(wire.encode(file)).hexdigest() for file in wanted]
+        query = select(files).where(files.c.owner == caller.id, files.c.identity.in_(identities))
+        with self._database.write() as connection:
+            hold_user(connection, caller.id)
+            known = {row.identity for row in connection.execute(query)}
+            new = {i: file for i, file in zip(identities, wanted, strict=True) if i not in known}
+            if new:
+                self._record(connection, caller, new)
+            rows = connection.execute(query).all()
+        uploads = dict(
+            zip((row.identity for row in rows), self._requests.map(self._upload, rows), strict=True)
+        )
+        return [uploads[identity] for identity in identities]
+
+    def _record(self, connection: Connection, caller: Caller, new: dict[str, NewFile]) -> None:
+        if any(file.kind == "code" and file.size > 2 * MAX_CODE_BYTES for file in new.values()):
+            raise over_limit(f"a job's code may have {format_size(MAX_CODE_BYTES)}")
+        count = connection.scalar(select(func.count()).where(files.c.owner == caller.id)) or 0
+        if count + len(new) > self._quota.files:
+            raise over_limit(f"a user may have {self._quota.files:,} files")
+        size = sum(file.size for file in new.values())
+        require_room(connection, caller.id, size, self._quota, "an upload")
+        common = {"owner": caller.id, "ready": False, "created_s": time.time()}
+        rows = [
+            {"id": new_id(), "identity": identity, "kind": f.kind, "name": f.name, "size": f.size}
+            for identity, f in new.items()
+        ]
+        connection.execute(insert(files), [row | common for row in rows])
+
+    def _upload(self, row: Any) -> Upload:
+        file_store, location, upload = self._file_store, location_of(row), row.upload
+        # One that the storage has lost, as after a restore, is sent again.
+        received = file_store.received(location, upload) if upload and not row.ready else None
+        if received is None:
+            if upload and file_store.size(location) == row.size:
+                return Upload(_file(row), 0, [])
+            upload, received = self._note_upload(row, file_store.begin(location)), {}
+        missing = {
+            number: span for number, span in _spans(row.size).items() if number not in received
+        }
+        parts = [
+            Part(span.start, len(span), file_store.part_url(location, upload, number, span))
+            for number, span in islice(missing.items(), _URLS_AT_ONCE)
+        ]
+        return Upload(replace(_file(row), ready=False), sum(map(len, missing.values())), parts)
+
+    def _note_upload(self, row: Any, upload: str) -> str:
+        """Of two requests that begin one at once, the first counts for both."""
+        this = files.c.id == row.id
+        with self._database.write() as connection:
+            unchanged = files.c.upload.is_not_distinct_from(row.upload)
+            connection.execute(
+                update(files).where(this, unchanged).values(upload=upload, ready=False)
+            )
+            return connection.scalar(select(files.c.upload).where(this)) or upload
+
+    def put_part(self, caller: Caller, id: str, offset: int, data: bytes) -> None:
+        row, span = self._row(caller, id), range(offset, offset + len(data))
+        number = next((at for at, each in _spans(row.size).items() if each == span), None)
+        if row.ready or not row.upload or number is None:
+            raise conflict(f"file {id} does not wait for this part")
+        self._file_store.put_part(location_of(row), row.upload, number, offset, data)
+
+    def complete(self, caller: Caller, ids: Sequence[str]) -> list[File]:
+        with self._database.read() as connection:
+            rows = owned(connection, caller.id, ids)
+        list(self._requests.map(self._finish, [row for row in rows.values() if not row.ready]))
+        with self._database.write() as connection:
+            connection.execute(update(files).where(files.c.id.in_(rows)).values(ready=True))
+            rows = owned(connection, caller.id, ids)
+        return [_file(rows[id]) for id in ids]
+
+    def _finish(self, row: Any) -> None:
+        location, spans = location_of(row), _spans(row.size)
+        received = self._file_store.received(location, row.upload) if row.upload else {}
+        if received is not None and received.keys() == spans.keys():
+            self._file_store.finish(location, row.upload, [received[number] for number in spans])
+            received = None
+        if received is not None or self._file_store.size(location) != row.size:
+            raise conflict(f"parts of file {row.id} have not arrived")
+
+    def all(self, caller: Caller, cursor: int | None, limit: int, kind: str = "") -> Page[File]:
+        query = select(files).where(files.c.owner == caller.id)
+        query = query.where(files.c.kind == kind) if kind else query
+        with self._database.read() as connection:
+            return page(connection, query, files.c.seq, cursor, limit, _file, newest_first=True)
+
+    def _row(self, caller: Caller, id: str) -> Any:
+        with self._database.read() as connection:
+            return owned(connection, caller.id, [id])[id]
+
+    def get(self, caller: Caller, id: str) -> File:
+        return _file(self._row(caller, id))
+
+    def download(self, caller: Caller, id: str) -> Download:
+        if not (row := self._row(caller, id)).ready:
+            raise conflict(f"the upload of file {id} is not complete")
+        url = self._file_store.download_url(location_of(row), row.name, row.size)
+        return Download(row.name, row.size, url)
+
+    def delete(self, caller: Caller, id: str) -> None:
+        with self._database.write() as connection:
+            hold_user(connection, caller.id)
+            row = owned(connection, caller.id, [id])[id]
+            require_unneeded(connection, id)
+            discard(connection, row)
+        self._littered()

@@ -1,0 +1,1 @@
+"""Users' jobs on a server: submission, queries, saved state and dispatch."""

@@ -1,0 +1,227 @@
+"""One job from the database to its end, on the same runner and pull executor as a coordinator.
+
+Start the jobs that may run, oldest first, and stop those that are cancelled.
+"""
+
+import hmac
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from msgspec import structs
+from sqlalchemy import select, update
+
+from mapmill.cluster.broker import TaskBroker
+from mapmill.cluster.http import WorkerEndpoint, token_digest
+from mapmill.driver.driver import Driver, RunContext
+from mapmill.driver.journal import Journal
+from mapmill.executors.remote import RemoteExecutor
+from mapmill.server.db.database import Database
+from mapmill.server.db.schema import jobs
+from mapmill.server.errors import LeadershipLost
+from mapmill.server.files.store import FileStore
+from mapmill.server.jobs.store import JobCancelled, SqlJobStore
+from mapmill.server.jobs.submission import Submission
+from mapmill.server.settings import Quota
+from mapmill.spec.api import UNFINISHED
+from mapmill.spec.errors import JobFailed, StorageError, UsageError
+from mapmill.spec.events import Event
+from mapmill.spec.failure import Failure
+from mapmill.spec.protocol import PYTHON, JoinedJob, State
+from mapmill.spec.units import plural
+from mapmill.spec.version import VERSION
+
+# Each try has already waited two minutes for the storage.
+_STORAGE_TRIES = 5
+_log = logging.getLogger(__name__)
+
+
+class WorkerProvisioner(Protocol):
+    """Brings workers to jobs' desks."""
+
+    def planned_slots(self) -> int: ...
+
+    def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None: ...
+
+    def tend(self, broker: TaskBroker) -> str:
+        """Called whenever the desk's demand may have changed. Says what keeps workers from it."""
+
+    def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool: ...
+
+    def dismiss(self, broker: TaskBroker) -> None: ...
+
+
+@dataclass(frozen=True)
+class ServerContext:
+    """What all running jobs share."""
+
+    database: Database
+    file_store: FileStore
+    quota: Quota
+    endpoint: WorkerEndpoint
+    provisioner: WorkerProvisioner
+
+    def token_of(self, job: str) -> str:
+        """The same after a restart, so that the job's workers can go on."""
+        return hmac.digest(self.database.secret.encode(), f"job {job}".encode(), "sha256").hex()
+
+
+class _Executor(RemoteExecutor):
+    def __init__(self, context: ServerContext, job_store: SqlJobStore, order: Submission) -> None:
+        broker = TaskBroker(context.endpoint.tickets, context.provisioner.takes_back)
+        super().__init__(broker, None, job_store.limits)
+        self._context, self._job_store, self._order = context, job_store, order
+
+    @property
+    def workers(self) -> int:
+        return self._context.provisioner.planned_slots()
+
+    def prepare(self, run_context: RunContext) -> None:
+        super().prepare(run_context)
+        context, job_store, token = (
+            self._context,
+            self._job_store,
+            self._context.token_of(self._job_store.id),
+        )
+        parcels, blobs = zip(*self._order.parcels, strict=True)
+        self.broker.open(
+            JoinedJob(job_store.id, run_context.spec, parcels, None), blobs, run_context.store
+        )
+        context.endpoint.brokers[token_digest(token)] = self.broker
+        context.provisioner.enrol(self.broker, job_store.owner, token, self._order.image)
+
+    def wait(self, waiting_tasks: int) -> list[Event]:
+        self.broker.waiting_tasks = waiting_tasks
+        self._job_store.pending_reason = self._context.provisioner.tend(self.broker)
+        return super().wait(waiting_tasks)
+
+    def conclude(self, state: State) -> None:
+        self._context.provisioner.dismiss(self.broker)
+        self.broker.conclude(state, "")
+
+
+def _run_once(context: ServerContext, job_store: SqlJobStore) -> None:
+    order, journal = job_store.open(), Journal(job_store)
+    versions = {"Mapmill's version": VERSION, "Python's version": PYTHON}
+    try:
+        resumed = journal.resume(versions)
+    except UsageError:
+        # Another version's work files may not fit this one's, so the job starts again.
+        job_store.forget_journal()
+        resumed = False
+    if not resumed:
+        journal.begin(versions)
+    executor = _Executor(context, job_store, order)
+    run_context = RunContext(
+        order.spec(),
+        {},
+        order.inputs,
+        job_store.work_folder,
+        "",
+        context.file_store.store(),
+        journal,
+    )
+    driver = Driver(job_store, order.options(), executor, run_context)
+    state: State = "failed"
+    try:
+        summary, output = driver.complete(job_store.history, job_store, time.time())
+        seconds = round(time.time() - (job_store.started_s or time.time()), 3)
+        job_store.succeed(replace(summary, output=None, seconds=seconds), output)
+        state = "published"
+    except StorageError:
+        state = "released"
+        raise
+    finally:
+        executor.conclude(state)
+
+
+def _failure_of(context: ServerContext, job_store: SqlJobStore) -> Failure | None:
+    for tries_left in reversed(range(_STORAGE_TRIES)):
+        try:
+            _run_once(context, job_store)
+            break
+        except JobFailed as error:
+            return error.failure
+        except UsageError as error:
+            return Failure(str(error), usage=True)
+        except StorageError as error:
+            _log.warning("storage failed", extra={"job": job_store.id, "reason": str(error)})
+            if not tries_left:
+                return Failure(str(error))
+            time.sleep(1)
+        except (JobCancelled, LeadershipLost):
+            raise
+        except Exception:
+            _log.exception("a job's runner failed", extra={"job": job_store.id})
+            return Failure("the server itself failed while it ran this job: see its log")
+    return None
+
+
+def run_job(context: ServerContext, job_store: SqlJobStore) -> str:
+    """Return the state in which it has ended."""
+    try:
+        with suppress(JobCancelled, LeadershipLost):
+            if (failure := _failure_of(context, job_store)) is None:
+                return "succeeded"
+            message = failure.message.replace(f"{context.file_store.root}/", "")
+            job_store.fail(structs.replace(failure, message=message))
+            return "failed"
+        return "cancelled"
+    finally:
+        context.endpoint.brokers.pop(token_digest(context.token_of(job_store.id)), None)
+
+
+class Dispatcher:
+    def __init__(self, context: ServerContext, ended: Callable[[str], None]) -> None:
+        self._context, self._ended = context, ended
+        self.running: dict[str, SqlJobStore] = {}
+
+    def dispatch(self) -> None:
+        context, running = self._context, dict(self.running)
+        query = select(*jobs.c["id", "owner", "state"]).where(jobs.c.state.in_(UNFINISHED))
+        with context.database.read() as connection:
+            unfinished = connection.execute(query.order_by(jobs.c.seq)).all()
+        for id in running.keys() - {job.id for job in unfinished}:
+            running[id].cancelled.set()
+        counts, held_back = Counter(job_store.owner for job_store in running.values()), []
+        for job in unfinished:
+            if job.id in running:
+                continue
+            if counts[job.owner] < context.quota.running_jobs:
+                counts[job.owner] += 1
+                self._start(
+                    SqlJobStore(
+                        context.database, context.file_store.root, context.quota, job.id, job.owner
+                    )
+                )
+            elif job.state == "initializing":
+                held_back.append(job.id)
+        if held_back:
+            why = (
+                f"waiting for its turn: a user may run {plural(context.quota.running_jobs, 'job')}"
+            )
+            waiting = update(jobs).where(jobs.c.id.in_(held_back), jobs.c.state == "initializing")
+            with context.database.write() as connection:
+                connection.execute(waiting.values(state="queued", activity=why))
+
+    def _start(self, job_store: SqlJobStore) -> None:
+        def run() -> None:
+            state = "failed"
+            try:
+                state = run_job(self._context, job_store)
+                _log.info(
+                    "job ended",
+                    extra={"job": job_store.id, "user": job_store.owner, "state": state},
+                )
+            finally:
+                del self.running[job_store.id]
+                self._ended(state)
+
+        self.running[job_store.id] = job_store
+        self._context.endpoint.brokers[token_digest(self._context.token_of(job_store.id))] = None
+        threading.Thread(target=run, name=f"job {job_store.id}", daemon=True).start()

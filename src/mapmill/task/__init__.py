@@ -1,0 +1,1 @@
+"""The task body: run one attempt, on any executor."""

@@ -1,0 +1,165 @@
+"""Take pairs from user code into columns, as they are at the moment they are yielded."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from itertools import islice, repeat
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from mapmill.columns import values
+from mapmill.columns.pairs import Pairs
+from mapmill.job.model import Wrapper
+from mapmill.keys.check import plain_key
+from mapmill.spec.errors import BadValue
+from mapmill.spec.failure import shorten, show
+from mapmill.task.codegen import pair_code
+from mapmill.task.codegen.inliner import Calls, Inlined, inline
+from mapmill.task.codegen.pair_code import Constant, Exact, Shape, loop_for
+
+# Measured: fewer rows cost more in calls to Arrow, and more fall out of the CPU's cache.
+_BATCH_ROWS = 16384
+_NARROW_COLUMNS = 8
+# A batch ends at this many pairs of another shape; if they came thickly, the shape is widened.
+_MISFITS = 64
+_TOLERATED_SHARE = 1 / 16
+_ASK_FOR_PAIRS = "write `yield key, value`"
+
+
+def require_pair(pair: Any) -> tuple[Any, Any]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise BadValue(
+            f"expected (key, value) pairs, got {shorten(show(pair), 80)}: {_ASK_FOR_PAIRS}"
+        )
+    return pair
+
+
+def require_iterable(result: Any) -> Iterable[Any]:
+    """What a function returned, as something that may hold pairs."""
+    if result is None:
+        return ()
+    if isinstance(result, str | bytes | dict) or not hasattr(result, "__iter__"):
+        advice = "return its .items()" if isinstance(result, dict) else _ASK_FOR_PAIRS
+        raise BadValue(f"expected (key, value) pairs, got {shorten(show(result), 80)}: {advice}")
+    return result  # type: ignore[no-any-return]
+
+
+def freeze(pair: Any) -> tuple[Any, Any]:
+    key, value = require_pair(pair)
+    return plain_key(key), values.snapshot(value)
+
+
+class Collector:
+    def __init__(self, batch_bytes: int) -> None:
+        self._batch_bytes = batch_bytes
+        self._shape: tuple[Shape, Shape] | None = None
+        self._pinned: tuple[Shape, Shape] | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        # Until the first pairs have been seen, a shape that almost none will have.
+        self._looped = self._pinned or self._shape or (Exact(NoneType), Constant(NoneType, None))
+        self._loop, lists = loop_for(self._looped)
+        # Short items are not weighed, so wide tuples of them must come in fewer rows.
+        rows = min(self._batch_bytes // 32, _BATCH_ROWS)
+        self._batch_rows = max(rows * _NARROW_COLUMNS // max(lists, _NARROW_COLUMNS), 1)
+        self._lists: list[list[Any]] = [[] for _ in range(lists)]
+        self._misfits: list[tuple[int, Any, Any]] = []
+        self._room = self._batch_bytes
+
+    def __len__(self) -> int:
+        return len(self._lists[0]) + len(self._misfits)
+
+    def _misfit(self, pair: Any) -> int:
+        frozen = freeze(pair)
+        self._misfits.append((len(self), *frozen))
+        # Ending the batch early serves only to change its shape.
+        rows = self._batch_rows if self._pinned and self._pinned != self._shape else _MISFITS
+        return max(pair_code.weigh(frozen), self._batch_bytes // rows + 1)
+
+    def take(self, pairs: Iterator[Any]) -> bool:
+        """Take pairs until they end or the batch is full, and say whether it is full."""
+        wanted = islice(pairs, max(self._batch_rows - len(self), 0))
+        self._room = self._loop(wanted, self._misfit, self._room, *self._lists)
+        return self._room < 0 or len(self) >= self._batch_rows
+
+    @property
+    def knows_shape(self) -> bool:
+        return self._shape == self._looped
+
+    def inline(self, function: Any) -> Inlined | None:
+        """The function with its pairs' taking built in, once their shape is known."""
+        return inline(function, self._looped) if self.knows_shape else None
+
+    def inline_wrapped(self, wrapper: Wrapper) -> Inlined | None:
+        """What it wraps, as long as the pairs are of a shape that it would leave as it is."""
+        key, value = self._looped
+        plain = pair_code.is_text(key) and isinstance(value, Exact | Constant)
+        return self.inline(wrapper.wrapped) if plain else None
+
+    def feed(
+        self,
+        inlined: Inlined,
+        calls: Calls,
+        flush: Callable[[], None],
+        convert: Callable[[Any], Any] | None,
+    ) -> None:
+        """Make the calls. A full batch is flushed from inside the function, in the same shape."""
+        cells, room = inlined.cells, inlined.cells["room"]
+
+        def begin() -> None:
+            room.cell_contents = self._room
+            cells["ticks"].cell_contents = repeat(None, self._batch_rows - len(self) - 1)
+            for at, column in enumerate(self._lists):
+                cells[f"column{at}"].cell_contents = column
+
+        def full() -> None:
+            flush()
+            begin()
+
+        def misfit(pair: Any) -> None:
+            room.cell_contents -= self._misfit(convert(pair) if convert else pair)
+            if room.cell_contents < 0:
+                full()
+
+        cells["full"].cell_contents, cells["misfit"].cell_contents = full, misfit
+        self._pinned = self._looped
+        begin()
+        try:
+            inlined.run(calls)
+            self._room = room.cell_contents
+        finally:
+            self._pinned = None
+            # The cells and these functions hold each other, and with them a batch.
+            for cell in cells.values():
+                cell.cell_contents = None
+
+    def drain(self) -> Pairs:
+        count, lists = len(self._lists[0]), iter(self._lists)
+        columns = (
+            [pair_code.column_of(shape, lists, count) for shape in self._looped] if count else []
+        )
+        if self._misfits:
+            rows, *misfits = zip(*self._misfits, strict=True)
+            encoded = [values.encode(items) for items in misfits]
+            if count:
+                places = [np.delete(np.arange(len(self)), rows), np.array(rows)]
+                encoded = [
+                    values.interleave(both, places) for both in zip(columns, encoded, strict=True)
+                ]
+            columns = encoded
+            if len(rows) > _TOLERATED_SHARE * len(self):
+                self._widen(*misfits)
+        self._clear()
+        return Pairs(*columns)
+
+    def _widen(self, keys: Iterable[Any], items: Iterable[Any]) -> None:
+        key = reduce(pair_code.widen, {pair_code.shape_of(key, is_key=True) for key in keys})
+        value = reduce(pair_code.widen, {pair_code.shape_of(item, is_key=False) for item in items})
+        if self._shape:
+            key, value = (
+                pair_code.widen(key, self._shape[0]),
+                pair_code.widen(value, self._shape[1]),
+            )
+        self._shape = key, value

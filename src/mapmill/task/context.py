@@ -1,0 +1,99 @@
+"""What the parts of one attempt share."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import count
+
+from mapmill.job.context import UserContext
+from mapmill.shuffle.limits import MemoryLimits
+from mapmill.spec.csv_options import CsvOptions
+from mapmill.spec.errors import TaskError
+from mapmill.spec.failure import Failure, Place, escape_surrogates, too_many_rejected
+from mapmill.spec.formats import RAW
+from mapmill.spec.job import RunSpec
+from mapmill.spec.tasks import Rejected, TaskSpec
+from mapmill.storage.attempt_files import AttemptFile, AttemptFiles
+from mapmill.storage.base import Store
+from mapmill.task.metrics import MetricsRecorder
+from mapmill.worker.status import SharedTaskStatus
+
+
+class SkippedRecords:
+    """Lists the bad records that the run may skip, and ends the attempt at the first it may not."""
+
+    def __init__(self, allowed: int, attempt_files: AttemptFiles) -> None:
+        self._allowed, self._attempt_files = allowed, attempt_files
+        self.clear()
+
+    def clear(self) -> None:
+        self._count = 0
+        self._file: AttemptFile | None = None
+        self._last: Failure | None = None
+
+    def add(self, failure: Failure) -> None:
+        self._count += 1
+        if self._count > self._allowed:
+            raise TaskError(too_many_rejected(failure, self._allowed) if self._allowed else failure)
+        place = failure.place or Place("")
+        entry = {
+            "source": escape_surrogates(place.source),
+            "line": place.line,
+            "record": escape_surrogates(place.text),
+            "error": escape_surrogates(failure.message),
+        }
+        line = json.dumps(entry, ensure_ascii=False) + "\n"
+        self._file = self._file or self._attempt_files.create("rejected")
+        self._file.write(line.encode())
+        self._last = failure.shown()
+
+    def commit(self) -> Rejected | None:
+        if self._file is None or self._last is None:
+            return None
+        return Rejected(self._count, self._file.commit(), self._last)
+
+
+@dataclass
+class TaskContext:
+    run: RunSpec
+    task: TaskSpec
+    store: Store
+    limits: MemoryLimits
+    attempt_files: AttemptFiles
+    status: SharedTaskStatus
+    context: UserContext
+    rejects: SkippedRecords
+    # The job's last function gives lines of bytes, which text output takes as they are.
+    gives_lines: bool = False
+    # The step and role of each user function, by the name that messages give it.
+    roles: dict[str, tuple[int, str]] = field(default_factory=dict)
+    metrics: MetricsRecorder = field(default_factory=MetricsRecorder)
+    # Numbers the user functions of the attempt, alike in every attempt of a task.
+    sites: "count[int]" = field(default_factory=count)
+
+    # The job's `csv` settings, with those of the run over them.
+    csv: CsvOptions = field(default_factory=CsvOptions)
+    empty_rows: int = 0
+    # The largest Parquet page that was read, if it was larger than the worker's share of memory.
+    page_bytes: int = 0
+    # The attempt can start again, to find the record behind a value that the output cannot hold.
+    can_trace_output: bool = False
+    # It has done so, and its last mapper checks each pair.
+    checks_output: bool = False
+    # It has met such a value since it last started.
+    met_unwritable: bool = False
+
+    @property
+    def output_format(self) -> str:
+        format = self.run.output_format
+        return RAW if self.gives_lines and format == "text" else format
+
+    def note_page(self, size: int) -> None:
+        self.page_bytes = max(self.page_bytes, size)
+
+    def count_empty_row(self) -> None:
+        self.empty_rows += 1
+
+    @property
+    def traced(self) -> bool:
+        """Whether every call of user code is noted in the beacon, which costs time."""
+        return self.task.watch or self.run.skip_bad_records > 0

@@ -1,0 +1,60 @@
+"""A worker process: take tasks from the supervisor until it goes away."""
+
+import ctypes
+import gc
+import mmap
+import os
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from mapmill.job import importing
+from mapmill.spec.events import Event, Failed
+from mapmill.spec.failure import Failure
+from mapmill.task.forks import flush_streams
+from mapmill.task.runner import TaskRunner
+from mapmill.worker import status
+from mapmill.worker.resources import LARGEST_BUFFER
+
+# Above the objects that a batch holds, so the collector runs for garbage and not for data.
+_GC_THRESHOLD = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def _keep_freed_memory(buffer_bytes: int) -> None:
+    """glibc gives large blocks back at once, and every task then faults them in again."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if buffer_bytes >= LARGEST_BUFFER and mallopt and mallopt(_M_MMAP_THRESHOLD, buffer_bytes):
+        mallopt(_M_TRIM_THRESHOLD, 3 * buffer_bytes)
+
+
+def main() -> None:
+    pipe, lifeline, page = map(int, sys.argv[2:])
+    del sys.argv[1:]
+    for descriptor in (pipe, lifeline, page):
+        os.set_inheritable(descriptor, False)
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    # It has been off during the imports, which make no garbage.
+    gc.freeze()
+    gc.enable()
+    gc.set_threshold(_GC_THRESHOLD)
+    connection = Connection(pipe)
+
+    def report(event: Event) -> None:
+        # The supervisor may end this process as soon as it has the event.
+        flush_streams()
+        connection.send(event)
+
+    with suppress(EOFError, ConnectionError):
+        connection.send(None)
+        memory = mmap.mmap(page, status.SIZE)
+        session = TaskRunner(setup := connection.recv(), status.SharedTaskStatus(memory))
+        _keep_freed_memory(setup.buffer_bytes)
+        # The job's own threads may import and spawn between tasks.
+        with importing.installed(session.snapshot), session.new_context().active():
+            while True:
+                task, ticket = connection.recv()
+                try:
+                    session.run(task, report, ticket)
+                except KeyboardInterrupt:  # Ctrl-C does not reach this process group.
+                    report(Failed(task.attempt, Failure("the job's code raised KeyboardInterrupt")))

@@ -1,0 +1,105 @@
+"""A worker's line to its coordinator."""
+
+import shutil
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from urllib3 import BaseHTTPResponse
+from urllib3.exceptions import HTTPError
+
+from mapmill.spec import wire
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.failure import printable, shorten
+from mapmill.spec.job import Access
+from mapmill.spec.protocol import Heartbeat, Instructions, Join, JoinedJob, JoinedPool
+from mapmill.spec.units import MB
+from mapmill.storage.http import Transient, send
+from mapmill.storage.local import os_errors
+
+T = TypeVar("T")
+_LONGEST_PAUSE_S = 1
+
+
+class TokenRefused(UsageError):
+    pass
+
+
+class CoordinatorClient:
+    def __init__(
+        self, access: Access, token: str, patience_s: float, say: Callable[[str], None]
+    ) -> None:
+        self.access, self._patience_s, self._say = access, patience_s, say
+        self._headers = {"Authorization": f"Bearer {token}"}
+        self._heard_s = time.monotonic()
+        self._told_of_silence = False
+
+    def with_token(self, token: str) -> "CoordinatorClient":
+        return CoordinatorClient(self.access, token, self._patience_s, self._say)
+
+    def _send(self, method: str, path: str, message: object = None) -> BaseHTTPResponse:
+        url, body = self.access.url, None if message is None else wire.encode(message)
+        try:
+            response = send(
+                method, url + path, body, self._headers, self.access.ca_file, stream=not body
+            )
+        except Transient as error:
+            if time.monotonic() - self._heard_s > self._patience_s:
+                raise StorageError(
+                    f"gave up on the coordinator after {self._patience_s:g} s: {error}"
+                ) from None
+            if not self._told_of_silence:
+                self._told_of_silence = True
+                self._say(f"Waiting for the coordinator: {error}.")
+            raise
+        self._heard_s, self._told_of_silence = time.monotonic(), False
+        if response.status == 401:
+            raise TokenRefused(f"{url} refuses the token: set MAPMILL_TOKEN to the coordinator's")
+        if response.status not in (200, 410):
+            text = printable(shorten(response.data.decode(errors="replace")))
+            raise UsageError(
+                text if response.status == 409 else f"{url} answers {response.status}: {text}"
+            )
+        return response
+
+    def _exchange(self, path: str, message: object, kind: Any) -> Any:
+        data = self._send("POST", path, message).data
+        try:
+            return wire.decode(data, kind)
+        except ValueError:
+            raise UsageError(
+                f"{self.access.url} is not a coordinator of this version of Mapmill"
+            ) from None
+
+    def insist(self, request: Callable[[], T]) -> T:
+        """Try at least once a second, until the coordinator answers or patience runs out."""
+        pause_s = 0.05
+        while True:
+            try:
+                return request()
+            except Transient:
+                time.sleep(pause_s)
+                pause_s = min(1.3 * pause_s, _LONGEST_PAUSE_S)
+
+    def join(self, join: Join) -> JoinedJob | JoinedPool:
+        return self._exchange("/v1/join", join, JoinedJob | JoinedPool)  # type: ignore[no-any-return]
+
+    def offer(self, slot: str) -> str:
+        """The token of a job to serve, or nothing if none has come for a while."""
+        return str(self._exchange("/v1/offer", slot, str))
+
+    def report(self, report: Heartbeat) -> Instructions:
+        return self._exchange("/v1/report", report, Instructions)  # type: ignore[no-any-return]
+
+    def fetch_parcel(self, number: int, path: str) -> bool:
+        """False if the run is already over."""
+        try:
+            with (
+                self._send("GET", f"/v1/job/{number}") as response,
+                os_errors("write", path),
+                open(path, "wb") as file,
+            ):
+                shutil.copyfileobj(response, file, MB)
+                return response.status == 200
+        except HTTPError as error:
+            raise Transient(error) from None

@@ -1,0 +1,156 @@
+"""The body of a Ray task. Like any supervisor, it runs the attempt in a process of ours.
+
+That process has our hash seed and is kept from task to task, and its death is traced to a record.
+"""
+
+import io
+import os
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import wait
+
+from msgspec import Struct
+
+from mapmill.spec.blob import is_s3
+from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.events import Event, Progressed
+from mapmill.spec.job import RunSpec, WorkerSetup
+from mapmill.spec.tasks import TaskSpec
+from mapmill.storage.archives import unzip
+from mapmill.storage.local import os_errors
+from mapmill.storage.routing import RoutingStore
+from mapmill.worker.process import POLL_S, WorkerProcess, without_folder
+from mapmill.worker.resources import divide_memory
+
+_BEAT_S = 0.5
+# Ray may keep its worker long after our run.
+_IDLE_S = 5
+# Ray ends its worker, and that one's children, without notice. A grandchild sees its input close.
+_SWEEP = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") >/dev/null 2>&1 &'
+
+
+class RayRunConfig(Struct, frozen=True):
+    """What is the same for all attempts of a run."""
+
+    run: str
+    # Its paths are relative to the bundle.
+    spec: RunSpec
+    memory_bytes: int | None
+    # Where S3 is. Credentials are each node's own.
+    environment: dict[str, str]
+    # What a node must be able to see. The last is in the work folder.
+    landmarks: Sequence[str]
+
+
+def _unseen(config: RayRunConfig, last_only: bool = False) -> str:
+    """Why this node cannot work for the run, if it cannot."""
+    os.environ.update(config.environment)
+    where, store = f"the Ray node {socket.gethostname()}", RoutingStore()
+    for location in config.landmarks[-last_only:]:
+        try:
+            if not store.find(location):
+                advice = (
+                    "put input and output on S3, or in a folder that every node has at that path"
+                )
+                return f"{where} cannot see {location.partition('/scratch/')[0]}: {advice}"
+        except (StorageError, UsageError) as error:
+            return f"{where} needs its own access to S3: {error}" if is_s3(location) else str(error)
+    return ""
+
+
+class _CachedWorker:
+    def __init__(self, config: RayRunConfig, bundle: bytes) -> None:
+        with os_errors("write in", f"TMPDIR on {socket.gethostname()}"), ExitStack() as undo:
+            folder = tempfile.mkdtemp(prefix="mapmill-")
+            self._sweeper = subprocess.Popen(
+                ["sh", "-c", _SWEEP, folder], stdin=subprocess.PIPE, start_new_session=True
+            )
+            undo.callback(self._sweeper.communicate)
+            unzip(io.BytesIO(bundle), folder, "the job")
+            self.run, self.process = config.run, WorkerProcess(captured=True)
+            undo.pop_all()
+        self.process.echoes = False
+        buffer_bytes = divide_memory(None, config.memory_bytes, networked=True).buffer_bytes
+        self.setup = WorkerSetup(config.spec.under(folder), buffer_bytes, folder, remote=True)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._sweeper.communicate()
+
+
+_idle: list[_CachedWorker] = []
+
+
+def _close_if_idle(cached: _CachedWorker) -> None:
+    try:
+        _idle.remove(cached)
+    except ValueError:
+        return
+    cached.close()
+
+
+_timer: threading.Timer | None = None
+
+
+def _cached_worker_for(
+    config: RayRunConfig, bundle: Callable[[], bytes], checked: bool
+) -> _CachedWorker:
+    if _timer:
+        _timer.cancel()
+    with suppress(IndexError):
+        (cached := _idle.pop()).process.events(True)
+        if cached.run == config.run and not cached.process.dead:
+            return cached
+        cached.close()
+    # The node may have joined since all were asked.
+    if not checked and (problem := _unseen(config, last_only=True)):
+        raise UsageError(problem)
+    return _CachedWorker(config, bundle())
+
+
+def _park(cached: _CachedWorker) -> None:
+    global _timer
+    _idle.append(cached)
+    _timer = threading.Timer(_IDLE_S, _close_if_idle, [cached])
+    _timer.daemon = True
+    _timer.start()
+
+
+def greet(config: RayRunConfig, bundle: Callable[[], bytes]) -> str:
+    """Say why this node cannot work for the run, or else start a process for its first task."""
+    if not (problem := _unseen(config)):
+        try:
+            _park(_cached_worker_for(config, bundle, checked=True))
+        except StorageError as error:
+            return str(error)
+    return problem
+
+
+def attempt(
+    config: RayRunConfig, bundle: Callable[[], bytes], task: TaskSpec
+) -> Iterator[list[Event]]:
+    beat = Progressed(task.attempt, 0)
+    cached = _cached_worker_for(config, bundle, checked=False)
+    process, due_s, events = cached.process, time.monotonic() + _BEAT_S, list[Event]()
+    try:
+        process.start(cached.setup, task)
+        while process.attempt and not process.dead:
+            for event in process.events(bool(wait(process.ends, POLL_S))):
+                if isinstance(event, Progressed):
+                    beat = event
+                else:
+                    events.append(without_folder(event, cached.setup.scratch))
+            if events or time.monotonic() >= due_s:
+                yield [beat, *events]
+                due_s, events = time.monotonic() + _BEAT_S, []
+    finally:
+        if process.attempt:
+            cached.close()
+        else:
+            _park(cached)

@@ -1,0 +1,151 @@
+"""Jobs on a real Ray cluster, in a network namespace that has only loopback."""
+
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import conformance
+import psutil
+import pytest
+from coordinators import Gated
+from ray_nodes import RayNodes
+from services import KEYS, Bucket, require, start_s3
+from support import (
+    WORDCOUNT,
+    cli,
+    is_running,
+    job_file,
+    leftovers,
+    tree,
+    wait_until,
+    wheel_of,
+    write,
+)
+
+pytestmark = pytest.mark.cluster
+NEW_NETWORK = 0x40000000
+
+
+@pytest.fixture(scope="module")
+def nodes(tmp_path_factory):
+    require(sys.platform == "linux" and os.geteuid() == 0, "root on Linux")
+    libc, shared = ctypes.CDLL(None), tmp_path_factory.mktemp("ray")
+    with ExitStack() as stack:
+        outside = stack.enter_context(open("/proc/thread-self/ns/net"))
+        assert libc.unshare(NEW_NETWORK) == 0
+        stack.callback(libc.setns, outside.fileno(), NEW_NETWORK)
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        (marks := shared / "marks").mkdir()
+        wheel_of("only_here", "ANSWER = 42", shared)
+        nodes = RayNodes(
+            stack,
+            MARKS=str(marks),
+            UV_OFFLINE="1",
+            UV_FIND_LINKS=str(shared),
+            XDG_CACHE_HOME=str(shared),
+            **KEYS,
+        )
+        nodes.marks, nodes.stack = marks, stack
+        yield nodes
+
+
+@pytest.fixture(autouse=True)
+def on_ray(nodes, monkeypatch):
+    for name, value in nodes.env.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def gated(nodes):
+    gated = Gated(nodes.marks)
+    expected = gated.undisturbed()
+    yield gated
+    assert tree("out") == expected and not leftovers()
+    for mark in nodes.marks.iterdir():
+        mark.unlink()
+
+
+RUN = ("run", "job.py", "in", "-o", "out", "--on", "ray")
+
+
+def test_conformance():
+    conformance.check(
+        lambda job, more, out: cli("run", job, *more, "-o", out, "--on", "ray"), os.getcwd()
+    )
+
+
+def test_a_node_killed_in_the_middle_changes_nothing(nodes, gated, start):
+    gated.hold("m1")
+    run = start(*RUN)
+    raylet = next(
+        each for each in psutil.Process(gated.reached("m1")).parents() if each.name() == "raylet"
+    )
+    nodes.kill(re.search(r"--node_id=(\w+)", " ".join(raylet.cmdline()))[1])
+    gated.reached("m1", 2)
+    gated.release("m1")
+    run.finish()
+    assert gated.calls("m") == 5
+
+
+def test_ctrl_c_cancels_and_resume_goes_on(gated, start):
+    gated.hold("r0")
+    run = start(*RUN)
+    pid = gated.reached("r0")
+    run.send_signal(signal.SIGINT)
+    assert "--resume" in run.finish(130)
+    wait_until(lambda: not is_running(pid))
+    gated.release("r0")
+    assert "Went on from" in cli(*RUN, "--resume").stderr and gated.calls("m") == 4
+
+
+def test_a_failure_and_a_crash_name_their_record():
+    write("in/a", "1\n0\n")
+    job_file("def mapper(source, line):\n    print('saw', line)\n    yield 1, 1 / int(line)")
+    shown = cli(*RUN, status=1).stderr
+    assert "in/a:2" in shown and 'File "job.py", line 3' in shown and "saw 0" in shown
+    job_file("import os\ndef mapper(source, line): int(line) or os.abort()")
+    assert re.search(r"SIGABRT.*\n.*in/a:2", cli(*RUN, "--max-attempts", 2, status=1).stderr)
+
+
+def test_every_node_works_and_keeps_no_copy_of_the_job():
+    job_file("""
+        import os, time
+        def mapper(source, line):
+            time.sleep(0.2)
+            yield os.path.dirname(os.path.dirname(__file__)), None
+    """)
+    for number in range(8):
+        write(f"in/{number}", "x")
+    folders = set(cli("run", "job.py", "in", "--on", "ray").stdout.split())
+    assert len(folders) >= 2 and all("/mapmill-" in folder for folder in folders)
+    wait_until(lambda: not any(map(os.path.exists, folders)), 20)
+
+
+def test_a_folder_that_nodes_cannot_see_is_told_at_once(start):
+    job_file(WORDCOUNT), write("in/a", "x"), os.mkdir("private")
+    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none private && exec "$@"', "sh"]
+    run = start("run", "job.py", "in", "-o", "private/out", "--on", "ray", prefix=hidden)
+    assert re.search(r"node .* cannot see .*/private/", run.finish(2))
+
+
+def test_s3_packages_and_a_lambda_with_its_module(nodes, tmp_path, monkeypatch):
+    bucket = Bucket(start_s3(tmp_path, nodes.stack))
+    for name, value in bucket.env.items():
+        monkeypatch.setenv(name, value)
+    source = bucket.put("in/a", "x")
+    job_file(
+        '# /// script\n# dependencies = ["only-here"]\n# ///\nfrom only_here import ANSWER\ndef mapper(k, v): yield v, ANSWER'
+    )
+    cli("run", "job.py", source, "-o", f"{bucket.url}/out", "--on", "ray")
+    assert bucket.get("out/part-00000.txt") == b"x\t42\n" and not bucket.leftovers()
+    write("mine/tools.py", "def twice(text): return text * 2")
+    script = f"""
+        import tools, mapmill as mr
+        print(dict(mr.run(mr.Step(lambda k, v: [(v, tools.twice(v))]), {source!r}, on="ray").pairs()))
+    """
+    shown = subprocess.check_output([sys.executable, job_file(script, "mine/script.py")], text=True)
+    assert shown == "{'x': 'xx'}\n"
