@@ -9,6 +9,7 @@ Tell the keys whose values are all at hand from those that must be streamed.
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -20,13 +21,36 @@ from mapmill.keys.check import same_key
 from mapmill.keys.normalized import normalize
 from mapmill.keys.sort import sort_normalized
 from mapmill.shuffle.groups import Groups
+from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.blob import Blob
-from mapmill.storage.base import Store
+from mapmill.spec.tasks import Reduce
+from mapmill.storage.base import Store, prefetch_chain, read_listing
 
 _INDEX_TAG = 2**63
 # Edges are clipped, so huge keys cost no memory. Keys that agree this far share a partition.
 _EDGE_BYTES = 256
 _ABOVE_ALL = b"\xff" * (_EDGE_BYTES + 1)
+
+
+def fetch_partition(
+    store: Store, work: Reduce, descending: bool, limits: MemoryLimits
+) -> Iterator[Groups]:
+    """Read one partition's blocks from every shuffle file, in the order of the map tasks."""
+    bounds = work.bounds and next(BlockReader(store, work.bounds).tagged(0))[0]
+
+    def groups_in(blob: Blob) -> Iterator[Groups]:
+        file = BlockReader(store, blob)
+        if bounds is None:
+            yield from map(Groups.from_block, file.tagged(work.partition))
+        else:
+            yield from read_range(file, bounds, work.partition, descending)
+
+    blobs = read_listing(store, work.manifest)
+    if not blobs or (request_bytes := store.request_bytes(blobs[0])) == 1:
+        return chain.from_iterable(map(groups_in, blobs))
+    # Each prefetched file holds up to one request's bytes in memory.
+    at_once = max(limits.buffer_bytes // (4 * request_bytes), 3)
+    return prefetch_chain(map(groups_in, blobs), at_once)
 
 
 def _edge(ordinal: pa.Scalar) -> bytes:
@@ -145,7 +169,7 @@ def whole_keys(pieces: Iterable[Groups]) -> Iterator[Groups | LongGroup]:
     yield from _Stream(iter(pieces))
 
 
-def spelt_alike(pieces: Iterable[Groups]) -> Iterator[Groups]:
+def with_first_key_form(pieces: Iterable[Groups]) -> Iterator[Groups]:
     """The same pieces, in which a key that continues keeps its first spelling, such as 1.0 or 1."""
     for item in whole_keys(pieces):
         if isinstance(item, Groups):

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from mapmill.columns.blocks import BlockReader
 from mapmill.columns.pairs import Emit, Pairs
 from mapmill.job import builtins
 from mapmill.job.builtins import Builtin
@@ -14,33 +13,13 @@ from mapmill.job.command import Command
 from mapmill.job.model import Step, streams
 from mapmill.shuffle.external_sort import ExternalSorter, distinct_values, sorted_values
 from mapmill.shuffle.groups import Groups
-from mapmill.shuffle.reader import LongGroup, read_range, spelt_alike, whole_keys
-from mapmill.spec.blob import Blob
+from mapmill.shuffle.reader import LongGroup, fetch_partition, whole_keys, with_first_key_form
 from mapmill.spec.tasks import Reduce
-from mapmill.storage.base import prefetch_chain, read_listing
 from mapmill.task import aggregates
 from mapmill.task.calls import CallSite, FunctionRunner, instantiate
 from mapmill.task.context import TaskContext
 from mapmill.task.groups import deliver_item
 from mapmill.task.streaming import CommandFunction
-
-
-def _fetch(ctx: TaskContext, work: Reduce, descending: bool) -> Iterator[Groups]:
-    bounds = work.bounds and next(BlockReader(ctx.store, work.bounds).tagged(0))[0]
-
-    def groups_in(blob: Blob) -> Iterator[Groups]:
-        file = BlockReader(ctx.store, blob)
-        if bounds is None:
-            yield from map(Groups.from_block, file.tagged(work.partition))
-        else:
-            yield from read_range(file, bounds, work.partition, descending)
-
-    blobs = read_listing(ctx.store, work.manifest)
-    if not blobs or (request_bytes := ctx.store.request_bytes(blobs[0])) == 1:
-        return chain.from_iterable(map(groups_in, blobs))
-    # Each holds up to a request's worth of bytes.
-    at_once = max(ctx.limits.buffer_bytes // (4 * request_bytes), 3)
-    return prefetch_chain(map(groups_in, blobs), at_once)
 
 
 def _each(key: Any, values: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
@@ -57,7 +36,7 @@ class ReduceTask:
         self._ctx, self._step, self._who, self._work = ctx, step, who, work
         self._sorter = ExternalSorter(ctx.limits, step.descending)
         self._reducer, self._done_values = step.reducer, 0
-        pieces = self._sorter.sort(_fetch(ctx, work, step.descending))
+        pieces = self._sorter.sort(fetch_partition(ctx.store, work, step.descending, ctx.limits))
         first = deque(islice(pieces, 1))
         # A command or an MRJob expects no run on nothing, unless there is nothing at all.
         self.is_spare = not first and streams(step.reducer) and not work.stands_in
@@ -73,7 +52,7 @@ class ReduceTask:
         if step.builtin:
             self._run_builtin(step.builtin, pieces)
         elif self._reducer is None and not step.sort_values:
-            for groups in spelt_alike(self._counted(pieces)):
+            for groups in with_first_key_form(self._counted(pieces)):
                 for pairs in groups.to_pairs(self._ctx.limits.batch_bytes):
                     self._emit(pairs)
         else:
@@ -84,7 +63,8 @@ class ReduceTask:
         return self._sorter.total_values
 
     def _again(self) -> Iterator[Groups]:
-        for groups in _fetch(self._ctx, self._work, self._step.descending):
+        ctx = self._ctx
+        for groups in fetch_partition(ctx.store, self._work, self._step.descending, ctx.limits):
             yield from groups.cut(self._ctx.limits.batch_bytes)
 
     def _counted(self, pieces: Iterable[Groups]) -> Iterator[Groups]:
