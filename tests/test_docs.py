@@ -35,7 +35,7 @@ def follow(page):
 
 
 def test_the_tutorial():
-    assert follow(ROOT / "docs/tutorial.md") == 8
+    assert follow(ROOT / "docs/tutorial.md") == 10
 
 
 def test_the_readme():
