@@ -1,4 +1,4 @@
-"""What the server's API takes and gives. The server checks and describes these; clients read them.
+"""The request and response bodies of the server's JSON API.
 
 Times are seconds since 1970. Fields may be added, and are never renamed or removed.
 """
@@ -41,6 +41,8 @@ class _Request:
 
 @dataclass(frozen=True)
 class Problem:
+    """An error's code and message."""
+
     code: str
     message: str
 
@@ -54,6 +56,8 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """One page of a list."""
+
     items: list[T]
     # To be passed as `cursor` for the next page.
     next: int | None
@@ -61,6 +65,8 @@ class Page(Generic[T]):
 
 @dataclass(frozen=True)
 class Provider:
+    """The OIDC provider that clients log in at."""
+
     issuer: str
     client_id: str
     scope: str
@@ -68,6 +74,8 @@ class Provider:
 
 @dataclass(frozen=True)
 class About:
+    """The server's versions and login method."""
+
     mapmill: str
     python: str
     # None if the server has one user, with a token.
@@ -76,6 +84,8 @@ class About:
 
 @dataclass(frozen=True)
 class Account:
+    """A user, with their usage and quotas."""
+
     id: str
     name: str
     admin: bool
@@ -87,6 +97,8 @@ class Account:
 
 @dataclass(frozen=True)
 class NewFile(_Request):
+    """A file that a client wants to upload."""
+
     name: str = _given(_NAME)
     size: int = _given({"ge": 0, "le": 5000 * GB})
     # Any text that changes when the content does. Equal files of one name are stored once.
@@ -96,21 +108,29 @@ class NewFile(_Request):
 
 @dataclass(frozen=True)
 class NewFiles(_Request):
+    """Files to upload."""
+
     files: list[NewFile] = _given({"max_length": MAX_UPLOADS_AT_ONCE})
 
 
 @dataclass(frozen=True)
 class FileId(_Request):
+    """A file's ID."""
+
     id: str = _given(_ID)
 
 
 @dataclass(frozen=True)
 class FileIds(_Request):
+    """Several files' IDs."""
+
     files: list[FileId] = _given({"max_length": MAX_UPLOADS_AT_ONCE})
 
 
 @dataclass(frozen=True)
 class File:
+    """An uploaded file."""
+
     id: str
     name: str
     kind: FileKind
@@ -122,7 +142,7 @@ class File:
 
 @dataclass(frozen=True)
 class Part:
-    """PUT these bytes of the file to the URL."""
+    """A range of a file's bytes, to be PUT to the URL."""
 
     offset: int
     size: int
@@ -131,6 +151,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Upload:
+    """A file being uploaded, and its missing parts."""
+
     file: File
     missing_bytes: int
     # The first of the missing parts. Ask again for more.
@@ -139,6 +161,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class Download:
+    """A file and a signed URL to read it."""
+
     name: str
     size: int
     url: str
@@ -146,7 +170,7 @@ class Download:
 
 @dataclass(frozen=True)
 class Input(_Request):
-    """A file, or all results of a job."""
+    """A job's input: a file, or all results of another job."""
 
     file: str | None = _given(_ID, default=None)
     job: str | None = _given(_ID, default=None)
@@ -156,6 +180,8 @@ class Input(_Request):
 
 @dataclass(frozen=True)
 class SideFile(_Request):
+    """A file for `mr.file`."""
+
     name: str = _given(_NAME)
     file: str = _given(_ID)
     # It is a zip of the folder that the job wants.
@@ -164,7 +190,7 @@ class SideFile(_Request):
 
 @dataclass(frozen=True)
 class JobOptions(_Request):
-    """As for `mr run`."""
+    """A job's options, as for `mr run`."""
 
     reducers: int | None = _given({"ge": 1, "le": MAX_REDUCERS}, default=None)
     input_format: str | None = _given(_WORD, default=None)
@@ -184,13 +210,15 @@ class JobOptions(_Request):
 
 @dataclass(frozen=True)
 class NewJob(_Request):
+    """A job to submit."""
+
     code: str = _given(_ID)
     inputs: list[Input] = _given({"min_length": 1, "max_length": MAX_INPUTS})
     # If set, the code is a zip to unpack, and this file in it (or "." for all) is the job.
     entry: str | None = _given({**_NAME, "pattern": r"^[^\x00/]*$"}, default=None)
     files: list[SideFile] = _given({"max_length": 1000}, default_factory=list)
     options: JobOptions = field(default_factory=JobOptions)
-    # The parts, laid end to end, are to make one file.
+    # The parts, concatenated, are to make one file.
     single: bool = False
     name: str | None = _given(_NAME, default=None)
     # For its pods, if the operator allows it.
@@ -199,6 +227,8 @@ class NewJob(_Request):
 
 @dataclass(frozen=True)
 class JobBrief:
+    """A job as lists show it."""
+
     id: str
     name: str
     owner: str
@@ -213,6 +243,8 @@ class JobBrief:
 
 @dataclass(frozen=True)
 class Job(JobBrief):
+    """A job with its progress and outcome."""
+
     single: bool
     steps: list[StepNode]
     # The latest 100.
@@ -223,6 +255,8 @@ class Job(JobBrief):
 
 @dataclass(frozen=True)
 class Task:
+    """A task's state."""
+
     stage: int
     task: str
     state: AttemptState
@@ -231,6 +265,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Log:
+    """What one attempt has printed."""
+
     attempt: str
     stage: int
     task: str
@@ -240,6 +276,8 @@ class Log:
 
 @dataclass(frozen=True)
 class ResultFile(Download):
+    """One part of a job's output."""
+
     pairs: int
     # It lists skipped records, and is no part of the output.
     rejected: bool
@@ -247,6 +285,8 @@ class ResultFile(Download):
 
 @dataclass(frozen=True)
 class Results(Page[ResultFile]):
+    """One page of a job's output parts."""
+
     # The Mapmill that wrote them, and how.
     mapmill: str
     output_format: str
@@ -255,14 +295,14 @@ class Results(Page[ResultFile]):
 
 @dataclass(frozen=True)
 class ReplayFile(Download):
-    """Its name is its path in the folder where the job is to run."""
+    """Code or a side file for `mr debug`. Its name is its path in the job's folder."""
 
     unpack: bool
 
 
 @dataclass(frozen=True)
 class Replay:
-    """What `mr debug` needs. The capsule holds pickles that the job wrote."""
+    """What `mr debug` needs. `capsule` is the failure snapshot, which holds the job's pickles."""
 
     code: str
     files: dict[str, str]

@@ -1,4 +1,4 @@
-"""The exceptions that cross package borders."""
+"""The exceptions that one package raises and another catches."""
 
 from __future__ import annotations
 
@@ -26,21 +26,21 @@ class JobFailed(Exception):
 
 
 class TaskError(Exception):
-    """Ends an attempt with a failure that is already fit to show."""
+    """An error that ends an attempt, with a failure that is ready to show."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
-        # The call of user code that is to blame, if it can be made again.
+        # The call of user code that failed, if `mr debug` can repeat it.
         self.failed_call: Any = None
 
 
 class StorageError(Exception):
-    """Something could not be read or written. The message names the place."""
+    """An error in reading or writing. The message names the location."""
 
 
 class Damaged(StorageError):
-    """A stored object is missing, changed or corrupt. If a task made it, it can be remade."""
+    """A stored object that is missing, changed or corrupt. Its task, if any, can run again."""
 
     def __init__(self, location: str, problem: str) -> None:
         super().__init__(f"{location} {problem}")
@@ -48,16 +48,16 @@ class Damaged(StorageError):
 
 
 class BadValue(Exception):
-    """User code gave something that Mapmill cannot take. The message says what to give."""
+    """A value from user code that Mapmill cannot take. The message says what to give instead."""
 
 
 class NotGiven(BadValue):
-    """User code asked for something that the run was not given. No record is to blame."""
+    """A request from user code for a parameter or file that the run was not given."""
 
 
 @contextmanager
 def needing(extra: str, purpose: str) -> Iterator[None]:
-    """Around the imports of an extra's libraries."""
+    """Turn a failed import of an extra's libraries into advice to install that extra."""
     try:
         yield
     except ImportError:

@@ -1,4 +1,4 @@
-"""Facts that executors report. They may come late, twice or never, so each names its attempt."""
+"""The events that executors report. Each names its attempt, and may come late, twice or never."""
 
 from msgspec import Struct
 
@@ -7,38 +7,42 @@ from mapmill.spec.tasks import Block, TaskResult, UserCall
 
 
 class Progressed(Struct, frozen=True, tag="Progressed"):
-    """Also the heartbeat."""
+    """An attempt's progress, which is also its heartbeat."""
 
     attempt: str
     fraction: float
 
 
 class Logged(Struct, frozen=True, tag="Logged"):
-    """What the attempt's process has printed since it last said."""
+    """What an attempt has printed since its last report."""
 
     attempt: str
     text: str
 
 
 class BlockWritten(Struct, frozen=True, tag="BlockCut"):
+    """A block that a rechunk task has finished, and that can be mapped at once."""
+
     attempt: str
     block: Block
 
 
 class Finished(Struct, frozen=True, tag="Finished"):
+    """An attempt's success."""
+
     attempt: str
     result: TaskResult
 
 
 class Failed(Struct, frozen=True, tag="Failed"):
-    """The attempt raised."""
+    """An attempt's exception."""
 
     attempt: str
     failure: Failure
 
 
 class Lost(Struct, frozen=True, tag="Lost"):
-    """The attempt's process died, or went silent."""
+    """The death or silence of an attempt's process."""
 
     attempt: str
     how: str
@@ -52,7 +56,7 @@ class Lost(Struct, frozen=True, tag="Lost"):
 
 
 class HandedBack(Struct, frozen=True, tag="HandedBack"):
-    """The worker will not finish the attempt, through no fault of the task."""
+    """An attempt that its worker gives up, through no fault of the task."""
 
     attempt: str
 

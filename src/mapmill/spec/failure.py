@@ -1,4 +1,4 @@
-"""What went wrong and where, in a form that can be sent and shown."""
+"""A task's failure and the record that caused it, in a form that is safe to send and print."""
 
 import re
 
@@ -24,7 +24,7 @@ def escape_surrogates(text: str) -> str:
 
 
 def printable(text: str, *, one_line: bool = True) -> str:
-    """Escape what would drive a terminal, or could not be encoded, instead of being shown."""
+    """Escape control characters and lone surrogates."""
     text = _CONTROL.sub(lambda found: escape(found[0]), text)
     return text.replace("\n", "\\n") if one_line else text
 
@@ -42,7 +42,7 @@ def show(value: object) -> str:
 
 
 class Place(Struct, frozen=True):
-    """A record (with its file, and its line or row) or a key (with no source)."""
+    """The record (with its file, and its line or row) or the key (with no source) of a failure."""
 
     text: str
     source: str = ""
@@ -53,6 +53,8 @@ class Place(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True):
+    """Why an attempt failed."""
+
     message: str
     place: Place | None = None
     traceback: str = ""
@@ -64,7 +66,7 @@ class Failure(Struct, frozen=True):
     damaged: str = ""
     # The worker could not load the job.
     unloaded: bool = False
-    # A file with the call that failed.
+    # The failure snapshot: a file with the call that failed, for `mr debug`.
     capsule: Blob | None = None
 
     def shown(self) -> "Failure":

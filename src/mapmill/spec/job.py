@@ -1,4 +1,4 @@
-"""A job without its code, and what every worker must know about a run."""
+"""A job's structure without its code, and the settings that every worker of a run needs."""
 
 from posixpath import normpath
 
@@ -14,6 +14,8 @@ PICKLED_JOB = ".pickle"
 
 
 class StepSpec(Struct, frozen=True, tag="StepSpec"):
+    """What the planner knows of a step."""
+
     # The step's position in the job, counting through loops.
     number: int
     name: str
@@ -26,6 +28,8 @@ class StepSpec(Struct, frozen=True, tag="StepSpec"):
 
 
 class LoopSpec(Struct, frozen=True, tag="LoopSpec"):
+    """What the planner knows of a loop."""
+
     steps: tuple[StepSpec, ...]
     max_rounds: int
     until_zero: str | None = None
@@ -36,6 +40,8 @@ def steps_of(item: StepSpec | LoopSpec) -> tuple[StepSpec, ...]:
 
 
 class JobSpec(Struct, frozen=True):
+    """What the planner knows of a job."""
+
     items: tuple[StepSpec | LoopSpec, ...]
     input_format: str | None = None
     has_output_folder: bool = False
@@ -48,6 +54,8 @@ class JobSpec(Struct, frozen=True):
 
 
 class InputFile(Struct, frozen=True, array_like=True, gc=False):
+    """One listed input file."""
+
     # The path as the user gave it, or as it was listed.
     name: str
     blob: Blob
@@ -70,7 +78,7 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
 
 
 class JobCode(Struct, frozen=True):
-    """A job as a path (file, folder, zip or wheel) or as a pickle, with where it imports from."""
+    """A job's code: a path (file, folder, zip or wheel) or a pickle, and its import paths."""
 
     path: str = ""
     pickled: bytes = b""
@@ -84,6 +92,8 @@ class JobCode(Struct, frozen=True):
 
 
 class RunSpec(Struct, frozen=True):
+    """The code and options that all tasks of a run share."""
+
     code: JobCode
     params: dict[str, str]
     # Local paths of side files, by name.
@@ -106,14 +116,14 @@ class RunSpec(Struct, frozen=True):
 
 
 class Access(Struct, frozen=True):
-    """How a worker's process reaches its coordinator."""
+    """The address at which a worker process reaches its coordinator."""
 
     url: str
     ca_file: str | None = None
 
 
 class WorkerSetup(Struct, frozen=True):
-    """What a supervisor tells its worker before the first task."""
+    """The settings that a worker process gets before its first task."""
 
     run: RunSpec
     buffer_bytes: int

@@ -1,17 +1,17 @@
-"""The entries of a run's journal: all that is needed to go on after the runner has died."""
+"""The entries of a run's journal: all that is needed to resume after the driver has died."""
 
 from msgspec import Struct
 
 from mapmill.spec.tasks import TaskResult
 
 JOURNAL_VERSION = 1
-# A task's place in its stage: its piece's number, then its block's if it was cut from that piece.
+# A task's place in its stage: its input's number, then its block's if that input was rechunked.
 TaskIndex = tuple[int, int]
 WHOLE = -1
 
 
 class Kept(Struct, frozen=True):
-    """The code has changed, and the user vouches for the stages from 1 on with these shapes."""
+    """The stages that `--keep` reuses although the code has changed: from 1 on, by their shapes."""
 
     step: str
     shapes: tuple[str, ...]
@@ -20,6 +20,8 @@ class Kept(Struct, frozen=True):
 
 
 class RunStarted(Struct, frozen=True, tag="Began"):
+    """The first entry of a run."""
+
     format_version: int
     run: str = ""
     # A digest of each thing that the results depend on, by a name that can be shown.
@@ -28,12 +30,14 @@ class RunStarted(Struct, frozen=True, tag="Began"):
 
 
 class TokenAdmitted(Struct, frozen=True, tag="Admitted"):
-    """Workers that hold the token with this SHA-256 may go on working after a restart."""
+    """A worker token, by its SHA-256, that stays valid after a restart."""
 
     token_digest: str
 
 
 class Accepted(Struct, frozen=True, tag="Accepted"):
+    """The attempt that counts for a task."""
+
     stage: int
     order: TaskIndex
     attempt: str
@@ -41,20 +45,20 @@ class Accepted(Struct, frozen=True, tag="Accepted"):
 
 
 class Dropped(Struct, frozen=True, tag="Dropped"):
-    """This task, or with no order its whole stage, no longer counts. Nor does any later stage."""
+    """A task (with no `order`, a whole stage) that no longer counts. Nor does any later stage."""
 
     stage: int
     order: TaskIndex | None
 
 
 class Publishing(Struct, frozen=True, tag="Publishing"):
-    """Parts may be on the move. A mark says that the output is built, and how to recognise it."""
+    """The start of the commit. A mark says that the output is built, and how to recognise it."""
 
     mark: str = ""
 
 
 class Published(Struct, frozen=True, tag="Published"):
-    pass
+    """The end of the commit."""
 
 
 Entry = RunStarted | TokenAdmitted | Accepted | Dropped | Publishing | Published

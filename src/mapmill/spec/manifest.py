@@ -18,6 +18,8 @@ _PART = re.compile(r"part-\d{5}|mr-out-\d")
 
 
 class ManifestPart(Struct, frozen=True):
+    """One part of an output."""
+
     name: str
     size: int
     pairs: int
@@ -29,6 +31,8 @@ class _Stamp(Struct, frozen=True):
 
 
 class Manifest(_Stamp, frozen=True, omit_defaults=True):
+    """The contents of `_SUCCESS`."""
+
     output_format: str
     compression: str | None
     parts: tuple[ManifestPart, ...]
@@ -59,7 +63,7 @@ def decode_manifest(data: bytes) -> Manifest | None:
 
 
 def subfolder_problem(folder: str) -> str | None:
-    """Why parts cannot be filed under this relative folder. The empty name is the output itself."""
+    """Why parts cannot be written to this relative folder. The empty name is the output itself."""
     for name in folder.split("/") if folder else ():
         if not name:
             return "it must be a relative path with no empty names"

@@ -1,4 +1,4 @@
-"""Measurements of a task, or of all the tasks of a stage, which explain where its time went."""
+"""The metrics of a task, or of all tasks of a stage, which explain where its time went."""
 
 import heapq
 from collections import Counter
@@ -9,10 +9,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
-# Neighbouring partitions are counted together beyond this, so that no state is maps by reducers.
+# Neighbouring partitions are counted together beyond this, to avoid state of maps times reducers.
 PARTITION_BINS = 32
 HOT_KEYS, SHOWN_PAIRS, SHOWN_CHARACTERS = 5, 10, 120
-# A worker's word is checked against these bounds.
+# What a worker reports is checked against these bounds.
 Amount = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Text = Annotated[str, Meta(max_length=2 * SHOWN_CHARACTERS)]
@@ -20,6 +20,8 @@ Text = Annotated[str, Meta(max_length=2 * SHOWN_CHARACTERS)]
 
 @dataclass(frozen=True, slots=True)
 class ShuffleMetrics:
+    """The size and skew of a shuffle."""
+
     reducers: Count
     pairs: Count
     # How many pairs a combiner could have left, if there is a reducer and none ran.
@@ -32,6 +34,8 @@ class ShuffleMetrics:
 
 @dataclass(frozen=True, slots=True)
 class Preview:
+    """A few pairs of the output, for display."""
+
     first: Annotated[tuple[tuple[Text, Text], ...], Meta(max_length=SHOWN_PAIRS)]
     # Of the values that are numbers.
     largest: Annotated[tuple[tuple[Text, Amount], ...], Meta(max_length=SHOWN_PAIRS)]
@@ -39,6 +43,8 @@ class Preview:
 
 @dataclass(frozen=True, slots=True)
 class TaskMetrics:
+    """How a task's time divides, and what it shuffled."""
+
     user_s: Amount = 0
     # Reading, shuffling and writing: Mapmill's own use of the CPU.
     engine_s: Amount = 0

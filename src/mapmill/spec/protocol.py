@@ -1,4 +1,4 @@
-"""What workers and a coordinator say to each other. Nothing from a worker is ever a pickle."""
+"""The messages between workers and a coordinator. Nothing from a worker is ever a pickle."""
 
 import sys
 from typing import Annotated, Literal
@@ -19,6 +19,8 @@ State = Literal["running", "published", "failed", "replaced", "released"]
 
 
 class Join(Struct, frozen=True):
+    """A worker's first request."""
+
     mapmill: Name
     python: Name
     worker: Name
@@ -26,26 +28,28 @@ class Join(Struct, frozen=True):
 
 
 class Artifact(Struct, frozen=True):
-    """Code or a side file. A worker fetches it by its position, and puts it at this path."""
+    """Code or a side file, which a worker fetches by its position and puts at this path."""
 
     path: str
     unpack: bool
 
 
 class JoinedJob(Struct, frozen=True, tag="Welcome"):
+    """The answer to a `Join` with a job's token."""
+
     run: str
-    # Its paths are relative, as those of the parcels are.
+    # Its paths are relative, as those of the artifacts are.
     spec: RunSpec
     parcels: tuple[Artifact, ...]
     memory_bytes: int | None
 
 
 class JoinedPool(Struct, frozen=True, tag="Pooled"):
-    """The token is not a job's: offer each slot, and be given the token of a job to serve."""
+    """The answer to a `Join` with a pool's token: offer each slot, to be given a job's token."""
 
 
 class Heartbeat(Struct, frozen=True):
-    """From one slot, which runs one attempt at a time. Any report renews that attempt's lease."""
+    """A slot's report, which renews the lease of the one attempt that it runs."""
 
     run: Name
     slot: Name
@@ -55,6 +59,8 @@ class Heartbeat(Struct, frozen=True):
 
 
 class Instructions(Struct, frozen=True):
+    """The answer to a `Heartbeat`."""
+
     state: State
     message: str = ""
     task: TaskSpec | None = None
@@ -66,10 +72,14 @@ class Instructions(Struct, frozen=True):
 
 
 class ReadRequest(Struct, frozen=True, tag="AskToRead"):
+    """A request for URLs to read these files."""
+
     locations: list[str]
 
 
 class WriteRequest(Struct, frozen=True, tag="AskToWrite"):
+    """A request for a URL to write one part of a file."""
+
     location: str
     part: Annotated[int, Meta(ge=1, le=10_000)]
     offset: Annotated[int, Meta(ge=0, lt=2**50)]
@@ -77,6 +87,8 @@ class WriteRequest(Struct, frozen=True, tag="AskToWrite"):
 
 
 class CompleteRequest(Struct, frozen=True, tag="AskToComplete"):
+    """A request to finish a file."""
+
     location: str
     tags: list[Name]
     durable: bool

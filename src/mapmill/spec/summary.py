@@ -1,4 +1,4 @@
-"""How a run has gone. These are dataclasses, so that the server's API can describe them."""
+"""A run's progress and outcome, as dataclasses so that the server's API can describe them."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -71,13 +71,15 @@ UPLOADING, DOWNLOADING = -1, -2
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a stage has come."""
+
     stage: int
     label: str
     done_bytes: float
     total_bytes: int
     done_tasks: int
     total_tasks: int
-    # Those whose reducer or mapper it runs.
+    # The steps whose reducer or mapper it runs.
     steps: tuple[str, ...] = ()
     # Once it has finished.
     figures: TaskMetrics | None = None
@@ -91,6 +93,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class StepNode:
+    """A step in the job's graph."""
+
     name: str
     # Empty means the step before.
     inputs: tuple[str, ...]
@@ -101,6 +105,8 @@ class StepNode:
 
 @dataclass
 class StageRecord:
+    """A stage in a run's history."""
+
     progress: Progress
     started_s: float
     ended_s: float | None = None
@@ -111,9 +117,11 @@ AttemptState = Literal["running", "succeeded", "failed", "lost", "stopped"]
 
 @dataclass(slots=True)
 class AttemptRecord:
+    """An attempt in a run's history."""
+
     name: str
     stage: int
-    # Its number in the stage; for a block of a cut file, as in "3.1".
+    # Its number in the stage; for a block of a rechunked file, as in "3.1".
     task: str
     worker: str
     backup: bool

@@ -1,4 +1,4 @@
-"""What an attempt is asked to do, and what it answers."""
+"""The description of a task that a worker gets, and the result that it returns."""
 
 from msgspec import Struct
 
@@ -34,7 +34,7 @@ class Split(Struct, frozen=True, array_like=True):
     compression: str | None
     start: int
     end: int
-    # Set on text that Mapmill wrote, such as a block cut from a larger file. That is UTF-8.
+    # Set on text that Mapmill wrote, such as a block of a rechunked file. That is UTF-8.
     first_line: int | None = None
     header: CsvHeader | None = None
     # Of an archive: the format that is set for its members, if their names are not to decide.
@@ -42,28 +42,32 @@ class Split(Struct, frozen=True, array_like=True):
 
 
 class Describe(Struct, frozen=True, tag="Describe"):
-    """Load the job and report its shape."""
+    """The work of loading the job and reporting its structure."""
 
 
 class Rechunk(Struct, frozen=True, tag="Cut"):
-    """Read once a file that cannot be split, and hand it out in blocks."""
+    """The work of reading a file that cannot be split, and writing it as blocks for map tasks."""
 
     file: Split
     block_bytes: int
 
 
 class Read(Struct, frozen=True, tag="Read"):
+    """The work of reading splits."""
+
     splits: tuple[Split, ...]
 
 
 class FindBounds(Struct, frozen=True, tag="FindBounds"):
-    """Choose the key ranges of a total order from the map outputs that a manifest lists."""
+    """The work of choosing a total order's key ranges from the map outputs in a manifest."""
 
     manifest: Blob
     partitions: int
 
 
 class Reduce(Struct, frozen=True, tag="Reduce"):
+    """The work of fetching and reducing one partition."""
+
     step: int
     manifest: Blob
     partition: int
@@ -82,17 +86,23 @@ def splits_of(work: Work) -> tuple[Split, ...]:
 
 
 class ToShuffle(Struct, frozen=True, tag="ToShuffle"):
+    """A sink that writes a shuffle file."""
+
     step: int
     partitions: int
 
 
 class ToPairs(Struct, frozen=True, tag="ToPairs"):
+    """A sink that writes pairs for a later stage."""
+
     # These pairs are the output: check that they fit its format, and report a table's columns.
     survey: bool = False
     null_keys: bool = False
 
 
 class ToOutput(Struct, frozen=True, tag="ToOutput"):
+    """A sink that writes a part of the output."""
+
     layouts: tuple[bytes, ...] = ()
     # None is a key like any other, and does not mark a bare record.
     null_keys: bool = False
@@ -104,7 +114,7 @@ Sink = ToShuffle | ToPairs | ToOutput
 
 
 class Route(Struct, frozen=True):
-    """Where the pairs of a stage's tasks go: through these steps' mappers, into a sink."""
+    """The path of a stage's pairs: through these steps' mappers, into a sink."""
 
     mappers: tuple[int, ...] = ()
     sink: Sink = ToPairs()
@@ -115,7 +125,7 @@ class Route(Struct, frozen=True):
 
 
 class UserCall(Struct, frozen=True, array_like=True):
-    """One call of user code in a task: which function, on its how-manyth records or keys."""
+    """One call of user code in a task: the function's number, and its range of records or keys."""
 
     site: int
     first: int
@@ -123,16 +133,18 @@ class UserCall(Struct, frozen=True, array_like=True):
 
 
 class TaskSpec(Struct, frozen=True):
+    """All that a worker needs to run one attempt."""
+
     attempt: str
     # Everything that the attempt writes lies under this location.
     folder: str
     work: Work
     route: Route
-    # An earlier attempt died: leave each call's record where the supervisor finds it.
+    # An earlier attempt died: leave each call's record where the parent process finds it.
     watch: bool = False
     # Calls that kill the process: reject a single record unseen, and halve a batch.
     skip: tuple[UserCall, ...] = ()
-    # Its place in its stage. The blocks of a cut file share one.
+    # Its place in its stage. The blocks of a rechunked file share one.
     number: int = 0
 
     def blobs(self) -> list[Blob]:
@@ -162,7 +174,7 @@ class WrittenFile(Struct, frozen=True, array_like=True):
 
 
 class Block(Struct, frozen=True):
-    """One piece of a cut file, ready to be mapped."""
+    """One block of a rechunked file, ready to be mapped."""
 
     number: int
     file: WrittenFile
@@ -173,12 +185,16 @@ class Block(Struct, frozen=True):
 
 
 class Rejected(Struct, frozen=True):
+    """The bad records that a task skipped."""
+
     count: int
     file: WrittenFile
     last: Failure
 
 
 class TaskResult(Struct, frozen=True, omit_defaults=True):
+    """The files, counters and metrics of a finished attempt."""
+
     files: tuple[WrittenFile, ...] = ()
     records: int = 0
     counters: dict[str, int | float] = {}
@@ -197,7 +213,7 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     # Digests of the user's modules that a local worker had loaded, by path.
     modules: dict[str, str] = {}
     job: JobSpec | None = None
-    # With the job: how many workers the run is planned for. The runner fills this in.
+    # With the job: how many workers the run is planned for. The driver fills this in.
     workers: int = 0
     figures: TaskMetrics | None = None
 
