@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TypeVar
@@ -13,6 +12,7 @@ import urllib3
 
 from mapmill.spec.errors import StorageError
 from mapmill.storage.base import Bytes
+from mapmill.storage.retry import backoff, retry
 
 T = TypeVar("T")
 # Long enough for a server to restart or a route to heal.
@@ -26,15 +26,10 @@ class Transient(Exception):
 
 
 def persist(what: str, request: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
-    deadline_s, pause_s = time.monotonic() + patience_s, 0.05
-    while True:
-        try:
-            return request()
-        except Transient as error:
-            if time.monotonic() + pause_s > deadline_s:
-                raise StorageError(f"cannot {what}: {error}") from None
-        time.sleep(pause_s)
-        pause_s = min(2 * pause_s, 2)
+    try:
+        return retry(request, Transient, backoff(0.05, 2, patience_s))
+    except Transient as error:
+        raise StorageError(f"cannot {what}: {error}") from None
 
 
 @cache

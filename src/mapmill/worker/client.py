@@ -16,6 +16,7 @@ from mapmill.spec.protocol import Heartbeat, Instructions, Join, JoinedJob, Join
 from mapmill.spec.units import MB
 from mapmill.storage.http import Transient, send
 from mapmill.storage.local import os_errors
+from mapmill.storage.retry import backoff, retry
 
 T = TypeVar("T")
 _LONGEST_PAUSE_S = 1
@@ -73,13 +74,7 @@ class CoordinatorClient:
 
     def insist(self, request: Callable[[], T]) -> T:
         """Try at least once a second, until the coordinator answers or patience runs out."""
-        pause_s = 0.05
-        while True:
-            try:
-                return request()
-            except Transient:
-                time.sleep(pause_s)
-                pause_s = min(1.3 * pause_s, _LONGEST_PAUSE_S)
+        return retry(request, Transient, backoff(0.05, _LONGEST_PAUSE_S, growth=1.3))
 
     def join(self, join: Join) -> JoinedJob | JoinedPool:
         return self._exchange("/v1/join", join, JoinedJob | JoinedPool)  # type: ignore[no-any-return]
