@@ -81,8 +81,7 @@ def debug(out: str | None) -> None:
 def cache(place: str | None, clear: bool, as_json: bool) -> None:
     """Show the cache at PLACE, a folder or on s3://. Without PLACE, the one for local outputs."""
     from mapmill.driver.incremental import MapOutputCache, default_cache
-    from mapmill.driver.work_files import remove
-    from mapmill.storage.local import cache_folder
+    from mapmill.storage.local import cache_folder, remove
     from mapmill.storage.routing import RoutingStore
 
     found = MapOutputCache(place or default_cache(None), RoutingStore())

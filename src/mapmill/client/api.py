@@ -31,6 +31,7 @@ from mapmill.spec.job import InputFile, JobCode, RunSpec
 from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size, plural
+from mapmill.storage.routing import normalize
 
 _CODE = (".py", ".zip", ".whl")
 # Results of one job share its classes, so that their values can be equal.
@@ -133,8 +134,7 @@ def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]
 
 
 def _stored(options: Options, manifest: Manifest) -> tuple[str, OutputReader]:
-    given = options.output or ""
-    path = given.rstrip("/") if is_s3(given) else os.path.abspath(given)
+    path = normalize(options.output or "")
     if not options.single:
         return path, OutputReader.of_folder(path, manifest)
     whole = Blob(path, sum(part.size for part in manifest.parts))

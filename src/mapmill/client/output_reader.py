@@ -68,9 +68,9 @@ class OutputReader:
     @staticmethod
     def at(path: str) -> "OutputReader":
         store, (format, compression) = RoutingStore(), output_kind(path)
-        if format and (blob := store.find(path)):
+        if format and (blob := store.stat(path)):
             return OutputReader(format, compression, [blob])
-        stamp = store.find(f"{path.rstrip('/')}/{MANIFEST_NAME}")
+        stamp = store.stat(f"{path.rstrip('/')}/{MANIFEST_NAME}")
         if stamp and (manifest := decode_manifest(store.read(stamp, 0, stamp.size))):
             return OutputReader.of_folder(path, manifest)
         problem = "is not an output of Mapmill" if os.path.exists(path) else "does not exist"

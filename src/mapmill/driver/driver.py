@@ -12,11 +12,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from mapmill.driver.commit.base import JournalStore, Output, name_parts
+from mapmill.driver.commit.base import Output, RunStore, name_parts
 from mapmill.driver.history import RunHistory
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
-from mapmill.driver.work_files import first_damaged, free
+from mapmill.driver.work_files import first_damaged
 from mapmill.report.findings import findings
 from mapmill.scheduler.planner import Planner, PlanSettings
 from mapmill.scheduler.scheduler import (
@@ -92,7 +92,7 @@ class Executor(Protocol):
 class EventLoop:
     scheduler: Scheduler
     executor: Executor
-    journal_store: JournalStore
+    run_store: RunStore
     store: RoutingStore
     journal: Journal
     history: RunHistory
@@ -148,8 +148,8 @@ class EventLoop:
                 case Stop(attempt):
                     self.executor.cancel(attempt)
                 case Free(locations):
-                    self.journal_store.freeing(locations)
-                    free(self.store, locations)
+                    self.run_store.freeing(locations)
+                    self.store.delete(locations)
                 case Abort(failure):
                     raise UsageError(failure.message) if failure.usage else JobFailed(failure)
                 case Publish():
@@ -160,9 +160,7 @@ class EventLoop:
         # What an earlier runner left has had time to rot.
         resumed = self.journal.last(Accepted) is not None
         if self.journal.last(Publishing) or not (
-            blob := first_damaged(
-                self.store, self.journal_store.work_folder, order.files(), resumed
-            )
+            blob := first_damaged(self.store, self.run_store.work_folder, order.files(), resumed)
         ):
             return order
         failure = Failure(f"{blob.location} is missing or corrupt", damaged=blob.location)
@@ -170,21 +168,21 @@ class EventLoop:
 
 
 def make_scheduler(
-    journal_store: JournalStore, options: Options, run_context: RunContext, remote: bool
+    run_store: RunStore, options: Options, run_context: RunContext, remote: bool
 ) -> Scheduler:
     settings = PlanSettings(
-        journal_store.work_folder,
+        run_store.work_folder,
         Splitting(options.split_bytes, options.encoding, file_by_file=options.incremental),
         options.reducers,
         options.input_format,
         options.format,
         options.single,
-        journal_store.joins_parts,
+        run_store.joins_parts,
         expects_csv=bool(options.csv),
     )
     return Scheduler(
         lambda: Planner(run_context.files, settings).plan(),
-        journal_store.work_folder,
+        run_store.work_folder,
         Policy(options.max_attempts, options.skip_bad_records, options.task_timeout_s, remote),
         os.urandom(4).hex(),
         run_context.journal.entries,
@@ -194,20 +192,20 @@ def make_scheduler(
 class Driver:
     def __init__(
         self,
-        journal_store: JournalStore,
+        run_store: RunStore,
         options: Options,
         executor: Executor,
         run_context: RunContext,
     ) -> None:
-        self._journal_store, self._files, self._options = journal_store, run_context.files, options
+        self._run_store, self._files, self._options = run_store, run_context.files, options
         self._executor, self._run_context = executor, run_context
-        self.scheduler = make_scheduler(journal_store, options, run_context, executor.remote)
+        self.scheduler = make_scheduler(run_store, options, run_context, executor.remote)
 
     def complete(
         self, history: RunHistory, watch: ProgressListener | None, started_s: float
     ) -> tuple[Summary, Output]:
         """`started_s` is by the wall clock."""
-        journal_store, options, executor = self._journal_store, self._options, self._executor
+        run_store, options, executor = self._run_store, self._options, self._executor
         scheduler, store, journal = (
             self.scheduler,
             self._run_context.store,
@@ -217,7 +215,7 @@ class Driver:
         try:
             executor.prepare(self._run_context)
             order = EventLoop(
-                scheduler, executor, journal_store, store, journal, history, watch
+                scheduler, executor, run_store, store, journal, history, watch
             ).drive()
         finally:
             executor.stop()
@@ -226,7 +224,7 @@ class Driver:
                 watch.close()
         output = name_parts(order, options)
         if not journal.last(Published):
-            journal_store.publish(output, journal)
+            run_store.publish(output, journal)
             journal.add(Published())
             journal.flush()
         manifest = output.manifest
@@ -246,7 +244,7 @@ class Driver:
             reused_tasks=0,
             retries=scheduler.retries,
             rejected=manifest.rejected,
-            rejected_file=journal_store.rejected_path() if manifest.rejected else None,
+            rejected_file=run_store.rejected_path() if manifest.rejected else None,
             counters=manifest.counters,
             notes=[*executor.notes, *order.outcome.notes],
             findings=findings(stage.progress for stage in history.labelled_stages()),

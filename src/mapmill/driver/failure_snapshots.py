@@ -6,14 +6,14 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from mapmill.driver.work_files import remove
 from mapmill.spec import wire
-from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.job import RunSpec
 from mapmill.spec.units import MB
 from mapmill.storage.base import Store, read_chunks
-from mapmill.storage.local import cache_folder
+from mapmill.storage.local import cache_folder, remove
+from mapmill.storage.routing import normalize
 
 _KEPT = 5
 
@@ -24,7 +24,7 @@ def _newest_first() -> list[Path]:
 
 
 def _folder_of(output: str) -> Path:
-    place = output.rstrip("/") if is_s3(output) else os.path.realpath(output) if output else ""
+    place = normalize(output, os.path.realpath) if output else ""
     return cache_folder("failures") / hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
 
 

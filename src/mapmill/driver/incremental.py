@@ -11,17 +11,16 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.structs import replace
-from xxhash import xxh3_64, xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest
 
 from mapmill.driver.driver import Executor, RunContext
 from mapmill.driver.fingerprint import changed_modules, digest, mark_of
-from mapmill.driver.work_files import free, remove
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, StorageError
@@ -29,10 +28,10 @@ from mapmill.spec.events import Event, Finished
 from mapmill.spec.journal import Accepted
 from mapmill.spec.metrics import TaskMetrics
 from mapmill.spec.tasks import Read, TaskResult, TaskSpec, WrittenFile
-from mapmill.spec.units import GB, MB, format_size
-from mapmill.storage.base import read_chunks, read_listing
+from mapmill.spec.units import GB, format_size
+from mapmill.storage.base import read_listing
 from mapmill.storage.local import cache_folder, os_errors
-from mapmill.storage.routing import RoutingStore
+from mapmill.storage.routing import RoutingStore, normalize
 from mapmill.storage.snapshot import Snapshot
 
 DEFAULT_LIMIT_BYTES = 10 * GB
@@ -61,7 +60,7 @@ class CacheEntry:
 
 class MapOutputCache:
     def __init__(self, place: str, store: RoutingStore) -> None:
-        self.folder = f"{place.rstrip('/') if is_s3(place) else os.path.abspath(place)}/{_OWN}"
+        self.folder = f"{normalize(place)}/{_OWN}"
         self._store = store
 
     def open(self) -> None:
@@ -72,29 +71,9 @@ class MapOutputCache:
                 if os.geteuid() not in (os.stat(self.folder).st_uid, 0):
                     raise StorageError(f"the cache {self.folder} belongs to another user")
 
-    def _carry(self, file: WrittenFile, source: str, target: str) -> None:
-        """A shuffle file never changes, and is checked when it is read. Others are checked here."""
-        blob, location, store = file.blob(source), file.blob(target).location, self._store
-        if is_s3(source) and is_s3(target) and file.checksum is None:
-            store.s3.copy(blob, location)
-            return
-        if not is_s3(target):
-            remove(location)
-        if not (is_s3(source) or is_s3(target)) and file.checksum is None:
-            with suppress(OSError):
-                os.makedirs(target, exist_ok=True)
-                os.link(blob.location, location)
-                return
-        upload, checksum = store.create(location), xxh3_64()
-        try:
-            for chunk in read_chunks(store, blob, 0, blob.size, MB):
-                upload.write(chunk)
-                checksum.update(chunk)
-            if file.checksum not in (None, checksum.intdigest()):
-                raise Damaged(blob.location, "is corrupt")
-            upload.commit()
-        finally:
-            upload.discard()
+    def _copy(self, file: WrittenFile, source: str, target: str) -> None:
+        """A shuffle file has no checksum here: it is checked when it is read."""
+        self._store.copy(file.blob(source), file.blob(target).location, file.checksum)
 
     def _write_record(self, key: str, result: TaskResult) -> None:
         data, upload = (
@@ -106,7 +85,7 @@ class MapOutputCache:
 
     def look_up(self, key: str) -> TaskResult | None:
         with suppress(StorageError, ValueError):
-            if blob := self._store.find(f"{self.folder}/{key}/{_RECORD}"):
+            if blob := self._store.stat(f"{self.folder}/{key}/{_RECORD}"):
                 data = self._store.read(blob, 0, blob.size)
                 record = wire.decode(data[16:], _Record)
                 if data[:16] == xxh3_64_hexdigest(data[16:]).encode() and record.key == key:
@@ -117,37 +96,27 @@ class MapOutputCache:
         """Put an entry's files in an attempt's folder. False if they are not whole."""
         try:
             for file in result.written():
-                self._carry(file, f"{self.folder}/{key}", folder)
-                found = self._store.find(file.blob(folder).location)
+                self._copy(file, f"{self.folder}/{key}", folder)
+                found = self._store.stat(file.blob(folder).location)
                 if not found or found.size != file.size:
                     raise Damaged(key, "is cut short")
             self._write_record(key, result)
         except StorageError:
             # The attempt is about to write these, and must not write through a link.
-            free(self._store, [f"{folder}/"])
+            self._store.delete([f"{folder}/"])
             return False
         return True
 
     def put(self, key: str, result: TaskResult, folder: str) -> None:
-        free(self._store, [f"{self.folder}/{key}/{_RECORD}"])
+        self._store.delete([f"{self.folder}/{key}/{_RECORD}"])
         for file in result.written():
-            self._carry(file, folder, f"{self.folder}/{key}")
+            self._copy(file, folder, f"{self.folder}/{key}")
         self._write_record(key, result)
-
-    def _contents(self) -> Iterator[tuple[Blob, float]]:
-        if is_s3(self.folder):
-            yield from self._store.s3.dated_under(f"{self.folder}/")
-            return
-        for folder, _, names in os.walk(self.folder):
-            for name in names:
-                with suppress(OSError):
-                    status = os.stat(path := f"{folder}/{name}")
-                    yield Blob(path, status.st_size), status.st_mtime
 
     def entries(self) -> list[CacheEntry]:
         """The latest used first, with what crashes have left."""
         sizes, used_s = Counter[str](), dict[str, float]()
-        for blob, written_s in self._contents():
+        for blob, written_s in self._store.list(f"{self.folder}/"):
             key = blob.location.removeprefix(f"{self.folder}/").partition("/")[0]
             if re.fullmatch("[0-9a-f]{32}", key):
                 sizes[key] += blob.size
@@ -163,7 +132,7 @@ class MapOutputCache:
                 spare.append(f"{self.folder}/{entry.key}/")
             else:
                 kept_bytes += entry.size
-        free(self._store, spare)
+        self._store.delete(spare)
         return kept_bytes
 
 

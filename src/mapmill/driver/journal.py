@@ -2,9 +2,8 @@
 
 import json
 import os
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from mapmill.driver.commit.base import JournalStore
 from mapmill.driver.fingerprint import changed_modules, is_code
 from mapmill.spec import wire
 from mapmill.spec.errors import UsageError
@@ -48,6 +47,14 @@ def _refuse_changes(old: dict[str, str], new: dict[str, str]) -> None:
         changes[_NAMED_CHANGES:] = [f"and {plural(len(more), 'more change')}"]
     if changes:
         raise UsageError(f"cannot resume: {', '.join(changes)}; {_AFRESH}")
+
+
+class JournalStore(Protocol):
+    """Where a journal's bytes are stored: a file, objects on S3, or the server's database."""
+
+    def read_journal(self) -> bytes: ...
+
+    def append_journal(self, data: bytes, sync: bool) -> None: ...
 
 
 class Journal:

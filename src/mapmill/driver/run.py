@@ -8,7 +8,8 @@ from msgspec import structs
 
 from mapmill.driver.code_bundle import RunSnapshot, source_files
 from mapmill.driver.commit.base import OutputCommitter
-from mapmill.driver.commit.local import LocalCommitter, StdoutCommitter
+from mapmill.driver.commit.local import LocalCommitter
+from mapmill.driver.commit.stdout import StdoutCommitter
 from mapmill.driver.driver import Driver, Executor, ProgressListener, RunContext, make_scheduler
 from mapmill.driver.failure_snapshots import forget_failure, keep_failure
 from mapmill.driver.fingerprint import inputs_of, setting_of
@@ -40,7 +41,7 @@ HowToResume = Callable[[str | None], str]
 
 def committer_for(options: Options, listing: InputListing, store: RoutingStore) -> OutputCommitter:
     if options.output is None:
-        return StdoutCommitter(options)
+        return StdoutCommitter()
     if not is_s3(options.output):
         return LocalCommitter(options, listing.identities)
     from mapmill.driver.commit.s3 import S3Committer

@@ -7,7 +7,6 @@ import fcntl
 import hashlib
 import os
 import posixpath
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,31 +15,11 @@ from xxhash import xxh3_64
 
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import UsageError
-from mapmill.storage.local import os_errors, sync
+from mapmill.storage.local import os_errors, remove, sync
 from mapmill.storage.routing import RoutingStore
 
 _LONGEST_NAME = 200
 JOURNAL_NAME = "journal"
-
-
-def remove(path: str) -> None:
-    try:
-        os.unlink(path)
-    except OSError:
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def free(store: RoutingStore, locations: Sequence[str]) -> None:
-    """All lie in one place. A location that ends in a slash is a folder."""
-    if not locations or not is_s3(locations[0]):
-        for location in locations:
-            remove(location)
-        return
-    files = [location for location in locations if not location.endswith("/")]
-    for folder in set(locations) - set(files):
-        store.s3.abort_uploads(folder)
-        files += (blob.location for blob in store.s3.under(folder))
-    store.s3.delete(files)
 
 
 def sync_all(files: Sequence[Blob]) -> None:
@@ -56,10 +35,10 @@ def first_damaged(
 ) -> Blob | None:
     """Files come with their checksums. S3 checks what it stores, so nothing is read there."""
     if is_s3(folder):
-        sizes = {blob.location: blob.size for blob in store.s3.under(f"{folder}/")}
+        sizes = {blob.location: blob.size for blob, _ in store.list(f"{folder}/")}
         return next((blob for blob in files if sizes.get(blob.location) != blob.size), None)
     for blob, checksum in files.items():
-        if not os.path.isfile(blob.location) or os.path.getsize(blob.location) != blob.size:
+        if not (found := store.stat(blob.location)) or found.size != blob.size:
             return blob
         if read and checksum is not None:
             with os_errors("read", blob.location), open(blob.location, "rb") as file:

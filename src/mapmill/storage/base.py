@@ -1,7 +1,4 @@
-"""Hide the latency of many small reads.
-
-What the task body asks of storage, and the ways of reading that are built on it.
-"""
+"""The Store interface, which reads byte ranges and writes whole objects, and helpers on it."""
 
 import io
 import threading
@@ -11,8 +8,11 @@ from functools import cache
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from xxhash import xxh3_64
+
 from mapmill.spec.blob import Blob, decode_listing
-from mapmill.spec.units import KB
+from mapmill.spec.errors import Damaged
+from mapmill.spec.units import KB, MB
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
@@ -20,6 +20,103 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _SMALL_OBJECT_BYTES, _SMALL_AT_ONCE = 256 * KB, 16
 Bytes = bytes | bytearray | memoryview
+
+
+class ObjectWriter(Protocol):
+    """An object being written. It may be read only after `commit`."""
+
+    def write(self, data: Bytes) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def discard(self) -> None: ...
+
+
+class Store(Protocol):
+    def request_bytes(self, blob: Blob) -> int:
+        """The least that is worth asking for at once when reading this object in sequence."""
+
+    def expect(self, blobs: Sequence[Blob]) -> None:
+        """These are about to be read, in this order."""
+
+    def read(self, blob: Blob, start: int, end: int) -> bytes: ...
+
+    def create(self, location: str, *, durable: bool = False) -> ObjectWriter:
+        """What is `durable` starts on its way to the disk at once. Its publisher waits for that."""
+
+
+class ManagedStore(Store, Protocol):
+    """A store that can also look up, list, delete and copy files. Tasks need none of these."""
+
+    def stat(self, location: str) -> Blob | None: ...
+
+    def list(self, folder: str) -> Iterator[tuple[Blob, float]]:
+        """The files at any depth in a folder, each with the time when it was written."""
+
+    def delete(self, locations: Sequence[str]) -> None:
+        """All must be on one disk or bucket. A location that ends in a slash is a folder."""
+
+    def copy(self, source: Blob, target: str) -> None:
+        """The copy may share its bytes with the source, so neither may be changed afterwards."""
+
+
+def read_chunks(
+    store: Store, blob: Blob, start: int, end: int, size: int, ahead: bool = False
+) -> Iterator[bytes]:
+    """With `ahead`, a remote store's next requests are on their way while chunks are used."""
+    # A whole number of chunks, so that they are the same from every store.
+    step = max(store.request_bytes(blob) // size, 1) * size
+    reads = (map(store.read, [blob], [at], [min(at + step, end)]) for at in range(start, end, step))
+    overlap = ahead and size < step < end - start
+    for data in prefetch_chain(reads, 2) if overlap else chain.from_iterable(reads):
+        for at in range(0, len(data), size):
+            yield data[at : at + size]
+
+
+def stream_copy(store: Store, source: Blob, target: str, checksum: int | None = None) -> None:
+    """Copy by reading and writing. The copy is committed only if it matches `checksum`."""
+    upload, hashed = store.create(target), xxh3_64()
+    try:
+        for chunk in read_chunks(store, source, 0, source.size, MB):
+            upload.write(chunk)
+            hashed.update(chunk)
+        if checksum not in (None, hashed.intdigest()):
+            raise Damaged(source.location, "is corrupt")
+        upload.commit()
+    finally:
+        upload.discard()
+
+
+def read_listing(store: Store, manifest: Blob) -> list[Blob]:
+    blobs = decode_listing(store.read(manifest, 0, manifest.size), manifest)
+    store.expect(blobs)
+    return blobs
+
+
+class BlobFile(io.RawIOBase):
+    """A blob as a seekable file, for libraries that want one."""
+
+    def __init__(self, store: Store, blob: Blob) -> None:
+        self._store, self._blob, self._position = store, blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._blob.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._blob.size)
+        if end <= self._position:
+            return 0
+        data = self._store.read(self._blob, self._position, end)
+        buffer[: len(data)] = data
+        self._position = end
+        return len(data)
 
 
 def prefetch_chain(streams: Iterable[Iterator[T]], at_once: int) -> Iterator[T]:
@@ -61,71 +158,3 @@ class SmallObjectPrefetcher:
             for unread in list(self._begun)[: -2 * _SMALL_AT_ONCE]:
                 del self._begun[unread]
         return found.result() if found and not found.exception() else None
-
-
-class ObjectWriter(Protocol):
-    """An object being written. It may be read only after `commit`."""
-
-    def write(self, data: Bytes) -> None: ...
-
-    def commit(self) -> None: ...
-
-    def discard(self) -> None: ...
-
-
-class Store(Protocol):
-    def request_bytes(self, blob: Blob) -> int:
-        """The least that is worth asking for at once when reading this object in sequence."""
-
-    def expect(self, blobs: Sequence[Blob]) -> None:
-        """These are about to be read, in this order."""
-
-    def read(self, blob: Blob, start: int, end: int) -> bytes: ...
-
-    def create(self, location: str, *, durable: bool = False) -> ObjectWriter:
-        """What is `durable` starts on its way to the disk at once. Its publisher waits for that."""
-
-
-def read_chunks(
-    store: Store, blob: Blob, start: int, end: int, size: int, ahead: bool = False
-) -> Iterator[bytes]:
-    """With `ahead`, a remote store's next requests are on their way while chunks are used."""
-    # A whole number of chunks, so that they are the same from every store.
-    step = max(store.request_bytes(blob) // size, 1) * size
-    reads = (map(store.read, [blob], [at], [min(at + step, end)]) for at in range(start, end, step))
-    overlap = ahead and size < step < end - start
-    for data in prefetch_chain(reads, 2) if overlap else chain.from_iterable(reads):
-        for at in range(0, len(data), size):
-            yield data[at : at + size]
-
-
-def read_listing(store: Store, manifest: Blob) -> list[Blob]:
-    blobs = decode_listing(store.read(manifest, 0, manifest.size), manifest)
-    store.expect(blobs)
-    return blobs
-
-
-class BlobFile(io.RawIOBase):
-    """A blob as a seekable file, for libraries that want one."""
-
-    def __init__(self, store: Store, blob: Blob) -> None:
-        self._store, self._blob, self._position = store, blob, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._blob.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._position + len(buffer), self._blob.size)
-        if end <= self._position:
-            return 0
-        data = self._store.read(self._blob, self._position, end)
-        buffer[: len(data)] = data
-        self._position = end
-        return len(data)

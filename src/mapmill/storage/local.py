@@ -7,6 +7,7 @@ import ctypes
 import errno
 import hashlib
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ from pathlib import Path
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.units import KB, MB
-from mapmill.storage.base import Bytes
+from mapmill.storage.base import Bytes, stream_copy
 
 _AT_FDCWD, _EXCHANGE = -100, 2
 HASHED_BYTES = 16 * MB
@@ -28,6 +29,13 @@ def exchange(left: str, right: str) -> bool:
         return bool(libc.renamex_np(*paths, _EXCHANGE) == 0)
     swap = getattr(libc, "renameat2", None)
     return bool(swap and swap(_AT_FDCWD, paths[0], _AT_FDCWD, paths[1], _EXCHANGE) == 0)
+
+
+def remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def begin_sync(path: str) -> None:
@@ -143,3 +151,25 @@ class LocalStore:
 
     def create(self, location: str, *, durable: bool = False) -> LocalUpload:
         return LocalUpload(location, durable)
+
+    def stat(self, location: str) -> Blob | None:
+        return Blob(location, os.path.getsize(location)) if os.path.isfile(location) else None
+
+    def list(self, folder: str) -> Iterator[tuple[Blob, float]]:
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                with suppress(OSError):
+                    status = os.stat(path := os.path.join(parent, name))
+                    yield Blob(path, status.st_size), status.st_mtime
+
+    def delete(self, locations: Sequence[str]) -> None:
+        for location in locations:
+            remove(location)
+
+    def copy(self, source: Blob, target: str) -> None:
+        remove(target)
+        try:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.link(source.location, target)
+        except OSError:
+            stream_copy(self, source, target)

@@ -1,16 +1,21 @@
 """A store for local paths and s3:// alike, which loads S3's client only if it is needed."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mapmill.spec.blob import Blob, is_s3
-from mapmill.storage.base import ObjectWriter, Store
+from mapmill.storage.base import ManagedStore, ObjectWriter, stream_copy
 from mapmill.storage.local import LocalStore
 
 if TYPE_CHECKING:
     from mapmill.storage.s3 import S3
+
+
+def normalize(location: str, resolve: Callable[[str], str] = os.path.abspath) -> str:
+    """An absolute path or an s3:// URL, with no slash at its end."""
+    return location.rstrip("/") if is_s3(location) else resolve(location)
 
 
 class RoutingStore:
@@ -29,28 +34,44 @@ class RoutingStore:
         return s3
 
     @cached_property
-    def _signed(self) -> Store:
-        from mapmill.storage.signed import SignedStore
+    def _remote(self) -> ManagedStore:
+        from mapmill.storage.s3 import S3Store
 
-        return SignedStore(self.s3)
+        return S3Store(self.s3)
 
-    def _of(self, location: str) -> Store:
-        return self._signed if is_s3(location) else self._local
-
-    def find(self, location: str) -> Blob | None:
-        if is_s3(location):
-            return self.s3.stat(location)
-        return Blob(location, os.path.getsize(location)) if os.path.isfile(location) else None
+    def _of(self, location: str) -> ManagedStore:
+        return self._remote if is_s3(location) else self._local
 
     def request_bytes(self, blob: Blob) -> int:
         return self._of(blob.location).request_bytes(blob)
 
     def expect(self, blobs: Sequence[Blob]) -> None:
         if objects := [blob for blob in blobs if is_s3(blob.location)]:
-            self._signed.expect(objects)
+            self._remote.expect(objects)
 
     def read(self, blob: Blob, start: int, end: int) -> bytes:
         return self._of(blob.location).read(blob, start, end)
 
     def create(self, location: str, *, durable: bool = False) -> ObjectWriter:
         return self._of(location).create(location, durable=durable)
+
+    def stat(self, location: str) -> Blob | None:
+        return self._of(location).stat(location)
+
+    find = stat
+
+    def list(self, folder: str) -> Iterator[tuple[Blob, float]]:
+        return self._of(folder).list(folder)
+
+    def delete(self, locations: Sequence[str]) -> None:
+        if locations:
+            self._of(locations[0]).delete(locations)
+
+    def copy(self, source: Blob, target: str, checksum: int | None = None) -> None:
+        """With a `checksum`, the bytes are read and checked on the way."""
+        store = self._of(target)
+        if checksum is None and store is self._of(source.location):
+            return store.copy(source, target)
+        if store is self._local:
+            store.delete([target])  # It may be a hard link, which must not be written through.
+        stream_copy(self, source, target, checksum)

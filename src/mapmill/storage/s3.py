@@ -17,7 +17,7 @@ from mapmill.storage.http import (
     Transient,
     persist,
 )
-from mapmill.storage.signed import URL_LIFE_S
+from mapmill.storage.signed import URL_LIFE_S, SignedStore
 
 with needing("s3", "reading or writing s3://"):
     import boto3
@@ -300,3 +300,28 @@ def _delete_objects(keys: list[dict[str, str]], client: Any, names: dict[str, st
 
 def _abort(upload: str, client: Any, names: dict[str, str]) -> Any:
     return client.abort_multipart_upload(**names, UploadId=upload)
+
+
+class S3Store(SignedStore):
+    """The store for s3:// URLs, in a process that has its own credentials."""
+
+    def __init__(self, s3: S3) -> None:
+        super().__init__(s3)
+        self._s3 = s3
+
+    def stat(self, location: str) -> Blob | None:
+        return self._s3.stat(location)
+
+    def list(self, folder: str) -> Iterator[tuple[Blob, float]]:
+        # Consoles make an empty object whose name ends in a slash to show a folder.
+        return (each for each in self._s3.dated_under(folder) if not each[0].location.endswith("/"))
+
+    def delete(self, locations: Sequence[str]) -> None:
+        files = [location for location in locations if not location.endswith("/")]
+        for folder in set(locations) - set(files):
+            self._s3.abort_uploads(folder)
+            files += (blob.location for blob in self._s3.under(folder))
+        self._s3.delete(files)
+
+    def copy(self, source: Blob, target: str) -> None:
+        self._s3.copy(source, target)

@@ -10,9 +10,10 @@ import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from mapmill.driver.inputs import Identity, identity
+from mapmill.driver.journal import Journal, JournalStore
 from mapmill.driver.options import Options
 from mapmill.scheduler.scheduler import Publish
 from mapmill.spec.blob import Blob
@@ -29,8 +30,6 @@ from mapmill.spec.manifest import (
 )
 from mapmill.spec.version import VERSION
 
-if TYPE_CHECKING:
-    from mapmill.driver.journal import Journal
 # Finder leaves this in any folder that it has shown.
 _LITTER = ".DS_Store"
 
@@ -82,26 +81,22 @@ def gone_while_publishing(location: str) -> Damaged:
     return Damaged(location, "has disappeared during publishing: run the job again")
 
 
-class JournalStore(Protocol):
+class RunStore(JournalStore, Protocol):
     """What the loop needs."""
 
     work_folder: str
     joins_parts: bool
 
-    def read_journal(self) -> bytes: ...
-
-    def append_journal(self, data: bytes, sync: bool) -> None: ...
-
     def freeing(self, locations: Sequence[str]) -> None:
         """These are about to go. Raise unless the work folder is still this runner's."""
 
-    def publish(self, output: Output, journal: "Journal") -> None:
+    def publish(self, output: Output, journal: Journal) -> None:
         """May be cut off at any point, and is then finished by a call with the same journal."""
 
     def rejected_path(self) -> str: ...
 
 
-class OutputCommitter(JournalStore, Protocol):
+class OutputCommitter(RunStore, Protocol):
     """The ground of a run whose user names the output."""
 
     # A local folder that lasts as long as the run.

@@ -3,8 +3,6 @@
 import os
 import shutil
 import stat
-import sys
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,16 +12,16 @@ from mapmill.driver.commit.base import Output, check_target, gone_while_publishi
 from mapmill.driver.inputs import Identity
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
-from mapmill.driver.work_files import WorkFolder, lock, remove, sync_all, work_folder_of
+from mapmill.driver.work_files import WorkFolder, lock, sync_all, work_folder_of
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.errors import UsageError
 from mapmill.spec.journal import Publishing
-from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME
+from mapmill.spec.manifest import MANIFEST_NAME
 from mapmill.spec.units import MB
-from mapmill.storage.local import exchange, os_errors, sync
+from mapmill.storage.local import exchange, os_errors, remove, sync
 
 
-def _copy(blobs: Iterable[Blob], sink: BinaryIO) -> None:
+def concatenate(blobs: Iterable[Blob], sink: BinaryIO) -> None:
     for blob in blobs:
         with open(blob.location, "rb") as file:
             shutil.copyfileobj(file, sink, MB)
@@ -42,7 +40,7 @@ def _join(blobs: Sequence[Blob], path: str) -> None:
     _move(blobs[0], path)
     with open(path, "ab") as sink:
         sink.truncate(blobs[0].size)
-        _copy(blobs[1:], sink)
+        concatenate(blobs[1:], sink)
         os.fsync(sink.fileno())
 
 
@@ -147,42 +145,3 @@ class LocalCommitter(WorkFolder):
                 self.clear()
             os.rmdir(self.work_folder)
         os.close(self._lock)
-
-
-class StdoutCommitter(WorkFolder):
-    def __init__(self, options: Options) -> None:
-        self._options, self._rejected_path = options, ""
-
-    def check(self) -> None:
-        pass
-
-    def open(self) -> None:
-        with os_errors("write in", tempfile.gettempdir()):
-            super().__init__(tempfile.mkdtemp(prefix="mapmill-"))
-        self.reset_scratch()
-
-    def append_journal(self, data: bytes, sync: bool) -> None:
-        """Nothing could find this run again."""
-
-    def has_output(self) -> bool:
-        return False
-
-    def rejected_path(self) -> str:
-        return self._rejected_path
-
-    def publish(self, output: Output, journal: Journal) -> None:
-        try:
-            # Not sys.stdout, whose writes may be partial under PYTHONUNBUFFERED.
-            with open(sys.stdout.fileno(), "wb", closefd=False) as sink:
-                _copy(output.parts, sink)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise StorageError(f"cannot write to standard output: {error.strerror}") from error
-        if output.rejected:
-            descriptor, self._rejected_path = tempfile.mkstemp(REJECTED_NAME, "mapmill-")
-            with os_errors("write", self._rejected_path), open(descriptor, "wb") as sink:
-                _copy(output.rejected, sink)
-
-    def close(self, keep: bool, in_a_hurry: bool) -> None:
-        remove(self.work_folder)

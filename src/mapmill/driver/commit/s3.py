@@ -27,7 +27,7 @@ from mapmill.driver.commit.base import (
 )
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
-from mapmill.driver.work_files import JOURNAL_NAME, first_damaged, lock, remove, work_folder_of
+from mapmill.driver.work_files import JOURNAL_NAME, first_damaged, lock, work_folder_of
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
@@ -40,7 +40,7 @@ from mapmill.spec.manifest import (
 )
 from mapmill.spec.units import MB
 from mapmill.storage.base import read_chunks
-from mapmill.storage.local import os_errors
+from mapmill.storage.local import os_errors, remove
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.s3 import S3, split_url
 
@@ -142,8 +142,7 @@ class S3Committer:
         self._segments = 0
 
     def _objects(self, folder: str) -> list[str]:
-        """Consoles make an empty object whose name ends in a slash to show a folder."""
-        return [blob.location for blob in self._s3.under(folder) if not blob.location.endswith("/")]
+        return [blob.location for blob, _ in self._store.list(folder)]
 
     def _text(self, name: str) -> bytes | None:
         found = self._s3.get(f"{self._target}/{name}")

@@ -1,27 +1,22 @@
-"""Where users' files and jobs lie in storage.
-
-The headers of a download.
-
-Where users' files lie: a folder or a bucket. Clients reach either through signed URLs.
-"""
+"""The server's storage for users' files: a folder or a bucket, reached by signed URLs."""
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO
 from urllib.parse import quote
 
 import jwt
 import msgspec
 
-from mapmill.driver.work_files import remove
 from mapmill.server.errors import ApiError, conflict
 from mapmill.spec.errors import StorageError
 from mapmill.storage.http import persist
-from mapmill.storage.local import os_errors, sync
+from mapmill.storage.local import os_errors, remove, sync
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.signed import URL_LIFE_S, put_to
 
@@ -50,39 +45,56 @@ def download_headers(name: str) -> dict[str, str]:
     }
 
 
-class FileStore(Protocol):
-    """Locations are relative to the root. A URL may be relative to the server's."""
+class FileStore(ABC):
+    """Users' files under one root. Subclasses differ in how they make an upload and a URL.
 
-    root: str
+    Locations are relative to the root. A URL may be relative to the server's.
+    """
+
+    def __init__(self, root: str, store: RoutingStore) -> None:
+        self.root, self._store = root, store
+
+    def size(self, location: str) -> int | None:
+        blob = self._store.stat(f"{self.root}/{location}")
+        return blob.size if blob else None
+
+    def sweep(self, prefix: str, kept: Collection[str]) -> None:
+        """Delete the files and unfinished uploads under a prefix, except those in `kept`."""
+        found = (blob.location for blob, _ in self._store.list(f"{self.root}/{prefix}"))
+        self._store.delete([at for at in found if at.removeprefix(f"{self.root}/") not in kept])
 
     def store(self) -> RoutingStore:
-        """For one run, which waits out an outage."""
+        """A store for one run. Unlike this object's own requests, it waits out an outage."""
+        return RoutingStore()
 
+    @abstractmethod
     def check(self) -> None: ...
 
+    @abstractmethod
     def begin(self, location: str) -> str: ...
 
+    @abstractmethod
     def received(self, location: str, upload: str) -> dict[int, str] | None:
         """The parts' tags by their numbers. None if the upload is over."""
 
+    @abstractmethod
     def part_url(self, location: str, upload: str, number: int, span: range) -> str: ...
 
+    @abstractmethod
     def put_part(
         self, location: str, upload: str, number: int, offset: int, data: bytes
     ) -> None: ...
 
+    @abstractmethod
     def finish(self, location: str, upload: str, tags: Sequence[str]) -> None: ...
 
-    def size(self, location: str) -> int | None: ...
-
+    @abstractmethod
     def download_url(self, location: str, name: str, size: int) -> str: ...
-
-    def sweep(self, prefix: str, kept: Collection[str]) -> None: ...
 
 
 @dataclass(frozen=True)
 class UrlClaims:
-    """What a URL of the server's own allows: to write this part, or with part 0 to read."""
+    """What a URL signed by the server allows: to write this part or, with part 0, to read."""
 
     location: str
     size: int
@@ -91,16 +103,14 @@ class UrlClaims:
     name: str = ""
 
 
-class LocalFileStore:
-    """An upload is the file itself, and a folder beside it with a mark for each part."""
+class LocalFileStore(FileStore):
+    """A file store in a folder. An upload is its file, and a folder with a marker for each part."""
 
     def __init__(self, folder: Path, secret: str) -> None:
-        self.root, self._secret = str(folder), secret
+        super().__init__(str(folder), RoutingStore())
+        self._secret = secret
         with os_errors("write", self.root):
             folder.mkdir(0o700, exist_ok=True)
-
-    def store(self) -> RoutingStore:
-        return RoutingStore()
 
     def check(self) -> None:
         if not os.access(self.root, os.W_OK):
@@ -154,10 +164,6 @@ class LocalFileStore:
             sync(str(self.marks(location).parent))
         remove(str(self.marks(location)))
 
-    def size(self, location: str) -> int | None:
-        blob = RoutingStore().find(f"{self.root}/{location}")
-        return blob.size if blob else None
-
     def download_url(self, location: str, name: str, size: int) -> str:
         return self._url(UrlClaims(location, size, name=name[-200:]))
 
@@ -166,28 +172,29 @@ class LocalFileStore:
         remove(str(self.marks(prefix)))
         if not kept:
             remove(top)
-        for folder, _, names in os.walk(top, topdown=False):
-            for path in (os.path.join(folder, name) for name in names):
-                if os.path.relpath(path, self.root) not in kept:
-                    remove(path)
+        super().sweep(prefix, kept)
+        for folder, _, _ in os.walk(top, topdown=False):
             with suppress(OSError):
                 os.rmdir(folder)
 
 
-class S3FileStore:
+class S3FileStore(FileStore):
+    """A file store in a bucket. An upload is a multipart upload, and URLs are presigned."""
+
     def __init__(self, url: str, public_endpoint: str | None) -> None:
-        self.root, self._store = url.rstrip("/"), RoutingStore()
-        # Also settles the client, which every fork then shares.
-        self._store.s3.stat(f"{self.root}/users")
-        # A client that is told at once can wait for itself, and holds none of our threads.
-        self._s3 = self._store.s3.fork(patience_s=0)
+        super().__init__(url.rstrip("/"), RoutingStore())
+        # This first request also creates the client, which every fork then shares.
+        self._patient_s3 = self._store.s3
+        self._patient_s3.stat(f"{self.root}/users")
+        # API requests fail at once in an outage, so that they hold none of our threads.
+        self._s3 = self._store.s3 = self._patient_s3.fork(patience_s=0)
         self._signing = (
             self._s3.signing_for(self.root, public_endpoint) if public_endpoint else self._s3
         )
 
     def store(self) -> RoutingStore:
         store = RoutingStore()
-        store.s3 = self._store.s3.fork(self._store.s3.patience_s)
+        store.s3 = self._patient_s3.fork(self._patient_s3.patience_s)
         return store
 
     def check(self) -> None:
@@ -209,14 +216,9 @@ class S3FileStore:
     def finish(self, location: str, upload: str, tags: Sequence[str]) -> None:
         self._s3.finish_upload(f"{self.root}/{location}", upload, tags)
 
-    def size(self, location: str) -> int | None:
-        blob = self._s3.stat(f"{self.root}/{location}")
-        return blob.size if blob else None
-
     def download_url(self, location: str, name: str, size: int) -> str:
         return self._signing.download_url(f"{self.root}/{location}", disposition(name))
 
     def sweep(self, prefix: str, kept: Collection[str]) -> None:
-        self._s3.abort_uploads(top := f"{self.root}/{prefix}")
-        found = (blob.location for blob in self._s3.under(top))
-        self._s3.delete(each for each in found if each.removeprefix(f"{self.root}/") not in kept)
+        self._s3.abort_uploads(f"{self.root}/{prefix}")
+        super().sweep(prefix, kept)
