@@ -1,1 +1,1 @@
-"""The one loop: list inputs, drive an executor, publish, clean up."""
+"""The driver: lists inputs, runs the scheduler's tasks on an executor, and publishes output."""

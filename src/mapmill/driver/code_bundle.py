@@ -1,9 +1,4 @@
-"""The files that a job's code consists of, found without running any of it.
-
-The one version of the job's code and side files that a run uses, copied as it starts.
-
-Digests are taken from the copies, so the journal and the cache describe what ran.
-"""
+"""Find the files of a job's code without running it, snapshot them, and zip them for workers."""
 
 import ast
 import os
@@ -37,7 +32,7 @@ def members_of(given: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _listed_files(path: Path) -> dict[str, Path]:
-    """Those beside it that an MRJob names in FILES or DIRS."""
+    """The files beside an MRJob's source that it names in FILES or DIRS."""
     lists = [
         node.value
         for node in nodes_of(path)
@@ -54,7 +49,7 @@ def _listed_files(path: Path) -> dict[str, Path]:
 
 
 def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
-    """By path relative to the job's folder, which may also hold the run's data."""
+    """The job's files by path relative to its folder, leaving out the paths in `data`."""
     path = Path(code.path)
     if not code.path:
         found = (imported([(name, True)], Path(root)) for name, root in code.modules)
@@ -95,13 +90,18 @@ def sendable(
 
 
 class RunSnapshot:
+    """The copies of the job's code and side files that a run makes as it starts.
+
+    Digests are taken from the copies, so the journal and the cache describe what ran.
+    """
+
     def __init__(self, scratch: str, code: JobCode, sources: Mapping[str, Path]) -> None:
-        # Workers add what only running the job can find.
+        # Workers pin further modules as the running job imports them.
         self.code, self._side = Snapshot(scratch), Snapshot(scratch, "files")
         self._originals = sources
-        # Of the side files that are scripts.
+        # The modules that each side script imports.
         self._imports: dict[str, list[str]] = {}
-        # Data among the code is opened through `__file__`, where it lies.
+        # Data files among the code are not copied: the job opens them through `__file__`.
         self._data = {
             path: stamp_of(path)
             for path in sources.values()
@@ -129,7 +129,7 @@ class RunSnapshot:
         return copies
 
     def source_digests(self) -> dict[str, str]:
-        """Data counts by its times, so what a run has read during an edit is never taken up."""
+        """A data file's digest is its times, so results read during an edit are never reused."""
         return {
             name: str(self._data[path]) if path in self._data else self.code.digest(path)
             for name, path in self._originals.items()

@@ -1,6 +1,6 @@
-"""Drive an executor with a scheduler's decisions until the output can be published.
+"""The driver's event loop, which connects the scheduler to an executor and publishes the output.
 
-From listed inputs and an open journal to a published output, for a run and a server alike.
+Both `mr run` and the server use it, starting from listed inputs and an open journal.
 """
 
 import os
@@ -57,6 +57,8 @@ class RunContext:
 
 
 class ProgressListener(Protocol):
+    """Receives the progress of a run's stages, for display."""
+
     def update(self, progress: Progress) -> None: ...
 
     def close(self) -> None:
@@ -64,8 +66,10 @@ class ProgressListener(Protocol):
 
 
 class Executor(Protocol):
+    """Runs task attempts: in local processes, on Ray, or on a coordinator's workers."""
+
     remote: bool
-    # What the user should know about it.
+    # Shown to the user in the run's summary.
     notes: tuple[str, ...]
 
     @property
@@ -90,45 +94,52 @@ class Executor(Protocol):
 
 @dataclass
 class EventLoop:
+    """Passes the executor's events to the scheduler, and performs the effects that it returns.
+
+    Journal entries are written before any other effect in the same batch.
+    """
+
     scheduler: Scheduler
     executor: Executor
     run_store: RunStore
     store: RoutingStore
     journal: Journal
     history: RunHistory
-    watch: ProgressListener | None
+    listener: ProgressListener | None
 
     def drive(self) -> Publish:
         scheduler, executor = self.scheduler, self.executor
-        order, ticked_s = self._perform(scheduler.start()), time.monotonic()
-        while order is None:
+        publish, ticked_s = self._perform(scheduler.start()), time.monotonic()
+        while publish is None:
             while executor.has_room() and (task := scheduler.claim(time.monotonic())):
                 attempt = scheduler.attempt(task.attempt)
                 self.history.begin(attempt, scheduler.stage, executor.start(task))
-            self._show()
+            self._report_progress()
             events, now_s = executor.wait(scheduler.waiting), time.monotonic()
             effects = [effect for event in events for effect in self._handle(event, now_s)]
             if now_s - ticked_s >= _TICK_S:
-                self.history.see(overdue := scheduler.tick(now_s))
+                self.history.on_effects(overdue := scheduler.tick(now_s))
                 effects, ticked_s = effects + overdue, now_s
-            order = self._perform(effects)
-        self._show()
-        return order
+            publish = self._perform(effects)
+        self._report_progress()
+        return publish
 
     def _handle(self, event: Event, now_s: float) -> list[Effect]:
-        self.history.hear(event)
-        self.history.see(effects := self.scheduler.handle(self._sized(event), now_s))
+        self.history.on_event(event)
+        self.history.on_effects(
+            effects := self.scheduler.handle(self._with_worker_count(event), now_s)
+        )
         return effects
 
-    def _show(self) -> None:
+    def _report_progress(self) -> None:
         if not self.history.steps and (job := self.scheduler.job):
             self.history.describe(job)
         for progress in self.scheduler.progress():
             self.history.advance(progress)
-            if self.watch:
-                self.watch.update(progress)
+            if self.listener:
+                self.listener.update(progress)
 
-    def _sized(self, event: Event) -> Event:
+    def _with_worker_count(self, event: Event) -> Event:
         """The plan depends on the workers, so their number is journalled with the job's shape."""
         if isinstance(event, Finished) and event.result.job:
             return Finished(event.attempt, replace(event.result, workers=self.executor.workers))
@@ -153,16 +164,17 @@ class EventLoop:
                 case Abort(failure):
                     raise UsageError(failure.message) if failure.usage else JobFailed(failure)
                 case Publish():
-                    return self._if_whole(effect)
+                    return self._verify_parts(effect)
         return None
 
-    def _if_whole(self, order: Publish) -> Publish | None:
-        # What an earlier runner left has had time to rot.
+    def _verify_parts(self, publish: Publish) -> Publish | None:
+        # Files from before a resume may have been damaged since, so their checksums are read.
         resumed = self.journal.last(Accepted) is not None
-        if self.journal.last(Publishing) or not (
-            blob := first_damaged(self.store, self.run_store.work_folder, order.files(), resumed)
-        ):
-            return order
+        if self.journal.last(Publishing):
+            return publish
+        blob = first_damaged(self.store, self.run_store.work_folder, publish.files(), resumed)
+        if blob is None:
+            return publish
         failure = Failure(f"{blob.location} is missing or corrupt", damaged=blob.location)
         return self._perform(self.scheduler.remake(failure))
 
@@ -190,6 +202,8 @@ def make_scheduler(
 
 
 class Driver:
+    """Runs one job's tasks to the end, publishes the output and returns the summary."""
+
     def __init__(
         self,
         run_store: RunStore,
@@ -197,32 +211,29 @@ class Driver:
         executor: Executor,
         run_context: RunContext,
     ) -> None:
-        self._run_store, self._files, self._options = run_store, run_context.files, options
+        self._run_store, self._options = run_store, options
         self._executor, self._run_context = executor, run_context
         self.scheduler = make_scheduler(run_store, options, run_context, executor.remote)
 
     def complete(
-        self, history: RunHistory, watch: ProgressListener | None, started_s: float
+        self, history: RunHistory, listener: ProgressListener | None, started_s: float
     ) -> tuple[Summary, Output]:
-        """`started_s` is by the wall clock."""
+        """`started_s` is the run's start, as `time.time()` gave it."""
         run_store, options, executor = self._run_store, self._options, self._executor
-        scheduler, store, journal = (
-            self.scheduler,
-            self._run_context.store,
-            self._run_context.journal,
-        )
+        scheduler, context = self.scheduler, self._run_context
+        store, journal = context.store, context.journal
         resumed_tasks = scheduler.accepted_tasks
         try:
-            executor.prepare(self._run_context)
-            order = EventLoop(
-                scheduler, executor, run_store, store, journal, history, watch
+            executor.prepare(context)
+            publish = EventLoop(
+                scheduler, executor, run_store, store, journal, history, listener
             ).drive()
         finally:
             executor.stop()
             history.close()
-            if watch:
-                watch.close()
-        output = name_parts(order, options)
+            if listener:
+                listener.close()
+        output = name_parts(publish, options)
         if not journal.last(Published):
             run_store.publish(output, journal)
             journal.add(Published())
@@ -233,9 +244,9 @@ class Driver:
             output_format=options.format,
             seconds=round(time.time() - started_s, 3),
             workers=executor.workers,
-            input_files=len(self._files),
-            input_bytes=sum(file.blob.size for file in self._files),
-            input_records=order.outcome.records,
+            input_files=len(context.files),
+            input_bytes=sum(file.blob.size for file in context.files),
+            input_records=publish.outcome.records,
             output_parts=1 if options.single else len(manifest.parts),
             output_bytes=sum(part.size for part in manifest.parts),
             output_pairs=sum(part.pairs for part in manifest.parts),
@@ -246,7 +257,7 @@ class Driver:
             rejected=manifest.rejected,
             rejected_file=run_store.rejected_path() if manifest.rejected else None,
             counters=manifest.counters,
-            notes=[*executor.notes, *order.outcome.notes],
+            notes=[*executor.notes, *publish.outcome.notes],
             findings=findings(stage.progress for stage in history.labelled_stages()),
             null_keys=manifest.null_keys,
         )

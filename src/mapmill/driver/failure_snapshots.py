@@ -1,4 +1,4 @@
-"""The failing calls of this user's latest runs, kept for `mr debug`."""
+"""Save the failing record or key of this user's latest failed runs, for `mr debug`."""
 
 import hashlib
 import os
@@ -16,6 +16,7 @@ from mapmill.storage.local import cache_folder, remove
 from mapmill.storage.routing import normalize
 
 _KEPT = 5
+_SNAPSHOT_NAME = "capsule"
 
 
 def _newest_first() -> list[Path]:
@@ -28,20 +29,19 @@ def _folder_of(output: str) -> Path:
     return cache_folder("failures") / hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
 
 
-def keep_failure(output: str, spec: RunSpec, store: Store, capsule: Blob) -> str | None:
-    """Return the command that replays it. A run with no output of its own has the empty name."""
+def keep_failure(output: str, spec: RunSpec, store: Store, snapshot: Blob) -> str | None:
+    """Return the command that replays it. `output` is empty for a run with no `-o`."""
     with suppress(OSError, StorageError):
         remove(str(folder := _folder_of(output)))
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir()
-        with (folder / "capsule").open("wb") as file:
-            file.writelines(read_chunks(store, capsule, 0, capsule.size, MB))
+        with (folder / _SNAPSHOT_NAME).open("wb") as file:
+            file.writelines(read_chunks(store, snapshot, 0, snapshot.size, MB))
         (folder / "spec.json").write_bytes(wire.encode(spec))
         for old in _newest_first()[_KEPT:]:
             remove(str(old))
-        return shlex.join(
-            ["mr", "debug", *["--"] * output.startswith("-"), *filter(None, [output])]
-        )
+        arguments = ["--", output] if output.startswith("-") else [output] if output else []
+        return shlex.join(["mr", "debug", *arguments])
     return None
 
 
@@ -54,8 +54,8 @@ def has_failure(output: str) -> bool:
 
 
 def find_failure(output: str | None) -> tuple[RunSpec, Path]:
-    """With no output, the latest."""
+    """The run's spec and its failure snapshot's path. With no output, the latest failure's."""
     with suppress(OSError, ValueError, IndexError):
         folder = _folder_of(output) if output else _newest_first()[0]
-        return wire.decode((folder / "spec.json").read_bytes(), RunSpec), folder / "capsule"
+        return wire.decode((folder / "spec.json").read_bytes(), RunSpec), folder / _SNAPSHOT_NAME
     raise UsageError(f"no failing record or key is kept{f' for {output}' if output else ''}")

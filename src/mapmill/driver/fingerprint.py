@@ -1,4 +1,7 @@
-"""Everything that a run's results depend on, each under a name that a user would know it by."""
+"""A run's fingerprint: digests of all that its results depend on, under names that users know.
+
+`--resume` and `--incremental` reuse earlier work only if the fingerprint is unchanged.
+"""
 
 import hashlib
 import os
@@ -20,16 +23,16 @@ def digest(text: object) -> str:
 
 
 def is_code(name: str) -> bool:
-    """Whether `--keep` vouches for this part of a fingerprint."""
+    """Whether this part of a fingerprint is code, which `--keep` allows to change."""
     return name == "the job" or name.startswith("the code in ")
 
 
 def changed_modules(loaded: Iterable[tuple[str, str]], code: Snapshot) -> list[str]:
-    """Of the paths and digests of modules that a worker had loaded, however it found them."""
+    """The paths that have changed, among the (path, digest) pairs that workers had loaded."""
     return sorted({path for path, was in loaded if code.digest(path) != was})
 
 
-def mark_of(file: InputFile) -> str:
+def input_version(file: InputFile) -> str:
     return f"{file.blob.size} {file.blob.version} {file.stamp}"
 
 
@@ -39,8 +42,8 @@ def _installed_packages() -> list[str]:
     return sorted(each.name for folder in folders for each in folder.glob("*.*-info"))
 
 
-def setting_of(code: JobCode, snapshot: RunSnapshot, options: Options) -> dict[str, str]:
-    """All but the inputs. Parameters may be secrets, so only their digests are kept."""
+def settings_fingerprint(code: JobCode, snapshot: RunSnapshot, options: Options) -> dict[str, str]:
+    """Covers all but the inputs. Parameters may be secrets, so only their digests are kept."""
     settings: dict[str, object] = {
         "Mapmill's version": VERSION,
         "Python's version": sys.version_info[:2],
@@ -59,11 +62,11 @@ def setting_of(code: JobCode, snapshot: RunSnapshot, options: Options) -> dict[s
         **{f"--param {name}": value for name, value in options.params.items()},
     }
     if options.incremental:
-        # A resumed run does without: installing a package may be what mends it.
+        # Left out for --resume, since installing a package may be what fixes the job.
         settings |= {"the code in installed packages": (sys.version, _installed_packages())}
     return {
         **{name: digest(value) for name, value in settings.items()},
-        **{f"the code in {name}": mark for name, mark in snapshot.source_digests().items()},
+        **{f"the code in {name}": value for name, value in snapshot.source_digests().items()},
         **{
             f"{'the code in' if name in options.scripts else '--file'} {name}": digest(
                 snapshot.side_digests(path)
@@ -73,13 +76,13 @@ def setting_of(code: JobCode, snapshot: RunSnapshot, options: Options) -> dict[s
     }
 
 
-def inputs_of(files: Sequence[InputFile]) -> dict[str, str]:
+def inputs_fingerprint(files: Sequence[InputFile]) -> dict[str, str]:
     """Only the first files are named one by one, since a run may have millions."""
-    marks = {f"input {file.name}": mark_of(file) for file in files[:_NAMED_INPUTS]}
+    versions = {f"input {file.name}": input_version(file) for file in files[:_NAMED_INPUTS]}
     names, rest = hashlib.sha256(), hashlib.sha256()
     for at, file in enumerate(files):
         names.update(ascii(file.name).encode())
         if at >= _NAMED_INPUTS:
-            rest.update(ascii(mark_of(file)).encode())
+            rest.update(ascii(input_version(file)).encode())
     later = f"one of the inputs after the first {_NAMED_INPUTS:,}"
-    return {**marks, later: rest.hexdigest(), "the list of inputs": names.hexdigest()}
+    return {**versions, later: rest.hexdigest(), "the list of inputs": names.hexdigest()}

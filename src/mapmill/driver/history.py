@@ -1,4 +1,4 @@
-"""What has happened in a run, for people to read. Nothing is decided on its strength."""
+"""The history of a run, for the console and the report."""
 
 import time
 from collections.abc import Iterable
@@ -12,17 +12,19 @@ from mapmill.spec.summary import AttemptRecord, AttemptState, Progress, StageRec
 from mapmill.spec.units import KB, MB
 
 _ATTEMPT_LOG_CHARACTERS, _RUN_LOG_CHARACTERS = 128 * KB, 16 * MB
-# An attempt that went wrong may say this much even when the run has said enough.
-_LAST_WORDS = 2 * KB
+# Each attempt keeps this much of its log's end, even when the run's limit is used up.
+_MIN_LOG_CHARACTERS = 2 * KB
 
 
 class RunHistory:
+    """A run's stages, attempts and logs. For display only: the scheduler never reads it."""
+
     def __init__(self, stages: Iterable[StageRecord] = ()) -> None:
         self.stages = {record.progress.stage: record for record in stages}
         self.steps: list[StepNode] = []
         self.attempts: dict[str, AttemptRecord] = {}
         self.logs: dict[str, str] = {}
-        # The attempts that whoever stores them has yet to see.
+        # The attempts that have changed since the server last stored them.
         self.changed: set[str] = set()
         self._log_room = _RUN_LOG_CHARACTERS
 
@@ -43,15 +45,15 @@ class RunHistory:
         record.progress, record.ended_s = progress, (record.ended_s or now_s) if finished else None
 
     def begin(self, attempt: Attempt, stage: int, worker: str) -> None:
-        piece, block = attempt.slot.order
-        task = str(piece) if block == WHOLE else f"{piece}.{block}"
+        index, block = attempt.slot.order
+        task = str(index) if block == WHOLE else f"{index}.{block}"
         backup = len(attempt.slot.running) > 1
         self.attempts[attempt.name] = AttemptRecord(
             attempt.name, stage, task, worker, backup, time.time()
         )
         self.changed.add(attempt.name)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         match event:
             case Logged(attempt, text):
                 self._log(attempt, text)
@@ -64,10 +66,10 @@ class RunHistory:
             case HandedBack(attempt):
                 self._end(attempt, "stopped", "its worker handed it back")
 
-    def see(self, effects: Iterable[Effect]) -> None:
+    def on_effects(self, effects: Iterable[Effect]) -> None:
         for effect in effects:
             if isinstance(effect, Stop) and effect.cause:
-                self.hear(effect.cause)
+                self.on_event(effect.cause)
             elif isinstance(effect, Stop):
                 self._end(effect.attempt, "stopped", "it was no longer needed")
 
@@ -83,7 +85,9 @@ class RunHistory:
     def _log(self, name: str, text: str) -> None:
         if name in self.attempts:
             before = self.logs.get(name, "")
-            room = max(min(len(before) + self._log_room, _ATTEMPT_LOG_CHARACTERS), _LAST_WORDS)
+            room = max(
+                min(len(before) + self._log_room, _ATTEMPT_LOG_CHARACTERS), _MIN_LOG_CHARACTERS
+            )
             self.logs[name] = (before + text)[-room:]
             self._log_room = max(self._log_room + len(before) - len(self.logs[name]), 0)
             self.changed.add(name)

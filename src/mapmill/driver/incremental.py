@@ -1,9 +1,7 @@
-"""Map output from earlier runs, on a disk or on S3, by a key that covers all that it depends on.
+"""`--incremental`: a cache of map output, and an executor that reuses it.
 
-An entry is a folder of files and a checksummed record, which is written last. So what a crash or
-damage leaves is never taken for an entry.
-
-`--incremental`: an executor that answers from the cache what it can, and passes on the rest.
+An entry's key covers all that the output depends on. The entry is a folder of files and a
+checksummed record, which is written last, so an entry that a crash cut short is never used.
 """
 
 import dataclasses
@@ -20,7 +18,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from mapmill.driver.driver import Executor, RunContext
-from mapmill.driver.fingerprint import changed_modules, digest, mark_of
+from mapmill.driver.fingerprint import changed_modules, digest, input_version
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, StorageError
@@ -35,8 +33,8 @@ from mapmill.storage.routing import RoutingStore, normalize
 from mapmill.storage.snapshot import Snapshot
 
 DEFAULT_LIMIT_BYTES = 10 * GB
-# Only what lies in this is ever removed, whatever folder the user names.
-_OWN = "mapmill-cache-1"
+# Only files in this subfolder are ever removed, whatever folder the user names.
+_SUBFOLDER = "mapmill-cache-1"
 _RECORD = "record"
 
 
@@ -53,19 +51,23 @@ class _Record(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """The size and last use of one task's cached output."""
+
     key: str
     size: int
     used_s: float
 
 
 class MapOutputCache:
-    def __init__(self, place: str, store: RoutingStore) -> None:
-        self.folder = f"{normalize(place)}/{_OWN}"
+    """The output of earlier runs' map tasks, on a disk or on S3."""
+
+    def __init__(self, location: str, store: RoutingStore) -> None:
+        self.folder = f"{normalize(location)}/{_SUBFOLDER}"
         self._store = store
 
     def open(self) -> None:
         if not is_s3(self.folder):
-            # It holds pickles, so it is this user's alone.
+            # It holds pickles, so only this user may write to it.
             with os_errors("write", self.folder):
                 os.makedirs(self.folder, 0o700, exist_ok=True)
                 if os.geteuid() not in (os.stat(self.folder).st_uid, 0):
@@ -114,7 +116,7 @@ class MapOutputCache:
         self._write_record(key, result)
 
     def entries(self) -> list[CacheEntry]:
-        """The latest used first, with what crashes have left."""
+        """Most recently used first. Includes incomplete entries."""
         sizes, used_s = Counter[str](), dict[str, float]()
         for blob, written_s in self._store.list(f"{self.folder}/"):
             key = blob.location.removeprefix(f"{self.folder}/").partition("/")[0]
@@ -125,18 +127,20 @@ class MapOutputCache:
         return sorted(found, key=lambda entry: -entry.used_s)
 
     def trim(self, limit_bytes: int) -> int:
-        """Return the size that is left."""
-        kept_bytes, spare = 0, list[str]()
+        """Evict the least recently used entries, and return the size that is left."""
+        kept_bytes, evicted = 0, list[str]()
         for entry in self.entries():
-            if spare or kept_bytes + entry.size > limit_bytes or not limit_bytes:
-                spare.append(f"{self.folder}/{entry.key}/")
+            if evicted or kept_bytes + entry.size > limit_bytes or not limit_bytes:
+                evicted.append(f"{self.folder}/{entry.key}/")
             else:
                 kept_bytes += entry.size
-        self._store.delete(spare)
+        self._store.delete(evicted)
         return kept_bytes
 
 
 class IncrementalExecutor:
+    """An executor that takes a task's output from the cache, or else passes the task on."""
+
     remote = False
 
     def __init__(
@@ -151,10 +155,10 @@ class IncrementalExecutor:
         self._inner, self._cache, self._limit_bytes = inner, cache, limit_bytes
         self._setting, self.notes = digest(sorted(setting.items())), inner.notes
         self._code = code
-        self._answers: list[Event] = []
-        self._begun: dict[str, tuple[TaskSpec, str | None]] = {}
+        self._cached_events: list[Event] = []
+        self._running: dict[str, tuple[TaskSpec, str | None]] = {}
         # If a task comes up again, what the cache gave for it was damaged.
-        self._asked: set[str] = set()
+        self._looked_up: set[str] = set()
         self._checksums: dict[tuple[str, str], int | None] = {}
         self._sides: dict[Blob, list[int | None]] = {}
         self._modules: set[tuple[str, str]] = set()
@@ -168,15 +172,17 @@ class IncrementalExecutor:
         self._inner.prepare(run_context)
         self._cache.open()
         self._store, self._room_bytes = run_context.store, self._limit_bytes
-        self._marks = {file.blob: mark_of(file) for file in run_context.files if file.is_traceable}
+        self._input_versions = {
+            file.blob: input_version(file) for file in run_context.files if file.is_traceable
+        }
         for entry in run_context.journal.all(Accepted):
-            self._note(entry.attempt, entry.result)
+            self._note_checksums(entry.attempt, entry.result)
 
-    def _note(self, attempt: str, result: TaskResult) -> None:
+    def _note_checksums(self, attempt: str, result: TaskResult) -> None:
         self._checksums |= {(attempt, file.name): file.checksum for file in result.files}
 
-    def _side(self, manifest: Blob) -> list[int | None]:
-        """A side step counts by its content."""
+    def _side_checksums(self, manifest: Blob) -> list[int | None]:
+        """The checksums of a side input's files, which stand for it in a cache key."""
         if manifest not in self._sides:
             names = (blob.location.split("/")[-2:] for blob in read_listing(self._store, manifest))
             self._sides[manifest] = [self._checksums.get((folder, name)) for folder, name in names]
@@ -187,14 +193,14 @@ class IncrementalExecutor:
         if (
             not isinstance(work, Read)
             or not work.splits
-            or not self._marks.keys() >= set(task.blobs())
+            or not self._input_versions.keys() >= set(task.blobs())
         ):
             return None
         with suppress(StorageError):
-            sides = {name: self._side(manifest) for name, manifest in route.sides.items()}
+            sides = {name: self._side_checksums(manifest) for name, manifest in route.sides.items()}
             if all(None not in checksums for checksums in sides.values()):
-                marks = [self._marks[blob] for blob in task.blobs()]
-                return digest((self._setting, work, marks, replace(route, sides={}), sides))
+                versions = [self._input_versions[blob] for blob in task.blobs()]
+                return digest((self._setting, work, versions, replace(route, sides={}), sides))
         return None
 
     def _is_current(self, result: TaskResult) -> bool:
@@ -209,34 +215,34 @@ class IncrementalExecutor:
 
     def start(self, task: TaskSpec) -> str:
         key = self._key(task)
-        found = self._cache.look_up(key) if key and key not in self._asked else None
-        self._asked.add(key or "")
+        found = self._cache.look_up(key) if key and key not in self._looked_up else None
+        self._looked_up.add(key or "")
         if key and found and self._is_current(found) and self._cache.take(key, found, task.folder):
             idle = dataclasses.replace(
                 found.figures or TaskMetrics(), user_s=0, engine_s=0, waiting_s=0
             )
-            self._answers.append(Finished(task.attempt, replace(found, figures=idle)))
-            self._note(task.attempt, found)
+            self._cached_events.append(Finished(task.attempt, replace(found, figures=idle)))
+            self._note_checksums(task.attempt, found)
             self._room_bytes -= sum(file.size for file in found.files)
             self.reused.add(key)
             return "the cache"
         self.reused.discard(key)
-        self._begun[task.attempt] = task, key
+        self._running[task.attempt] = task, key
         return self._inner.start(task)
 
     def cancel(self, attempt: str) -> None:
         self._inner.cancel(attempt)
 
     def wait(self, waiting_tasks: int) -> list[Event]:
-        answers, self._answers = self._answers, []
-        events = answers or self._inner.wait(waiting_tasks)
+        cached, self._cached_events = self._cached_events, []
+        events = cached or self._inner.wait(waiting_tasks)
         for event in events:
-            if isinstance(event, Finished) and event.attempt in self._begun:
-                self._note(event.attempt, event.result)
-                self._remember(*self._begun.pop(event.attempt), event.result)
+            if isinstance(event, Finished) and event.attempt in self._running:
+                self._note_checksums(event.attempt, event.result)
+                self._store_result(*self._running.pop(event.attempt), event.result)
         return events
 
-    def _remember(self, task: TaskSpec, key: str | None, result: TaskResult) -> None:
+    def _store_result(self, task: TaskSpec, key: str | None, result: TaskResult) -> None:
         if key is None:
             return
         self._room_bytes -= sum(file.size for file in result.files)
@@ -254,7 +260,7 @@ class IncrementalExecutor:
 
     def stop(self) -> None:
         self._inner.stop()
-        if self._asked:
-            self._asked = set()
+        if self._looked_up:
+            self._looked_up = set()
             with suppress(StorageError):
                 self._cache.trim(self._limit_bytes)

@@ -43,7 +43,7 @@ def identity(status: os.stat_result) -> Identity:
     return status.st_dev << 128 | status.st_ino
 
 
-def _leads_back(link: str) -> bool:
+def _is_link_cycle(link: str) -> bool:
     """Whether a link points at a folder that it lies in, or round to itself."""
     try:
         target = os.path.realpath(link, strict=True)
@@ -98,7 +98,7 @@ class _Search:
     def _follow(self, path: str, pattern: Pattern, matched: bool, linked: bool) -> None:
         if not os.path.islink(path):
             self._visit(path, pattern, matched, linked)
-        elif not _leads_back(path):
+        elif not _is_link_cycle(path):
             self._links.append((path, pattern, matched))
 
     def _names_in(self, folder: str) -> list[str]:
@@ -106,7 +106,7 @@ class _Search:
         with os.scandir(folder or ".") as entries:
             names = sorted(entry.name + "/" * _is_folder(entry) for entry in entries)
         self.markers.update(os.path.join(folder, name) for name in names if is_hidden(name))
-        logs = [os.path.join(folder, "metadata/")] * ("metadata/" in names)
+        logs = [os.path.join(folder, "metadata/")] if "metadata/" in names else []
         for log in filter(os.path.isdir, [*logs, *table_markers_above(folder)]):
             with suppress(PermissionError):
                 self.markers.update(log + name for name in ["", *os.listdir(log)])
@@ -144,7 +144,7 @@ def _search(argument: str) -> _Search:
             search.find(*split_glob(argument))
     except OSError as error:
         raise UsageError(f"cannot read input {error.filename}: {error.strerror}") from None
-    # An earlier run's output may rightly have no parts.
+    # An earlier run's output may have no parts.
     if search.files or os.path.exists(os.path.join(argument, MANIFEST_NAME)):
         return search
     if exists:
@@ -156,7 +156,7 @@ def _search(argument: str) -> _Search:
 
 
 def _stamp(status: os.stat_result) -> str:
-    """The change time, which no program can set. A coarse one may hide the next change."""
+    """The ctime, which no program can set. Empty if too coarse and recent to show a change."""
     too_fresh = status.st_ctime_ns % 10**9 == 0 and time.time() - status.st_ctime < 2
     return "" if too_fresh else str(status.st_ctime_ns)
 

@@ -1,4 +1,4 @@
-"""A run's journal: one JSON entry a line, appended before anything is done on its strength."""
+"""A run's journal: the write-ahead log from which `--resume` continues."""
 
 import json
 import os
@@ -14,11 +14,13 @@ from mapmill.storage.snapshot import Snapshot
 E = TypeVar("E", bound=Entry)
 _NAMED_CHANGES = 5
 _AFRESH = "leave out --resume to start afresh"
+# Ends a last line that was found unfinished, so that it can be told from damage later.
+_TORN = b" torn"
 
 
 def _parse(data: bytes) -> list[Entry]:
     entries: list[Entry] = []
-    # A line that a crash tore is skipped. Nothing was done on its strength.
+    # A line that a crash left incomplete is skipped: it was never acted on.
     for line in data.splitlines():
         try:
             version = JOURNAL_VERSION if entries else json.loads(line)["format_version"]
@@ -31,10 +33,6 @@ def _parse(data: bytes) -> list[Entry]:
             continue
         raise UsageError(f"cannot resume: the journal has format version {version}; {_AFRESH}")
     return entries
-
-
-# Ends a last line that was found unfinished, so that it can be told from damage later.
-_TORN = b" torn"
 
 
 def _refuse_changes(old: dict[str, str], new: dict[str, str]) -> None:
@@ -58,25 +56,31 @@ class JournalStore(Protocol):
 
 
 class Journal:
+    """A run's entries, one JSON object a line. Each is written before it is acted on."""
+
     def __init__(self, store: JournalStore) -> None:
         self._store = store
         self._pending: list[bytes] = []
-        # What earlier runners wrote, and this one's own entries other than tasks.
+        # All entries from before a resume, and later ones except those about tasks.
         self.entries: list[Entry] = []
 
     def resume(self, fingerprint: dict[str, str], code: Snapshot | None = None) -> bool:
-        """Take up an earlier run's journal. False if there is none. With no `code`, any will do."""
+        """Load an earlier journal, or return False. With no `code`, the code may differ."""
         data = self._store.read_journal()
         if data and not data.endswith(b"\n"):
             data = data.rpartition(b"\n")[0]
             self._pending.append(_TORN + b"\n")
         self.entries = _parse(data)
-        if began := self.last(RunStarted):
+        if started := self.last(RunStarted):
             old, new = (
-                {name: mark for name, mark in marks.items() if not (code is None and is_code(name))}
-                for marks in (began.fingerprint, fingerprint)
+                {
+                    name: value
+                    for name, value in digests.items()
+                    if not (code is None and is_code(name))
+                }
+                for digests in (started.fingerprint, fingerprint)
             )
-            since = self.entries[self.entries.index(began) :]
+            since = self.entries[self.entries.index(started) :]
             loaded = {
                 pair for e in since if isinstance(e, Accepted) for pair in e.result.modules.items()
             }
@@ -85,14 +89,14 @@ class Journal:
             )
             _refuse_changes(old, new)
             _refuse_changes(dict.fromkeys(changed, "then"), dict.fromkeys(changed, "now"))
-        return began is not None
+        return started is not None
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self._pending, self.entries = [], []
         self.add(RunStarted(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint))
 
     def keep(self, fingerprint: dict[str, str], kept: Kept) -> None:
-        """Go on under a new name, so that workers which hold the old code start again."""
+        """Continue under a new run id, so that workers which hold the old code restart."""
         self.commit(RunStarted(JOURNAL_VERSION, os.urandom(8).hex(), fingerprint, kept))
 
     def all(self, kind: type[E]) -> list[E]:

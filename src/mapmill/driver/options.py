@@ -1,7 +1,4 @@
-"""A run's options, checked once for the command line and the Python API alike.
-
-Check the job and the side files that a call names.
-"""
+"""A run's options, job path and side files, checked for the command line and the API alike."""
 
 import codecs
 import os
@@ -23,12 +20,12 @@ from mapmill.spec.formats import (
 from mapmill.spec.job import JobCode, RunSpec
 
 
-def _choice(option: str, value: object, choices: Iterable[str]) -> None:
+def _check_choice(option: str, value: object, choices: Iterable[str]) -> None:
     if value not in (None, *choices):
         raise UsageError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def _count(option: str, value: object, least: int, most: int | None = None) -> None:
+def _check_count(option: str, value: object, least: int, most: int | None = None) -> None:
     if value is not None and not (type(value) is int and least <= value <= (most or value)):
         limits = f"from {least} to {most:,}" if most else f"of at least {least}"
         raise UsageError(f"{option} must be a whole number {limits}, not {value!r}")
@@ -45,6 +42,8 @@ def _text_encoding(name: str) -> str:
 
 @dataclass
 class Options:
+    """The options of one run. Creating it validates them and works out the output format."""
+
     # None is standard output.
     output: str | None = None
     reducers: int | None = None
@@ -80,15 +79,15 @@ class Options:
     format: str = field(init=False)
 
     def __post_init__(self) -> None:
-        _count("--reducers", self.reducers, 1, MAX_REDUCERS)
-        _count("--workers", self.workers, 1, MAX_WORKERS)
-        _count("--skip-bad-records", self.skip_bad_records, 0)
-        _count("--max-attempts", self.max_attempts, 1)
-        _choice("--on", self.on, PLACES)
-        _choice("--input-format", self.input_format, INPUT_FORMATS)
-        _choice("--output-format", self.output_format, OUTPUT_EXTENSIONS)
-        _choice("--encoding-errors", self.encoding_errors, ("strict", "replace"))
-        _choice("--compress", self.compression, OUTPUT_COMPRESSIONS)
+        _check_count("--reducers", self.reducers, 1, MAX_REDUCERS)
+        _check_count("--workers", self.workers, 1, MAX_WORKERS)
+        _check_count("--skip-bad-records", self.skip_bad_records, 0)
+        _check_count("--max-attempts", self.max_attempts, 1)
+        _check_choice("--on", self.on, PLACES)
+        _check_choice("--input-format", self.input_format, INPUT_FORMATS)
+        _check_choice("--output-format", self.output_format, OUTPUT_EXTENSIONS)
+        _check_choice("--encoding-errors", self.encoding_errors, ("strict", "replace"))
+        _check_choice("--compress", self.compression, OUTPUT_COMPRESSIONS)
         self.encoding = _text_encoding(self.encoding)
         self.csv = checked_csv(self.csv)
         if self.task_timeout_s is not None and not self.task_timeout_s > 0:
@@ -105,7 +104,7 @@ class Options:
             raise UsageError("--image is for a server that runs pods")
         if self.output == "":
             raise UsageError("-o needs a path")
-        self._settle_format()
+        self._resolve_format()
 
     @property
     def touches_rejected_file(self) -> bool:
@@ -127,23 +126,23 @@ class Options:
             exact_csv=self.exact_csv,
         )
 
-    def _settle_format(self) -> None:
-        named, packed = output_kind(self.output or "")
+    def _resolve_format(self) -> None:
+        named, suffix_codec = output_kind(self.output or "")
         self.single = self.output is None or named is not None
         self.format = self.output_format or named or "text"
-        if packed and not named:
+        if suffix_codec and not named:
             raise UsageError(f"-o {self.output}: name the format too, as in out.txt.gz")
         if named:
             if self.format != named and (named, self.format) != ("text", "mr-out"):
                 raise UsageError(f"-o {self.output} does not fit --output-format {self.format}")
-            _choice("an output's compression", packed, OUTPUT_COMPRESSIONS)
-            if packed and named == "parquet":
+            _check_choice("an output's compression", suffix_codec, OUTPUT_COMPRESSIONS)
+            if suffix_codec and named == "parquet":
                 raise UsageError(
                     "Parquet is compressed inside: end -o in .parquet, with --compress"
                 )
-            if self.compression not in (None, packed) and named not in ("parquet", "pairs"):
+            if self.compression not in (None, suffix_codec) and named not in ("parquet", "pairs"):
                 raise UsageError(f"-o {self.output} does not fit --compress {self.compression}")
-            self.compression = self.compression or packed
+            self.compression = self.compression or suffix_codec
         if self.compression and self.format == "pairs":
             raise UsageError("the pairs format cannot be compressed")
 

@@ -12,7 +12,7 @@ from mapmill.driver.commit.local import LocalCommitter
 from mapmill.driver.commit.stdout import StdoutCommitter
 from mapmill.driver.driver import Driver, Executor, ProgressListener, RunContext, make_scheduler
 from mapmill.driver.failure_snapshots import forget_failure, keep_failure
-from mapmill.driver.fingerprint import inputs_of, setting_of
+from mapmill.driver.fingerprint import inputs_fingerprint, settings_fingerprint
 from mapmill.driver.history import RunHistory
 from mapmill.driver.incremental import (
     DEFAULT_LIMIT_BYTES,
@@ -35,7 +35,7 @@ from mapmill.spec.units import plural
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.snapshot import Snapshot
 
-# Given the step to keep, if any.
+# Returns the command that resumes a run, given the step to keep, if any.
 HowToResume = Callable[[str | None], str]
 
 
@@ -58,7 +58,7 @@ def list_inputs(
     return listing
 
 
-def _is_past_resuming(error: BaseException, committer: OutputCommitter) -> bool:
+def _cannot_be_resumed(error: BaseException, committer: OutputCommitter) -> bool:
     """An input has changed, or a part is gone from a half-built output."""
     if isinstance(error, JobFailed):
         return bool(error.failure.damaged) and not error.failure.damaged.startswith(
@@ -68,6 +68,8 @@ def _is_past_resuming(error: BaseException, committer: OutputCommitter) -> bool:
 
 
 class Run:
+    """One run of a job from `mr run` or `mr.run`: sets up the Driver and cleans up after it."""
+
     def __init__(
         self,
         code: JobCode,
@@ -82,13 +84,13 @@ class Run:
         self._code, self._inputs, self._options, self._watch = code, inputs, options, watch
         self._how_to_resume = how_to_resume if options.output else None
         self._store = RoutingStore()
-        # What `mr debug` is to call the run if it fails. None keeps nothing.
+        # The name under which a failure is saved for `mr debug`. None saves nothing.
         self.debug_name: str | None = None
         # Whether code and side files are copied first: not for trials, which are many and brief.
         self.copies_ahead = True
         self._scheduler: Scheduler | None = None
         self._notes: list[str] = []
-        # Until this run has made the work folder its own, what is in it is another run's.
+        # False while the work folder still holds an earlier run's files.
         self._owns_work = False
 
     def on(self, executor: Executor) -> tuple[Summary, Manifest]:
@@ -114,10 +116,10 @@ class Run:
             committer.check()
         committer.open()
         try:
-            return self._work(committer, listing.files(committer.scratch), executor)
+            return self._execute(committer, listing.files(committer.scratch), executor)
         except BaseException as error:
             kept = self._scheduler.accepted_tasks if self._scheduler and self._how_to_resume else 0
-            if _is_past_resuming(error, committer):
+            if _cannot_be_resumed(error, committer):
                 kept, self._owns_work = 0, True
             keep, failed = kept > 0 or not self._owns_work, True
             for advice in self._advice(error, committer, kept):
@@ -135,7 +137,7 @@ class Run:
             )
             in_code = failure and not failure.message.startswith("cannot ")
             if in_code and (step := self._scheduler.step_to_keep()):
-                yield f"Or, after mending code that comes after what is kept:\n  {how(step)}"
+                yield f"Or, after fixing code that comes after what is kept:\n  {how(step)}"
         if failure and failure.capsule and self.debug_name is not None:
             spec = self._options.run_spec(self._code)
             if command := keep_failure(self.debug_name, spec, self._store, failure.capsule):
@@ -147,19 +149,20 @@ class Run:
         journal, options = Journal(committer), self._options
         resumed = options.resume and journal.resume(fingerprint, None if options.keep else code)
         if options.keep and journal.last(Publishing):
-            raise UsageError("that run has come to its end: leave out --keep")
+            raise UsageError("that run has finished all its tasks: leave out --keep")
         if journal.last(Published) and not committer.has_output():
             resumed = False
         if not resumed or not journal.last(Publishing):
             committer.check()
         if not resumed:
-            self._notes += ["there was nothing to resume, so the run began afresh"] * options.resume
+            if options.resume:
+                self._notes.append("there was nothing to resume, so the run began afresh")
             committer.clear()
             self._owns_work = True
             journal.begin(fingerprint)
         return journal
 
-    def _work(
+    def _execute(
         self, committer: OutputCommitter, files: Sequence[InputFile], executor: Executor
     ) -> tuple[Summary, Manifest]:
         options, code, store = self._options, self._code, self._store
@@ -174,8 +177,8 @@ class Run:
         spec = options.run_spec(code)
         if self.copies_ahead:
             spec = structs.replace(spec, files=snapshot.side_files(options.files, set(data)))
-        setting = setting_of(code, snapshot, options) if recorded else {}
-        fingerprint = setting | inputs_of(files) if self._how_to_resume else {}
+        setting = settings_fingerprint(code, snapshot, options) if recorded else {}
+        fingerprint = setting | inputs_fingerprint(files) if self._how_to_resume else {}
         journal = self._open_journal(committer, fingerprint, snapshot.code)
         run_context = RunContext(
             spec, snapshot.sources, files, committer.work_folder, committer.scratch, store, journal
@@ -194,7 +197,6 @@ class Run:
         if self.debug_name:
             forget_failure(self.debug_name)
         reused = len(executor.reused) if isinstance(executor, IncrementalExecutor) else 0
-        self._notes += [] if executor.remote else snapshot.notes()
-        return replace(
-            summary, notes=[*self._notes, *summary.notes], reused_tasks=reused
-        ), output.manifest
+        edits = [] if executor.remote else snapshot.notes()
+        notes = [*self._notes, *edits, *summary.notes]
+        return replace(summary, notes=notes, reused_tasks=reused), output.manifest

@@ -1,7 +1,4 @@
-"""Free and check a run's work files, on a disk or on S3.
-
-A local folder of work files, with the journal in it.
-"""
+"""A run's work folder, which holds its journal and its tasks' files until they are published."""
 
 import fcntl
 import hashlib
@@ -23,7 +20,7 @@ JOURNAL_NAME = "journal"
 
 
 def sync_all(files: Sequence[Blob]) -> None:
-    """Until publishing begins, a part that a power cut has damaged is found and made again."""
+    """Fsync local files before publishing begins, after which they cannot be made again."""
     for file in files:
         if not is_s3(file.location):
             with os_errors("write", file.location):
@@ -33,7 +30,7 @@ def sync_all(files: Sequence[Blob]) -> None:
 def first_damaged(
     store: RoutingStore, folder: str, files: Mapping[Blob, int | None], read: bool
 ) -> Blob | None:
-    """Files come with their checksums. S3 checks what it stores, so nothing is read there."""
+    """The first file with a wrong size or, with `read`, checksum. S3 checks its own content."""
     if is_s3(folder):
         sizes = {blob.location: blob.size for blob, _ in store.list(f"{folder}/")}
         return next((blob for blob in files if sizes.get(blob.location) != blob.size), None)
@@ -48,8 +45,10 @@ def first_damaged(
 
 
 def work_folder_of(target: str) -> str:
-    """Hidden beside the output, so that publishing is a rename, and named after it, so that two
-    runs on one output meet at its lock and a killed run's files are found again."""
+    """A hidden folder beside the output, so that publishing is a rename.
+
+    It is named after the output, so two runs share one lock and a killed run's files are found.
+    """
     parent, name = posixpath.split(target)
     if len(os.fsencode(name)) > _LONGEST_NAME:
         name = hashlib.sha256(os.fsencode(name)).hexdigest()
@@ -57,7 +56,7 @@ def work_folder_of(target: str) -> str:
 
 
 def lock(folder: str, target: str) -> int:
-    """Make the folder if need be. Closing the descriptor, or dying, releases it."""
+    """Create and lock a folder. Closing the returned descriptor, or exiting, unlocks it."""
     while True:
         with suppress(FileExistsError):
             os.mkdir(folder, 0o700)
@@ -77,6 +76,8 @@ def lock(folder: str, target: str) -> int:
 
 
 class WorkFolder:
+    """A work folder on a local disk, with the journal in it as one file."""
+
     joins_parts = True
 
     def __init__(self, folder: str) -> None:
@@ -105,4 +106,4 @@ class WorkFolder:
                 remove(path)
 
     def freeing(self, locations: Sequence[str]) -> None:
-        """The lock lasts as long as the process."""
+        """Nothing to check: the folder's lock lasts as long as the process."""

@@ -1,1 +1,1 @@
-"""Byte ranges in, whole objects out."""
+"""Storage on local disks, on S3 and behind signed URLs."""

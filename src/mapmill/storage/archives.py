@@ -1,4 +1,4 @@
-"""Pack files into a zip, and unpack it as it was packed."""
+"""Write and extract zip files of code and side files, keeping their execute permissions."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import SURROGATE
 from mapmill.storage.local import os_errors
 
-# Equal files give an equal zip, which a server then has already.
-_ANY_TIME = (2000, 1, 1, 0, 0, 0)
+# With a fixed time, equal files give an equal zip, which need not be uploaded twice.
+_FIXED_TIME = (2000, 1, 1, 0, 0, 0)
 
 
 def write_zip(location: str, members: Iterable[tuple[str, Path]]) -> None:
@@ -24,7 +24,7 @@ def write_zip(location: str, members: Iterable[tuple[str, Path]]) -> None:
             if SURROGATE.search(name):
                 raise UsageError(f"{path} cannot be sent to workers: give it a name in UTF-8")
             member = zipfile.ZipInfo.from_file(path, name, strict_timestamps=False)
-            member.date_time = _ANY_TIME
+            member.date_time = _FIXED_TIME
             with archive.open(member, "w") as sink:
                 if not member.is_dir():
                     with os_errors("read", str(path)), path.open("rb") as source:

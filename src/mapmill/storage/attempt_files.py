@@ -10,7 +10,7 @@ from mapmill.storage.base import ObjectWriter, Store
 
 
 class AttemptFile(io.RawIOBase):
-    """An upload as a file that libraries can write to. Their `close` does not commit it."""
+    """An upload, as a file object that libraries can write to. `close` does not commit it."""
 
     def __init__(self, name: str, upload: ObjectWriter, checksummed: bool) -> None:
         self.name, self.size = name, 0
@@ -48,7 +48,7 @@ class AttemptFile(io.RawIOBase):
 
 
 class AttemptFiles:
-    """Names files by number within the attempt's folder, so no two attempts can collide."""
+    """Creates an attempt's files, numbered in its own folder so that attempts cannot collide."""
 
     def __init__(self, store: Store, folder: str) -> None:
         self._store, self._folder = store, folder

@@ -33,16 +33,18 @@ class ObjectWriter(Protocol):
 
 
 class Store(Protocol):
+    """What a task needs from storage: to read byte ranges and to write whole objects."""
+
     def request_bytes(self, blob: Blob) -> int:
-        """The least that is worth asking for at once when reading this object in sequence."""
+        """The smallest efficient request size for reading this object in sequence."""
 
     def expect(self, blobs: Sequence[Blob]) -> None:
-        """These are about to be read, in this order."""
+        """A hint that these objects are about to be read, in this order."""
 
     def read(self, blob: Blob, start: int, end: int) -> bytes: ...
 
     def create(self, location: str, *, durable: bool = False) -> ObjectWriter:
-        """What is `durable` starts on its way to the disk at once. Its publisher waits for that."""
+        """A `durable` file starts flushing to disk on commit, so a later fsync is quick."""
 
 
 class ManagedStore(Store, Protocol):
@@ -63,7 +65,7 @@ class ManagedStore(Store, Protocol):
 def read_chunks(
     store: Store, blob: Blob, start: int, end: int, size: int, ahead: bool = False
 ) -> Iterator[bytes]:
-    """With `ahead`, a remote store's next requests are on their way while chunks are used."""
+    """Read a range in chunks of `size`. With `ahead`, prefetch from a remote store."""
     # A whole number of chunks, so that they are the same from every store.
     step = max(store.request_bytes(blob) // size, 1) * size
     reads = (map(store.read, [blob], [at], [min(at + step, end)]) for at in range(start, end, step))
@@ -120,16 +122,16 @@ class BlobFile(io.RawIOBase):
 
 
 def prefetch_chain(streams: Iterable[Iterator[T]], at_once: int) -> Iterator[T]:
-    """The streams end to end. The first items of the next few are fetched meanwhile."""
+    """Chain the streams, fetching the first items of the next few in the background."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(at_once) as pool:
-        begun = ((pool.submit(list, islice(stream, 1)), stream) for stream in streams)
-        window = deque(islice(begun, at_once))
+        started = ((pool.submit(list, islice(stream, 1)), stream) for stream in streams)
+        window = deque(islice(started, at_once))
         while window:
             first, rest = window.popleft()
             yield from first.result()
-            window.extend(islice(begun, 1))
+            window.extend(islice(started, 1))
             yield from rest
 
 
@@ -141,20 +143,20 @@ def _fetchers() -> "Executor":
 
 
 class SmallObjectPrefetcher:
-    """Whole objects that are read in a known order, fetched before their turn."""
+    """Fetches small objects in the background, when they will be read in a known order."""
 
     def __init__(self, fetch: Callable[[Blob], bytes]) -> None:
         self._fetch = fetch
-        self._begun: dict[Blob, Future[bytes]] = {}
+        self._fetching: dict[Blob, Future[bytes]] = {}
         self._lock = threading.Lock()
 
     def take(self, blobs: Sequence[Blob], at: int) -> bytes | None:
-        """None if it was not fetched, for whatever reason: the caller's own read will tell."""
+        """The bytes of `blobs[at]`, or None if the caller must read it, and so see any error."""
         with self._lock:
-            found = self._begun.pop(blobs[at], None)
+            found = self._fetching.pop(blobs[at], None)
             for blob in blobs[at + 1 : at + 1 + _SMALL_AT_ONCE]:
-                if 0 < blob.size <= _SMALL_OBJECT_BYTES and blob not in self._begun:
-                    self._begun[blob] = _fetchers().submit(self._fetch, blob)
-            for unread in list(self._begun)[: -2 * _SMALL_AT_ONCE]:
-                del self._begun[unread]
+                if 0 < blob.size <= _SMALL_OBJECT_BYTES and blob not in self._fetching:
+                    self._fetching[blob] = _fetchers().submit(self._fetch, blob)
+            for unread in list(self._fetching)[: -2 * _SMALL_AT_ONCE]:
+                del self._fetching[unread]
         return found.result() if found and not found.exception() else None

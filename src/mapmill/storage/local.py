@@ -1,7 +1,4 @@
-"""Put a finished file or folder in its place in one step, and make that last.
-
-Objects on a local disk.
-"""
+"""The store for a local disk, and file system helpers: atomic swap, fsync and clear errors."""
 
 import ctypes
 import errno
@@ -32,6 +29,7 @@ def exchange(left: str, right: str) -> bool:
 
 
 def remove(path: str) -> None:
+    """Remove a file or a folder, ignoring errors."""
     try:
         os.unlink(path)
     except OSError:
@@ -39,7 +37,7 @@ def remove(path: str) -> None:
 
 
 def begin_sync(path: str) -> None:
-    """Linux starts writing on this advice, so that a later `sync` has little left to wait for."""
+    """Make Linux start flushing a file, so that a later `sync` has little left to wait for."""
     if advise := getattr(os, "posix_fadvise", None):
         with open(path, "rb") as file:
             advise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -63,7 +61,7 @@ def os_errors(action: str, path: str) -> Iterator[None]:
 
 
 def full_disk_message(error: BaseException) -> str | None:
-    """What to say if the error is a full disk's, and nothing has named the file."""
+    """The message for a raw OSError that means a full disk, or None for any other error."""
     if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT):
         return None
     where = error.filename or "a file"
@@ -87,7 +85,7 @@ def blob_at(path: str) -> Blob:
 
 
 def content_digest(path: Path) -> str:
-    """A large file counts by its size and times, as an input does."""
+    """A hash of the file's content or, for a large file, its size and times."""
     with os_errors("read", str(path)):
         status = path.stat()
         if status.st_size > HASHED_BYTES:
@@ -100,6 +98,8 @@ def _unchanged(blob: Blob, status: os.stat_result) -> bool:
 
 
 class LocalUpload:
+    """An ObjectWriter for a local file."""
+
     def __init__(self, path: str, durable: bool) -> None:
         self._path, self._durable = path, durable
         with os_errors("write", path):
@@ -122,6 +122,8 @@ class LocalUpload:
 
 
 class LocalStore:
+    """The store for local paths. A read fails if the file has changed since it was listed."""
+
     def request_bytes(self, blob: Blob) -> int:
         return 1
 

@@ -1,4 +1,4 @@
-"""A store for local paths and s3:// alike, which loads S3's client only if it is needed."""
+"""The store that the driver and local workers use, for both local paths and s3:// URLs."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +19,10 @@ def normalize(location: str, resolve: Callable[[str], str] = os.path.abspath) ->
 
 
 class RoutingStore:
+    """Passes each call to the local or the S3 store. Imports boto3 only when S3 is first used."""
+
     def __init__(self, patient: bool = False) -> None:
-        """`patient` is for a worker, whose runner has already reached S3."""
+        """`patient` retries even the first request at length: the driver has reached S3."""
         self._local, self._patient = LocalStore(), patient
 
     @cached_property

@@ -1,4 +1,4 @@
-"""S3's own operations: listing, signing, copying and deleting. Set up as any AWS client is."""
+"""The S3 client and store. Credentials and endpoints are configured as for any AWS client."""
 
 import copy
 import threading
@@ -26,7 +26,7 @@ with needing("s3", "reading or writing s3://"):
     from botocore.config import Config
 
 _DELETED_AT_ONCE = 1000
-# A wrong endpoint should be told at once, not after the patience that an outage deserves.
+# The first request is retried only briefly, so that a wrong endpoint is reported quickly.
 _FIRST_CONTACT_S = 3
 _CONFIG = Config(
     signature_version="s3v4",
@@ -43,6 +43,8 @@ _COPYING = TransferConfig(multipart_threshold=GB, multipart_chunksize=256 * MB)
 
 
 class S3Error(StorageError):
+    """A request that S3 refused, with its HTTP status and error code."""
+
     def __init__(self, message: str, status: int, code: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
@@ -81,12 +83,14 @@ def _attempt(what: str, request: Callable[[], Any]) -> Any:
         raise StorageError(f"cannot {what}: {' '.join(str(error).split())}") from None
 
 
-def _send_at_once(request: Any, **_: object) -> None:
-    """Asking leave to send a body takes a round trip, and those sent this way are small."""
+def _drop_expect_header(request: Any, **_: object) -> None:
+    """`Expect: 100-continue` costs a round trip, and the bodies that boto3 sends are small."""
     del request.headers["Expect"]
 
 
 class S3:
+    """A boto3 wrapper with retries, which lists, copies, deletes and presigns URLs."""
+
     def __init__(self) -> None:
         self._clients: dict[str, Any] = {}
         self._uploads: dict[str, str] = {}
@@ -94,13 +98,13 @@ class S3:
         self.patience_s: float = _FIRST_CONTACT_S
 
     def fork(self, patience_s: float) -> "S3":
-        """One that shares our connections, and has uploads and patience of its own."""
+        """A client that shares these connections, with its own uploads and retry time."""
         other = copy.copy(self)
         other._uploads, other.patience_s = {}, patience_s
         return other
 
     def signing_for(self, location: str, endpoint: str) -> "S3":
-        """One whose URLs lead to the location's bucket by another address."""
+        """A client that signs URLs for the location's bucket at another endpoint."""
         bucket, other = split_url(location)[0], S3()
         region = self._client(bucket).meta.region_name
         other._clients[bucket] = boto3.Session().client(
@@ -121,11 +125,13 @@ class S3:
                 region = answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region")
                 if region and region != client.meta.region_name:
                     client = session.client("s3", region, config=_CONFIG)
-                client.meta.events.register("before-sign.s3.PutObject", _send_at_once)
+                client.meta.events.register("before-sign.s3.PutObject", _drop_expect_header)
                 self._clients[bucket], self.patience_s = client, PATIENCE_S
             return self._clients[bucket]
 
-    def _do(self, action: str, location: str, request: Callable[[Any, dict[str, str]], Any]) -> Any:
+    def _request(
+        self, action: str, location: str, request: Callable[[Any, dict[str, str]], Any]
+    ) -> Any:
         bucket, key = split_url(location)
         what, names = f"{action} {location}", {"Bucket": bucket, "Key": key}
         return persist(
@@ -142,7 +148,7 @@ class S3:
                 )
             )
 
-        return list(self._do("list", location, pages))
+        return list(self._request("list", location, pages))
 
     def dated_under(self, prefix: str) -> Iterator[tuple[Blob, float]]:
         """Every object whose location begins like this, with when it was written."""
@@ -157,7 +163,7 @@ class S3:
 
     def _if_found(self, location: str, request: Callable[[Any, dict[str, str]], Any]) -> Any:
         try:
-            return self._do("read", location, request)
+            return self._request("read", location, request)
         except S3Error as error:
             if error.status != 404 or error.code == "NoSuchBucket":
                 raise
@@ -177,13 +183,15 @@ class S3:
         return self._if_found(location, fetch)  # type: ignore[no-any-return]
 
     def put(self, location: str, data: bytes) -> None:
-        self._do("write", location, lambda client, names: client.put_object(**names, Body=data))
+        self._request(
+            "write", location, lambda client, names: client.put_object(**names, Body=data)
+        )
 
     def swap(self, location: str, data: bytes, version: str | None) -> bool:
-        """Write only over this version, or with None only where there is no object."""
+        """Compare and swap: write only over this version or, with None, only if none exists."""
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
         try:
-            self._do(
+            self._request(
                 "write",
                 location,
                 lambda client, names: client.put_object(**names, Body=data, **condition),
@@ -198,13 +206,13 @@ class S3:
     def copy(self, source: Blob, target: str) -> None:
         origin = dict(zip(("Bucket", "Key"), split_url(source.location), strict=True))
         if source.size < _COPYING.multipart_threshold:
-            self._do(
+            self._request(
                 "write",
                 target,
                 lambda client, names: client.copy_object(CopySource=origin, **names),
             )
         else:
-            self._do(
+            self._request(
                 "write", target, lambda client, names: client.copy(origin, **names, Config=_COPYING)
             )
 
@@ -213,7 +221,7 @@ class S3:
         listed = list(locations)
         for at in range(0, len(listed), _DELETED_AT_ONCE):
             keys = [{"Key": split_url(each)[1]} for each in listed[at : at + _DELETED_AT_ONCE]]
-            answer = self._do("delete", listed[at], partial(_delete_objects, keys))
+            answer = self._request("delete", listed[at], partial(_delete_objects, keys))
             for error in answer.get("Errors", ()):
                 raise StorageError(f"cannot delete {error.get('Key')}: {error.get('Code')}")
 
@@ -231,13 +239,13 @@ class S3:
         def sign(client: Any, names: dict[str, str]) -> str:
             return str(client.generate_presigned_url(operation, {**names, **more}, URL_LIFE_S))
 
-        return str(self._do("sign", location, sign))
+        return str(self._request("sign", location, sign))
 
     def read_urls(self, locations: Sequence[str]) -> list[str]:
         return [self._sign("get_object", location) for location in locations]
 
     def download_url(self, location: str, disposition: str) -> str:
-        """One that a browser saves, and never shows."""
+        """A URL whose content a browser saves and never displays."""
         return self._sign(
             "get_object",
             location,
@@ -246,19 +254,19 @@ class S3:
         )
 
     def begin_upload(self, location: str) -> str:
-        begun = self._do(
+        begun = self._request(
             "write", location, lambda client, names: client.create_multipart_upload(**names)
         )
         return str(begun["UploadId"])
 
     def part_url(self, location: str, upload: str, part: int, size: int) -> str:
-        """It takes a part of just this size."""
+        """A URL that accepts only a part of exactly this size."""
         return self._sign(
             "upload_part", location, UploadId=upload, PartNumber=part, ContentLength=size
         )
 
     def part_tags(self, location: str, upload: str) -> dict[int, str] | None:
-        """Of the parts that have arrived. None if the upload is complete or aborted."""
+        """The ETags of the uploaded parts, by number. None if the upload is complete or aborted."""
 
         def tags(client: Any, names: dict[str, str]) -> dict[int, str]:
             pages = client.get_paginator("list_parts").paginate(**names, UploadId=upload)
@@ -271,7 +279,7 @@ class S3:
         parts = {"Parts": [{"PartNumber": at, "ETag": tag} for at, tag in enumerate(tags, 1)]}
         request = {"UploadId": upload, "MultipartUpload": parts}
         try:
-            self._do(
+            self._request(
                 "write",
                 location,
                 lambda client, names: client.complete_multipart_upload(**names, **request),

@@ -1,7 +1,6 @@
-"""Objects behind signed URLs. This is the one way in which data moves to and from S3, or a
-coordinator; only who signs differs.
+"""Read and write objects through signed URLs: how all task data moves over the network.
 
-URLs from a coordinator, for a worker that holds no storage credentials.
+A process with S3 credentials signs URLs itself. Other workers ask their coordinator to.
 """
 
 import re
@@ -29,14 +28,16 @@ URL_LIFE_S = 3600
 _PART_BYTES = 8 * MB
 _REQUEST_BYTES = 4 * MB
 _SIGNED_AT_ONCE = 100
-# Smaller writes are gathered, since each piece costs a system call.
-_PIECE_BYTES = 64 * KB
+# Smaller writes are joined, since each buffer costs a system call.
+_BUFFER_BYTES = 64 * KB
 # Every reducer reads the same manifest and indexes, and a request costs far more than their bytes.
-_SMALL_READ_BYTES, _REMEMBERED_BYTES = 32 * KB, 4 * MB
+_SMALL_READ_BYTES, _CACHED_BYTES = 32 * KB, 4 * MB
 _SENDER = ThreadPoolExecutor(1)
 
 
 class Signer(Protocol):
+    """Makes the URLs at which objects are read and written."""
+
     def read_urls(self, locations: Sequence[str]) -> list[str]: ...
 
     def write_url(self, location: str, part: int, offset: int, size: int, only: bool) -> str:
@@ -45,7 +46,7 @@ class Signer(Protocol):
     def complete(self, location: str, tags: Sequence[str], durable: bool) -> None: ...
 
 
-def _refusal(action: str, location: str, response: BaseHTTPResponse) -> Exception:
+def _response_error(action: str, location: str, response: BaseHTTPResponse) -> Exception:
     text = response.data[:2000].decode(errors="replace")
     reason = " ".join(re.findall(r"<(?:Code|Message)>(.*?)</", text)) or text or response.reason
     if "RequestTimeout" in text or "ExpiredToken" in text:
@@ -56,10 +57,10 @@ def _refusal(action: str, location: str, response: BaseHTTPResponse) -> Exceptio
 
 
 def put_to(url: str, body: Sequence[Bytes], location: str, ca_file: str | None = None) -> str:
-    """One try. Return the part's tag."""
+    """Upload a part, with no retry, and return its ETag."""
     response = send("PUT", url, body, {"Content-Length": str(sum(map(len, body)))}, ca_file)
     if response.status != 200:
-        raise _refusal("write", location, response)
+        raise _response_error("write", location, response)
     return response.headers.get("ETag", "")
 
 
@@ -71,7 +72,7 @@ def _read_range(url: str, blob: Blob, start: int, end: int, ca_file: str | None)
     if response.status == 404:
         raise Damaged(blob.location, "has disappeared")
     if response.status not in (200, 206, 412, 416):
-        raise _refusal("read", blob.location, response)
+        raise _response_error("read", blob.location, response)
     size = response.headers.get("Content-Range", f"/{len(response.data)}").rpartition("/")[2]
     version = response.headers.get("ETag", blob.version).strip('"')
     if response.status > 206 or size != str(blob.size) or blob.version not in ("", version):
@@ -84,38 +85,38 @@ def read_url(url: str, blob: Blob, start: int, end: int) -> bytes:
 
 
 class SignedUpload:
-    """One part is on its way while the next is being made."""
+    """A multipart upload. One part is sent in the background while the next is being written."""
 
     def __init__(self, signer: Signer, ca_file: str | None, location: str, durable: bool) -> None:
         self._signer, self._ca_file = signer, ca_file
         self._location, self._durable = location, durable
-        self._pieces: list[Bytes] = []
+        self._buffers: list[Bytes] = []
         self._tags: list[str] = []
-        self._on_its_way: Future[str] | None = None
+        self._in_flight: Future[str] | None = None
         self._parts = self._buffered_bytes = self._sent_bytes = 0
 
     def write(self, data: Bytes) -> None:
         view = memoryview(data).cast("B") if len(data) else memoryview(b"")
-        # Parts of one size, which some servers insist on.
+        # Parts of one size, which some servers require.
         while len(view) > (room := (_PART_BYTES << self._parts // 1000) - self._buffered_bytes):
-            self._keep(view[:room])
+            self._buffer(view[:room])
             view = view[room:]
             self._send(last=False)
-        self._keep(view)
+        self._buffer(view)
 
-    def _keep(self, view: memoryview) -> None:
-        if len(view) >= _PIECE_BYTES:
-            self._pieces.append(bytes(view))
-        elif self._pieces and isinstance(last := self._pieces[-1], bytearray):
+    def _buffer(self, view: memoryview) -> None:
+        if len(view) >= _BUFFER_BYTES:
+            self._buffers.append(bytes(view))
+        elif self._buffers and isinstance(last := self._buffers[-1], bytearray):
             last += view
         else:
-            self._pieces.append(bytearray(view))
+            self._buffers.append(bytearray(view))
         self._buffered_bytes += len(view)
 
     def _send(self, last: bool) -> None:
-        body, size, offset = self._pieces, self._buffered_bytes, self._sent_bytes
+        body, size, offset = self._buffers, self._buffered_bytes, self._sent_bytes
         self._parts = part = self._parts + 1
-        self._pieces, self._buffered_bytes, self._sent_bytes = [], 0, offset + size
+        self._buffers, self._buffered_bytes, self._sent_bytes = [], 0, offset + size
 
         def put() -> str:
             url = self._signer.write_url(self._location, part, offset, size, last and part == 1)
@@ -125,21 +126,21 @@ class SignedUpload:
         if last:
             self._tags.append(persist(f"write {self._location}", put))
         else:
-            self._on_its_way = _SENDER.submit(persist, f"write {self._location}", put)
+            self._in_flight = _SENDER.submit(persist, f"write {self._location}", put)
 
     def _await_part(self) -> None:
-        if self._on_its_way:
-            self._tags.append(self._on_its_way.result())
-            self._on_its_way = None
+        if self._in_flight:
+            self._tags.append(self._in_flight.result())
+            self._in_flight = None
 
     def commit(self) -> None:
         self._send(last=True)
         self._signer.complete(self._location, self._tags, self._durable)
 
     def discard(self) -> None:
-        """Parts that were sent go when the runner frees the attempt's folder."""
-        self._pieces = []
-        wait(filter(None, [self._on_its_way]))
+        """Parts already sent are removed when the driver deletes the attempt's folder."""
+        self._buffers = []
+        wait(filter(None, [self._in_flight]))
 
 
 @dataclass
@@ -151,11 +152,13 @@ class _Listing:
     read_bytes: int = 0
 
     @cached_property
-    def places(self) -> dict[str, int]:
+    def positions(self) -> dict[str, int]:
         return {blob.location: at for at, blob in enumerate(self.blobs)}
 
 
 class SignedStore:
+    """A store that reaches objects through a Signer's URLs, and caches URLs and small reads."""
+
     def __init__(
         self, signer: Signer, ca_file: str | None = None, earlier: "SignedStore | None" = None
     ) -> None:
@@ -183,10 +186,10 @@ class SignedStore:
         url, stale_s = self._urls.get(location, ("", 0))
         if time.monotonic() < stale_s:
             return url
-        at = self._listing.places.get(location)
+        at = self._listing.positions.get(location)
         following = [] if at is None else self._listing.blobs[at + 1 : at + _SIGNED_AT_ONCE]
         wanted = [location, *(blob.location for blob in following)]
-        # Early, since a URL ends with the temporary credentials that signed it.
+        # Renew early, since a URL expires with the temporary credentials that signed it.
         stale_s = time.monotonic() + URL_LIFE_S / 12
         urls = self._signer.read_urls(wanted)
         self._urls = {each: (url, stale_s) for each, url in zip(wanted, urls, strict=True)}
@@ -197,11 +200,11 @@ class SignedStore:
             return b""
         listing = self._listing
         if (data := listing.reads.get((blob, start, end))) is None:
-            at = listing.places.get(blob.location)
+            at = listing.positions.get(blob.location)
             if at is not None and end - start == blob.size and listing.blobs[at] == blob:
                 data = self._small.take(listing.blobs, at)
             data = data or persist(f"read {blob.location}", lambda: self._read(blob, start, end))
-            if len(data) <= _SMALL_READ_BYTES and listing.read_bytes < _REMEMBERED_BYTES:
+            if len(data) <= _SMALL_READ_BYTES and listing.read_bytes < _CACHED_BYTES:
                 listing.reads[blob, start, end] = data
                 listing.read_bytes += len(data)
         return data
@@ -210,7 +213,7 @@ class SignedStore:
         try:
             return _read_range(self._url(blob.location), blob, start, end, self._ca_file)
         except (StorageError, Transient):
-            self._urls = {}  # Their credentials may have ended.
+            self._urls = {}  # Their credentials may have expired.
             raise
 
     def create(self, location: str, *, durable: bool = False) -> SignedUpload:
@@ -218,11 +221,13 @@ class SignedStore:
 
 
 class RemoteSigner:
+    """A Signer that asks the coordinator, for a worker with no storage credentials."""
+
     def __init__(self, access: Access, ticket: str) -> None:
         self._access, self._headers = access, {"Authorization": f"Bearer {ticket}"}
 
-    def _ask(self, ask: UrlRequest) -> list[str]:
-        base, body = self._access.url, wire.encode(ask)
+    def _post(self, request: UrlRequest) -> list[str]:
+        base, body = self._access.url, wire.encode(request)
         response = persist(
             "reach the coordinator",
             lambda: send("POST", f"{base}/v1/urls", body, self._headers, self._access.ca_file),
@@ -235,10 +240,10 @@ class RemoteSigner:
         ]
 
     def read_urls(self, locations: Sequence[str]) -> list[str]:
-        return self._ask(ReadRequest(list(locations)))
+        return self._post(ReadRequest(list(locations)))
 
     def write_url(self, location: str, part: int, offset: int, size: int, only: bool) -> str:
-        return self._ask(WriteRequest(location, part, offset, size))[0]
+        return self._post(WriteRequest(location, part, offset, size))[0]
 
     def complete(self, location: str, tags: Sequence[str], durable: bool) -> None:
-        self._ask(CompleteRequest(location, list(tags), durable))
+        self._post(CompleteRequest(location, list(tags), durable))

@@ -1,10 +1,8 @@
-"""Tell a user's own source files from others, and find what they import without running them.
-
-Copies of a user's files that keep one version for the length of a run.
+"""Find a user's own source files, and copy them so that a run sees one version of each.
 
 Invariant: the first copy of a file is the only one, and it appears whole. Every process of a run
-may ask for one, and all get the same. A copy lies at its original's absolute path below the
-snapshot's folder, so files that were neighbours still are.
+may ask for one, and all get the same. A copy is stored at its original's absolute path below the
+snapshot's folder, so relative paths between files still work.
 """
 
 import ast
@@ -37,7 +35,7 @@ _SQLITE_LOGS = ("-wal", "-shm")
 
 
 def is_own(path: str) -> bool:
-    """Not Python's, Mapmill's or an installed package's."""
+    """Whether a file is the user's, and not Python's, Mapmill's or an installed package's."""
     return not any(each in path for each in _INSTALLED) and not path.startswith(_NOT_THE_USERS)
 
 
@@ -124,7 +122,7 @@ def modules_of_script(script: str, folder: str) -> list[str]:
 
 
 def stamp_of(path: str | Path) -> tuple[int, ...]:
-    """Differs after any write, even one that puts the old content and time back."""
+    """A value that differs after any write, even one that restores the content and mtime."""
     try:
         status = os.stat(path)
     except OSError:
@@ -151,7 +149,7 @@ def _is_database_log(path: str) -> bool:
 
 
 def _copy_database(source: str, target: str) -> None:
-    """As one file that holds every commit."""
+    """Copy an open SQLite database as one file that holds every commit."""
     import sqlite3
 
     Path(target).unlink(missing_ok=True)
@@ -181,8 +179,10 @@ def _copy_whole(source: str, target: str) -> None:
 
 
 class Snapshot:
+    """A folder of copies of a user's files, shared by a run's processes. To pin is to copy in."""
+
     def __init__(self, scratch: str, name: str = "code") -> None:
-        """What lies in `scratch` is the run's own, and is not copied."""
+        """Files under `scratch` belong to the run, and are not copied."""
         self.scratch = scratch
         self._not_copied = (f"{scratch}/", f"{os.path.realpath(scratch)}/")
         self._folder = f"{self._not_copied[1]}snapshot-{name}"
@@ -226,7 +226,7 @@ class Snapshot:
             os.rename(draft, location)
 
     def pin(self, path: str | Path) -> str:
-        """The path at which to read this file. If there is no such file, its own."""
+        """Copy a file once, and return the copy's path, or `path` if there is no such file."""
         if not self.has(path):
             if self.is_scratch(path) or not os.path.isfile(path):
                 return str(path)
@@ -234,13 +234,13 @@ class Snapshot:
                 self._add(path)
         return self.location(path)
 
-    def _mark_of_tree(self, path: str) -> Path:
-        """Exists once the whole folder has been copied."""
+    def _tree_marker(self, path: str) -> Path:
+        """A file that exists once the whole folder has been copied."""
         return Path(self._folder, hashlib.sha256(os.fsencode(self.location(path))).hexdigest())
 
     def pin_tree(self, path: str) -> str:
         """As `pin`, for a file or a folder."""
-        complete = self._mark_of_tree(path)
+        complete = self._tree_marker(path)
         if complete.exists():
             return self.location(path)
         if self.is_scratch(path) or not os.path.isdir(path):
@@ -255,27 +255,27 @@ class Snapshot:
             complete.touch()
         return self.location(path)
 
-    def is_first_to(self, deed: str) -> bool:
-        """True for only one of the run's processes."""
+    def is_first_to(self, action: str) -> bool:
+        """True only for the first of the run's processes to ask about this action."""
         with self._writing("the job"), suppress(FileExistsError):
-            Path(self._folder, deed).touch(exist_ok=False)
+            Path(self._folder, action).touch(exist_ok=False)
             return True
         return False
 
     def _is_work_folder(self, path: Path) -> bool:
-        """The output may lie in a folder that is being copied."""
+        """The run's work folder may be inside a folder that is being copied."""
         if not path.is_dir():
             return False
         real, scratch = path.resolve(), Path(self._not_copied[1])
         return real == scratch or (real == scratch.parent and real.suffix == ".mapmill")
 
     def link_neighbours(self, left_out: Container[str] = ()) -> None:
-        """Link to all that lies around the copies, for a script that looks beside itself.
+        """Symlink the originals' sibling files, for a script that opens files beside itself.
 
         Nothing may be pinned after this.
         """
         for location, inner, _ in os.walk(self._root):
-            if self._mark_of_tree(folder := self.original(location) or "/").exists():
+            if self._tree_marker(folder := self.original(location) or "/").exists():
                 inner.clear()
                 continue
             with self._writing(folder), suppress(PermissionError, FileNotFoundError):
@@ -286,11 +286,11 @@ class Snapshot:
                             os.symlink(path, self.location(path))
 
     def digest(self, path: str | Path) -> str:
-        """Of the version that the run reads, or nothing if there is none. Pins it if it is code."""
+        """The digest of the version that the run reads, or empty if none. Pins a script."""
         copy = self.pin(path) if self.has(path) or is_own_script(str(path)) else str(path)
         if not os.path.isfile(copy):
             return ""
-        # A large file counts by its times, of which a copy keeps only one.
+        # A large file's digest includes its ctime, which a copy does not keep.
         if os.path.getsize(copy) > HASHED_BYTES and stamp_of(copy)[:2] == stamp_of(path)[:2]:
             return content_digest(Path(path))
         return content_digest(Path(copy))

@@ -1,9 +1,4 @@
-"""What an output's parts are called, and its manifest.
-
-Where a run keeps its work files and journal, and puts its output.
-
-What a run may replace.
-"""
+"""The OutputCommitter interface, the names of output parts, and what a run may overwrite."""
 
 import os
 import posixpath
@@ -31,7 +26,7 @@ from mapmill.spec.manifest import (
 from mapmill.spec.version import VERSION
 
 # Finder leaves this in any folder that it has shown.
-_LITTER = ".DS_Store"
+_FINDER_FILE = ".DS_Store"
 
 
 @dataclass(frozen=True)
@@ -39,14 +34,14 @@ class Output:
     """An output that is ready to be published."""
 
     manifest: Manifest
-    # Where each of the manifest's parts lies now. Those of a single file may be joined already.
+    # Where each of the manifest's parts is now. Those of a single file may be joined already.
     parts: Sequence[Blob]
-    # Lists of skipped records, to be laid end to end.
+    # Lists of skipped records, to be concatenated.
     rejected: Sequence[Blob]
 
 
-def name_parts(order: Publish, options: Options) -> Output:
-    tasks = order.outcome.parts
+def name_parts(publish: Publish, options: Options) -> Output:
+    tasks = publish.outcome.parts
     extension = extension_of(options.format, options.compression)
     digits = max(len(str(len(tasks) - 1)), 5)
     parts = []
@@ -62,15 +57,15 @@ def name_parts(order: Publish, options: Options) -> Output:
         output_format=options.format,
         compression=options.compression,
         parts=tuple(part for _, part, _ in parts),
-        counters=dict(sorted(order.outcome.counters.items())),
-        rejected=order.rejected_count,
-        null_keys=order.outcome.null_keys,
+        counters=dict(sorted(publish.outcome.counters.items())),
+        rejected=publish.rejected_count,
+        null_keys=publish.outcome.null_keys,
     )
-    return Output(manifest, [blob for _, _, blob in parts], list(order.rejected))
+    return Output(manifest, [blob for _, _, blob in parts], list(publish.rejected))
 
 
 def rejected_beside(target: str, single: bool) -> str:
-    """Its name begins with `_`, so that a run on the folder does not take it for data."""
+    """The path of the skipped records. It starts with `_`, so it is never read as input."""
     folder, name = posixpath.split(target)
     return (
         posixpath.join(folder, f"_{name}.rejected.jsonl") if single else f"{target}/{REJECTED_NAME}"
@@ -82,22 +77,22 @@ def gone_while_publishing(location: str) -> Damaged:
 
 
 class RunStore(JournalStore, Protocol):
-    """What the loop needs."""
+    """What the Driver needs from storage: a work folder, a journal and a way to publish."""
 
     work_folder: str
     joins_parts: bool
 
     def freeing(self, locations: Sequence[str]) -> None:
-        """These are about to go. Raise unless the work folder is still this runner's."""
+        """Called before these are deleted. Raises if another driver has taken the work folder."""
 
     def publish(self, output: Output, journal: Journal) -> None:
-        """May be cut off at any point, and is then finished by a call with the same journal."""
+        """Publish the output. If interrupted, a call with the same journal finishes it."""
 
     def rejected_path(self) -> str: ...
 
 
 class OutputCommitter(RunStore, Protocol):
-    """The ground of a run whose user names the output."""
+    """Stores a run's work files and journal, and commits its output to the path given with `-o`."""
 
     # A local folder that lasts as long as the run.
     scratch: str
@@ -106,7 +101,7 @@ class OutputCommitter(RunStore, Protocol):
         """Refuse an output that this run may not replace."""
 
     def open(self) -> None:
-        """Take the work folder, or refuse if another run has it."""
+        """Lock the work folder, or refuse if another run has it."""
 
     def clear(self) -> None:
         """Remove all work files, and the journal last."""
@@ -141,11 +136,11 @@ def check_target(given: str, target: str, overwrite: bool, inputs: Mapping[Ident
 
 
 def _own_files(given: str, target: str) -> list[str]:
-    if not set(os.listdir(target)) - {_LITTER}:
+    if not set(os.listdir(target)) - {_FINDER_FILE}:
         return []
-    stamp = Path(target, MANIFEST_NAME)
-    manifest = decode_manifest(stamp.read_bytes()) if stamp.is_file() else None
-    names = [name for name in _contents(target) if os.path.basename(name) != _LITTER]
+    manifest_path = Path(target, MANIFEST_NAME)
+    manifest = decode_manifest(manifest_path.read_bytes()) if manifest_path.is_file() else None
+    names = [name for name in _contents(target) if os.path.basename(name) != _FINDER_FILE]
     refuse_foreign(given, names, own_names(manifest) if manifest else None)
     return [os.path.join(target, name) for name in names]
 

@@ -1,4 +1,4 @@
-"""Outputs on a local disk, which appear by one rename, and standard output."""
+"""Publish a run's output on a local disk."""
 
 import os
 import shutil
@@ -44,20 +44,22 @@ def _join(blobs: Sequence[Blob], path: str) -> None:
         os.fsync(sink.fileno())
 
 
-def _mark_of(path: str) -> str:
-    """Tells the new output from the old, wherever a rename has left it."""
+def _inode_of(path: str) -> str:
+    """The inode, which tells the new output from the old wherever a rename has left it."""
     return str(os.lstat(path).st_ino) if os.path.lexists(path) else ""
 
 
 class LocalCommitter(WorkFolder):
+    """Builds the output in the work folder, then moves it into place with one rename."""
+
     def __init__(self, options: Options, inputs: Mapping[Identity, str]) -> None:
         self._options, self._inputs = options, inputs
         self._given = options.output or ""
         self._target = os.path.realpath(self._given)
         super().__init__(work_folder_of(self._target))
-        self._draft = f"{self.work_folder}/output"
+        self._staged = f"{self.work_folder}/output"
         # Where the old output waits while the new one is moved in, if the two cannot be swapped.
-        self._set_aside = f"{self.work_folder}/previous"
+        self._previous = f"{self.work_folder}/previous"
 
     def check(self) -> None:
         check_target(self._given, self._target, self._options.overwrite, self._inputs)
@@ -73,15 +75,15 @@ class LocalCommitter(WorkFolder):
         except OSError as error:
             raise UsageError(f"cannot write in {parent}: {error.strerror}") from None
         try:
-            self._put_back()
+            self._restore_previous()
             self.reset_scratch()
         except BaseException:
             self.close(keep=True, in_a_hurry=True)
             raise
 
-    def _put_back(self) -> None:
-        if os.path.lexists(self._set_aside) and not os.path.lexists(self._target):
-            os.rename(self._set_aside, self._target)
+    def _restore_previous(self) -> None:
+        if os.path.lexists(self._previous) and not os.path.lexists(self._target):
+            os.rename(self._previous, self._target)
 
     def has_output(self) -> bool:
         return os.path.exists(self._target)
@@ -97,49 +99,49 @@ class LocalCommitter(WorkFolder):
             if not begun or not begun.mark:
                 journal.commit(Publishing())
                 self._build(output)
-                journal.commit(begun := Publishing(_mark_of(self._draft)))
-            if _mark_of(self._target) != begun.mark:
-                if _mark_of(self._draft) != begun.mark:
-                    raise gone_while_publishing(self._draft)
+                journal.commit(begun := Publishing(_inode_of(self._staged)))
+            if _inode_of(self._target) != begun.mark:
+                if _inode_of(self._staged) != begun.mark:
+                    raise gone_while_publishing(self._staged)
                 self.check()
                 self._swap_in()
-            if os.path.exists(listed := rejected_beside(self._draft, single=True)):
+            if os.path.exists(listed := rejected_beside(self._staged, single=True)):
                 os.replace(listed, self.rejected_path())
             elif self._options.single and self._options.overwrite and not output.rejected:
                 Path(self.rejected_path()).unlink(missing_ok=True)
             sync(os.path.dirname(self._target))
 
     def _build(self, output: Output) -> None:
-        manifest, parts, draft = output.manifest, output.parts, self._draft
+        manifest, parts, staged = output.manifest, output.parts, self._staged
         if output.rejected:
-            _join(output.rejected, rejected_beside(draft, self._options.single))
+            _join(output.rejected, rejected_beside(staged, self._options.single))
         if self._options.single:
-            _join(parts, draft)
+            _join(parts, staged)
             return
-        os.makedirs(draft, exist_ok=True)
+        os.makedirs(staged, exist_ok=True)
         for part, blob in zip(manifest.parts, parts, strict=True):
-            _move(blob, f"{draft}/{part.name}")
-        Path(draft, MANIFEST_NAME).write_bytes(manifest.encode())
-        for path in (f"{draft}/{MANIFEST_NAME}", *(folder for folder, _, _ in os.walk(draft))):
+            _move(blob, f"{staged}/{part.name}")
+        Path(staged, MANIFEST_NAME).write_bytes(manifest.encode())
+        for path in (f"{staged}/{MANIFEST_NAME}", *(folder for folder, _, _ in os.walk(staged))):
             sync(path)
 
     def _swap_in(self) -> None:
-        draft, target = self._draft, self._target
+        staged, target = self._staged, self._target
         if not os.path.lexists(target):
-            os.rename(draft, target)
+            os.rename(staged, target)
             return
-        if os.path.isdir(draft) == os.path.isdir(target):
+        if os.path.isdir(staged) == os.path.isdir(target):
             # Whoever narrowed the old output's permissions means the same for the new one.
-            os.chmod(draft, stat.S_IMODE(os.stat(target).st_mode) | stat.S_IWUSR)
-        if os.path.isfile(draft) and os.path.isfile(target):
-            os.replace(draft, target)
-        elif not exchange(draft, target):
-            os.rename(target, self._set_aside)
-            os.rename(draft, target)
+            os.chmod(staged, stat.S_IMODE(os.stat(target).st_mode) | stat.S_IWUSR)
+        if os.path.isfile(staged) and os.path.isfile(target):
+            os.replace(staged, target)
+        elif not exchange(staged, target):
+            os.rename(target, self._previous)
+            os.rename(staged, target)
 
     def close(self, keep: bool, in_a_hurry: bool) -> None:
         with suppress(OSError):
-            self._put_back()
+            self._restore_previous()
             remove(self.scratch)
             if not keep:
                 self.clear()

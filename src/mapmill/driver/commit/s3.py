@@ -1,9 +1,15 @@
-"""A lock on S3: an object that its holder keeps rewriting, with conditional writes.
+"""Publish a run's output on S3, in `S3Committer.publish`.
 
-No clocks are compared. A lock is free when it has stood unchanged for a whole lease, and its holder
-makes sure that it has written within half of one before each step that could harm a successor.
+S3 cannot rename, so an output folder counts as complete exactly when its `_SUCCESS` manifest
+exists. Publishing goes in this order, and `--resume` repeats it after an interruption:
 
-Outputs on S3. It cannot rename, so an output exists exactly when its `_SUCCESS` does.
+1. Record in the journal that publishing has begun.
+2. Write a marker object that lists the old and the new file names.
+3. Delete the old `_SUCCESS`, then the old files that will not be overwritten.
+4. Copy the parts from the work folder, then write the skipped records.
+5. Write `_SUCCESS`, then delete the marker.
+
+A single-file output needs no marker: after the skipped records, one copy publishes it.
 """
 
 import hashlib
@@ -44,90 +50,13 @@ from mapmill.storage.local import os_errors, remove
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.s3 import S3, split_url
 
-_LEASE_S, _BEAT_S = 30, 2
+_LEASE_S, _HEARTBEAT_S = 30, 2
 _REQUESTS_AT_ONCE = 8
 
 
-def _process_table() -> str:
-    """The same for two processes only if they see the same process ids."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
-            "/proc/self/ns/pid"
-        )
-    except OSError:
-        return os.urandom(8).hex()
-
-
-def _is_known_dead(data: bytes) -> bool:
-    with suppress(ValueError, KeyError):
-        holder = json.loads(data)
-        return holder["table"] == _process_table() and not os.path.exists(f"/proc/{holder['pid']}")
-    return False
-
-
-class S3Lock:
-    def __init__(self, s3: S3, location: str, target: str) -> None:
-        self._s3, self._location, self._target = s3, location, target
-        self._owner = os.urandom(16).hex()
-        self._beats, self._written_s = 0, 0.0
-        self._writing, self._released = threading.Lock(), threading.Event()
-
-    def _write(self, s3: S3, version: str | None) -> bool:
-        self._beats, started_s = self._beats + 1, time.monotonic()
-        holder = {
-            "owner": self._owner,
-            "beat": self._beats,
-            "table": _process_table(),
-            "pid": os.getpid(),
-        }
-        if written := s3.swap(self._location, json.dumps(holder).encode(), version):
-            self._written_s = started_s
-        return written
-
-    def acquire(self) -> None:
-        first, deadline_s = self._s3.get(self._location), time.monotonic() + _LEASE_S
-        found = first
-        while (
-            found
-            and found == first
-            and not _is_known_dead(found[0])
-            and time.monotonic() < deadline_s
-        ):
-            time.sleep(_BEAT_S / 4)
-            found = self._s3.get(self._location)
-        if (found and found != first) or not self._write(self._s3, found[1] if found else None):
-            raise UsageError(f"another run is writing {self._target}")
-        threading.Thread(target=self._keep, daemon=True).start()
-
-    def _keep(self) -> None:
-        # A beat that waited out an outage would hold up whoever wants to let go.
-        impatient = self._s3.fork(patience_s=0)
-        while not self._released.wait(_BEAT_S):
-            with suppress(StorageError):  # `confirm` will tell whoever needs to know.
-                self._renew(impatient)
-
-    def _renew(self, s3: S3) -> None:
-        with self._writing:
-            if self._released.is_set():
-                return
-            found = s3.get(self._location)
-            if not found or self._owner.encode() not in found[0] or not self._write(s3, found[1]):
-                raise StorageError(f"another run has taken over {self._target}")
-
-    def confirm(self) -> None:
-        if time.monotonic() - self._written_s > _LEASE_S / 2:
-            self._renew(self._s3)
-
-    def release(self) -> None:
-        try:
-            self.confirm()
-        finally:
-            self._released.set()
-        with self._writing:
-            self._s3.delete([self._location])
-
-
 class S3Committer:
+    """An OutputCommitter for s3://. Its journal is a series of numbered objects."""
+
     joins_parts = False
 
     def __init__(self, options: Options, store: RoutingStore, inputs: Collection[str]) -> None:
@@ -144,14 +73,14 @@ class S3Committer:
     def _objects(self, folder: str) -> list[str]:
         return [blob.location for blob, _ in self._store.list(folder)]
 
-    def _text(self, name: str) -> bytes | None:
+    def _read(self, name: str) -> bytes | None:
         found = self._s3.get(f"{self._target}/{name}")
         return found[0] if found else None
 
     def _own_names(self) -> set[str] | None:
         """What Mapmill has written in the output, or had begun to."""
-        stamp, marker = self._text(MANIFEST_NAME), self._text(PUBLISHING_NAME)
-        manifest = decode_manifest(stamp) if stamp else None
+        success, marker = self._read(MANIFEST_NAME), self._read(PUBLISHING_NAME)
+        manifest = decode_manifest(success) if success else None
         if manifest is None and marker is None:
             return None
         names = {PUBLISHING_NAME, *(marker or b"").decode(errors="replace").split("\n")}
@@ -159,7 +88,9 @@ class S3Committer:
 
     def check(self) -> None:
         inside = self._objects(f"{self._target}/")
-        singles = [self._target, *[self.rejected_path()] * self._options.touches_rejected_file]
+        singles = [self._target]
+        if self._options.touches_rejected_file:
+            singles.append(self.rejected_path())
         found = inside + [location for location in singles if self._s3.stat(location)]
         if found and not self._options.overwrite:
             raise refuse_existing(self._target if inside else found[0])
@@ -225,15 +156,15 @@ class S3Committer:
 
     def has_output(self) -> bool:
         return bool(
-            self._s3.stat(self._target) if self._options.single else self._text(MANIFEST_NAME)
+            self._s3.stat(self._target) if self._options.single else self._read(MANIFEST_NAME)
         )
 
     def _is_ours(self, manifest: Manifest, parts: Sequence[Blob]) -> bool:
-        """Whether what stands at the target is this run's own publishing, which was cut off."""
+        """Whether the target holds this run's own interrupted publishing."""
         if not self._options.single:
             return (
-                self._text(PUBLISHING_NAME) is not None
-                or self._text(MANIFEST_NAME) == manifest.encode()
+                self._read(PUBLISHING_NAME) is not None
+                or self._read(MANIFEST_NAME) == manifest.encode()
             )
         there, ours = self._s3.stat(self._target), self._s3.stat(parts[0].location)
         if not there or not ours:
@@ -258,21 +189,22 @@ class S3Committer:
             self._s3.abort_uploads(self._target, exactly=True)
             self._write_rejected(output)
             self._s3.copy(parts[0], self._target)
-            stale = self._options.overwrite and not output.rejected
-            self._s3.delete([*old, *[self.rejected_path()] * stale])
+            if self._options.overwrite and not output.rejected:
+                old.add(self.rejected_path())
+            self._s3.delete(old)
             return
-        marker, stamp = f"{self._target}/{PUBLISHING_NAME}", f"{self._target}/{MANIFEST_NAME}"
+        marker, success = f"{self._target}/{PUBLISHING_NAME}", f"{self._target}/{MANIFEST_NAME}"
         targets = [f"{self._target}/{part.name}" for part in manifest.parts]
         names = {each.removeprefix(f"{self._target}/") for each in old} | own_names(manifest)
         self._s3.put(marker, "\n".join(sorted(names)).encode())
-        self._s3.delete([stamp])
+        self._s3.delete([success])
         self._s3.abort_uploads(f"{self._target}/")
         self._s3.delete({*old, self._target} - {marker, *targets})
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(self._copy, parts, targets))
         self._write_rejected(output)
         self._lock.confirm()
-        self._s3.put(stamp, manifest.encode())
+        self._s3.put(success, manifest.encode())
         self._s3.delete([marker])
 
     def _copy(self, part: Blob, target: str) -> None:
@@ -299,3 +231,88 @@ class S3Committer:
             else:
                 self.clear()
         self._release()
+
+
+def _process_table() -> str:
+    """The same for two processes only if they see the same process ids."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
+            "/proc/self/ns/pid"
+        )
+    except OSError:
+        return os.urandom(8).hex()
+
+
+def _is_known_dead(data: bytes) -> bool:
+    with suppress(ValueError, KeyError):
+        holder = json.loads(data)
+        return holder["table"] == _process_table() and not os.path.exists(f"/proc/{holder['pid']}")
+    return False
+
+
+class S3Lock:
+    """A lease on S3: an object that its holder keeps rewriting, with conditional writes.
+
+    No clocks are compared. The lock is free once it has been unchanged for a whole lease. Before
+    each step that could harm a successor, the holder confirms a write within half a lease.
+    """
+
+    def __init__(self, s3: S3, location: str, target: str) -> None:
+        self._s3, self._location, self._target = s3, location, target
+        self._owner = os.urandom(16).hex()
+        self._beats, self._written_s = 0, 0.0
+        self._writing, self._released = threading.Lock(), threading.Event()
+
+    def _write(self, s3: S3, version: str | None) -> bool:
+        self._beats, started_s = self._beats + 1, time.monotonic()
+        holder = {
+            "owner": self._owner,
+            "beat": self._beats,
+            "table": _process_table(),
+            "pid": os.getpid(),
+        }
+        if written := s3.swap(self._location, json.dumps(holder).encode(), version):
+            self._written_s = started_s
+        return written
+
+    def acquire(self) -> None:
+        first, deadline_s = self._s3.get(self._location), time.monotonic() + _LEASE_S
+        found = first
+        while (
+            found
+            and found == first
+            and not _is_known_dead(found[0])
+            and time.monotonic() < deadline_s
+        ):
+            time.sleep(_HEARTBEAT_S / 4)
+            found = self._s3.get(self._location)
+        if (found and found != first) or not self._write(self._s3, found[1] if found else None):
+            raise UsageError(f"another run is writing {self._target}")
+        threading.Thread(target=self._heartbeat, daemon=True).start()
+
+    def _heartbeat(self) -> None:
+        # A heartbeat that retried through an outage would block `release`.
+        impatient = self._s3.fork(patience_s=0)
+        while not self._released.wait(_HEARTBEAT_S):
+            with suppress(StorageError):  # `confirm` raises when it matters.
+                self._renew(impatient)
+
+    def _renew(self, s3: S3) -> None:
+        with self._writing:
+            if self._released.is_set():
+                return
+            found = s3.get(self._location)
+            if not found or self._owner.encode() not in found[0] or not self._write(s3, found[1]):
+                raise StorageError(f"another run has taken over {self._target}")
+
+    def confirm(self) -> None:
+        if time.monotonic() - self._written_s > _LEASE_S / 2:
+            self._renew(self._s3)
+
+    def release(self) -> None:
+        try:
+            self.confirm()
+        finally:
+            self._released.set()
+        with self._writing:
+            self._s3.delete([self._location])

@@ -13,6 +13,8 @@ from mapmill.storage.local import os_errors, remove
 
 
 class StdoutCommitter(WorkFolder):
+    """Works in a temporary folder, and prints the parts in order."""
+
     def __init__(self) -> None:
         self._rejected_path = ""
 
@@ -25,7 +27,7 @@ class StdoutCommitter(WorkFolder):
         self.reset_scratch()
 
     def append_journal(self, data: bytes, sync: bool) -> None:
-        """Nothing could find this run again."""
+        """No journal is kept, since this run cannot be resumed."""
 
     def has_output(self) -> bool:
         return False
