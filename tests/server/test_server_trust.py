@@ -215,8 +215,11 @@ def test_the_server_never_loads_a_job_and_a_job_gets_no_credentials(server, user
     ids=lambda result: str(result)[:120],
 )
 def test_what_workers_report_is_capped(result):
-    assert "refuses" in JobLimits(1).of(result)
-    assert JobLimits(1).of(TaskResult(counters={"x": 1}, job=JobSpec((StepSpec(0, "s"),)))) is None
+    assert "refuses" in JobLimits(1).check_result(result)
+    assert (
+        JobLimits(1).check_result(TaskResult(counters={"x": 1}, job=JobSpec((StepSpec(0, "s"),))))
+        is None
+    )
 
 
 def test_large_bodies_and_floods_are_refused(start):

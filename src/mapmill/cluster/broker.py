@@ -1,4 +1,4 @@
-"""Where the runner's thread and the web server's meet: tasks one way, events the other."""
+"""Passes tasks from the driver's thread to the HTTP server's, and events back."""
 
 import queue
 import threading
@@ -14,7 +14,7 @@ from mapmill.spec.events import Event, HandedBack, Lost, Update
 from mapmill.spec.protocol import Heartbeat, Instructions, JoinedJob, State
 from mapmill.storage.base import Store
 
-# Beats are as frequent as this many a second allows, since they also carry progress and stops.
+# The total for all slots. Heartbeats also carry progress and cancellations, so they are frequent.
 _BEATS_PER_S = 100
 _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 1, 10
 _MAX_SLOTS = 50_000
@@ -23,15 +23,17 @@ FEWEST_PLANNED_WORKERS = 2
 
 
 class TaskBroker:
+    """Matches one run's attempts with the slots that claim a task, and tracks their leases."""
+
     def __init__(
         self,
         tickets: dict[str, AttemptLease],
         takes_back: Callable[["TaskBroker", str, bool], bool] = lambda *_: False,
     ) -> None:
-        """`takes_back` hears of each report, and whether a task has just ended with it."""
+        """`takes_back(broker, slot, between_tasks)` says whether a slot must leave this run."""
         self._by_ticket, self._takes_back = tickets, takes_back
         self.run, self.waiting_tasks = "", 0
-        # None only wakes the runner.
+        # None only wakes the driver.
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self.slots_by_worker: dict[str, int] = {}
         self._lock = threading.Lock()
@@ -42,10 +44,10 @@ class TaskBroker:
         self._by_slot: dict[str, AttemptLease] = {}
         self._by_attempt: dict[str, AttemptLease] = {}
         # Slots that may not know yet that the run is over, with when each was last heard.
-        self._untold: dict[str, float] = {}
+        self._last_seen_s: dict[str, float] = {}
 
-    def open(self, welcome: JoinedJob, parcels: Sequence[Blob], store: Store) -> None:
-        self.run, self.welcome, self.parcels, self.store = welcome.run, welcome, parcels, store
+    def open(self, joined: JoinedJob, artifacts: Sequence[Blob], store: Store) -> None:
+        self.run, self.joined, self.artifacts, self.store = joined.run, joined, artifacts, store
 
     @property
     def demand(self) -> int:
@@ -53,34 +55,35 @@ class TaskBroker:
         return self.waiting_tasks + len(self._by_attempt)
 
     def parked(self) -> dict[str, float]:
-        """The slots that wait for a task, each with since when."""
+        """The slots that wait for a task, each with the time of its claim."""
         with self._lock:
-            return {slot: self._untold.get(slot, 0) for slot in self._claims}
+            return {slot: self._last_seen_s.get(slot, 0) for slot in self._claims}
 
     def release(self, slot: str) -> None:
         with self._lock:
             if claim := self._claims.pop(slot, None):
-                self._tell(slot, claim, "released")
+                self._dismiss(slot, claim, "released")
 
-    def hand_back_youngest(self) -> None:
-        for lease in list(self._by_attempt.values())[-1:]:
-            self._pass_on(lease, [HandedBack(lease.task.attempt)])
+    def preempt_newest(self) -> None:
+        if leases := list(self._by_attempt.values()):
+            lease = leases[-1]
+            self._forward(lease, [HandedBack(lease.task.attempt)])
 
-    def lose(self, slots: str, how: str, out_of_memory: bool) -> None:
-        """The slots whose names begin like this are known to be gone."""
+    def lose(self, prefix: str, how: str, out_of_memory: bool) -> None:
+        """Report as lost the attempts of all slots whose names start with `prefix`."""
         for slot, lease in list(self._by_slot.items()):
-            if slot.startswith(slots):
-                self._pass_on(lease, [Lost(lease.task.attempt, how, out_of_memory)])
+            if slot.startswith(prefix):
+                self._forward(lease, [Lost(lease.task.attempt, how, out_of_memory)])
 
     @property
     def beat_s(self) -> float:
-        return min(max(len(self._untold) / _BEATS_PER_S, _SHORTEST_BEAT_S), _LONGEST_BEAT_S)
+        return min(max(len(self._last_seen_s) / _BEATS_PER_S, _SHORTEST_BEAT_S), _LONGEST_BEAT_S)
 
     def has_room(self) -> bool:
         return bool(self._claims)
 
     def offer(self, lease: AttemptLease) -> str:
-        """Return the slot that gets it, unless that has just gone."""
+        """Queue the attempt. Return the slot that gets it, or "" if none is waiting any more."""
         with self._lock:
             slot = next(iter(self._claims), "")
             self._by_attempt[lease.task.attempt] = self._by_ticket[lease.ticket] = lease
@@ -94,10 +97,10 @@ class TaskBroker:
                 continue
             slot = next(iter(self._claims))
             self._by_slot[slot] = lease
-            orders = Instructions(
+            reply = Instructions(
                 "running", task=lease.task, ticket=lease.ticket, beat_s=self.beat_s
             )
-            self._claims.pop(slot).set_result(orders)
+            self._claims.pop(slot).set_result(reply)
 
     def revoke(self, attempt: str) -> None:
         if lease := self._by_attempt.pop(attempt, None):
@@ -108,32 +111,32 @@ class TaskBroker:
         for attempt in list(self._by_attempt):
             self.revoke(attempt)
 
-    def _pass_on(self, lease: AttemptLease, events: list[Event]) -> None:
+    def _forward(self, lease: AttemptLease, events: list[Event]) -> None:
         for event in events:
             if event.attempt == lease.task.attempt and not lease.revoked:
-                self.events.put(event := lease.vetted(event))
+                self.events.put(event := lease.validated(event))
                 if not isinstance(event, Update):
                     self.revoke(event.attempt)
 
-    def hear(self, report: Heartbeat) -> Future[Instructions]:
-        """The answer, which for a claim waits until there is a task or `withdraw` is called."""
+    def receive(self, report: Heartbeat) -> Future[Instructions]:
+        """Handle a heartbeat. A claim is answered once there is a task, or `withdraw` is called."""
         answer: Future[Instructions] = Future()
         if report.run != self.run:
             answer.set_result(Instructions("replaced"))
             return answer
         if lease := self._by_slot.get(report.slot):
             # A slot that claims holds nothing, so an attempt still in its name never reached it.
-            unheld = [HandedBack(lease.task.attempt)] * report.claim
-            self._pass_on(lease, [*report.events, *unheld])
+            undelivered = [HandedBack(lease.task.attempt)] if report.claim else []
+            self._forward(lease, [*report.events, *undelivered])
         taken_back = self._takes_back(self, report.slot, report.claim and lease is not None)
         with self._lock:
-            if report.slot not in self._untold and len(self._untold) >= _MAX_SLOTS:
+            if report.slot not in self._last_seen_s and len(self._last_seen_s) >= _MAX_SLOTS:
                 self._forget_silent()
-            self._untold[report.slot] = time.monotonic()
+            self._last_seen_s[report.slot] = time.monotonic()
             if self._state != "running":
-                self._tell(report.slot, answer, self._state)
+                self._dismiss(report.slot, answer, self._state)
             elif taken_back:
-                self._tell(report.slot, answer, "released")
+                self._dismiss(report.slot, answer, "released")
             elif report.claim:
                 self._withdraw(report.slot)
                 self._by_slot.pop(report.slot, None)
@@ -157,14 +160,14 @@ class TaskBroker:
 
     def _forget_silent(self) -> None:
         since_s = time.monotonic() - LEASE_S
-        for slot in [slot for slot, heard_s in self._untold.items() if heard_s < since_s]:
-            del self._untold[slot]
-        if len(self._untold) >= _MAX_SLOTS:
+        for slot in [slot for slot, seen_s in self._last_seen_s.items() if seen_s < since_s]:
+            del self._last_seen_s[slot]
+        if len(self._last_seen_s) >= _MAX_SLOTS:
             raise Forbidden(f"a run may have {_MAX_SLOTS:,} slots")
 
-    def _tell(self, slot: str, answer: Future[Instructions], state: State) -> None:
+    def _dismiss(self, slot: str, answer: Future[Instructions], state: State) -> None:
         self._withdraw(slot)
-        self._untold.pop(slot, None)
+        self._last_seen_s.pop(slot, None)
         self._by_slot.pop(slot, None)
         answer.set_result(Instructions(state, self._message))
 
@@ -172,10 +175,10 @@ class TaskBroker:
         with self._lock:
             self._state, self._message = state, message
             while self._claims:
-                self._tell(*self._claims.popitem(), state)
+                self._dismiss(*self._claims.popitem(), state)
 
-    def all_told(self) -> bool:
+    def all_notified(self) -> bool:
         with self._lock:
             return all(
-                time.monotonic() - heard_s > 2 * self.beat_s for heard_s in self._untold.values()
+                time.monotonic() - seen_s > 2 * self.beat_s for seen_s in self._last_seen_s.values()
             )

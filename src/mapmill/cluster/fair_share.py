@@ -1,8 +1,6 @@
-"""Which job a shared worker's slot serves: equal shares for users, then for each user's jobs.
+"""Fair sharing of a server's workers: equal shares for users, then for each user's jobs.
 
-A slot changes jobs between tasks, unless a user would starve.
-
-Workers that serve many jobs: each slot is lent to one job at a time, with that job's token.
+A slot changes jobs only between tasks, unless a user would starve.
 """
 
 import threading
@@ -15,7 +13,7 @@ from dataclasses import dataclass, field
 from mapmill.cluster.broker import FEWEST_PLANNED_WORKERS, TaskBroker
 from mapmill.spec.protocol import LONG_POLL_S
 
-# A change costs a new process, so slots take turns only when someone would else have none.
+# A change costs a new process, so slots take turns only when a job would otherwise have none.
 TURN_S = 5
 # After this long with no slot, a user gets one even though a task is lost for it.
 STARVED_S = 15
@@ -25,7 +23,7 @@ _IDLE_S = 0.3
 
 @dataclass(eq=False)
 class JobShare:
-    """One running job."""
+    """How many slots one running job holds and wants."""
 
     owner: str
     # When it last got or gave up a slot.
@@ -68,17 +66,17 @@ def must_yield(holder: JobShare, held_for_s: float, shares: Collection[JobShare]
 
 def job_to_preempt(shares: Collection[JobShare]) -> JobShare | None:
     """The job that must give up a running task, for a user who has no slot."""
-    held, needy = _held_by_owner(shares), next_to_serve(shares)
-    richest = max(shares, key=lambda each: (held[each.owner], each.holds), default=None)
-    return (
-        richest if needy and richest and not held[needy.owner] and held[richest.owner] > 1 else None
-    )
+    held, waiting = _held_by_owner(shares), next_to_serve(shares)
+    largest = max(shares, key=lambda each: (held[each.owner], each.holds), default=None)
+    if waiting and largest and not held[waiting.owner] and held[largest.owner] > 1:
+        return largest
+    return None
 
 
 @dataclass
 class _Assignment:
     since_s: float
-    heard_s: float
+    seen_s: float
 
 
 @dataclass
@@ -86,27 +84,29 @@ class _PooledJob:
     broker: TaskBroker
     token: str
     share: JobShare
-    loans: dict[str, _Assignment] = field(default_factory=dict)
+    assignments: dict[str, _Assignment] = field(default_factory=dict)
 
 
 class FairSharePool:
+    """Assigns each shared slot to one job at a time, by giving it that job's token."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._free: dict[str, Future[str]] = {}
-        self._borrowers: dict[TaskBroker, _PooledJob] = {}
-        self._heard_s: dict[str, float] = {}
-        # When no user was last starved.
-        self._fed_s = 0.0
+        self._jobs: dict[TaskBroker, _PooledJob] = {}
+        self._seen_s: dict[str, float] = {}
+        # The last time at which no user was starving.
+        self._unstarved_s = 0.0
 
     def slots(self) -> dict[str, str | None]:
-        """Those that are alive, each with the run that it serves."""
+        """The live slots, each with the run that it serves."""
         with self._lock:
             since_s = time.monotonic() - 2 * LONG_POLL_S
-            self._heard_s = {slot: at_s for slot, at_s in self._heard_s.items() if at_s > since_s}
+            self._seen_s = {slot: at_s for slot, at_s in self._seen_s.items() if at_s > since_s}
             runs = {
-                slot: each.broker.run for each in self._borrowers.values() for slot in each.loans
+                slot: each.broker.run for each in self._jobs.values() for slot in each.assignments
             }
-            return {slot: runs.get(slot) for slot in self._heard_s}
+            return {slot: runs.get(slot) for slot in self._seen_s}
 
     def planned_slots(self) -> int:
         return max(len(self.slots()), FEWEST_PLANNED_WORKERS)
@@ -117,22 +117,20 @@ class FairSharePool:
 
     def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None:
         with self._lock:
-            # As if it had waited longer than any job that has had its turn.
-            self._borrowers[broker] = _PooledJob(
-                broker, token, JobShare(owner, -1 / time.monotonic())
-            )
+            # A negative time that grows: new jobs come before all that were served, oldest first.
+            self._jobs[broker] = _PooledJob(broker, token, JobShare(owner, -1 / time.monotonic()))
 
     def dismiss(self, broker: TaskBroker) -> None:
         with self._lock:
-            self._borrowers.pop(broker, None)
+            self._jobs.pop(broker, None)
 
     def offer(self, slot: str) -> Future[str]:
-        """The token of the job to serve, or nothing once `withdraw` is called."""
+        """The token of the job that this idle slot is to serve, or "" once `withdraw` is called."""
         with self._lock:
-            for borrower in self._borrowers.values():
-                borrower.loans.pop(slot, None)
+            for job in self._jobs.values():
+                job.assignments.pop(slot, None)
             self._free[slot] = answer = Future[str]()
-            self._heard_s[slot] = time.monotonic()
+            self._seen_s[slot] = time.monotonic()
         self.balance()
         return answer
 
@@ -144,17 +142,17 @@ class FairSharePool:
                 answer.set_result("")
 
     def _shares(self, now_s: float) -> dict[JobShare, _PooledJob]:
-        for borrower in self._borrowers.values():
-            broker, share = borrower.broker, borrower.share
+        for job in self._jobs.values():
+            broker, share = job.broker, job.share
             since_s, parked = now_s - 2 - 3 * broker.beat_s, broker.parked()
-            borrower.loans = {
-                slot: loan
-                for slot, loan in borrower.loans.items()
-                if loan.heard_s > since_s or slot in parked
+            job.assignments = {
+                slot: assignment
+                for slot, assignment in job.assignments.items()
+                if assignment.seen_s > since_s or slot in parked
             }
-            share.holds = len(borrower.loans)
+            share.holds = len(job.assignments)
             share.wants = broker.demand - share.holds
-        return {each.share: each for each in self._borrowers.values()}
+        return {each.share: each for each in self._jobs.values()}
 
     def balance(self) -> None:
         with self._lock:
@@ -162,32 +160,32 @@ class FairSharePool:
             shares = self._shares(now_s)
             while self._free and (share := next_to_serve(shares)):
                 slot = next(iter(self._free))
-                shares[share].loans[slot] = _Assignment(now_s, now_s)
+                shares[share].assignments[slot] = _Assignment(now_s, now_s)
                 share.holds, share.wants, share.served_s = share.holds + 1, share.wants - 1, now_s
                 self._free.pop(slot).set_result(shares[share].token)
             if next_to_serve(shares):
-                for borrower in shares.values():
-                    for slot, since_s in borrower.broker.parked().items():
+                for job in shares.values():
+                    for slot, since_s in job.broker.parked().items():
                         if now_s - since_s > _IDLE_S:
-                            borrower.broker.release(slot)
-            if (rich := job_to_preempt(shares)) is None:
-                self._fed_s = now_s
-            elif now_s - self._fed_s > STARVED_S:
-                self._fed_s = now_s
-                shares[rich].broker.hand_back_youngest()
+                            job.broker.release(slot)
+            if (largest := job_to_preempt(shares)) is None:
+                self._unstarved_s = now_s
+            elif now_s - self._unstarved_s > STARVED_S:
+                self._unstarved_s = now_s
+                shares[largest].broker.preempt_newest()
 
     def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool:
-        """Called whenever a slot reports to a job."""
+        """Note a heartbeat, and return whether the slot must leave this job for another."""
         with self._lock:
-            now_s, borrower = time.monotonic(), self._borrowers.get(broker)
-            if borrower is None or slot not in self._heard_s:
+            now_s, job = time.monotonic(), self._jobs.get(broker)
+            if job is None or slot not in self._seen_s:
                 return False
-            loan = borrower.loans.setdefault(slot, _Assignment(now_s, now_s))
-            loan.heard_s = self._heard_s[slot] = now_s
+            assignment = job.assignments.setdefault(slot, _Assignment(now_s, now_s))
+            assignment.seen_s = self._seen_s[slot] = now_s
             if not between_tasks or not must_yield(
-                borrower.share, now_s - loan.since_s, self._shares(now_s)
+                job.share, now_s - assignment.since_s, self._shares(now_s)
             ):
                 return False
-            del borrower.loans[slot]
-            borrower.share.served_s = now_s
+            del job.assignments[slot]
+            job.share.served_s = now_s
             return True

@@ -1,9 +1,4 @@
-"""Move a body between a connection and a file, past ASGI's queues, which copy it four times.
-
-The ASGI app that workers pull from. It parses and authenticates; the desk and grants decide.
-
-Serve an ASGI app on an address, in a thread of its own.
-"""
+"""The HTTP server that workers call: its routes, its listener, and fast transfers of files."""
 
 import asyncio
 import hashlib
@@ -57,6 +52,215 @@ _MAX_MESSAGE_BYTES = 64 * MB
 _STATUS_OF = {Forbidden: 403, Damaged: 412, StorageError: 507, ClientDisconnect: 400}
 
 
+class WorkerEndpoint:
+    """The ASGI app of the worker protocol. It authenticates and parses; the broker decides."""
+
+    def __init__(self) -> None:
+        # By the digest of a token, so the time that a look-up takes says nothing about it.
+        # None stands for a run that is about to resume.
+        self.brokers: dict[str, TaskBroker | None] = {}
+        self.pools: dict[str, FairSharePool] = {}
+        self.tickets: dict[str, AttemptLease] = {}
+        routes = [
+            Route("/v1/join", self._join, methods=["POST"]),
+            Route("/v1/offer", self._offer, methods=["POST"]),
+            Route("/v1/job/{number:int}", self._artifact),
+            Route("/v1/report", self._report, methods=["POST"]),
+            Route("/v1/urls", self._urls, methods=["POST"]),
+            Route("/v1/data/{ticket}/{number:int}", self._data, methods=["GET", "PUT"]),
+        ]
+        handlers: dict[Any, Any] = dict.fromkeys(_STATUS_OF, _refusal)
+        self.app = Starlette(routes=routes, exception_handlers={**handlers, 404: self._unknown})
+
+    def _broker(self, request: Request) -> TaskBroker:
+        if (broker := self.brokers.get(token_digest(_bearer(request)), False)) is None:
+            raise HTTPException(503, "the run is not ready")
+        if not isinstance(broker, TaskBroker):
+            raise _unauthorized()
+        return broker
+
+    async def _unknown(self, request: Request, error: Exception) -> Response:
+        known = token_digest(_bearer(request)) in self.brokers
+        return PlainTextResponse(
+            "not found" if known else _unauthorized().detail, 404 if known else 401
+        )
+
+    def _lease(self, ticket: str) -> AttemptLease:
+        if (lease := self.tickets.get(ticket)) is None:
+            raise _unauthorized()
+        return lease
+
+    async def _join(self, request: Request) -> Response:
+        broker = None if token_digest(_bearer(request)) in self.pools else self._broker(request)
+        join = await _message(request, Join)
+        for what, theirs, ours in (
+            ("Mapmill", join.mapmill, VERSION),
+            ("Python", join.python, PYTHON),
+        ):
+            if theirs != ours:
+                message = f"this worker has {what} {theirs}, and needs the coordinator's {ours}"
+                raise HTTPException(409, printable(message))
+        if broker is None:
+            return _json(JoinedPool())
+        if len(broker.slots_by_worker) < MAX_WORKERS:
+            broker.slots_by_worker[join.worker] = join.slots
+        return _json(broker.joined)
+
+    async def _offer(self, request: Request) -> Response:
+        if (pool := self.pools.get(token_digest(_bearer(request)))) is None:
+            raise _unauthorized()
+        answer = pool.offer(slot := await _message(request, Name))
+        await _long_poll(request, answer)
+        pool.withdraw(slot, answer)
+        return _json(answer.result())
+
+    async def _artifact(self, request: Request) -> Response:
+        broker, number = self._broker(request), request.path_params["number"]
+        with suppress(Damaged, IndexError):
+            return blob_response(request, broker.store, broker.artifacts[number])
+        raise HTTPException(410, "the run is over")
+
+    async def _report(self, request: Request) -> Response:
+        broker = self._broker(request)
+        answer = broker.receive(report := await _message(request, Heartbeat))
+        await _long_poll(request, answer)
+        broker.withdraw(report.slot, answer)
+        return _json(answer.result())
+
+    async def _urls(self, request: Request) -> Response:
+        lease = self._lease(_bearer(request))
+        asked = await _message(request, UrlRequest)
+        if lease.may_wait(asked):
+            return _json(await run_in_threadpool(lease.answer, asked))
+        return _json(lease.answer(asked))
+
+    async def _data(self, request: Request) -> Response:
+        lease, number = self._lease(request.path_params["ticket"]), request.path_params["number"]
+        target = lease.targets[number] if number < len(lease.targets) else None
+        if request.method == "GET" and isinstance(target, Blob):
+            return blob_response(request, lease.store, target)
+        if request.method == "PUT" and isinstance(target, WriteRequest):
+            return await _write(request, lease, target)
+        raise Forbidden("this URL is not for that")
+
+
+def token_digest(token: str) -> str:
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def _bearer(request: Request) -> str:
+    return request.headers.get("Authorization", "").removeprefix("Bearer ")
+
+
+def _unauthorized() -> HTTPException:
+    return HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
+
+
+async def _message(request: Request, kind: Any) -> Any:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_MESSAGE_BYTES:
+            raise HTTPException(413, "the message is too large")
+    try:
+        return wire.decode(bytes(body), kind)
+    except ValueError as error:
+        raise HTTPException(400, printable(f"the message is not understood: {error}")) from None
+
+
+def _json(message: object) -> Response:
+    return Response(wire.encode(message), media_type="application/json")
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    status = next(status for kind, status in _STATUS_OF.items() if isinstance(error, kind))
+    return PlainTextResponse(printable(str(error)), status)
+
+
+async def _long_poll(request: Request, answer: Future[Any]) -> None:
+    if not answer.done():
+        hung_up = asyncio.ensure_future(request.receive())
+        either: list[asyncio.Future[Any]] = [asyncio.wrap_future(answer), hung_up]
+        await asyncio.wait(either, timeout=LONG_POLL_S, return_when=asyncio.FIRST_COMPLETED)
+        hung_up.cancel()
+
+
+async def _write(request: Request, lease: AttemptLease, asked: WriteRequest) -> Response:
+    """Parts are written at their offset, so a repeated request changes nothing."""
+    with os_errors("write", asked.location):
+        with lease.lock:
+            lease.require_open(asked.location)
+            os.makedirs(lease.task.folder, exist_ok=True)
+            descriptor = os.open(asked.location, os.O_WRONLY | os.O_CREAT, 0o666)
+        with open(descriptor, "wb") as file:
+            if asked.offset > os.fstat(descriptor).st_size:
+                raise Forbidden("parts must come in order")
+            file.seek(asked.offset)
+
+            def write(chunk: bytes) -> None:
+                lease.require_open(asked.location)
+                if file.tell() + len(chunk) > asked.offset + asked.size:
+                    raise Forbidden("this part is longer than was said")
+                file.write(chunk)
+
+            await pour(request, write)
+    return Response()
+
+
+@dataclass
+class Listener:
+    """Serves an ASGI app in a thread. It binds at once, so that a wrong address fails early."""
+
+    host: str
+    port: int
+    cert_file: str | None = None
+    key_file: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.key_file and not self.cert_file:
+            raise UsageError("--tls-key needs --tls-cert")
+        try:
+            if self.cert_file:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                    self.cert_file, self.key_file
+                )
+        except OSError as error:
+            raise UsageError(
+                f"cannot use the certificate {self.cert_file}: {error.strerror}"
+            ) from None
+        try:
+            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+            self._socket = socket.create_server((self.host, self.port), family=family, backlog=2048)
+        except OSError as error:
+            raise UsageError(
+                f"cannot listen on {self.host}:{self.port}: {error.strerror}"
+            ) from None
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.cert_file else 'http'}://{host}:{self._socket.getsockname()[1]}"
+
+    def serve(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            lifespan="off",
+            ws="none",
+            http=Connection,
+            loop="asyncio",
+            timeout_keep_alive=120,
+            ssl_certfile=self.cert_file,
+            ssl_keyfile=self.key_file,
+        )
+        serve = uvicorn.Server(config).run
+        threading.Thread(target=serve, args=([self._socket],), daemon=True).start()
+
+
 class _Buffer(threading.local):
     def __init__(self) -> None:
         self.view = memoryview(bytearray(512 * KB))
@@ -66,7 +270,9 @@ _buffer = _Buffer()
 
 
 class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
-    # Says whether it has dealt with a piece of the request's body.
+    """uvicorn's HTTP protocol, with a way past ASGI's queues, which copy a body four times."""
+
+    # Takes a chunk of the request's body, or returns False to leave it to ASGI.
     sink: Callable[[bytes], bool] | None = None
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -85,22 +291,22 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
 
 
 async def pour(request: Request, write: Callable[[bytes], object]) -> None:
-    """Give the request's body to `write`, piece by piece, and raise what that raises."""
+    """Give the request's body to `write`, chunk by chunk, and raise what that raises."""
     connection, errors = request.scope["state"][_CONNECTION], list[Exception]()
 
-    def sink(piece: bytes) -> bool:
+    def sink(chunk: bytes) -> bool:
         try:
-            write(piece)
+            write(chunk)
         except Exception as error:
             errors.append(error)
             connection.sink = None
         return not errors
 
     try:
-        async for piece in request.stream():
+        async for chunk in request.stream():
             if errors:
                 raise errors[0]
-            write(piece)
+            write(chunk)
             # The queue is empty at this moment, so nothing can overtake what was in it.
             connection.sink = sink
     finally:
@@ -153,210 +359,3 @@ def blob_response(
         if request.scope["state"][_CONNECTION].scheme == "http":
             return _FileRange(store, blob, span, status, headers)
     return StreamingResponse(read_chunks(store, blob, span.start, span.stop, MB), status, headers)
-
-
-def token_digest(token: str) -> str:
-    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
-
-
-def _bearer(request: Request) -> str:
-    return request.headers.get("Authorization", "").removeprefix("Bearer ")
-
-
-def _unauthorized() -> HTTPException:
-    return HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
-
-
-async def _message(request: Request, kind: Any) -> Any:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_MESSAGE_BYTES:
-            raise HTTPException(413, "the message is too large")
-    try:
-        return wire.decode(bytes(body), kind)
-    except ValueError as error:
-        raise HTTPException(400, printable(f"the message is not understood: {error}")) from None
-
-
-def _json(message: object) -> Response:
-    return Response(wire.encode(message), media_type="application/json")
-
-
-def _refusal(request: Request, error: Exception) -> Response:
-    status = next(status for kind, status in _STATUS_OF.items() if isinstance(error, kind))
-    return PlainTextResponse(printable(str(error)), status)
-
-
-async def _held_open(request: Request, answer: Future[Any]) -> None:
-    if not answer.done():
-        hung_up = asyncio.ensure_future(request.receive())
-        either: list[asyncio.Future[Any]] = [asyncio.wrap_future(answer), hung_up]
-        await asyncio.wait(either, timeout=LONG_POLL_S, return_when=asyncio.FIRST_COMPLETED)
-        hung_up.cancel()
-
-
-class WorkerEndpoint:
-    def __init__(self) -> None:
-        # By the digest of a token, so the time that a look-up takes says nothing about it.
-        # None stands for a run that is about to go on.
-        self.brokers: dict[str, TaskBroker | None] = {}
-        self.pools: dict[str, FairSharePool] = {}
-        self.tickets: dict[str, AttemptLease] = {}
-        routes = [
-            Route("/v1/join", self._join, methods=["POST"]),
-            Route("/v1/offer", self._offer, methods=["POST"]),
-            Route("/v1/job/{number:int}", self._job),
-            Route("/v1/report", self._report, methods=["POST"]),
-            Route("/v1/urls", self._urls, methods=["POST"]),
-            Route("/v1/data/{ticket}/{number:int}", self._data, methods=["GET", "PUT"]),
-        ]
-        handlers: dict[Any, Any] = dict.fromkeys(_STATUS_OF, _refusal)
-        self.app = Starlette(routes=routes, exception_handlers={**handlers, 404: self._unknown})
-
-    def _broker(self, request: Request) -> TaskBroker:
-        if (broker := self.brokers.get(token_digest(_bearer(request)), False)) is None:
-            raise HTTPException(503, "the run is not ready")
-        if not isinstance(broker, TaskBroker):
-            raise _unauthorized()
-        return broker
-
-    async def _unknown(self, request: Request, error: Exception) -> Response:
-        known = token_digest(_bearer(request)) in self.brokers
-        return PlainTextResponse(
-            "not found" if known else _unauthorized().detail, 404 if known else 401
-        )
-
-    def _lease(self, ticket: str) -> AttemptLease:
-        if (lease := self.tickets.get(ticket)) is None:
-            raise _unauthorized()
-        return lease
-
-    async def _join(self, request: Request) -> Response:
-        broker = None if token_digest(_bearer(request)) in self.pools else self._broker(request)
-        join = await _message(request, Join)
-        for what, theirs, ours in (
-            ("Mapmill", join.mapmill, VERSION),
-            ("Python", join.python, PYTHON),
-        ):
-            if theirs != ours:
-                message = f"this worker has {what} {theirs}, and needs the coordinator's {ours}"
-                raise HTTPException(409, printable(message))
-        if broker is None:
-            return _json(JoinedPool())
-        if len(broker.slots_by_worker) < MAX_WORKERS:
-            broker.slots_by_worker[join.worker] = join.slots
-        return _json(broker.welcome)
-
-    async def _offer(self, request: Request) -> Response:
-        if (pool := self.pools.get(token_digest(_bearer(request)))) is None:
-            raise _unauthorized()
-        answer = pool.offer(slot := await _message(request, Name))
-        await _held_open(request, answer)
-        pool.withdraw(slot, answer)
-        return _json(answer.result())
-
-    async def _job(self, request: Request) -> Response:
-        broker, number = self._broker(request), request.path_params["number"]
-        with suppress(Damaged, IndexError):
-            return blob_response(request, broker.store, broker.parcels[number])
-        raise HTTPException(410, "the run is over")
-
-    async def _report(self, request: Request) -> Response:
-        broker = self._broker(request)
-        answer = broker.hear(report := await _message(request, Heartbeat))
-        await _held_open(request, answer)
-        broker.withdraw(report.slot, answer)
-        return _json(answer.result())
-
-    async def _urls(self, request: Request) -> Response:
-        lease = self._lease(_bearer(request))
-        ask = await _message(request, UrlRequest)
-        if lease.may_wait(ask):
-            return _json(await run_in_threadpool(lease.answer, ask))
-        return _json(lease.answer(ask))
-
-    async def _data(self, request: Request) -> Response:
-        lease, number = self._lease(request.path_params["ticket"]), request.path_params["number"]
-        target = lease.targets[number] if number < len(lease.targets) else None
-        if request.method == "GET" and isinstance(target, Blob):
-            return blob_response(request, lease.store, target)
-        if request.method == "PUT" and isinstance(target, WriteRequest):
-            return await _write(request, lease, target)
-        raise Forbidden("this URL is not for that")
-
-
-async def _write(request: Request, lease: AttemptLease, ask: WriteRequest) -> Response:
-    """Parts are written at their offset, so a repeated request changes nothing."""
-    with os_errors("write", ask.location):
-        with lease.lock:
-            lease.require_open(ask.location)
-            os.makedirs(lease.task.folder, exist_ok=True)
-            descriptor = os.open(ask.location, os.O_WRONLY | os.O_CREAT, 0o666)
-        with open(descriptor, "wb") as file:
-            if ask.offset > os.fstat(descriptor).st_size:
-                raise Forbidden("parts must come in order")
-            file.seek(ask.offset)
-
-            def write(piece: bytes) -> None:
-                lease.require_open(ask.location)
-                if file.tell() + len(piece) > ask.offset + ask.size:
-                    raise Forbidden("this part is longer than was said")
-                file.write(piece)
-
-            await pour(request, write)
-    return Response()
-
-
-@dataclass
-class Listener:
-    """Takes the address at once, so that a wrong one is refused before anything else begins."""
-
-    host: str
-    port: int
-    cert_file: str | None = None
-    key_file: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.key_file and not self.cert_file:
-            raise UsageError("--tls-key needs --tls-cert")
-        try:
-            if self.cert_file:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
-                    self.cert_file, self.key_file
-                )
-        except OSError as error:
-            raise UsageError(
-                f"cannot use the certificate {self.cert_file}: {error.strerror}"
-            ) from None
-        try:
-            family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-            self._socket = socket.create_server((self.host, self.port), family=family, backlog=2048)
-        except OSError as error:
-            raise UsageError(
-                f"cannot listen on {self.host}:{self.port}: {error.strerror}"
-            ) from None
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    @property
-    def url(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'https' if self.cert_file else 'http'}://{host}:{self._socket.getsockname()[1]}"
-
-    def serve(self, app: ASGIApp) -> None:
-        config = uvicorn.Config(
-            app,
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            server_header=False,
-            lifespan="off",
-            ws="none",
-            http=Connection,
-            loop="asyncio",
-            timeout_keep_alive=120,
-            ssl_certfile=self.cert_file,
-            ssl_keyfile=self.key_file,
-        )
-        serve = uvicorn.Server(config).run
-        threading.Thread(target=serve, args=([self._socket],), daemon=True).start()

@@ -1,1 +1,1 @@
-"""Places where attempts run. They start and stop; policy is the scheduler's."""
+"""Executors start and stop attempts: locally, on Ray or remotely. The scheduler decides which."""

@@ -1,4 +1,4 @@
-"""The job's code and side files as one zip, for workers that share no disk with us."""
+"""Zips the job's code and side files for the Ray and remote executors, which each load lazily."""
 
 import filecmp
 import os

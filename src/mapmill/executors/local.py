@@ -1,4 +1,4 @@
-"""A pool of long-lived worker processes on this machine."""
+"""The default executor, which runs attempts on this machine."""
 
 from collections.abc import Iterable
 from multiprocessing.connection import wait
@@ -24,22 +24,24 @@ _LISTED_FILE_BYTES = 700
 
 
 class LocalExecutor:
+    """A pool of long-lived worker processes, as many as the cores and `--memory` allow."""
+
     remote = False
 
     def __init__(self, options: Options, inputs: Iterable[str]) -> None:
         self._options = options
         self._networked = any(map(is_s3, (options.output or "", *inputs)))
         self._processes: list[WorkerProcess] = []
-        self._share_memory(reserved_bytes=0)
+        self._divide_memory(reserved_bytes=0)
         self._false_starts, self._captured = 0, options.report is not None
         self._grow(_EAGER_WORKERS)
 
-    def _share_memory(self, reserved_bytes: int) -> None:
+    def _divide_memory(self, reserved_bytes: int) -> None:
         """Decide how many workers fit in what is left, and stop those that do not."""
         limit_bytes = self._options.memory_bytes or default_memory_bytes()
         left_bytes = max(limit_bytes - reserved_bytes, limit_bytes // 4, 1)
-        self._share = divide_memory(self._options.workers, left_bytes, self._networked)
-        self.workers, self.notes = self._share.workers, self._share.notes
+        self._budget = divide_memory(self._options.workers, left_bytes, self._networked)
+        self.workers, self.notes = self._budget.workers, self._budget.notes
         while len(self._processes) > self.workers:
             (process := self._processes.pop()).kill()
             process.wait()
@@ -55,8 +57,8 @@ class LocalExecutor:
 
     def prepare(self, run_context: "RunContext") -> None:
         listing_bytes = sum(_LISTED_FILE_BYTES + 2 * len(file.name) for file in run_context.files)
-        self._share_memory(listing_bytes)
-        self._setup = WorkerSetup(run_context.spec, self._share.buffer_bytes, run_context.scratch)
+        self._divide_memory(listing_bytes)
+        self._setup = WorkerSetup(run_context.spec, self._budget.buffer_bytes, run_context.scratch)
 
     def _idle(self) -> WorkerProcess | None:
         running = (each for each in self._processes if each.stopped_s is None)
@@ -84,10 +86,10 @@ class LocalExecutor:
         for process in list(self._processes):
             events += process.events(process.connection in readable)
             if process.dead:
-                self._bury(process)
+                self._remove_dead(process)
         return events
 
-    def _bury(self, process: WorkerProcess) -> None:
+    def _remove_dead(self, process: WorkerProcess) -> None:
         self._processes.remove(process)
         self._false_starts = 0 if process.ready else self._false_starts + 1
         if self._false_starts >= FALSE_STARTS * min(self.workers, _EAGER_WORKERS):

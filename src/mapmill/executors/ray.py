@@ -1,4 +1,4 @@
-"""A Ray task for each attempt. Ray places them; retrying is the scheduler's."""
+"""The executor of `--on ray`."""
 
 import logging
 import os
@@ -30,14 +30,14 @@ with needing("ray", "--on ray"):
     from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-_S3_PLACE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REGION")
+_S3_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REGION")
 _INPUT_FOLDERS_CHECKED, _CHECK_S, _STOP_S, _STARVED_S = 20, 30, 5, 10
 
 
 def _attempt(
     config: ray_task.RayRunConfig, bundle: list[Any], task: TaskSpec
 ) -> Iterator[list[Event]]:
-    """The bundle's reference is in a list, so that Ray fetches it only when asked."""
+    """The bundle's reference is in a list, so that Ray fetches it only when it is needed."""
     yield from ray_task.attempt(config, lambda: ray.get(bundle[0]), task)
 
 
@@ -50,8 +50,8 @@ def _checker() -> Any:
         found = importlib.util.find_spec("mapmill") and importlib.import_module("mapmill")
         if getattr(found, "__version__", None) != version:
             return f"a Ray node lacks Mapmill {version}: install it on every node"
-        greet, config = pickle.loads(pickled)
-        return str(greet(config, lambda: ray.get(bundle[0])))
+        prepare_node, config = pickle.loads(pickled)
+        return str(prepare_node(config, lambda: ray.get(bundle[0])))
 
     return ray.remote(num_cpus=0, max_retries=0)(check)
 
@@ -74,25 +74,31 @@ def _connect() -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _landmarks(run_context: RunContext) -> list[str]:
+def _sample_inputs(run_context: RunContext) -> list[str]:
+    """One file from each of the first input folders."""
     by_folder = {os.path.dirname(f.blob.location): f.blob.location for f in run_context.files}
-    found = list(by_folder.values())[:_INPUT_FOLDERS_CHECKED]
+    return list(by_folder.values())[:_INPUT_FOLDERS_CHECKED]
+
+
+def _work_file(run_context: RunContext) -> str:
+    """A file that a node sees only if it shares the run's work folder."""
     if is_s3(run_context.work_folder):
-        return [*found, f"{run_context.work_folder}/lock"]
-    # A folder of the same name on another disk would not have this.
+        return f"{run_context.work_folder}/lock"
     with os_errors("write in", run_context.scratch):
-        (mark := Path(run_context.scratch, secrets.token_hex(8))).touch()
-    return [*found, str(mark)]
+        (marker := Path(run_context.scratch, secrets.token_hex(8))).touch()
+    return str(marker)
 
 
 @dataclass
 class _Running:
     attempt: str
-    # Its first news comes with its end, or half a second after it has left Ray's queue.
+    # Its first event comes when it ends, or half a second after it has left Ray's queue.
     begun: bool = False
 
 
 class RayExecutor:
+    """Runs each attempt as a Ray task. Ray chooses the node, and Mapmill's scheduler retries."""
+
     remote = True
     notes: tuple[str, ...] = ()
 
@@ -100,7 +106,7 @@ class RayExecutor:
         """If `last`, the process ends after the run without Python's exit handlers."""
         self._options, self._disconnects = options, False
         # Disconnecting takes 0.3 s, and is needed only where Ray may have started a cluster.
-        self._just_leaves = last and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+        self._skips_disconnect = last and os.environ.get("RAY_ADDRESS", "") not in ("", "local")
         self._running: dict[Any, _Running] = {}
         self._cancelled: list[Any] = []
         self._starved_s = 0
@@ -108,29 +114,37 @@ class RayExecutor:
 
     def prepare(self, run_context: RunContext) -> None:
         spec = write_bundle(run_context, bundle := f"{run_context.scratch}/job.zip")
-        place = {name: os.environ[name] for name in _S3_PLACE if name in os.environ}
+        s3_settings = {name: os.environ[name] for name in _S3_VARIABLES if name in os.environ}
         self._config = ray_task.RayRunConfig(
-            secrets.token_hex(8), spec, self._options.memory_bytes, place, _landmarks(run_context)
+            secrets.token_hex(8),
+            spec,
+            self._options.memory_bytes,
+            s3_settings,
+            _sample_inputs(run_context),
+            _work_file(run_context),
         )
         if not ray.is_initialized():
-            self._disconnects = not self._just_leaves
+            self._disconnects = not self._skips_disconnect
             _connect()
         self._bundle = [ray.put(Path(bundle).read_bytes())]
         self._check_nodes()
         # By default, Ray may queue every task behind one busy worker while other nodes idle.
         self._task = ray.remote(num_cpus=1, max_retries=0, scheduling_strategy="SPREAD")(_attempt)
-        self._count()
+        self._count_workers()
 
     def _check_nodes(self) -> None:
-        checker, question = _checker(), ray.cloudpickle.dumps((ray_task.greet, self._config))
-        asked = [
+        checker, pickled = _checker(), ray.cloudpickle.dumps((ray_task.prepare_node, self._config))
+        checks = [
             checker.options(
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ).remote(VERSION, question, self._bundle)
+            ).remote(VERSION, pickled, self._bundle)
             for node in ray.nodes()
             if node["Alive"] and node["Resources"].get("CPU")
         ]
-        for answer in ray.wait(asked, num_returns=len(asked), timeout=_CHECK_S)[0] if asked else ():
+        if not checks:
+            return
+        answered, _ = ray.wait(checks, num_returns=len(checks), timeout=_CHECK_S)
+        for answer in answered:
             try:
                 problem = ray.get(answer)
             except RayTaskError as error:
@@ -140,7 +154,7 @@ class RayExecutor:
             if problem:
                 raise UsageError(problem)
 
-    def _count(self) -> None:
+    def _count_workers(self) -> None:
         self._counted_s = time.monotonic()
         self.workers = self._options.workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
 
@@ -161,25 +175,25 @@ class RayExecutor:
     def wait(self, waiting_tasks: int) -> list[Event]:
         events: list[Event] = []
         if time.monotonic() - self._counted_s > 1:
-            self._count()
+            self._count_workers()
             starved = self._running and not any(each.begun for each in self._running.values())
             self._starved_s = self._starved_s + 1 if starved else 0
             if self._starved_s == _STARVED_S:
                 print("Waiting for a free CPU on Ray.", file=sys.stderr)
-            # One that waits in Ray's queue has not gone silent.
+            # Renew the leases of attempts that still wait in Ray's queue.
             events += (
                 Progressed(each.attempt, 0) for each in self._running.values() if not each.begun
             )
         if streams := list(self._running):
             ray.wait(streams, timeout=POLL_S)
             for stream in ray.wait(streams, num_returns=len(streams), timeout=0)[0]:
-                events += self._news_of(stream)
+                events += self._events_of(stream)
         else:
             time.sleep(POLL_S)
         sys.stderr.write("".join(event.text for event in events if isinstance(event, Logged)))
         return events
 
-    def _news_of(self, stream: Any) -> list[Event]:
+    def _events_of(self, stream: Any) -> list[Event]:
         running = self._running[stream]
         events: list[Event]
         try:

@@ -1,7 +1,4 @@
-"""The executor whose workers, on any machine, ask for tasks over HTTP.
-
-The executor of `mr coordinator`: one run, with a listener of its own.
-"""
+"""The executors whose workers, on any machine, ask for tasks over HTTP."""
 
 import os
 import queue
@@ -34,6 +31,8 @@ _LINGER_S = 3
 
 
 class RemoteExecutor:
+    """Offers each attempt to remote workers through a `TaskBroker`."""
+
     remote = True
     notes: tuple[str, ...] = ()
 
@@ -88,12 +87,16 @@ class RemoteExecutor:
 
 @dataclass(frozen=True)
 class Token:
+    """The secret that workers join a coordinator with."""
+
     text: str
-    # It was made for this run, so after a restart its workers have no way to learn another.
+    # It was generated, not given. Workers cannot learn a new one, so a restart still accepts it.
     is_new: bool
 
 
 class Coordinator(RemoteExecutor):
+    """The executor of `mr coordinator`: it serves one run on a listener of its own."""
+
     def __init__(
         self,
         listener: Listener,
@@ -107,7 +110,7 @@ class Coordinator(RemoteExecutor):
         self._listener, self._token = listener, token
         self._memory_bytes, self._announce = memory_bytes, announce
         self.page: Callable[[], str] = str
-        # Whoever knows it may look, and do nothing else.
+        # The secret address of the progress page, which is read-only.
         self.page_path = f"/watch/{secrets.token_urlsafe(16)}"
         self._endpoint.app.add_route(self.page_path, self._show)
 
@@ -116,30 +119,27 @@ class Coordinator(RemoteExecutor):
 
     def prepare(self, run_context: RunContext) -> None:
         super().prepare(run_context)
-        listener, journal, digests = (
-            self._listener,
-            run_context.journal,
-            {token_digest(self._token.text)},
-        )
+        listener, journal = self._listener, run_context.journal
+        digests = {token_digest(self._token.text)}
         if self._token.is_new:
             journal.commit(TokenAdmitted(*digests))
             digests |= {entry.token_digest for entry in journal.all(TokenAdmitted)}
         bundle = f"{run_context.scratch}/job.zip"
         spec = write_bundle(run_context, bundle, listener.key_file or listener.cert_file)
-        welcome = JoinedJob(
+        joined = JoinedJob(
             journal.all(RunStarted)[-1].run, spec, (Artifact(".", True),), self._memory_bytes
         )
-        self.broker.open(welcome, [Blob(bundle, os.path.getsize(bundle))], run_context.store)
+        self.broker.open(joined, [Blob(bundle, os.path.getsize(bundle))], run_context.store)
         self._endpoint.brokers.update(dict.fromkeys(digests, self.broker))
         listener.serve(self._endpoint.app)
         self._announce()
 
     def conclude(self, state: State, message: str = "") -> None:
-        """Tell the workers how the run has ended, and go on answering until they can all know."""
+        """Tell the workers how the run has ended, and go on answering until all have been told."""
         if not self._endpoint.brokers:
             return
         self.broker.conclude(state, message)
         with suppress(KeyboardInterrupt):
             time.sleep(_LINGER_S)
-            while not self.broker.all_told():
+            while not self.broker.all_notified():
                 time.sleep(POLL_S)

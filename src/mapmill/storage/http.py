@@ -1,4 +1,4 @@
-"""HTTP requests that outlast a server's or a network's bad minutes."""
+"""Sends HTTP requests, and retries those that fail for a passing reason."""
 
 import os
 import re
@@ -22,10 +22,11 @@ TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Transient(Exception):
-    """The same request may work in a moment."""
+    """An error after which the same request may work in a moment."""
 
 
 def persist(what: str, request: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
+    """Retry a request after `Transient` errors, and in the end raise "cannot {what}: ..."."""
     try:
         return retry(request, Transient, backoff(0.05, 2, patience_s))
     except Transient as error:
@@ -78,7 +79,7 @@ def send(
             reason = f"it hung up; is {parts.scheme}:// right?"
         raise Transient(f"{parts.netloc} does not answer ({reason})") from None
     if response.status in TRANSIENT_STATUSES:
-        said = re.match(rb'{"error":{"code":"\w+","message":"([ -~]*)"}}', response.data)
-        why = said[1].decode() if said else response.reason
+        api_error = re.match(rb'{"error":{"code":"\w+","message":"([ -~]*)"}}', response.data)
+        why = api_error[1].decode() if api_error else response.reason
         raise Transient(f"{parts.netloc} answers {response.status}: {why}")
     return response

@@ -1,1 +1,1 @@
-"""Start, watch and end the processes that run user code."""
+"""`mr worker`, and the parent side of the processes that run user code."""

@@ -1,6 +1,7 @@
-"""A slot of a server's shared worker: it serves one job after another, each in a new process.
+"""`mr worker`: joins a coordinator or a server, and keeps this machine's slots busy.
 
-`mr worker`: join a coordinator, fetch its job, and keep slots busy until the run is over.
+With a job's token, all slots serve that job. With a server's pool token the worker is shared:
+each slot asks the server for a job, serves it until it is released, and asks again.
 """
 
 import os
@@ -11,100 +12,25 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-
-from msgspec.structs import replace
+from functools import partial
 
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
-from mapmill.spec.protocol import (
-    PYTHON,
-    Heartbeat,
-    Instructions,
-    Join,
-    JoinedJob,
-    JoinedPool,
-    State,
-)
+from mapmill.spec.protocol import Heartbeat, Instructions, JoinedJob, JoinedPool, State
 from mapmill.spec.units import plural
-from mapmill.spec.version import VERSION
 from mapmill.worker.artifacts import ArtifactCache, JobArtifacts
 from mapmill.worker.client import CoordinatorClient, TokenRefused
-from mapmill.worker.process import WorkerProcess
-from mapmill.worker.resources import MemoryBudget, divide_memory
-from mapmill.worker.slot import Slot
+from mapmill.worker.resources import divide_memory
+from mapmill.worker.slot import AssignedJob, Slot
 
-# How long a worker that is told to leave waits to hand back its attempts.
-_GOODBYE_S = 1
-
-
-class SharedSlot:
-    def __init__(
-        self,
-        client: CoordinatorClient,
-        join: Join,
-        artifact_cache: ArtifactCache,
-        buffer_bytes: int,
-        process: WorkerProcess,
-    ) -> None:
-        self._client, self._join, self._artifact_cache, self._buffer_bytes = (
-            client,
-            join,
-            artifact_cache,
-            buffer_bytes,
-        )
-        self._process = process
-        self._slot: Slot | None = None
-        self._leaving = threading.Event()
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._slot and self._slot.busy)
-
-    def leave(self) -> None:
-        self._leaving.set()
-        self._process.kill()
-        if slot := self._slot:
-            slot.leave()
-
-    def work(self) -> None:
-        client = self._client
-        while not self._leaving.is_set():
-            if token := client.insist(lambda: client.offer(self._join.worker)):
-                # The token dies with its job.
-                with suppress(TokenRefused):
-                    self._serve(client.with_token(token))
-            else:
-                self._artifact_cache.tidy()
-
-    def _serve(self, client: CoordinatorClient) -> None:
-        welcome, orders = client.insist(lambda: client.join(self._join)), Instructions("failed")
-        assert isinstance(welcome, JoinedJob)
-        artifacts, trouble = self._artifact_cache.take(welcome.run), None
-        try:
-            try:
-                if (spec := artifacts.fill(client, welcome)) is None:
-                    trouble = Failure("the job's code or a --file is gone from the server")
-            except TokenRefused:
-                raise
-            except (StorageError, UsageError) as error:
-                spec, trouble = None, Failure(str(error), usage=isinstance(error, UsageError))
-            setup = WorkerSetup(
-                spec or welcome.spec, self._buffer_bytes, artifacts.folder, client.access, True
-            )
-            self._slot = Slot(client, welcome.run, self._join.worker, setup, self._process, trouble)
-            self._slot.stays = True
-            orders = self._slot.work() or orders
-        finally:
-            if slot := self._slot:
-                slot.close()
-                self._slot = None
-                if not self._leaving.is_set():
-                    self._process = WorkerProcess(captured=True)
-            self._artifact_cache.give_back(welcome.run, over=orders.state != "released")
+# How long a worker that is stopping waits for its slots to hand back their attempts.
+_SHUTDOWN_S = 1
 
 
 class WorkerAgent:
+    """The main loop of `mr worker`: it joins, fetches jobs, and runs each slot in a thread."""
+
     def __init__(
         self,
         client: CoordinatorClient,
@@ -112,91 +38,120 @@ class WorkerAgent:
         memory_bytes: int | None,
         say: Callable[[str], None],
     ) -> None:
-        self._client, self._workers, self._memory_bytes, self._say = (
-            client,
-            workers,
-            memory_bytes,
-            say,
-        )
-        # In a pod this is the pod's name, by which the server knows whose attempts a death ends.
+        self._client, self._say = client, say
+        self._workers, self._memory_bytes = workers, memory_bytes
+        # In a pod this is the pod's name, so the server knows which attempts die with the pod.
         name = os.environ.get("MAPMILL_WORKER_NAME") or socket.gethostname()
         self._name = f"{name[:100]}-{os.getpid()}-{os.urandom(3).hex()}"
 
     def work(self) -> State:
-        """Return only once the output is published, or a server has no more use for us."""
-        while (orders := self._one_run()).state == "replaced":
+        """Return once the output is published, or a server has released this worker."""
+        while (reply := self._join_and_serve()).state == "replaced":
             pass
-        if orders.state == "failed":
-            raise JobFailed(Failure(f"the job failed: {orders.message}"))
-        return orders.state
+        if reply.state == "failed":
+            raise JobFailed(Failure(f"the job failed: {reply.message}"))
+        return reply.state
 
-    def _one_run(self) -> Instructions:
+    def _join_and_serve(self) -> Instructions:
         client = self._client
-        share = divide_memory(self._workers, self._memory_bytes, networked=True)
-        # They load their libraries while we wait for the coordinator.
-        processes = [WorkerProcess(captured=True) for _ in range(share.workers)]
-        join = Join(VERSION, PYTHON, self._name, share.workers)
+        budget = divide_memory(self._workers, self._memory_bytes, networked=True)
+        # Their processes load libraries while we wait for the coordinator.
+        unused = [Slot(f"{self._name}-{at}") for at in range(budget.workers)]
         with tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True) as scratch:
-            slots: Sequence[Slot | SharedSlot]
+            serve: Callable[[Slot], Instructions | None]
             try:
-                if isinstance(welcome := client.insist(lambda: client.join(join)), JoinedPool):
-                    artifact_cache = ArtifactCache(scratch)
-                    joins = [replace(join, worker=name, slots=1) for name in self._names(share)]
-                    slots = [
-                        SharedSlot(
-                            client, each, artifact_cache, share.buffer_bytes, processes.pop()
-                        )
-                        for each in joins
-                    ]
-                elif not (slots := self._slots(welcome, scratch, processes)):
-                    return self._await_end(welcome)
+                joined = client.join(self._name, budget.workers)
+                if isinstance(joined, JoinedPool):
+                    serve = partial(self._serve_pool, ArtifactCache(scratch), budget.buffer_bytes)
+                else:
+                    memory_bytes = self._memory_bytes or joined.memory_bytes
+                    budget = divide_memory(budget.workers, memory_bytes, networked=True)
+                    job = _fetch_job(client, joined, JobArtifacts(scratch), budget.buffer_bytes)
+                    if job is None:
+                        return self._await_end(joined)
+                    serve = partial(Slot.serve, job=job)
+                slots, unused = unused[: budget.workers], unused[budget.workers :]
             finally:
-                for process in processes:
-                    process.kill()
-                    process.wait()
+                for slot in unused:
+                    slot.close()
             self._say(f"Working for {client.access.url} with {plural(len(slots), 'slot')}.")
-            return _run_slots(slots)
+            return _run_slots(slots, serve)
 
-    def _names(self, share: MemoryBudget) -> list[str]:
-        return [f"{self._name}-{at}" for at in range(share.workers)]
+    def _serve_pool(self, cache: ArtifactCache, buffer_bytes: int, slot: Slot) -> None:
+        while not slot.stopping:
+            if token := self._client.offer(slot.name):
+                # A job's token expires when the job ends.
+                with suppress(TokenRefused):
+                    _serve_pooled_job(self._client.with_token(token), cache, buffer_bytes, slot)
+            else:
+                cache.evict_unused()
 
-    def _slots(
-        self, welcome: JoinedJob, scratch: str, processes: list[WorkerProcess]
-    ) -> list[Slot]:
-        """None if the run is already over."""
-        client, trouble = self._client, None
-        try:
-            spec = JobArtifacts(scratch).fill(client, welcome)
-        except TokenRefused:
-            raise
-        except UsageError as error:
-            spec, trouble = welcome.spec, Failure(str(error), usage=True)
-        if spec is None:
-            return []
-        memory_bytes = self._memory_bytes or welcome.memory_bytes
-        share = divide_memory(len(processes), memory_bytes, networked=True)
-        setup = WorkerSetup(spec, share.buffer_bytes, scratch, client.access, remote=True)
-        return [
-            Slot(client, welcome.run, name, setup, processes.pop(), trouble)
-            for name in self._names(share)
-        ]
-
-    def _await_end(self, welcome: JoinedJob) -> Instructions:
-        report = Heartbeat(welcome.run, self._name, [])
-        orders = self._client.insist(lambda: self._client.report(report))
-        if orders.state != "running":
-            return orders
-        # The verdict is about to come, or else a restarted coordinator with the job.
-        time.sleep(orders.beat_s / 4)
+    def _await_end(self, joined: JoinedJob) -> Instructions:
+        """Ask how a run has ended whose code can no longer be fetched."""
+        reply = self._client.report(Heartbeat(joined.run, self._name, []))
+        if reply.state != "running":
+            return reply
+        # The outcome is about to be known, or the coordinator to restart: join again.
+        time.sleep(reply.beat_s / 4)
         return Instructions("replaced")
 
 
-def _run_slots(slots: Sequence[Slot | SharedSlot]) -> Instructions:
+def _serve_pooled_job(
+    client: CoordinatorClient, cache: ArtifactCache, buffer_bytes: int, slot: Slot
+) -> None:
+    joined, reply = client.join(slot.name, slots=1), None
+    assert isinstance(joined, JoinedJob)
+    artifacts = cache.acquire(joined.run)
+    try:
+        job = _fetch_job(client, joined, artifacts, buffer_bytes, shared=True)
+        assert job
+        try:
+            reply = slot.serve(job)
+        finally:
+            slot.replace_process()
+    finally:
+        cache.release(joined.run, run_is_over=not reply or reply.state != "released")
+
+
+def _fetch_job(
+    client: CoordinatorClient,
+    joined: JoinedJob,
+    artifacts: JobArtifacts,
+    buffer_bytes: int,
+    shared: bool = False,
+) -> AssignedJob | None:
+    """Download the job's code and side files. If they are unusable, its tasks will fail.
+
+    A shared worker must outlive any one job, so it also fails the tasks in the two cases where
+    another worker stops: a StorageError, and files that are gone (the result is then None).
+    """
+    spec = failure = None
+    try:
+        if (spec := artifacts.fetch(client, joined)) is None:
+            if not shared:
+                return None
+            failure = Failure("the job's code or a --file is gone from the server")
+    except TokenRefused:
+        raise
+    except UsageError as error:
+        failure = Failure(str(error), usage=True)
+    except StorageError as error:
+        if not shared:
+            raise
+        failure = Failure(str(error))
+    setup = WorkerSetup(
+        spec or joined.spec, buffer_bytes, artifacts.folder, client.access, remote=True
+    )
+    return AssignedJob(client, joined.run, setup, failure, shared)
+
+
+def _run_slots(slots: Sequence[Slot], serve: Callable[[Slot], Instructions | None]) -> Instructions:
+    """Run until all slots are released, or one of them fails or learns that the run is over."""
     endings: queue.SimpleQueue[Instructions | Exception | None] = queue.SimpleQueue()
 
-    def work(slot: Slot | SharedSlot) -> None:
+    def work(slot: Slot) -> None:
         try:
-            endings.put(slot.work())
+            endings.put(serve(slot))
         except Exception as error:
             endings.put(error)
 
@@ -210,8 +165,8 @@ def _run_slots(slots: Sequence[Slot | SharedSlot]) -> Instructions:
     finally:
         busy = [threads[slot] for slot in slots if slot.busy]
         for slot in slots:
-            slot.leave()
-        deadline_s = time.monotonic() + _GOODBYE_S
+            slot.stop()
+        deadline_s = time.monotonic() + _SHUTDOWN_S
         for thread in busy:
             thread.join(max(deadline_s - time.monotonic(), 0))
     if isinstance(ending, Exception):

@@ -1,4 +1,4 @@
-"""A worker's line to its coordinator."""
+"""The HTTP client that a worker calls its coordinator with."""
 
 import shutil
 import time
@@ -12,8 +12,9 @@ from mapmill.spec import wire
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.job import Access
-from mapmill.spec.protocol import Heartbeat, Instructions, Join, JoinedJob, JoinedPool
+from mapmill.spec.protocol import PYTHON, Heartbeat, Instructions, Join, JoinedJob, JoinedPool
 from mapmill.spec.units import MB
+from mapmill.spec.version import VERSION
 from mapmill.storage.http import Transient, send
 from mapmill.storage.local import os_errors
 from mapmill.storage.retry import backoff, retry
@@ -23,17 +24,19 @@ _LONGEST_PAUSE_S = 1
 
 
 class TokenRefused(UsageError):
-    pass
+    """The coordinator has answered 401."""
 
 
 class CoordinatorClient:
+    """Makes the calls of the worker protocol, retrying until `patience_s` passes unanswered."""
+
     def __init__(
         self, access: Access, token: str, patience_s: float, say: Callable[[str], None]
     ) -> None:
         self.access, self._patience_s, self._say = access, patience_s, say
         self._headers = {"Authorization": f"Bearer {token}"}
-        self._heard_s = time.monotonic()
-        self._told_of_silence = False
+        self._answered_s = time.monotonic()
+        self._said_waiting = False
 
     def with_token(self, token: str) -> "CoordinatorClient":
         return CoordinatorClient(self.access, token, self._patience_s, self._say)
@@ -45,15 +48,15 @@ class CoordinatorClient:
                 method, url + path, body, self._headers, self.access.ca_file, stream=not body
             )
         except Transient as error:
-            if time.monotonic() - self._heard_s > self._patience_s:
+            if time.monotonic() - self._answered_s > self._patience_s:
                 raise StorageError(
                     f"gave up on the coordinator after {self._patience_s:g} s: {error}"
                 ) from None
-            if not self._told_of_silence:
-                self._told_of_silence = True
+            if not self._said_waiting:
+                self._said_waiting = True
                 self._say(f"Waiting for the coordinator: {error}.")
             raise
-        self._heard_s, self._told_of_silence = time.monotonic(), False
+        self._answered_s, self._said_waiting = time.monotonic(), False
         if response.status == 401:
             raise TokenRefused(f"{url} refuses the token: set MAPMILL_TOKEN to the coordinator's")
         if response.status not in (200, 410):
@@ -63,7 +66,7 @@ class CoordinatorClient:
             )
         return response
 
-    def _exchange(self, path: str, message: object, kind: Any) -> Any:
+    def _post(self, path: str, message: object, kind: Any) -> Any:
         data = self._send("POST", path, message).data
         try:
             return wire.decode(data, kind)
@@ -72,22 +75,25 @@ class CoordinatorClient:
                 f"{self.access.url} is not a coordinator of this version of Mapmill"
             ) from None
 
-    def insist(self, request: Callable[[], T]) -> T:
-        """Try at least once a second, until the coordinator answers or patience runs out."""
-        return retry(request, Transient, backoff(0.05, _LONGEST_PAUSE_S, growth=1.3))
-
-    def join(self, join: Join) -> JoinedJob | JoinedPool:
-        return self._exchange("/v1/join", join, JoinedJob | JoinedPool)  # type: ignore[no-any-return]
+    def join(self, worker: str, slots: int) -> JoinedJob | JoinedPool:
+        join = Join(VERSION, PYTHON, worker, slots)
+        return _retried(lambda: self._post("/v1/join", join, JoinedJob | JoinedPool))  # type: ignore[no-any-return]
 
     def offer(self, slot: str) -> str:
-        """The token of a job to serve, or nothing if none has come for a while."""
-        return str(self._exchange("/v1/offer", slot, str))
+        """Return the token of a job for this idle slot, or "" if the long poll ends without one."""
+        return str(_retried(lambda: self._post("/v1/offer", slot, str)))
 
-    def report(self, report: Heartbeat) -> Instructions:
-        return self._exchange("/v1/report", report, Instructions)  # type: ignore[no-any-return]
+    def report(self, heartbeat: Heartbeat) -> Instructions:
+        return _retried(lambda: self.report_once(heartbeat))
 
-    def fetch_parcel(self, number: int, path: str) -> bool:
-        """False if the run is already over."""
+    def report_once(self, heartbeat: Heartbeat) -> Instructions:
+        return self._post("/v1/report", heartbeat, Instructions)  # type: ignore[no-any-return]
+
+    def download_artifact(self, number: int, path: str) -> bool:
+        """Return False if the run is already over."""
+        return _retried(lambda: self._download(number, path))
+
+    def _download(self, number: int, path: str) -> bool:
         try:
             with (
                 self._send("GET", f"/v1/job/{number}") as response,
@@ -98,3 +104,8 @@ class CoordinatorClient:
                 return response.status == 200
         except HTTPError as error:
             raise Transient(error) from None
+
+
+def _retried(request: Callable[[], T]) -> T:
+    """There is no deadline here: `_send` raises StorageError once patience has run out."""
+    return retry(request, Transient, backoff(0.05, _LONGEST_PAUSE_S, growth=1.3))

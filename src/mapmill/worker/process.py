@@ -1,12 +1,4 @@
-"""What a worker process prints, passed on to our standard error and kept for the attempt's log.
-
-A pipe whose closing kills a worker's process group, however the supervisor has died.
-
-The worker takes no part, so it works while the worker is stopped or holds the interpreter's lock.
-PR_SET_PDEATHSIG would follow the thread that started the worker, and spare the worker's children.
-
-One long-lived process that runs attempts, and what its supervisor can learn from its death.
-"""
+"""A long-lived process that runs attempts, as its parent sees it: events, output and death."""
 
 import codecs
 import fcntl
@@ -19,7 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import IO, Any
 
@@ -35,14 +27,14 @@ from mapmill.worker import resources, status
 # The beginning of a log is sent as it comes, and its end when the attempt is over.
 _HEAD_BYTES = _TAIL_BYTES = 32 * KB
 _READS_AT_ONCE = 32
-# Of this process's workers. They are never written to.
+# The write ends of this process's lifelines. They are only ever closed.
 _writing_ends: set[int] = set()
 # The subshell is left to init, so that nothing here has to wait for it.
-_WATCH = 'exec 3<&0; (read -r _ <&3; kill -s KILL -- "-$0") >/dev/null 2>&1 &'
+_KILL_ON_EOF = 'exec 3<&0; (read -r _ <&3; kill -s KILL -- "-$0") >/dev/null 2>&1 &'
 POLL_S = 0.1
 # Processes in a row that may die before they are ready.
 FALSE_STARTS = 3
-# A process that a signal has stopped for this long is given up. A shorter pause costs nothing.
+# A process that a signal has stopped for this long is killed, and its attempt is lost.
 FROZEN_S = 10
 # The path is a fallback for a Mapmill that only the calling program has on its own sys.path.
 _BOOT = (
@@ -54,125 +46,20 @@ _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
 
 
-class Capture:
-    def __init__(self) -> None:
-        self._reading, self.writing = os.pipe()
-        os.set_blocking(self._reading, False)
-        self.begin()
-
-    def fileno(self) -> int:
-        return self._reading
-
-    def begin(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._seen_bytes, self._tail = 0, b""
-
-    def drain(self, last: bool, echo: bool) -> str:
-        """The text to add to the log."""
-        head = b""
-        for _ in range(_READS_AT_ONCE):
-            try:
-                if not (data := os.read(self._reading, 64 * KB)):
-                    break
-            except BlockingIOError:
-                break
-            if echo:
-                with suppress(OSError), open(2, "wb", closefd=False) as errors:
-                    errors.write(data)
-            room = max(_HEAD_BYTES - self._seen_bytes, 0)
-            head, self._tail = head + data[:room], (self._tail + data[room:])[-_TAIL_BYTES:]
-            self._seen_bytes += len(data)
-        if last:
-            left_out = self._seen_bytes - _HEAD_BYTES - _TAIL_BYTES
-            head += f"\n[{left_out:,} bytes left out]\n".encode() * (left_out > 0) + self._tail
-        return self._decoder.decode(head, last)
-
-    def close(self) -> None:
-        os.close(self._reading)
-
-
-def _close_all() -> None:
-    """A fork of the supervising program must not keep its workers alive."""
-    while _writing_ends:
-        os.close(_writing_ends.pop())
-
-
-os.register_at_fork(after_in_child=_close_all)
-
-
-class Lifeline:
-    def __init__(self) -> None:
-        # The worker must inherit `reading`, and keep it open.
-        self.reading, self._writing = os.pipe()
-        _writing_ends.add(self._writing)
-
-    def attach(self, group: int) -> None:
-        if choose_signal := getattr(fcntl, "F_SETSIG", None):
-            # Linux sends the signal itself when the pipe becomes readable.
-            fcntl.fcntl(self.reading, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(self.reading, choose_signal, signal.SIGKILL)
-            fcntl.fcntl(self.reading, fcntl.F_SETFL, os.O_ASYNC)
-        else:
-            command = ["/bin/sh", "-c", _WATCH, str(group)]
-            subprocess.run(command, stdin=self.reading, start_new_session=True, check=True)
-
-    def close(self) -> None:
-        if self._writing in _writing_ends:
-            _writing_ends.remove(self._writing)
-            os.close(self._writing)
-
-
-def _environment() -> dict[str, str]:
-    return {
-        **dict.fromkeys(_ONE_THREAD, "1"),
-        # Arrow's own allocator holds on to freed memory, which --memory could not then bound.
-        "ARROW_DEFAULT_MEMORY_POOL": "system",
-        **{name: value for name, value in os.environ.items() if name != "MAPMILL_TOKEN"},
-        "PYTHONHASHSEED": "0",
-    }
-
-
-def _shared_page() -> IO[bytes]:
-    """The beacon's file. It has no holes, since touching one on a full disk is a SIGBUS."""
-    with os_errors("write in", "TMPDIR"), ExitStack() as undo:
-        if hasattr(os, "memfd_create"):
-            page: IO[bytes] = undo.enter_context(open(os.memfd_create("mapmill"), "r+b"))
-        else:
-            page = undo.enter_context(tempfile.TemporaryFile())
-        page.write(bytes(status.SIZE))
-        page.flush()
-        undo.pop_all()
-    return page
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    with suppress(ValueError):
-        return f"was killed by {signal.Signals(-status).name} ({signal.strsignal(-status)})"
-    return f"was killed by signal {-status}"
-
-
-def without_folder(event: Event, folder: str) -> Event:
-    """A remote failure names its machine, and files as their user knows them."""
-    if not isinstance(event, Failed):
-        return event
-    texts = (f"{event.failure.message} (on {socket.gethostname()})", event.failure.traceback)
-    message, traceback = (text.replace(f"{folder}/code/", "") for text in texts)
-    return Failed(event.attempt, replace(event.failure, message=message, traceback=traceback))
-
-
 class WorkerProcess:
-    """Leads a process group of its own: Ctrl-C reaches only the supervisor, which ends it all."""
+    """A child process that runs one attempt at a time.
+
+    It leads its own process group, so Ctrl-C reaches only the parent, which then kills it.
+    """
 
     def __init__(self, captured: bool = False) -> None:
         """If `captured`, what it prints also becomes `Logged` events."""
-        self._capture = Capture() if captured else None
+        self._capture = _OutputCapture() if captured else None
         printed_to = self._capture.writing if self._capture else 2
         self.echoes = True
         self.connection, theirs = Pipe()
         self._lifeline = lifeline = Lifeline()
-        with theirs, open(lifeline.reading, "rb"), _shared_page() as page:
+        with theirs, open(lifeline.reading, "rb"), _status_file() as page:
             self._status = status.SharedTaskStatus(mmap.mmap(page.fileno(), status.SIZE))
             descriptors = (theirs.fileno(), lifeline.reading, page.fileno())
             self._process = subprocess.Popen(
@@ -185,11 +72,12 @@ class WorkerProcess:
                 start_new_session=True,
             )
             lifeline.attach(self._process.pid)
-        if self._capture:
-            os.close(printed_to)
         self.pid = self._process.pid
-        # What to wait on for news.
-        self.ends: list[Any] = [self.connection, *filter(None, [self._capture])]
+        # One of these is readable when there may be new events.
+        self.ends: list[Any] = [self.connection]
+        if self._capture:
+            self.ends.append(self._capture)
+            os.close(printed_to)
         self.ready = self.dead = False
         self.attempt: str | None = None
         self.how_it_died = ""
@@ -211,6 +99,10 @@ class WorkerProcess:
             self.connection.send((task, ticket))
         self._set_up = True
 
+    def poll(self, timeout_s: float = POLL_S) -> list[Event]:
+        """Wait up to `timeout_s` for something to happen, and return the new events."""
+        return self.events(bool(wait(self.ends, timeout_s)))
+
     def events(self, readable: bool) -> list[Event]:
         """What has happened since the last call. Does not wait."""
         events: list[Event] = []
@@ -223,14 +115,16 @@ class WorkerProcess:
             ended = True
         if self._capture and not self.dead:
             text = self._capture.drain(ended or not self.attempt, self.echoes or not attempt)
-            events[:0] = [Logged(attempt, text)] if attempt and text else []
+            if attempt and text:
+                events.insert(0, Logged(attempt, text))
         if ended:
-            events += self._died()
+            events += self._events_of_death()
         elif (self.stopped_s or 0) >= FROZEN_S:
             self.kill()
             self.wait()
             self.how_it_died = f"was frozen for {FROZEN_S} s"
-            events += [Lost(self.attempt, self.how_it_died)] if self.attempt else []
+            if self.attempt:
+                events.append(Lost(self.attempt, self.how_it_died))
         elif self.attempt and (fraction := self._status.fraction()) != self._fraction:
             self._fraction = fraction
             events.append(Progressed(self.attempt, fraction))
@@ -262,7 +156,7 @@ class WorkerProcess:
             if not isinstance(event, BlockWritten):
                 self.attempt = None
 
-    def _died(self) -> list[Event]:
+    def _events_of_death(self) -> list[Event]:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self.kill()
@@ -290,3 +184,120 @@ class WorkerProcess:
             if self._capture:
                 self._capture.close()
         return status
+
+
+class _OutputCapture:
+    """A pipe that echoes what a process prints, and keeps the start and the end as a log."""
+
+    def __init__(self) -> None:
+        self._reading, self.writing = os.pipe()
+        os.set_blocking(self._reading, False)
+        self.begin()
+
+    def fileno(self) -> int:
+        return self._reading
+
+    def begin(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._seen_bytes, self._tail = 0, b""
+
+    def drain(self, last: bool, echo: bool) -> str:
+        """The text to add to the log."""
+        head = b""
+        for _ in range(_READS_AT_ONCE):
+            try:
+                if not (data := os.read(self._reading, 64 * KB)):
+                    break
+            except BlockingIOError:
+                break
+            if echo:
+                with suppress(OSError), open(2, "wb", closefd=False) as errors:
+                    errors.write(data)
+            room = max(_HEAD_BYTES - self._seen_bytes, 0)
+            head, self._tail = head + data[:room], (self._tail + data[room:])[-_TAIL_BYTES:]
+            self._seen_bytes += len(data)
+        if last:
+            if (left_out := self._seen_bytes - _HEAD_BYTES - _TAIL_BYTES) > 0:
+                head += f"\n[{left_out:,} bytes left out]\n".encode()
+            head += self._tail
+        return self._decoder.decode(head, last)
+
+    def close(self) -> None:
+        os.close(self._reading)
+
+
+def _close_all() -> None:
+    """A fork of the parent must not keep its workers alive."""
+    while _writing_ends:
+        os.close(_writing_ends.pop())
+
+
+os.register_at_fork(after_in_child=_close_all)
+
+
+class Lifeline:
+    """A pipe whose closing kills a worker's process group, however the parent has died.
+
+    The worker takes no part, so it works while the worker is stopped or holds the GIL.
+    PR_SET_PDEATHSIG would follow the thread that started the worker, and spare its children.
+    """
+
+    def __init__(self) -> None:
+        # The worker must inherit `reading`, and keep it open.
+        self.reading, self._writing = os.pipe()
+        _writing_ends.add(self._writing)
+
+    def attach(self, group: int) -> None:
+        if choose_signal := getattr(fcntl, "F_SETSIG", None):
+            # Linux sends the signal itself when the pipe becomes readable.
+            fcntl.fcntl(self.reading, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(self.reading, choose_signal, signal.SIGKILL)
+            fcntl.fcntl(self.reading, fcntl.F_SETFL, os.O_ASYNC)
+        else:
+            command = ["/bin/sh", "-c", _KILL_ON_EOF, str(group)]
+            subprocess.run(command, stdin=self.reading, start_new_session=True, check=True)
+
+    def close(self) -> None:
+        if self._writing in _writing_ends:
+            _writing_ends.remove(self._writing)
+            os.close(self._writing)
+
+
+def _environment() -> dict[str, str]:
+    return {
+        **dict.fromkeys(_ONE_THREAD, "1"),
+        # Arrow's own allocator holds on to freed memory, which --memory could not then bound.
+        "ARROW_DEFAULT_MEMORY_POOL": "system",
+        **{name: value for name, value in os.environ.items() if name != "MAPMILL_TOKEN"},
+        "PYTHONHASHSEED": "0",
+    }
+
+
+def _status_file() -> IO[bytes]:
+    """The file of `SharedTaskStatus`. Touching a hole in it on a full disk would be a SIGBUS."""
+    with os_errors("write in", "TMPDIR"), ExitStack() as undo:
+        if hasattr(os, "memfd_create"):
+            page: IO[bytes] = undo.enter_context(open(os.memfd_create("mapmill"), "r+b"))
+        else:
+            page = undo.enter_context(tempfile.TemporaryFile())
+        page.write(bytes(status.SIZE))
+        page.flush()
+        undo.pop_all()
+    return page
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name} ({signal.strsignal(-status)})"
+    return f"was killed by signal {-status}"
+
+
+def without_folder(event: Event, folder: str) -> Event:
+    """Add this machine's name to a failure, and strip the temporary folder from its paths."""
+    if not isinstance(event, Failed):
+        return event
+    texts = (f"{event.failure.message} (on {socket.gethostname()})", event.failure.traceback)
+    message, traceback = (text.replace(f"{folder}/code/", "") for text in texts)
+    return Failed(event.attempt, replace(event.failure, message=message, traceback=traceback))

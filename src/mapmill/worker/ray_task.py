@@ -1,6 +1,6 @@
-"""The body of a Ray task. Like any supervisor, it runs the attempt in a process of ours.
+"""The body of a Ray task, which runs its attempt in a `WorkerProcess`.
 
-That process has our hash seed and is kept from task to task, and its death is traced to a record.
+That process has our hash seed, is reused from task to task, and a crash in it names the record.
 """
 
 import io
@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import wait
 
 from msgspec import Struct
 
@@ -24,18 +23,18 @@ from mapmill.spec.tasks import TaskSpec
 from mapmill.storage.archives import unzip
 from mapmill.storage.local import os_errors
 from mapmill.storage.routing import RoutingStore
-from mapmill.worker.process import POLL_S, WorkerProcess, without_folder
+from mapmill.worker.process import WorkerProcess, without_folder
 from mapmill.worker.resources import divide_memory
 
 _BEAT_S = 0.5
-# Ray may keep its worker long after our run.
+# An idle process is ended after this long, since Ray may keep its worker long after our run.
 _IDLE_S = 5
-# Ray ends its worker, and that one's children, without notice. A grandchild sees its input close.
-_SWEEP = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") >/dev/null 2>&1 &'
+# Ray kills its worker and the worker's children without notice, so a grandchild deletes the folder.
+_DELETE_ON_EOF = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") >/dev/null 2>&1 &'
 
 
 class RayRunConfig(Struct, frozen=True):
-    """What is the same for all attempts of a run."""
+    """The settings that all Ray tasks of one run share."""
 
     run: str
     # Its paths are relative to the bundle.
@@ -43,15 +42,16 @@ class RayRunConfig(Struct, frozen=True):
     memory_bytes: int | None
     # Where S3 is. Credentials are each node's own.
     environment: dict[str, str]
-    # What a node must be able to see. The last is in the work folder.
-    landmarks: Sequence[str]
+    # Files that every node must be able to see: some of the inputs, and one in the work folder.
+    sample_inputs: Sequence[str]
+    work_file: str
 
 
-def _unseen(config: RayRunConfig, last_only: bool = False) -> str:
-    """Why this node cannot work for the run, if it cannot."""
+def _access_problem(config: RayRunConfig, locations: Sequence[str]) -> str:
+    """Why this node cannot see one of the locations, or "" if it sees them all."""
     os.environ.update(config.environment)
     where, store = f"the Ray node {socket.gethostname()}", RoutingStore()
-    for location in config.landmarks[-last_only:]:
+    for location in locations:
         try:
             if not store.find(location):
                 advice = (
@@ -67,10 +67,10 @@ class _CachedWorker:
     def __init__(self, config: RayRunConfig, bundle: bytes) -> None:
         with os_errors("write in", f"TMPDIR on {socket.gethostname()}"), ExitStack() as undo:
             folder = tempfile.mkdtemp(prefix="mapmill-")
-            self._sweeper = subprocess.Popen(
-                ["sh", "-c", _SWEEP, folder], stdin=subprocess.PIPE, start_new_session=True
+            self._cleaner = subprocess.Popen(
+                ["sh", "-c", _DELETE_ON_EOF, folder], stdin=subprocess.PIPE, start_new_session=True
             )
-            undo.callback(self._sweeper.communicate)
+            undo.callback(self._cleaner.communicate)
             unzip(io.BytesIO(bundle), folder, "the job")
             self.run, self.process = config.run, WorkerProcess(captured=True)
             undo.pop_all()
@@ -81,10 +81,11 @@ class _CachedWorker:
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        self._sweeper.communicate()
+        self._cleaner.communicate()
 
 
 _idle: list[_CachedWorker] = []
+_timer: threading.Timer | None = None
 
 
 def _close_if_idle(cached: _CachedWorker) -> None:
@@ -95,26 +96,24 @@ def _close_if_idle(cached: _CachedWorker) -> None:
     cached.close()
 
 
-_timer: threading.Timer | None = None
-
-
 def _cached_worker_for(
     config: RayRunConfig, bundle: Callable[[], bytes], checked: bool
 ) -> _CachedWorker:
     if _timer:
         _timer.cancel()
     with suppress(IndexError):
-        (cached := _idle.pop()).process.events(True)
+        cached = _idle.pop()
+        cached.process.events(True)  # Notices whether it has died while idle.
         if cached.run == config.run and not cached.process.dead:
             return cached
         cached.close()
-    # The node may have joined since all were asked.
-    if not checked and (problem := _unseen(config, last_only=True)):
+    # The node may have joined since `prepare_node` ran on all of them.
+    if not checked and (problem := _access_problem(config, [config.work_file])):
         raise UsageError(problem)
     return _CachedWorker(config, bundle())
 
 
-def _park(cached: _CachedWorker) -> None:
+def _keep_idle(cached: _CachedWorker) -> None:
     global _timer
     _idle.append(cached)
     _timer = threading.Timer(_IDLE_S, _close_if_idle, [cached])
@@ -122,11 +121,11 @@ def _park(cached: _CachedWorker) -> None:
     _timer.start()
 
 
-def greet(config: RayRunConfig, bundle: Callable[[], bytes]) -> str:
+def prepare_node(config: RayRunConfig, bundle: Callable[[], bytes]) -> str:
     """Say why this node cannot work for the run, or else start a process for its first task."""
-    if not (problem := _unseen(config)):
+    if not (problem := _access_problem(config, [*config.sample_inputs, config.work_file])):
         try:
-            _park(_cached_worker_for(config, bundle, checked=True))
+            _keep_idle(_cached_worker_for(config, bundle, checked=True))
         except StorageError as error:
             return str(error)
     return problem
@@ -135,22 +134,23 @@ def greet(config: RayRunConfig, bundle: Callable[[], bytes]) -> str:
 def attempt(
     config: RayRunConfig, bundle: Callable[[], bytes], task: TaskSpec
 ) -> Iterator[list[Event]]:
-    beat = Progressed(task.attempt, 0)
+    """Run the task, and yield its events as they come, with a heartbeat between them."""
+    progress = Progressed(task.attempt, 0)
     cached = _cached_worker_for(config, bundle, checked=False)
     process, due_s, events = cached.process, time.monotonic() + _BEAT_S, list[Event]()
     try:
         process.start(cached.setup, task)
         while process.attempt and not process.dead:
-            for event in process.events(bool(wait(process.ends, POLL_S))):
+            for event in process.poll():
                 if isinstance(event, Progressed):
-                    beat = event
+                    progress = event
                 else:
                     events.append(without_folder(event, cached.setup.scratch))
             if events or time.monotonic() >= due_s:
-                yield [beat, *events]
+                yield [progress, *events]
                 due_s, events = time.monotonic() + _BEAT_S, []
     finally:
         if process.attempt:
             cached.close()
         else:
-            _park(cached)
+            _keep_idle(cached)

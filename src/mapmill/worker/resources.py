@@ -9,8 +9,8 @@ from pathlib import Path
 
 from mapmill.spec.units import MB
 
-# Measured, with a margin: the supervising process, and a worker that has loaded its libraries.
-_SUPERVISOR_BYTES = 40 * MB
+# Measured, with a margin: the parent process, and a worker that has loaded its libraries.
+_PARENT_BYTES = 40 * MB
 _WORKER_BYTES = 75 * MB
 # For each process: an HTTP or S3 client, and the parts that are on their way.
 _NETWORK_BYTES = 50 * MB
@@ -56,7 +56,7 @@ def default_memory_bytes() -> int:
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for want of memory; 0 where it does not say."""
+    """How many processes the kernel has killed for lack of memory; 0 where it does not say."""
     with suppress(OSError):
         return int(
             Path("/proc/vmstat").read_text().partition("\noom_kill ")[2].partition("\n")[0] or 0
@@ -66,6 +66,8 @@ def oom_kills() -> int:
 
 @dataclass(frozen=True)
 class MemoryBudget:
+    """How many workers fit in memory, the buffer of each, and notes for the user."""
+
     workers: int
     buffer_bytes: int
     notes: tuple[str, ...] = ()
@@ -77,7 +79,7 @@ def divide_memory(
     """Too little memory means fewer workers, and in the end one worker with a tiny buffer."""
     wanted, memory_bytes = workers or cores(), memory_bytes or default_memory_bytes()
     extra_bytes = _NETWORK_BYTES * networked
-    room_bytes = memory_bytes - _SUPERVISOR_BYTES - extra_bytes
+    room_bytes = memory_bytes - _PARENT_BYTES - extra_bytes
     worker_bytes = _WORKER_BYTES + extra_bytes
     least_bytes = worker_bytes + _BUFFER_COPIES * _SMALLEST_USEFUL_BUFFER
     count = max(min(wanted, room_bytes // least_bytes), 1)
@@ -85,7 +87,7 @@ def divide_memory(
     buffer_bytes = max(buffer_bytes, min(memory_bytes // 32, _SMALLEST_USEFUL_BUFFER), 1)
     notes = []
     if room_bytes < least_bytes:
-        needed = (_SUPERVISOR_BYTES + extra_bytes + least_bytes) // MB
+        needed = (_PARENT_BYTES + extra_bytes + least_bytes) // MB
         notes.append(f"one worker needs about {needed} MB, which is more than --memory allows")
     elif count < wanted:
         notes.append(f"--memory has room for {count} of {wanted} workers")

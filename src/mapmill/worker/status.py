@@ -1,8 +1,4 @@
-"""A page of memory that a worker shares with its supervisor, which outlives the worker.
-
-It holds how far the attempt has come and, when asked for, which call of user code is under way.
-That is how a crash of the interpreter is traced to a record.
-"""
+"""Shared memory in which a task process tells its parent what it is doing."""
 
 import struct
 from typing import Any
@@ -22,6 +18,11 @@ _MAX_SOURCE_BYTES = 4096
 
 
 class SharedTaskStatus:
+    """An attempt's progress and, when asked for, the call of user code that is under way.
+
+    The parent can read it after the process has died, and so trace a crash to a record.
+    """
+
     def __init__(self, memory: Any) -> None:
         self._memory = memory
 
