@@ -160,7 +160,9 @@ def test_the_default_reducer_count_follows_the_size():
 
 
 def test_splits_grow_to_cap_maps_times_reducers():
-    pieces = Splitting(1, "utf-8").pieces([InputSource("a", Blob("a", 100 * GB), "lines")], 1000)
+    pieces = Splitting(1, "utf-8").task_inputs(
+        [InputSource("a", Blob("a", 100 * GB), "lines")], 1000
+    )
     assert 3000 < len(pieces) <= 4001
 
 

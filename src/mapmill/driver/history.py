@@ -45,9 +45,9 @@ class RunHistory:
         record.progress, record.ended_s = progress, (record.ended_s or now_s) if finished else None
 
     def begin(self, attempt: Attempt, stage: int, worker: str) -> None:
-        index, block = attempt.slot.order
+        index, block = attempt.task.index
         task = str(index) if block == WHOLE else f"{index}.{block}"
-        backup = len(attempt.slot.running) > 1
+        backup = len(attempt.task.running) > 1
         self.attempts[attempt.name] = AttemptRecord(
             attempt.name, stage, task, worker, backup, time.time()
         )

@@ -1,1 +1,1 @@
-"""The plan and the state machine. Nothing here touches a file, socket or clock."""
+"""The planner and the scheduler: pure logic that touches no file, socket or clock."""

@@ -1,7 +1,4 @@
-"""The accepted attempts of a run: the part of the scheduler's state that outlives it.
-
-What `--keep STEP` keeps: the finished stages that end with that step's map output.
-"""
+"""A run's accepted attempts, rebuilt from its journal, and the stages that `--keep` reuses."""
 
 import hashlib
 from collections import defaultdict
@@ -18,6 +15,8 @@ from mapmill.spec.tasks import Rechunk, Reduce
 
 
 class AcceptedAttempts:
+    """The one attempt that counts for each finished task, by stage."""
+
     def __init__(self, work_folder: str, entries: Iterable[Entry] = ()) -> None:
         self._work_folder = work_folder
         self._stages: defaultdict[int, dict[TaskIndex, Accepted]] = defaultdict(dict)
@@ -66,20 +65,20 @@ class AcceptedAttempts:
     def done(self, entry: Accepted) -> TaskOutput:
         return TaskOutput(self.folder(entry.stage, entry.attempt), entry.result)
 
-    def of_piece(self, stage: Stage, number: int) -> list[Accepted] | None:
-        """The piece's task, or for a cut its blocks' tasks, if all of them are accepted."""
+    def of_input(self, stage: Stage, number: int) -> list[Accepted] | None:
+        """The task for this input, or for a rechunk its blocks' tasks, if all are accepted."""
         accepted = self._stages[stage.number]
         entry = accepted.get((number, WHOLE))
-        if entry is None or not isinstance(stage.pieces[number].work, Rechunk):
+        if entry is None or not isinstance(stage.inputs[number].work, Rechunk):
             return [entry] if entry else None
-        orders = [(number, block.number) for block in entry.result.blocks]
-        return [accepted[order] for order in orders] if accepted.keys() >= set(orders) else None
+        indexes = [(number, block.number) for block in entry.result.blocks]
+        return [accepted[order] for order in indexes] if accepted.keys() >= set(indexes) else None
 
     def results(self, stage: Stage) -> list[TaskOutput] | None:
         """In input order, if the stage is complete."""
         results: list[TaskOutput] = []
-        for number in range(len(stage.pieces)):
-            if (entries := self.of_piece(stage, number)) is None:
+        for number in range(len(stage.inputs)):
+            if (entries := self.of_input(stage, number)) is None:
                 return None
             results += map(self.done, entries)
         return results
@@ -103,7 +102,7 @@ class AcceptedAttempts:
 
 @dataclass(frozen=True)
 class ReachedStage:
-    """A stage that the plan has reached."""
+    """What `--keep` must know of a stage that the plan has reached."""
 
     reducer: int | None
     mappers: tuple[int, ...]
@@ -113,9 +112,9 @@ class ReachedStage:
 
     @staticmethod
     def of(stage: Stage) -> "ReachedStage":
-        work = stage.pieces[0].work if stage.pieces else None
+        work = stage.inputs[0].work if stage.inputs else None
         reducer = work.step if isinstance(work, Reduce) else None
-        shape = hashlib.sha256(wire.encode((stage.route, len(stage.pieces), work))).hexdigest()[:16]
+        shape = hashlib.sha256(wire.encode((stage.route, len(stage.inputs), work))).hexdigest()[:16]
         return ReachedStage(reducer, stage.route.mappers, stage.keeps, shape)
 
     def is_beyond(self, step: int) -> bool:
@@ -133,7 +132,7 @@ def step_number(job: JobSpec, name: str) -> int:
     raise UsageError(f"--keep takes a step's name or number: {', '.join(s.name for s in steps)}")
 
 
-def stages_kept(passed: Sequence[ReachedStage], freed: Container[int], step: int) -> int:
-    """How many, the job's description among them. The last stage passed is unfinished."""
-    count = next((at for at, each in enumerate(passed) if each.is_beyond(step)), len(passed) - 1)
-    return 0 if count < 2 or any(stage in freed for stage in passed[count].keeps) else count
+def stages_kept(reached: Sequence[ReachedStage], freed: Container[int], step: int) -> int:
+    """How many stages to reuse, counting the job's description. The last reached is unfinished."""
+    count = next((at for at, each in enumerate(reached) if each.is_beyond(step)), len(reached) - 1)
+    return 0 if count < 2 or any(stage in freed for stage in reached[count].keeps) else count

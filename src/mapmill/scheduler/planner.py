@@ -1,4 +1,4 @@
-"""From a job's steps to stages of tasks.
+"""The planner: turns a job's steps into stages of tasks.
 
 The plan is a generator: it yields a stage, and is sent that stage's results. So a loop can look at
 its counter, and each stage is sized by what the one before really wrote. The same results always
@@ -35,6 +35,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class PlanSettings:
+    """The options of a run that shape its plan."""
+
     work_folder: str
     splitting: Splitting
     reducers: int | None
@@ -42,7 +44,7 @@ class PlanSettings:
     output_format: str
     # The output is one file or stream, not a folder.
     single: bool
-    # Whoever publishes can lay parts end to end, so a single file needs no task to write it.
+    # The committer can concatenate parts, so a single file needs no task to write it.
     joins_parts: bool = True
     # `--csv` was given.
     expects_csv: bool = False
@@ -50,7 +52,7 @@ class PlanSettings:
 
 @dataclass(frozen=True)
 class TaskOutput:
-    """The accepted attempt of a task."""
+    """The folder and the result of a task's accepted attempt."""
 
     folder: str
     result: TaskResult
@@ -61,9 +63,11 @@ class TaskOutput:
 
 @dataclass(frozen=True)
 class Stage:
+    """Tasks that can run at once: an input for each, and the route that all their pairs take."""
+
     number: int
     label: str
-    pieces: Sequence[TaskInput]
+    inputs: Sequence[TaskInput]
     route: Route
     # To be written before any task starts, by location.
     manifests: dict[str, bytes]
@@ -74,7 +78,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class StageOutput:
-    """What a finished stage wrote."""
+    """The files that a finished stage wrote."""
 
     stage: int
     tasks: Sequence[TaskOutput]
@@ -89,6 +93,8 @@ class StageOutput:
 
 @dataclass
 class PlanResult:
+    """The output parts and the totals of a finished plan."""
+
     parts: Sequence[TaskOutput] = ()
     records: int = 0
     counters: Counter[str] = field(default_factory=Counter)
@@ -105,10 +111,12 @@ def _names_read(steps: Sequence[StepSpec]) -> set[str]:
 
 
 class Planner:
+    """Plans one run. A step that only the next step's mapper reads shares that step's tasks."""
+
     def __init__(self, inputs: Sequence[InputFile], settings: PlanSettings) -> None:
         self._inputs, self._settings = inputs, settings
         self._splitting = settings.splitting
-        self._outcome = PlanResult()
+        self._result = PlanResult()
         self._sources: list[InputSource] = []
         self._named: dict[str, StageOutput] = {}
         self._last: StageOutput | None = None
@@ -139,7 +147,7 @@ class Planner:
             raise UsageError("--csv is given, but no input is read as CSV: pass --input-format csv")
         yield from self._items(job.items)
         yield from self._write(stored=isinstance(job.items[-1], LoopSpec) or self._awaits_keys)
-        return self._outcome
+        return self._result
 
     @property
     def _awaits_keys(self) -> bool:
@@ -154,14 +162,14 @@ class Planner:
 
     def _output_sink(self) -> Sink:
         """The output itself, if tasks can write their parts without knowing of each other's."""
-        format, null_keys = self._settings.output_format, self._outcome.null_keys
+        format, null_keys = self._settings.output_format, self._result.null_keys
         if format in TABLE_FORMATS or self._writes_as_one:
             return ToPairs(survey=format != "pairs", null_keys=null_keys)
         return ToOutput(null_keys=null_keys)
 
     def _write(self, stored: bool) -> Planning[None]:
         """Finish the output. `stored` pairs have yet to go to `_output_sink`."""
-        outcome = self._outcome
+        outcome = self._result
         assert self._last
         if stored:
             keyed = any(done.result.has_keys for done in self._last.tasks)
@@ -234,7 +242,7 @@ class Planner:
 
     def _chain(self, chain: Sequence[StepSpec], ends_job: bool) -> Planning[None]:
         sources, reads_input = self._sources_of(chain[0])
-        pieces: Sequence[TaskInput] | None = None
+        inputs: Sequence[TaskInput] | None = None
         reducing: list[StepSpec] = []
         mapping: list[StepSpec] = []
         reading = frozenset([self._last.stage] if self._last and not chain[0].inputs else [])
@@ -249,32 +257,32 @@ class Planner:
             if ends_job and not step and not self._awaits_keys:
                 sink = self._output_sink()
             route = self._route(
-                [*reducing, *mapping], mapping, sink, reads_input and pieces is None
+                [*reducing, *mapping], mapping, sink, reads_input and inputs is None
             )
             label = (
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
-            first, names = pieces is None, tuple(each.name for each in (*reducing, *mapping))
-            pieces = (
-                self._splitting.pieces(sources, partitions, reads_input)
-                if pieces is None
-                else pieces
+            first, names = inputs is None, tuple(each.name for each in (*reducing, *mapping))
+            inputs = (
+                self._splitting.task_inputs(sources, partitions, reads_input)
+                if inputs is None
+                else inputs
             )
-            product = yield from self._stage(label, pieces, route, chain[-1].name, reading, names)
+            output = yield from self._stage(label, inputs, route, chain[-1].name, reading, names)
             if first and reads_input and not self._input_read:
                 self._input_read = True
-                self._outcome.records = sum(done.result.records for done in product.tasks)
-                if empty_rows := sum(done.result.empty_rows for done in product.tasks):
+                self._result.records = sum(done.result.records for done in output.tasks)
+                if empty_rows := sum(done.result.empty_rows for done in output.tasks):
                     self._note(f"skipped {plural(empty_rows, 'empty row')}")
-                if page_bytes := max((done.result.page_bytes for done in product.tasks), default=0):
+                if page_bytes := max((done.result.page_bytes for done in output.tasks), default=0):
                     self._note(
                         f"a Parquet page of {format_size(page_bytes)} had to be unpacked whole, "
                         "which may take more than --memory: write the file with smaller pages"
                     )
             if step:
-                pieces, reading = yield from self._reduces(step, product, partitions)
+                inputs, reading = yield from self._reduces(step, output, partitions)
                 reducing, mapping = [step], []
-        self._last = self._named[chain[-1].name] = product
+        self._last = self._named[chain[-1].name] = output
 
     def _sources_of(self, step: StepSpec) -> tuple[list[InputSource], bool]:
         if not step.inputs and self._last:
@@ -329,23 +337,23 @@ class Planner:
         assert last
         splits = [source.split(0, source.blob.size) for source in last.sources()]
         reads = [tuple(splits)] if as_one else [(split,) for split in splits]
-        pieces = [TaskInput(Read(some), sum(split.end for split in some)) for some in reads]
+        inputs = [TaskInput(Read(some), sum(split.end for split in some)) for some in reads]
         self._named = {}
         reading = frozenset([last.stage])
         self._last = yield from self._stage(
-            label, pieces, Route(sink=sink), last.step_name, reading
+            label, inputs, Route(sink=sink), last.step_name, reading
         )
 
-    def _manifest(self, product: StageOutput) -> Blob:
-        folder = f"{self._settings.work_folder}/{product.stage}"
-        manifest, data = encode_listing(product.blobs(), folder)
+    def _manifest(self, output: StageOutput) -> Blob:
+        folder = f"{self._settings.work_folder}/{output.stage}"
+        manifest, data = encode_listing(output.blobs(), folder)
         self._manifests[manifest.location] = data
         return manifest
 
     def _stage(
         self,
         label: str,
-        pieces: Sequence[TaskInput],
+        inputs: Sequence[TaskInput],
         route: Route,
         step_name: str,
         reading: frozenset[int] = frozenset(),
@@ -353,13 +361,13 @@ class Planner:
     ) -> Planning[StageOutput]:
         number, manifests, self._manifests = self._stages, self._manifests, {}
         self._stages += 1
-        keeps = reading | {product.stage for product in self._named.values()}
-        tasks = yield Stage(number, label, pieces, route, manifests, keeps, steps)
+        keeps = reading | {output.stage for output in self._named.values()}
+        tasks = yield Stage(number, label, inputs, route, manifests, keeps, steps)
         for done in tasks:
-            self._outcome.counters.update(done.result.counters)
+            self._result.counters.update(done.result.counters)
             self._counted.update(done.result.counters)
         return StageOutput(number, tasks, step_name)
 
     def _note(self, note: str) -> None:
-        if note not in self._outcome.notes:
-            self._outcome.notes.append(note)
+        if note not in self._result.notes:
+            self._result.notes.append(note)

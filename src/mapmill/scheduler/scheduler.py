@@ -1,6 +1,6 @@
-"""The scheduler's orders. They are carried out in the order given, so a Save comes first.
+"""The scheduler: a pure state machine that takes events and the time, and returns effects.
 
-The state of a run: events and the time come in, effects go out.
+The driver performs effects in the order given, so a `Save` comes before what depends on it.
 
 Invariants: a task has at most one accepted attempt; only accepted attempts reach the plan; and
 every accepted attempt has read only what is still accepted. Together they make output and counters
@@ -42,25 +42,31 @@ LEASE_S = 30
 
 @dataclass(frozen=True, slots=True)
 class Save:
+    """Append an entry to the journal."""
+
     entry: Entry
 
 
 @dataclass(frozen=True)
 class Write:
+    """Store a stage's manifest."""
+
     location: str
     data: bytes
 
 
 @dataclass(frozen=True)
 class Stop:
+    """Cancel a running attempt."""
+
     attempt: str
-    # Set if it has gone wrong, and is not merely spare.
+    # Set if it has gone wrong, rather than being no longer needed.
     cause: Event | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Free:
-    """Nothing will read these again. A location that ends in a slash is a folder."""
+    """Delete work files that nothing will read again. A location ending in a slash is a folder."""
 
     locations: Sequence[str]
     # The journal must reach the disk first, or a power cut would leave it pointing at nothing.
@@ -69,6 +75,8 @@ class Free:
 
 @dataclass(frozen=True)
 class Publish:
+    """Commit the finished job's output."""
+
     outcome: PlanResult
     rejected: dict[Blob, int | None]
     rejected_count: int
@@ -85,6 +93,8 @@ class Publish:
 
 @dataclass(frozen=True)
 class Abort:
+    """Fail the job."""
+
     failure: Failure
 
 
@@ -93,6 +103,8 @@ Effect = Save | Write | Stop | Free | Publish | Abort
 
 @dataclass(frozen=True)
 class Policy:
+    """The limits on retries, skipped records and time."""
+
     max_attempts: int | None = None
     skip_bad_records: int = 0
     task_timeout_s: float | None = None
@@ -101,6 +113,8 @@ class Policy:
 
 
 class Scheduler:
+    """Hands out a plan's tasks stage by stage, retries them, and accepts one attempt of each."""
+
     _task_set: TaskSet
 
     def __init__(
@@ -111,9 +125,9 @@ class Scheduler:
         epoch: str,
         journal: Iterable[Entry] = (),
     ) -> None:
-        """The epoch is in every attempt's name, and must differ from that of any earlier runner."""
+        """The epoch is in every attempt's name, and must differ from that of any earlier driver."""
         self._make_plan, self._policy, self._epoch = make_plan, policy, epoch
-        self._accepted_attempts = AcceptedAttempts(work_folder, journal)
+        self._accepted = AcceptedAttempts(work_folder, journal)
         self._remakes = Counter[Dropped]()
         self._freed: set[int] = set()
         self._claims = 0
@@ -121,10 +135,10 @@ class Scheduler:
         self.tasks = self.retries = 0
 
     def start(self) -> list[Effect]:
-        """Go to the first stage that the ledger does not complete."""
+        """Go to the first stage that still has an unfinished task."""
         self._plan, self._over, self.tasks = self._make_plan(), False, 0
         self._finished: list[Progress] = []
-        self._passed: list[ReachedStage] = []
+        self._reached: list[ReachedStage] = []
         return self._advance(None) + self._check_rejected()
 
     @property
@@ -133,7 +147,7 @@ class Scheduler:
 
     @property
     def accepted_tasks(self) -> int:
-        return sum(entry.stage > 0 for entry in self._accepted_attempts.entries())
+        return sum(entry.stage > 0 for entry in self._accepted.entries())
 
     def progress(self) -> list[Progress]:
         """Of the stages that have ended since the last call, and of the current one."""
@@ -145,23 +159,20 @@ class Scheduler:
 
     @property
     def job(self) -> JobSpec | None:
-        return next((entry.result.job for entry in self._accepted_attempts.entries()), None)
+        return next((entry.result.job for entry in self._accepted.entries()), None)
 
     def keeping(self, step: str) -> Kept:
         """What `--keep` would keep of the stages that have been reached."""
-        # The code that was last vouched for may not have got as far as what was kept.
+        # The run that last used --keep may not have got as far as what was kept.
         if (
-            (kept := self._accepted_attempts.kept)
+            (kept := self._accepted.kept)
             and kept.step == step
-            and len(self._passed) <= len(kept.shapes) + 1
+            and len(self._reached) <= len(kept.shapes) + 1
         ):
             return kept
-        if (
-            not (described := next(self._accepted_attempts.entries(), None))
-            or not described.result.job
-        ):
+        if not (described := next(self._accepted.entries(), None)) or not described.result.job:
             raise UsageError("there is no finished work to keep: leave out --keep")
-        count = stages_kept(self._passed, self._freed, step_number(described.result.job, step))
+        count = stages_kept(self._reached, self._freed, step_number(described.result.job, step))
         if not count:
             better = (
                 f"try --keep {shlex.quote(name)}"
@@ -170,16 +181,16 @@ class Scheduler:
             )
             raise UsageError(f"the map output of {step} is not there to keep: {better}")
         return Kept(
-            step, tuple(each.shape for each in self._passed[1:count]), described.result.workers
+            step, tuple(each.shape for each in self._reached[1:count]), described.result.workers
         )
 
     def step_to_keep(self) -> str | None:
         """The name or number of the one that keeps all but the current stage, if any does."""
-        current, job = self._passed[-1], self.job
+        current, job = self._reached[-1], self.job
         step = (
             current.reducer if current.reducer is not None else min(current.mappers, default=None)
         )
-        if job is None or step is None or not stages_kept(self._passed, self._freed, step):
+        if job is None or step is None or not stages_kept(self._reached, self._freed, step):
             return None
         name = job.steps()[step].name
         return str(step + 1) if name == f"step {step + 1}" else name
@@ -189,19 +200,19 @@ class Scheduler:
         return self._task_set.stage.number
 
     def claim(self, now_s: float) -> TaskSpec | None:
-        if self._over or (slot := self._task_set.next_slot()) is None:
+        if self._over or (task := self._task_set.next_task()) is None:
             return None
         self._claims += 1
-        attempt = self._task_set.begin(f"{self._epoch}-{self._claims}", slot, now_s)
-        watch, skip = (slot.history.watch, slot.history.skip) if slot.history else (False, ())
+        attempt = self._task_set.begin(f"{self._epoch}-{self._claims}", task, now_s)
+        watch, skip = (task.retries.watch, task.retries.skip) if task.retries else (False, ())
         return TaskSpec(
             attempt.name,
             attempt.folder,
-            slot.piece.work,
+            task.input.work,
             self._task_set.stage.route,
             watch,
             skip,
-            slot.order[0],
+            task.index[0],
         )
 
     def handle(self, event: Event, now_s: float) -> list[Effect]:
@@ -222,7 +233,7 @@ class Scheduler:
                 return self._accept(attempt, event.result, now_s)
             case HandedBack():
                 effects = self._discard(attempt)
-                self._task_set.requeue(attempt.slot)
+                self._task_set.requeue(attempt.task)
                 return effects
             case Failed() if event.failure.damaged:
                 return self._damaged(attempt, event)
@@ -236,7 +247,7 @@ class Scheduler:
                 event = Lost(attempt.name, f"was silent for {LEASE_S} s")
             elif policy.task_timeout_s and now_s - attempt.started_s >= policy.task_timeout_s:
                 limit = f"--task-timeout {policy.task_timeout_s:g}"
-                message = f"{self._task_set.describe(attempt.slot)} ran longer than {limit} allows"
+                message = f"{self._task_set.describe(attempt.task)} ran longer than {limit} allows"
                 event = Failed(attempt.name, Failure(message))
             else:
                 continue
@@ -253,8 +264,8 @@ class Scheduler:
 
     def _discard(self, attempt: Attempt) -> list[Effect]:
         self._task_set.end(attempt)
-        # Other tasks may be reading the blocks that a cut has reported.
-        return [] if attempt.slot.is_cut else [Free([f"{attempt.folder}/"])]
+        # Other tasks may be reading the blocks that a rechunk task has reported.
+        return [] if attempt.task.is_rechunk else [Free([f"{attempt.folder}/"])]
 
     def _stop(self, attempts: Iterable[Attempt]) -> list[Effect]:
         return [
@@ -266,45 +277,43 @@ class Scheduler:
         return [Abort(failure)]
 
     def _retry(self, attempt: Attempt, event: Failed | Lost) -> list[Effect]:
-        slot, effects = attempt.slot, self._discard(attempt)
-        history = slot.history = slot.history or RetryState()
+        task, effects = attempt.task, self._discard(attempt)
+        retries = task.retries = task.retries or RetryState()
         if isinstance(event, Failed):
-            failure = history.failed(event.failure, self._policy.max_attempts)
+            failure = retries.failed(event.failure, self._policy.max_attempts)
         else:
-            failure = history.lost(event, self._policy.max_attempts)
+            failure = retries.lost(event, self._policy.max_attempts)
         if failure:
             return ([] if failure.capsule else effects) + self._abort(failure)
         self.retries += 1
-        self._task_set.requeue(slot)
+        self._task_set.requeue(task)
         return effects
 
     def _accept(self, attempt: Attempt, result: TaskResult, now_s: float) -> list[Effect]:
-        task_set, slot = self._task_set, attempt.slot
-        if result.job and self._accepted_attempts.kept:
-            result = replace(result, workers=self._accepted_attempts.kept.workers)
-        entry = Accepted(task_set.stage.number, slot.order, attempt.name, result)
-        self._accepted_attempts.accept(entry)
+        task_set, task = self._task_set, attempt.task
+        if result.job and self._accepted.kept:
+            result = replace(result, workers=self._accepted.kept.workers)
+        entry = Accepted(task_set.stage.number, task.index, attempt.name, result)
+        self._accepted.accept(entry)
         task_set.end(attempt)
         task_set.finish(attempt, now_s)
         effects = [
             Save(entry),
-            *self._stop(slot.running),
+            *self._stop(task.running),
             *self._add_blocks(attempt, result.blocks),
         ]
-        if slot.block_location:
-            effects.append(Free([slot.block_location]))
+        if task.block_location:
+            effects.append(Free([task.block_location]))
         if result.rejected and (abort := self._check_rejected()):
             return effects + abort
         if not task_set.unfinished:
-            effects += self._advance(self._accepted_attempts.results(task_set.stage))
+            effects += self._advance(self._accepted.results(task_set.stage))
         return effects
 
     def _check_rejected(self) -> list[Effect]:
-        if self._accepted_attempts.rejected_count <= self._policy.skip_bad_records:
+        if self._accepted.rejected_count <= self._policy.skip_bad_records:
             return []
-        *_, rejected = filter(
-            None, (entry.result.rejected for entry in self._accepted_attempts.entries())
-        )
+        *_, rejected = filter(None, (entry.result.rejected for entry in self._accepted.entries()))
         return self._abort(too_many_rejected(rejected.last, self._policy.skip_bad_records))
 
     def _advance(self, results: list[TaskOutput] | None) -> list[Effect]:
@@ -319,32 +328,29 @@ class Scheduler:
                 stage = next(self._plan) if results is None else self._plan.send(results)
             except StopIteration as end:
                 self._over = True
-                accepted_attempts = self._accepted_attempts
+                accepted = self._accepted
                 return self._check_rejected() or [
-                    Publish(
-                        end.value, accepted_attempts.rejected(), accepted_attempts.rejected_count
-                    )
+                    Publish(end.value, accepted.rejected(), accepted.rejected_count)
                 ]
             except JobFailed as error:
                 return self._abort(error.failure)
             except UsageError as error:
                 return self._abort(Failure(str(error), usage=True))
-            self._passed.append(passed := ReachedStage.of(stage))
-            vouched = self._accepted_attempts.kept.shapes if self._accepted_attempts.kept else ()
-            if 0 < stage.number <= len(vouched) and vouched[stage.number - 1] != passed.shape:
+            self._reached.append(reached := ReachedStage.of(stage))
+            kept_shapes = self._accepted.kept.shapes if self._accepted.kept else ()
+            if (
+                0 < stage.number <= len(kept_shapes)
+                and kept_shapes[stage.number - 1] != reached.shape
+            ):
                 message = "--keep cannot be used, since the steps to keep have changed their shape"
                 return self._abort(Failure(message, usage=True))
-            self._task_set = TaskSet(stage, self._accepted_attempts)
+            self._task_set = TaskSet(stage, self._accepted)
             if self._task_set.unfinished:
                 break
-            results = self._accepted_attempts.results(stage)
+            results = self._accepted.results(stage)
         unused = set(range(stage.number)) - stage.keeps - self._freed
         self._freed |= unused
-        files = [
-            location
-            for number in sorted(unused)
-            for location in self._accepted_attempts.files(number)
-        ]
+        files = [location for number in sorted(unused) for location in self._accepted.files(number)]
         return self._write_manifests() + ([Free(files, after_sync=True)] if files else [])
 
     def _write_manifests(self) -> list[Effect]:
@@ -355,13 +361,13 @@ class Scheduler:
         if failure.damaged in stage.manifests:
             again = Failed(event.attempt, replace(failure, final=False))
             return self._write_manifests() + self._retry(attempt, again)
-        if failure.damaged == attempt.slot.block_location:
-            return self._redo(Dropped(stage.number, (attempt.slot.order[0], WHOLE)), failure)
+        if failure.damaged == attempt.task.block_location:
+            return self._redo(Dropped(stage.number, (attempt.task.index[0], WHOLE)), failure)
         return self.remake(failure) or self._retry(attempt, event)
 
     def remake(self, failure: Failure) -> list[Effect]:
         """Redo the task that wrote a damaged file. No effects if no task did."""
-        writer = self._accepted_attempts.writer_of(failure.damaged)
+        writer = self._accepted.writer_of(failure.damaged)
         return self._redo(Dropped(writer.stage, writer.order), failure) if writer else []
 
     def _redo(self, dropped: Dropped, failure: Failure) -> list[Effect]:
@@ -371,13 +377,12 @@ class Scheduler:
             return self._abort(failure)
         if dropped.stage in self._freed:
             dropped = Dropped(dropped.stage, None)
-        while gone := self._passed[dropped.stage].keeps & self._freed:
+        while gone := self._reached[dropped.stage].keeps & self._freed:
             dropped = Dropped(min(gone), None)
         self._freed = {number for number in self._freed if number < dropped.stage}
         self.retries += 1
         effects = [Save(dropped), *self._stop(self._task_set.running.values())]
         folders = [
-            f"{self._accepted_attempts.done(entry).folder}/"
-            for entry in self._accepted_attempts.drop(dropped)
+            f"{self._accepted.done(entry).folder}/" for entry in self._accepted.drop(dropped)
         ]
         return [*effects, Free(folders, after_sync=True), *self.start()]

@@ -1,4 +1,4 @@
-"""Divide inputs into tasks: big files are split or cut, and small ones packed."""
+"""Divide input files into tasks: large ones are split or rechunked, and small ones packed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -61,6 +61,8 @@ class TaskInput:
 
 @dataclass(frozen=True)
 class Splitting:
+    """Chooses the size of a stage's tasks, and divides its files to fit."""
+
     split_bytes: int | None
     encoding: str
     workers: int = 1
@@ -81,18 +83,20 @@ class Splitting:
             source, (self.split_bytes or even) if self.is_seekable(source) else whole, 0
         )
 
-    def pieces(
+    def task_inputs(
         self, sources: Sequence[InputSource], partitions: int, of_input: bool = False
     ) -> list[TaskInput]:
         if self.file_by_file and of_input and sources:
-            return [piece for source in sources for piece in self._alone(source)]
+            return [task_input for source in sources for task_input in self._alone(source)]
         total = sum(source.weight + _FILE_COST_BYTES for source in sources)
         target = self.split_bytes or self._even(sources, total)
         target = max(target, total // min(_MAX_TASKS, max(self.max_fetches // partitions, 64)))
-        divided = (piece for source in sources for piece in self._divide(source, target, total))
-        if len(pieces := list(islice(divided, _PACK_BEYOND_TASKS + 1))) > _PACK_BEYOND_TASKS:
-            pieces = list(_pack(chain(pieces, divided), target))
-        return pieces or [TaskInput(Read(()), 0)]
+        divided = (
+            task_input for source in sources for task_input in self._divide(source, target, total)
+        )
+        if len(inputs := list(islice(divided, _PACK_BEYOND_TASKS + 1))) > _PACK_BEYOND_TASKS:
+            inputs = list(_pack(chain(inputs, divided), target))
+        return inputs or [TaskInput(Read(()), 0)]
 
     def _even(self, sources: Sequence[InputSource], total: int) -> int:
         """A size that gives all workers as many tasks, so that none is left with one at the end."""
@@ -114,7 +118,7 @@ class Splitting:
                 end = min(start + step, size)
                 yield TaskInput(Read((source.split(start, end),)), weight * (end - start) // size)
             return
-        # Cutting writes the file out once more, which pays only if workers would otherwise idle.
+        # Rechunking writes the file out once more, which pays only if workers would otherwise idle.
         pays = self.split_bytes or (self.workers > 1 and weight > total / (2 * self.workers))
         if weight > target and pays and source.format in (*TEXT_FORMATS, *ARCHIVE_FORMATS):
             yield TaskInput(Rechunk(source.split(0, size), min(target, _LARGEST_BLOCK)), weight)
@@ -122,19 +126,19 @@ class Splitting:
             yield TaskInput(Read((source.split(0, size),)), weight + _FILE_COST_BYTES)
 
 
-def _pack(pieces: Iterable[TaskInput], target: int) -> Iterator[TaskInput]:
+def _pack(inputs: Iterable[TaskInput], target: int) -> Iterator[TaskInput]:
     splits: list[Split] = []
     weight = 0
-    for piece in pieces:
-        full = weight + piece.weight > target or len(splits) >= _MAX_SPLITS_IN_TASK
-        if splits and (full or not isinstance(piece.work, Read)):
+    for task_input in inputs:
+        full = weight + task_input.weight > target or len(splits) >= _MAX_SPLITS_IN_TASK
+        if splits and (full or not isinstance(task_input.work, Read)):
             yield TaskInput(Read(tuple(splits)), weight)
             splits, weight = [], 0
-        if isinstance(piece.work, Read):
-            splits += piece.work.splits
-            weight += piece.weight
+        if isinstance(task_input.work, Read):
+            splits += task_input.work.splits
+            weight += task_input.weight
         else:
-            yield piece
+            yield task_input
     if splits:
         yield TaskInput(Read(tuple(splits)), weight)
 

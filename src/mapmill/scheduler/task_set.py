@@ -1,7 +1,4 @@
-"""Whether a task that has gone wrong is tried again.
-
-The tasks of the stage that is running: which wait, which run, and which deserve a backup.
-"""
+"""The tasks of the running stage: which wait, run, are retried or get a backup."""
 
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -28,7 +25,7 @@ _STRAGGLER_S = 10
 
 @dataclass(slots=True)
 class RetryState:
-    """What has gone wrong with one task. Each method returns why to give up, or None to retry."""
+    """Decides whether a task is retried. Each method returns why to give up, or None to retry."""
 
     failures: list[Place | None] = field(default_factory=list)
     losses: int = 0
@@ -40,19 +37,19 @@ class RetryState:
     def failed(self, failure: Failure, max_attempts: int | None) -> Failure | None:
         same_record = failure.place is not None and failure.place in self.failures
         self.failures.append(failure.place)
-        spent = len(self.failures) >= (max_attempts or FAILED_TRIES)
-        return failure if failure.final or same_record or spent else None
+        exhausted = len(self.failures) >= (max_attempts or FAILED_TRIES)
+        return failure if failure.final or same_record or exhausted else None
 
     def lost(self, event: Lost, max_attempts: int | None) -> Failure | None:
         tries = max_attempts or _LOST_TRIES
         self.losses += 1
         self.out_of_memory += event.out_of_memory
-        # Watching is slow, so one death that came from outside is not enough to begin it.
+        # Noting each record is slow, so one kill from outside does not turn it on.
         self.watch |= event.crashed or self.losses >= min(2, tries - 1)
         if event.call and event.skippable and not event.out_of_memory:
             self.deaths[event.call] += 1
             # One crash may be chance, and a kill may well come from outside. Halving a batch
-            # loses nothing, so that needs no second opinion.
+            # loses nothing, so one crash is enough for that.
             proof = min(2, tries) if event.crashed else max(tries, FAILED_TRIES)
             if self.deaths[event.call] >= (1 if event.call.count > 1 else proof):
                 self.skip += (event.call,)
@@ -78,25 +75,27 @@ class RetryState:
 class PendingTask:
     """A task of the stage that has no accepted attempt yet."""
 
-    order: TaskIndex
-    piece: TaskInput
-    history: RetryState | None = None
+    index: TaskIndex
+    input: TaskInput
+    retries: RetryState | None = None
     running: list["Attempt"] = field(default_factory=list)
 
     @property
-    def is_cut(self) -> bool:
-        return isinstance(self.piece.work, Rechunk)
+    def is_rechunk(self) -> bool:
+        return isinstance(self.input.work, Rechunk)
 
     @property
     def block_location(self) -> str | None:
-        """The file that it reads, if that is a block of a cut."""
-        return None if self.order[1] == WHOLE else splits_of(self.piece.work)[0].blob.location
+        """The file that it reads, if that is a block of a rechunked file."""
+        return None if self.index[1] == WHOLE else splits_of(self.input.work)[0].blob.location
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
+    """One running try of a task."""
+
     name: str
-    slot: PendingTask
+    task: PendingTask
     folder: str
     started_s: float
     heard_s: float
@@ -106,75 +105,77 @@ class Attempt:
 
 
 class TaskSet:
-    def __init__(self, stage: Stage, accepted_attempts: AcceptedAttempts) -> None:
-        self.stage, self._accepted_attempts = stage, accepted_attempts
+    """The queue and the running attempts of one stage."""
+
+    def __init__(self, stage: Stage, accepted: AcceptedAttempts) -> None:
+        self.stage, self._accepted = stage, accepted
         self.running: dict[str, Attempt] = {}
-        pieces = list(enumerate(stage.pieces))
-        slots = [
-            PendingTask((at, WHOLE), piece)
-            for at, piece in pieces
-            if not accepted_attempts.of_piece(stage, at)
+        inputs = list(enumerate(stage.inputs))
+        tasks = [
+            PendingTask((at, WHOLE), task_input)
+            for at, task_input in inputs
+            if not accepted.of_input(stage, at)
         ]
-        # Cuts go first, since other tasks come of them.
-        self._queue = deque(sorted(slots, key=lambda slot: not slot.is_cut))
+        # Rechunk tasks go first, since their blocks become more tasks.
+        self._queue = deque(sorted(tasks, key=lambda task: not task.is_rechunk))
         self._stragglers: deque[Attempt] = deque()
         self._blocks: set[TaskIndex] = set()
         self._seconds_per_byte: list[float] = []
-        self.unfinished, self._tasks = len(slots), len(pieces)
-        self._total_bytes = sum(piece.weight for piece in stage.pieces)
-        self._done_bytes = self._total_bytes - sum(slot.piece.weight for slot in slots)
+        self.unfinished, self._tasks = len(tasks), len(inputs)
+        self._total_bytes = sum(task_input.weight for task_input in stage.inputs)
+        self._done_bytes = self._total_bytes - sum(task.input.weight for task in tasks)
 
     @property
     def waiting(self) -> int:
         return len(self._queue) + len(self._stragglers)
 
-    def next_slot(self) -> PendingTask | None:
+    def next_task(self) -> PendingTask | None:
         if self._queue:
             return self._queue.popleft()
         while self._stragglers:
             attempt = self._stragglers.popleft()
-            if attempt.slot.running == [attempt] and not attempt.backed_up:
+            if attempt.task.running == [attempt] and not attempt.backed_up:
                 attempt.backed_up = True
-                return attempt.slot
+                return attempt.task
         return None
 
-    def begin(self, name: str, slot: PendingTask, now_s: float) -> Attempt:
-        folder = self._accepted_attempts.folder(self.stage.number, name)
-        self.running[name] = attempt = Attempt(name, slot, folder, now_s, now_s, now_s)
-        slot.running.append(attempt)
+    def begin(self, name: str, task: PendingTask, now_s: float) -> Attempt:
+        folder = self._accepted.folder(self.stage.number, name)
+        self.running[name] = attempt = Attempt(name, task, folder, now_s, now_s, now_s)
+        task.running.append(attempt)
         return attempt
 
     def end(self, attempt: Attempt) -> None:
         del self.running[attempt.name]
-        attempt.slot.running.remove(attempt)
+        attempt.task.running.remove(attempt)
 
-    def requeue(self, slot: PendingTask) -> None:
-        if not slot.running:
-            self._queue.appendleft(slot)
+    def requeue(self, task: PendingTask) -> None:
+        if not task.running:
+            self._queue.appendleft(task)
 
     def finish(self, attempt: Attempt, now_s: float) -> None:
         self.unfinished -= 1
-        if not attempt.slot.is_cut:
-            weight = attempt.slot.piece.weight
+        if not attempt.task.is_rechunk:
+            weight = attempt.task.input.weight
             self._done_bytes += weight
             self._seconds_per_byte.append((now_s - attempt.started_s) / (weight or 1))
 
     def add_block(self, attempt: Attempt, block: Block) -> Iterator[str]:
-        """Make a task of a block, unless that has been done. Yields its location if it is spare."""
-        cut, order = attempt.slot.piece, (attempt.slot.order[0], block.number)
-        if not isinstance(cut.work, Rechunk) or order in self._blocks:
+        """Queue a task for a new block. Yields its location if no task needs it."""
+        rechunk, index = attempt.task.input, (attempt.task.index[0], block.number)
+        if not isinstance(rechunk.work, Rechunk) or index in self._blocks:
             return
-        self._blocks.add(order)
+        self._blocks.add(index)
         blob = block.file.blob(attempt.folder)
-        weight, whole = int(block.share * cut.weight), cut.work.file
-        if self._accepted_attempts.has(self.stage.number, order):
+        weight, whole = int(block.share * rechunk.weight), rechunk.work.file
+        if self._accepted.has(self.stage.number, index):
             self._done_bytes += weight
             yield blob.location
             return
         split = Split(
             whole.source, blob, whole.format, None, 0, blob.size, block.first_line, block.header
         )
-        self._queue.append(PendingTask(order, TaskInput(Read((split,)), weight)))
+        self._queue.append(PendingTask(index, TaskInput(Read((split,)), weight)))
         self.unfinished += 1
         self._tasks += 1
 
@@ -184,21 +185,21 @@ class TaskSet:
             return
         usual = median(self._seconds_per_byte) if self._seconds_per_byte else float("inf")
         for attempt in self.running.values():
-            if attempt.backed_up or len(attempt.slot.running) > 1:
+            if attempt.backed_up or len(attempt.task.running) > 1:
                 continue
-            slow_s = max(2 * usual * (attempt.slot.piece.weight or 1), _STRAGGLER_S)
+            slow_s = max(2 * usual * (attempt.task.input.weight or 1), _STRAGGLER_S)
             if now_s - attempt.moved_s >= _STRAGGLER_S or now_s - attempt.started_s >= slow_s:
                 self._stragglers.append(attempt)
 
-    def describe(self, slot: PendingTask) -> str:
-        splits = splits_of(slot.piece.work)
+    def describe(self, task: PendingTask) -> str:
+        splits = splits_of(task.input.work)
         reading = f", which reads {splits[0].source}," if splits else ""
-        return f"task {slot.order[0]} of {self.stage.label or 'planning'}{reading}"
+        return f"task {task.index[0]} of {self.stage.label or 'planning'}{reading}"
 
     def progress(self) -> Progress:
-        slots = {attempt.slot for attempt in self.running.values() if not attempt.slot.is_cut}
+        tasks = {attempt.task for attempt in self.running.values() if not attempt.task.is_rechunk}
         partial = sum(
-            slot.piece.weight * max(each.fraction for each in slot.running) for slot in slots
+            task.input.weight * max(each.fraction for each in task.running) for task in tasks
         )
         done_bytes = min(self._done_bytes + partial, self._total_bytes)
         counts = self._tasks - self.unfinished, self._tasks
