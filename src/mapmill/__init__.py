@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mapmill.job.adapters.command import command
 from mapmill.job.builtins import count, distinct, max, mean, min, sum, top
-from mapmill.job.command import command
 from mapmill.job.context import file, increment, param, side
 from mapmill.job.model import Job, Loop, Step, batch
 from mapmill.spec.errors import JobFailed, UsageError

@@ -71,7 +71,7 @@ def _attach(path: str, files: dict[str, str]) -> str:
 
 def with_files(words: Iterable[str], files: dict[str, str]) -> list[str]:
     """A task runs in a folder of its own, so files named by a relative path go along."""
-    from mapmill.job.command import paths_in
+    from mapmill.job.adapters.command import paths_in
 
     placed = []
     for word in words:
@@ -99,7 +99,7 @@ def streaming_job(
             raise UsageError("--combiner and the options for fields need --mapper or --reducer")
         return None
     from mapmill.client.pack import ship
-    from mapmill.job.command import command, words_of
+    from mapmill.job.adapters.command import command, words_of
     from mapmill.job.model import Job, Step
 
     def words(text: str) -> list[str]:

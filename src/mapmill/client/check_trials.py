@@ -20,8 +20,8 @@ from mapmill.driver.options import Options
 from mapmill.driver.run import Run
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import ReadContext, refuse
+from mapmill.job.adapters.command import Command
 from mapmill.job.builtins import Builtin
-from mapmill.job.command import Command
 from mapmill.job.model import Function, Job
 from mapmill.scheduler.splits import InputSource, Splitting
 from mapmill.spec.csv_options import CsvOptions

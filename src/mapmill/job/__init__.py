@@ -1,1 +1,1 @@
-"""What users write, and how it is loaded."""
+"""The job as users write it, and how it is loaded."""

@@ -1,4 +1,4 @@
-"""The built-in reducers, in plain Python. The worker has faster forms for columns of numbers."""
+"""The built-in reducers in plain Python. `task.aggregates` has faster forms for numbers."""
 
 import builtins
 import heapq

@@ -21,7 +21,7 @@ os.register_at_fork(
 
 
 class SideTable(dict[Any, Any]):
-    """Read-only, because the tasks of one worker share it."""
+    """A side step's output as a dict. It is read-only, because a worker's tasks share it."""
 
     def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         raise TypeError("a side step is read-only: copy it with dict(...) to change it")
@@ -34,6 +34,8 @@ class SideTable(dict[Any, Any]):
 
 
 class UserContext:
+    """The state behind `mr.increment`, `mr.param`, `mr.file` and `mr.side` for one attempt."""
+
     def __init__(
         self,
         params: Mapping[str, str],
@@ -43,7 +45,7 @@ class UserContext:
     ) -> None:
         self.params, self.files, self.arguments, self.scratch = params, files, arguments, scratch
         self.sides: dict[str, SideTable] = {}
-        # The task's own thread counts apart from the others, since a lock would triple the cost.
+        # The task's own thread has separate counters, since a lock would triple the cost.
         self._thread = get_ident()
         self._counters: Counts = defaultdict(int)
         self._from_threads: Counts = defaultdict(int)
@@ -67,7 +69,7 @@ class UserContext:
             self._counters[name] += amount
 
     def begin_counting(self) -> Counts:
-        """Count apart from here on, and return the earlier counts for `end_counting`."""
+        """Start new counts, and return the earlier ones for `end_counting`."""
         earlier, self._counters = self.counters, defaultdict(int)
         return earlier
 
@@ -79,7 +81,7 @@ class UserContext:
 
     @contextmanager
     def cleaning(self) -> Iterator[None]:
-        """What is left for cleaning up inside this is cleaned up at its end."""
+        """Run the `cleanups` that are registered inside this block at its end."""
         outer = self.cleanups
         try:
             with ExitStack() as self.cleanups:

@@ -1,10 +1,8 @@
-"""Make Python's import system read the user's own modules from a run's snapshot.
+"""Imports the user's own modules from a run's snapshot, and keeps each job's modules apart.
 
 A module keeps its real path as `__file__` and in tracebacks; only its bytes, and the lines that
 `linecache` gives for it, come from the copy. The source loader itself is wrapped, since editable
-installs and `spec_from_file_location` pass by any finder.
-
-The user's own modules that this process has loaded, wherever they were found.
+installs and `spec_from_file_location` bypass any finder.
 """
 
 import linecache
@@ -16,6 +14,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import cache_from_source, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from mapmill.storage.snapshot import Snapshot, is_own
@@ -30,20 +29,25 @@ snapshot: Snapshot | None = None
 read_paths: set[str] = set()
 # Modules that are not named after their files.
 renamed: dict[str, str] = {}
+# Not the file's own name, which may be that of a module in use: `random.py`, `csv.py`.
+MODULE_NAME = "mapmill_job"
+# The folders that the last job added to sys.path, and the modules that were loaded before it.
+job_roots: list[str] = []
+_earlier_modules: set[str] = set()
 
 
 def pinned(path: str) -> str:
-    """Where to read a file of the job."""
+    """The path from which to read a file of the job: its copy in the snapshot, if there is one."""
     return snapshot.pin(path) if snapshot else path
 
 
 def is_folder(path: str | Path) -> bool:
-    """Now, or when its files were pinned."""
+    """Whether it is a folder now, or was when its files were pinned."""
     return os.path.isdir(path) or bool(snapshot and os.path.isdir(snapshot.location(path)))
 
 
 def resolved(path: str) -> str:
-    """With links followed as they were when the file was pinned."""
+    """The path with links followed as they were when the file was pinned."""
     real = os.path.realpath(pinned(path))
     return snapshot.original(real) if snapshot else real
 
@@ -118,7 +122,7 @@ class _Finder:
 
 
 def install(new: Snapshot | None) -> None:
-    """For the rest of this process."""
+    """Import from this snapshot for the rest of this process."""
     global snapshot
     snapshot = new
     SourceFileLoader.get_data = _read  # type: ignore[method-assign,assignment]
@@ -152,13 +156,15 @@ def own_file(module: object) -> str | None:
 
 
 class LoadedModules:
+    """Tracks the user's own modules that this process has loaded, wherever they were found."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._seen = dict(sys.modules)
         self._digests: dict[str, str] = {}
 
     def digests(self, used_files: Iterable[str]) -> dict[str, str]:
-        """By path, of the versions that ran. Installed packages are not among them."""
+        """The digest of each file as it ran, by path. Installed packages are left out."""
         loaded, seen, snapshot = dict(sys.modules), self._seen, self._snapshot
         self._seen = loaded
         new = (own_file(module) for name, module in loaded.items() if seen.get(name) is not module)
@@ -168,3 +174,36 @@ class LoadedModules:
             if not snapshot.is_scratch(path) and (digest := snapshot.digest(path)):
                 self._digests[path] = digest
         return dict(self._digests)
+
+
+def job_modules() -> dict[str, ModuleType]:
+    """The modules of the last job that was loaded."""
+    inside, found = tuple(f"{root}/" for root in job_roots), {}
+    for name in sys.modules.keys() - (_earlier_modules - {MODULE_NAME}):
+        path = getattr(sys.modules[name], "__file__", None) or ""
+        top = name.partition(".")[0]
+        if name == MODULE_NAME or any(path.startswith(root + top) for root in inside):
+            found[name] = sys.modules[name]
+    return found
+
+
+def import_from(*folders: Path) -> None:
+    """Put a job's folders on sys.path, and unload the last job's modules, whose names may clash."""
+    for name in job_modules():
+        del sys.modules[name]
+    for root in set(job_roots) & set(sys.path):
+        sys.path.remove(root)
+    _earlier_modules.update(sys.modules)
+    sys.path[:0] = job_roots[:] = [str(folder.resolve()) for folder in folders if is_folder(folder)]
+    for root in job_roots:
+        sys.path_importer_cache.pop(root, None)
+
+
+def module_of(path: str) -> ModuleType:
+    """Run a job file as a module."""
+    import_from(Path(resolved(path)).parent)
+    module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
+    module.__file__ = renamed[MODULE_NAME] = path
+    source = Path(pinned_source(path)).read_bytes()
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module

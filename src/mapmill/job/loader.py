@@ -1,12 +1,14 @@
-"""Turn a file, folder, zip, wheel or pickle into a Job, in the process that will run it."""
+"""Loads a `Job` from a file, folder, zip, wheel or pickle, in the process that will run it."""
 
 import importlib
+import io
 import os
 import pickle
 import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from mapmill.job import importing
 from mapmill.job.model import Job
@@ -16,73 +18,12 @@ from mapmill.spec.job import PICKLED_JOB, JobCode
 from mapmill.storage.snapshot import CODE_SUFFIXES, imported, is_own, module_files, names_in
 
 ENTRY_POINT_GROUP = "mapmill.jobs"
-# Not the file's own name, which may be that of a module in use: `random.py`, `csv.py`.
-MODULE_NAME = "mapmill_job"
-
-
-# The folders that the last job added to sys.path, and the modules that were loaded before it.
-_roots: list[str] = []
-_earlier_modules: set[str] = set()
-# The last job, if it brought functions or classes of a script's `__main__`.
+# The last job's pickle, if it holds functions or classes of a script's `__main__`.
 pickled_script = b""
 
 
-def _own_modules() -> dict[str, ModuleType]:
-    """Those of the last job."""
-    inside, found = tuple(f"{root}/" for root in _roots), {}
-    for name in sys.modules.keys() - (_earlier_modules - {MODULE_NAME}):
-        path = getattr(sys.modules[name], "__file__", None) or ""
-        top = name.partition(".")[0]
-        if name == MODULE_NAME or any(path.startswith(root + top) for root in inside):
-            found[name] = sys.modules[name]
-    return found
-
-
-def _import_from(*folders: Path) -> None:
-    """One process may load several jobs, and each must get its own `helper`."""
-    for name in _own_modules():
-        del sys.modules[name]
-    for root in set(_roots) & set(sys.path):
-        sys.path.remove(root)
-    _earlier_modules.update(sys.modules)
-    sys.path[:0] = _roots[:] = [
-        str(folder.resolve()) for folder in folders if importing.is_folder(folder)
-    ]
-    for root in _roots:
-        sys.path_importer_cache.pop(root, None)
-
-
-class Imports:
-    """Inside this, the modules of one job stand in for those of any other."""
-
-    def __init__(self) -> None:
-        self.roots: list[str] = []
-        self._modules: dict[str, ModuleType] = {}
-
-    def __enter__(self) -> None:
-        _import_from(*map(Path, self.roots))
-        sys.modules.update(self._modules)
-
-    def __exit__(self, *_: object) -> None:
-        self.roots, self._modules = _roots.copy(), _own_modules()
-
-
-def _read(path: Path) -> bytes:
-    return Path(importing.pinned(str(path))).read_bytes()
-
-
-def _is_file(path: Path) -> bool:
-    return os.path.isfile(importing.pinned(str(path)))
-
-
-def _provide_packages(path: Path) -> None:
-    if path.is_dir() or b"# /// script" in path.read_bytes():
-        from mapmill.job.packages import provide, requirements_of
-
-        provide(requirements_of(path))
-
-
 def load(code: JobCode, scratch: str, install: bool = False) -> Job:
+    """With `install`, the packages that the job names are installed first."""
     global pickled_script
     pickled_script = b""
     with importing.installed():
@@ -90,24 +31,6 @@ def load(code: JobCode, scratch: str, install: bool = False) -> Job:
         if code.path and importing.snapshot and importing.snapshot.is_first_to("look ahead"):
             _pin_lazy_imports()
         return job
-
-
-def _pin_lazy_imports() -> None:
-    """The runner has looked beside the job. Other folders on sys.path are known only now."""
-    known = (*_roots, str(Path(__file__).parents[2]))
-    folders = [each for each in sys.path if is_own(f"{each}/") and each not in known]
-    if not (roots := [Path(each) for each in folders if os.path.isdir(each)]):
-        return
-    names = {
-        name for path in importing.read_paths for name in names_in(Path(importing.pinned(path)))
-    }
-    # Following a loaded package's imports again would double the time that it took to load.
-    loaded = {name for name in names if name[0] in sys.modules}
-    for root in roots:
-        inside = (path for name in loaded for path in module_files(root, *name))
-        for path in (*inside, *imported(names - loaded, root).values()):
-            if path.suffix in CODE_SUFFIXES and is_own(str(path)):
-                importing.pinned(str(path))
 
 
 def _load(code: JobCode, scratch: str, install: bool) -> Job:
@@ -118,7 +41,7 @@ def _load(code: JobCode, scratch: str, install: bool) -> Job:
             importing.pinned_source(code.script, is_module=False)
         return unpickle(code.pickled)
     if path.suffix == PICKLED_JOB and path.is_file():
-        _import_from(path.parent)
+        importing.import_from(path.parent)
         return unpickle(path.read_bytes())
     if importing.is_folder(path):
         return _from_folder(path, path, install)
@@ -127,9 +50,17 @@ def _load(code: JobCode, scratch: str, install: bool) -> Job:
     return _from_file(path, install)
 
 
+class _JobUnpickler(pickle.Unpickler):
+    """Also loads the jobs that a server stored while commands were in `mapmill.job.command`."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        moved = module == "mapmill.job.command"
+        return super().find_class("mapmill.job.adapters.command" if moved else module, name)
+
+
 def unpickle(data: bytes) -> Job:
     global pickled_script
-    job, definitions = pickle.loads(data)
+    job, definitions = _JobUnpickler(io.BytesIO(data)).load()
     # With these in place, plain pickle can carry them and their instances by name.
     for each in definitions:
         setattr(sys.modules["__main__"], each.__name__, each)
@@ -141,21 +72,12 @@ def _from_file(path: Path, install: bool) -> Job:
     if install:
         _provide_packages(path)
     try:
-        return as_job(module_of(str(path)))
+        return as_job(importing.module_of(str(path)))
     except ModuleNotFoundError as error:
         if error.name in ("mrjob", "distutils", "pipes") and b"mrjob" in _read(path):
             with needing("mrjob", "an MRJob"):
                 raise
         raise
-
-
-def module_of(path: str) -> ModuleType:
-    _import_from(Path(importing.resolved(path)).parent)
-    module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)
-    module.__file__ = importing.renamed[MODULE_NAME] = path
-    source = Path(importing.pinned_source(path)).read_bytes()
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    return module
 
 
 def _unpack(archive: Path, scratch: str) -> Path:
@@ -173,7 +95,7 @@ def _from_folder(folder: Path, given: Path, install: bool) -> Job:
     if targets := _entry_points(folder):
         if len(targets) > 1:
             raise UsageError(f"{given} names {len(targets)} jobs in {ENTRY_POINT_GROUP}: keep one")
-        _import_from(folder, folder / "src")
+        importing.import_from(folder, folder / "src")
         module, _, attributes = targets[0].replace(" ", "").partition(":")
         found: object = importlib.import_module(module)
         for attribute in filter(None, attributes.split(".")):
@@ -201,3 +123,51 @@ def _entry_points(folder: Path) -> list[str]:
         for distribution in distributions(path=[str(folder)])
         for entry in distribution.entry_points.select(group=ENTRY_POINT_GROUP)
     ]
+
+
+def _read(path: Path) -> bytes:
+    return Path(importing.pinned(str(path))).read_bytes()
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(importing.pinned(str(path)))
+
+
+def _provide_packages(path: Path) -> None:
+    if path.is_dir() or b"# /// script" in path.read_bytes():
+        from mapmill.job.packages import provide, requirements_of
+
+        provide(requirements_of(path))
+
+
+def _pin_lazy_imports() -> None:
+    """Snapshot imports from folders that the job added to sys.path, unknown to the driver."""
+    known = (*importing.job_roots, str(Path(__file__).parents[2]))
+    folders = [each for each in sys.path if is_own(f"{each}/") and each not in known]
+    if not (roots := [Path(each) for each in folders if os.path.isdir(each)]):
+        return
+    names = {
+        name for path in importing.read_paths for name in names_in(Path(importing.pinned(path)))
+    }
+    # Following a loaded package's imports again would double the time that it took to load.
+    loaded = {name for name in names if name[0] in sys.modules}
+    for root in roots:
+        inside = (path for name in loaded for path in module_files(root, *name))
+        for path in (*inside, *imported(names - loaded, root).values()):
+            if path.suffix in CODE_SUFFIXES and is_own(str(path)):
+                importing.pinned(str(path))
+
+
+class Imports:
+    """A context in which one job's modules replace those of any other in `sys.modules`."""
+
+    def __init__(self) -> None:
+        self.roots: list[str] = []
+        self._modules: dict[str, ModuleType] = {}
+
+    def __enter__(self) -> None:
+        importing.import_from(*map(Path, self.roots))
+        sys.modules.update(self._modules)
+
+    def __exit__(self, *_: object) -> None:
+        self.roots, self._modules = importing.job_roots.copy(), importing.job_modules()

@@ -1,15 +1,12 @@
-"""Jobs, steps and loops as users define them. Each checks itself when it is made.
-
-A job's shape, without its code, for a planner that never loads the job.
-"""
+"""Jobs, steps and loops as users define them. Each checks its arguments when it is made."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from mapmill.job.builtins import Builtin, top
-from mapmill.job.command import Command
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
@@ -33,15 +30,36 @@ def is_batch(function: Any) -> bool:
     return hasattr(function, "func") and is_batch(function.func)
 
 
+class Adapter:
+    """Base class of the functions that stand in for another framework's: commands and MRJobs.
+
+    They read and yield lines of bytes, and restart for each input file.
+    """
+
+    # Whether it runs as a process of its own.
+    is_program: ClassVar[bool] = False
+    # Of a reducer: converts grouped keys to the strings that they are sorted by and passed as.
+    sort_keys: Callable[[list[Any]], list[str]] | None = None
+    # Of a mapper: how many leading fields of a key choose its partition.
+    partition_fields: int | None = None
+
+
+def adapter_of(function: Any) -> Adapter | type[Adapter]:
+    """The adapter, or its class from a `partial`. Any other function gets the base's defaults."""
+    found: Any = function.func if type(function) is partial else function
+    kind: type = found if issubclass(type(found), type) else type(found)
+    return found if issubclass(kind, Adapter) else Adapter
+
+
 def streams(function: Any) -> bool:
-    """Whether it reads and gives lines of bytes, and starts anew for each input file."""
-    return getattr(getattr(function, "func", function), "streams", None) is True
+    """Whether it is an adapter, and so works on lines of bytes."""
+    return adapter_of(function) is not Adapter
 
 
 class Wrapper(ABC):
-    """An adapter's mapper, which calls the user's and converts what that yields.
+    """An adapter's mapper, which calls the user's mapper and converts the pairs that it yields.
 
-    It changes no pair of a `str` and a scalar, so the engine may take those from the user's own.
+    It changes no pair of a `str` and a scalar, so for those the user's mapper can be inlined.
     """
 
     wrapped: Function | None
@@ -91,8 +109,6 @@ class Step:
         self.reducers, self.partitioner, self.sort_values = reducers, partitioner, sort_values
         self.total_order, self.descending, self.name = bool(total_order), bool(descending), name
         self.inputs, self.sides = _names("input", input), _names("side", side)
-        # An adapter's own spelling of a list of keys, which the reducer gets and is sorted by.
-        self.spell: Callable[[list[Any]], list[str]] | None = None
         self._check_functions()
         _require(
             reducers is None or (type(reducers) is int and 1 <= reducers <= MAX_REDUCERS),
@@ -126,7 +142,7 @@ class Step:
         )
         _require(
             self.combiner is None
-            or isinstance(self.combiner, Command) == isinstance(self.reducer, Command),
+            or adapter_of(self.combiner).is_program == adapter_of(self.reducer).is_program,
             "a combiner and its reducer must both be commands, or neither",
         )
         _require(
@@ -141,7 +157,7 @@ class Step:
 
     @property
     def partition_fields(self) -> int | None:
-        return self.mapper.partition_fields if isinstance(self.mapper, Command) else None
+        return adapter_of(self.mapper).partition_fields
 
     @property
     def shuffles(self) -> bool:
@@ -175,6 +191,9 @@ class Loop:
 
 class Job:
     """Steps and loops, run in order. The job's output is the last step's."""
+
+    # For a stored job that was pickled without it.
+    csv = checked_csv(None)
 
     def __init__(
         self,
@@ -211,11 +230,6 @@ class Job:
             )
         _require(in_loop or step.name not in known, f"two steps are named {step.name!r}")
 
-    @property
-    def gives_lines(self) -> bool:
-        last = self.steps[-1]
-        return streams(last.mapper if last.reducer is None else last.reducer)
-
     def step_name(self, number: int) -> str:
         return self.steps[number].name or f"step {number + 1}"
 
@@ -229,6 +243,7 @@ def _step(job: Job, number: int) -> StepSpec:
 
 
 def describe(job: Job) -> JobSpec:
+    """The job's structure without its code, for the planner, which never loads the job."""
     numbers = count()
     items = [
         LoopSpec(

@@ -1,4 +1,4 @@
-"""Find the job among the names that a job file defines."""
+"""Finds the job among the names that a job file defines."""
 
 import difflib
 import sys
@@ -12,7 +12,7 @@ from mapmill.spec.errors import UsageError
 
 _ROLES = ("mapper", "combiner", "reducer")
 _OPTIONS = ("partitioner", "sort_values", "total_order", "descending", "reducers")
-_MISNOMERS = {
+_WRONG_NAMES = {
     f"{verb}{suffix}": role
     for verb, role in (("map", "mapper"), ("combine", "combiner"), ("reduce", "reducer"))
     for suffix in ("", "f", "fn", "_fn", "_func")
@@ -95,6 +95,6 @@ def _refuse_misnamed(names: Mapping[str, Any], where: str) -> None:
         if name in used or any(value is function for function in in_roles):
             continue
         close = difflib.get_close_matches(name.lower(), _ROLES, 1, 0.8)
-        role = _MISNOMERS.get(name.lower()) or next(iter(close), None)
+        role = _WRONG_NAMES.get(name.lower()) or next(iter(close), None)
         if role and role not in names:
             raise UsageError(f"{where} defines {name!r} but no {role!r}: did you mean {role!r}?")

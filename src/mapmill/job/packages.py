@@ -1,4 +1,4 @@
-"""Install the packages that a job names, once on each machine of a cluster."""
+"""Installs the packages that a job names, once on each machine of a cluster."""
 
 import fcntl
 import hashlib
@@ -57,7 +57,7 @@ def requirements_of(path: Path) -> list[Requirement]:
     return [each for each in wanted if each.name.lower() != "mapmill"]
 
 
-def _is_there(wanted: Requirement) -> bool:
+def _is_installed(wanted: Requirement) -> bool:
     with suppress(PackageNotFoundError):
         plain = not wanted.extras and not wanted.url
         return plain and wanted.specifier.contains(version(wanted.name), prereleases=True)
@@ -84,17 +84,19 @@ def _install(wanted: list[str], pins: list[str], folder: Path) -> None:
     )
     if done.returncode:
         why = " ".join(done.stderr.split())
-        passing = re.search("Failed to (fetch|download)", why)
-        raise TaskError(Failure(f"cannot install {', '.join(wanted)}: {why}", final=not passing))
+        transient = re.search("Failed to (fetch|download)", why)
+        raise TaskError(Failure(f"cannot install {', '.join(wanted)}: {why}", final=not transient))
     os.rename(draft, folder)
 
 
 def provide(requirements: Iterable[Requirement]) -> None:
     requirements = list(requirements)
-    if all(map(_is_there, requirements)):
+    if all(map(_is_installed, requirements)):
         return
-    # What is there already is left out, unless it must be weighed against something else.
-    wanted = sorted({str(each) for each in requirements if not _is_there(each) or each.specifier})
+    # Installed packages are left out, unless their version limits constrain the others.
+    wanted = sorted(
+        {str(each) for each in requirements if not _is_installed(each) or each.specifier}
+    )
     pins = [f"{name}=={version(name)}" for name in _LOADED]
     name = hashlib.sha256(ascii((wanted, pins, sys.version)).encode()).hexdigest()[:24]
     folder = cache_folder("packages") / name

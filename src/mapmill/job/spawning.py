@@ -1,4 +1,4 @@
-"""Let the children of `spawn` and `forkserver` pools import the job, as its worker has it.
+"""Lets the children of `spawn` and `forkserver` pools import the job, as its worker has it.
 
 multiprocessing sends each new child some data to prepare itself with, before any function. An
 entry is added there whose unpickling sets the child up. The job itself is imported only if needed.

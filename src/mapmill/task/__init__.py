@@ -1,1 +1,1 @@
-"""The task body: run one attempt, on any executor."""
+"""The task body: runs one attempt of a task, on any executor. Start reading at `attempt`."""

@@ -1,5 +1,7 @@
-"""The built-in reducers on columns of numbers. Where the answer could differ from plain Python's,
-a fold returns None and the Python form runs instead."""
+"""The built-in reducers, vectorized for columns of numbers.
+
+Where the answer could differ from plain Python's, they return None and the Python form runs.
+"""
 
 from operator import truediv
 

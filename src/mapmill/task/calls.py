@@ -1,4 +1,4 @@
-"""Call one user function for each record or key, and pass on what it yields."""
+"""Calls one user function for each record or key, and passes on the pairs that it yields."""
 
 import copy
 import inspect
@@ -10,19 +10,18 @@ from operator import length_hint
 from types import FunctionType, MethodType
 from typing import Any
 
-from mapmill.columns.pairs import Emit
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function, Wrapper
 from mapmill.spec.errors import NotGiven, TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.task.codegen.inliner import Calls, Inlined
 from mapmill.task.collector import Collector, freeze, require_iterable
-from mapmill.task.context import TaskContext
-from mapmill.task.errors import NOT_THE_USERS, FailedCall, Recall, UserErrors, failure_of
+from mapmill.task.context import PairConsumer, TaskContext
+from mapmill.task.errors import ENGINE_ERRORS, FailedCall, Recall, UserErrors, failure_of
 
 Here = Callable[[], Place]
-# Of this many calls, the first few show the shape of the pairs, and the rest run inlined.
-_WORTH_COMPILING, _FIRST_CALLS = 1024, 128
+# In a batch of this many calls, the first few show the shape of the pairs and the rest run inlined.
+_MIN_CALLS_TO_INLINE, _FIRST_CALLS = 1024, 128
 
 
 def instantiate(function: Function, who: str) -> Function:
@@ -48,12 +47,12 @@ def _is_generator(function: Any) -> bool:
 
 
 class CallSite:
-    """One user function in an attempt: notes its calls, and guards those that may be skipped."""
+    """One user function in an attempt: records which call is running, and skips bad records."""
 
     def __init__(self, ctx: TaskContext, who: str, skippable: bool) -> None:
         self.who, self._ctx = who, ctx
         self.skips = skippable and ctx.run.skip_bad_records > 0
-        self._number = next(ctx.sites)
+        self._number = next(ctx.site_numbers)
         self._fatal = {
             (call.first, call.count) for call in ctx.task.skip if call.site == self._number
         }
@@ -63,43 +62,49 @@ class CallSite:
             self._ctx.status.set_place(here())
         self._ctx.status.enter(self._number, first, count, self.skips)
 
-    def accuse(self, error: TaskError, recall: Recall) -> TaskError:
+    def attach_call(self, error: TaskError, recall: Recall) -> TaskError:
+        """Attach the failed call to the error, so that it can be saved for `mr debug`."""
         role = self._ctx.roles.get(self.who.removeprefix("sort_values or "))
         if role and error.failure.place and not error.failed_call:
             error.failed_call = FailedCall(*role, recall)
         return error
 
     def is_fatal(self, first: int, count: int) -> bool:
+        """Whether this call crashed the interpreter in an earlier attempt."""
         return (first, count) in self._fatal
 
     def reject_fatal(self, here: Here) -> None:
-        self._ctx.rejects.add(Failure(f"{self.who} crashed the interpreter", here()))
+        self._ctx.skipped.add(Failure(f"{self.who} crashed the interpreter", here()))
 
     def all_or_nothing(self, results: Callable[[], list[Any]]) -> list[Any] | BaseException:
         """What a call gives, or what it raised, in which case its counts are taken back."""
-        earlier, keep = self._ctx.context.begin_counting(), True
+        earlier, keep = self._ctx.user.begin_counting(), True
         try:
             return results()
-        except (*NOT_THE_USERS, MemoryError, NotGiven):
+        except (*ENGINE_ERRORS, MemoryError, NotGiven):
             raise
         except BaseException as error:
             keep = False
             return error
         finally:
-            self._ctx.context.end_counting(earlier, keep)
+            self._ctx.user.end_counting(earlier, keep)
             self._ctx.status.leave()
 
     def reject(self, error: BaseException, here: Here) -> None:
-        self._ctx.rejects.add(failure_of(error, self.who, here()))
+        self._ctx.skipped.add(failure_of(error, self.who, here()))
 
 
-class _FurtherOn(BaseException):
-    """Carries an error out through an inlined function, whose doing it is not."""
+class _DownstreamError(BaseException):
+    """Carries an error from a later part of the task out through an inlined function."""
 
 
 class FunctionRunner:
-    def __init__(self, ctx: TaskContext, site: CallSite, function: Function, emit: Emit) -> None:
-        self._ctx, self._site, self._function, self._emit = ctx, site, function, emit
+    """Calls a mapper, combiner or reducer, and adds its pairs to `output` in batches."""
+
+    def __init__(
+        self, ctx: TaskContext, site: CallSite, function: Function, output: PairConsumer
+    ) -> None:
+        self._ctx, self._site, self._function, self._output = ctx, site, function, output
         self._collector = Collector(ctx.limits.batch_bytes)
         self._generates = _is_generator(function)
         self._calls = 0
@@ -111,9 +116,10 @@ class FunctionRunner:
         place: Callable[[int], Place],
         recall: Callable[[int], tuple[Any, Any]],
     ) -> None:
-        """`keys`, or `values` if one key repeats, must know how many are left.
+        """Call the function with each key and value.
 
-        That tells, at no cost, which call has failed.
+        `keys`, or `values` if one key repeats, must know how many items are left. That tells which
+        call has failed, with no counting for each record.
         """
         counted = values if isinstance(keys, repeat) else keys
         count = length_hint(counted)
@@ -150,7 +156,7 @@ class FunctionRunner:
         def collect(some: Iterator[Any]) -> None:
             self._collect(chain.from_iterable(map(function, some, values)), user_errors, recall)
 
-        if count >= _WORTH_COMPILING and not collector.knows_shape:
+        if count >= _MIN_CALLS_TO_INLINE and not collector.knows_shape:
             collect(islice(keys, _FIRST_CALLS))
         if isinstance(function, Wrapper) and (inlined := collector.inline_wrapped(function)):
             self._feed(inlined, function.calls(keys, values), user_errors, recall, function.convert)
@@ -192,13 +198,13 @@ class FunctionRunner:
         self._ctx.status.leave()
 
     @contextmanager
-    def _as_the_user(self, user_errors: UserErrors, recall: Recall | None) -> Iterator[None]:
+    def _user_code(self, user_errors: UserErrors, recall: Recall | None) -> Iterator[None]:
         try:
             with user_errors, self._ctx.metrics.user:
                 yield
         except TaskError as error:
             if recall:
-                self._site.accuse(error, recall)
+                self._site.attach_call(error, recall)
             raise
 
     def _feed(
@@ -214,12 +220,12 @@ class FunctionRunner:
                 with self._ctx.metrics.user.paused():
                     self.flush()
             except BaseException as error:
-                raise _FurtherOn(error) from None
+                raise _DownstreamError(error) from None
 
-        with self._as_the_user(user_errors, recall):
+        with self._user_code(user_errors, recall):
             try:
                 return self._collector.feed(inlined, calls, flush, convert)
-            except _FurtherOn as carrier:
+            except _DownstreamError as carrier:
                 error = carrier.args[0]
         raise error
 
@@ -227,10 +233,10 @@ class FunctionRunner:
         self, pairs: Iterator[Any], user_errors: UserErrors, recall: Recall | None = None
     ) -> None:
         while True:
-            with self._as_the_user(user_errors, recall):
+            with self._user_code(user_errors, recall):
                 if not self._collector.take(pairs):
                     return
-            # Outside the blame: what happens further on is not this function's doing.
+            # Outside `user_errors`: a failure downstream is not this function's.
             saved = self._ctx.status.suspend() if self._ctx.traced else None
             self.flush()
             if saved:
@@ -238,7 +244,7 @@ class FunctionRunner:
 
     def flush(self) -> None:
         if len(self._collector):
-            self._emit(self._collector.drain())
+            self._output.add(self._collector.drain())
 
     def close(self) -> None:
         if finish := finish_of(self._function):

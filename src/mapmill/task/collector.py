@@ -1,4 +1,4 @@
-"""Take pairs from user code into columns, as they are at the moment they are yielded."""
+"""Collects the pairs that user code yields into columns, as they are at the moment of the yield."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
@@ -21,8 +21,8 @@ from mapmill.task.codegen.pair_code import Constant, Exact, Shape, loop_for
 # Measured: fewer rows cost more in calls to Arrow, and more fall out of the CPU's cache.
 _BATCH_ROWS = 16384
 _NARROW_COLUMNS = 8
-# A batch ends at this many pairs of another shape; if they came thickly, the shape is widened.
-_MISFITS = 64
+# A batch ends at this many pairs of another shape; if they were frequent, the shape is widened.
+_MAX_MISMATCHES = 64
 _TOLERATED_SHARE = 1 / 16
 _ASK_FOR_PAIRS = "write `yield key, value`"
 
@@ -46,11 +46,17 @@ def require_iterable(result: Any) -> Iterable[Any]:
 
 
 def freeze(pair: Any) -> tuple[Any, Any]:
+    """A copy of the pair that later changes to its objects do not affect."""
     key, value = require_pair(pair)
     return plain_key(key), values.snapshot(value)
 
 
 class Collector:
+    """Builds one batch of pairs at a time, with code generated for their usual shape.
+
+    A pair of another shape is a mismatch, and takes a slower path. `room` is the bytes left.
+    """
+
     def __init__(self, batch_bytes: int) -> None:
         self._batch_bytes = batch_bytes
         self._shape: tuple[Shape, Shape] | None = None
@@ -59,42 +65,44 @@ class Collector:
 
     def _clear(self) -> None:
         # Until the first pairs have been seen, a shape that almost none will have.
-        self._looped = self._pinned or self._shape or (Exact(NoneType), Constant(NoneType, None))
-        self._loop, lists = loop_for(self._looped)
-        # Short items are not weighed, so wide tuples of them must come in fewer rows.
+        self._batch_shape = (
+            self._pinned or self._shape or (Exact(NoneType), Constant(NoneType, None))
+        )
+        self._loop, lists = loop_for(self._batch_shape)
+        # Short items are not measured, so wide tuples of them must come in fewer rows.
         rows = min(self._batch_bytes // 32, _BATCH_ROWS)
         self._batch_rows = max(rows * _NARROW_COLUMNS // max(lists, _NARROW_COLUMNS), 1)
         self._lists: list[list[Any]] = [[] for _ in range(lists)]
-        self._misfits: list[tuple[int, Any, Any]] = []
+        self._mismatches: list[tuple[int, Any, Any]] = []
         self._room = self._batch_bytes
 
     def __len__(self) -> int:
-        return len(self._lists[0]) + len(self._misfits)
+        return len(self._lists[0]) + len(self._mismatches)
 
-    def _misfit(self, pair: Any) -> int:
+    def _mismatch(self, pair: Any) -> int:
         frozen = freeze(pair)
-        self._misfits.append((len(self), *frozen))
+        self._mismatches.append((len(self), *frozen))
         # Ending the batch early serves only to change its shape.
-        rows = self._batch_rows if self._pinned and self._pinned != self._shape else _MISFITS
-        return max(pair_code.weigh(frozen), self._batch_bytes // rows + 1)
+        rows = self._batch_rows if self._pinned and self._pinned != self._shape else _MAX_MISMATCHES
+        return max(pair_code.size_of(frozen), self._batch_bytes // rows + 1)
 
     def take(self, pairs: Iterator[Any]) -> bool:
         """Take pairs until they end or the batch is full, and say whether it is full."""
         wanted = islice(pairs, max(self._batch_rows - len(self), 0))
-        self._room = self._loop(wanted, self._misfit, self._room, *self._lists)
+        self._room = self._loop(wanted, self._mismatch, self._room, *self._lists)
         return self._room < 0 or len(self) >= self._batch_rows
 
     @property
     def knows_shape(self) -> bool:
-        return self._shape == self._looped
+        return self._shape == self._batch_shape
 
     def inline(self, function: Any) -> Inlined | None:
-        """The function with its pairs' taking built in, once their shape is known."""
-        return inline(function, self._looped) if self.knows_shape else None
+        """The function with the appends to columns built in, once the shape is known."""
+        return inline(function, self._batch_shape) if self.knows_shape else None
 
     def inline_wrapped(self, wrapper: Wrapper) -> Inlined | None:
-        """What it wraps, as long as the pairs are of a shape that it would leave as it is."""
-        key, value = self._looped
+        """Inline the user's own mapper, if the wrapper would not change pairs of this shape."""
+        key, value = self._batch_shape
         plain = pair_code.is_text(key) and isinstance(value, Exact | Constant)
         return self.inline(wrapper.wrapped) if plain else None
 
@@ -118,13 +126,13 @@ class Collector:
             flush()
             begin()
 
-        def misfit(pair: Any) -> None:
-            room.cell_contents -= self._misfit(convert(pair) if convert else pair)
+        def mismatch(pair: Any) -> None:
+            room.cell_contents -= self._mismatch(convert(pair) if convert else pair)
             if room.cell_contents < 0:
                 full()
 
-        cells["full"].cell_contents, cells["misfit"].cell_contents = full, misfit
-        self._pinned = self._looped
+        cells["full"].cell_contents, cells["mismatch"].cell_contents = full, mismatch
+        self._pinned = self._batch_shape
         begin()
         try:
             inlined.run(calls)
@@ -138,11 +146,13 @@ class Collector:
     def drain(self) -> Pairs:
         count, lists = len(self._lists[0]), iter(self._lists)
         columns = (
-            [pair_code.column_of(shape, lists, count) for shape in self._looped] if count else []
+            [pair_code.column_of(shape, lists, count) for shape in self._batch_shape]
+            if count
+            else []
         )
-        if self._misfits:
-            rows, *misfits = zip(*self._misfits, strict=True)
-            encoded = [values.encode(items) for items in misfits]
+        if self._mismatches:
+            rows, *mismatches = zip(*self._mismatches, strict=True)
+            encoded = [values.encode(items) for items in mismatches]
             if count:
                 places = [np.delete(np.arange(len(self)), rows), np.array(rows)]
                 encoded = [
@@ -150,7 +160,7 @@ class Collector:
                 ]
             columns = encoded
             if len(rows) > _TOLERATED_SHARE * len(self):
-                self._widen(*misfits)
+                self._widen(*mismatches)
         self._clear()
         return Pairs(*columns)
 

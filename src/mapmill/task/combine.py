@@ -1,7 +1,7 @@
-"""Shrink a buffer of pairs on the map side, with a user's combiner or a built-in one."""
+"""Runs a step's combiner, the user's or a built-in one, on a buffer of pairs on the map side."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import count
 from types import GeneratorType
 from typing import Any
@@ -20,12 +20,12 @@ from mapmill.spec.failure import shorten, show
 from mapmill.task import aggregates
 from mapmill.task.calls import CallSite, FunctionRunner, instantiate
 from mapmill.task.collector import require_iterable, require_pair
-from mapmill.task.context import TaskContext
-from mapmill.task.groups import Again, deliver_item
+from mapmill.task.context import PairBuffer, TaskContext
+from mapmill.task.groups import GroupSource, call_for_groups
 
 
 class _NumberedCalls:
-    """Gives a combiner's values under the key's number, which is cheaper to carry than the key.
+    """Yields a combiner's values under the key's number, which is cheaper to carry than the key.
 
     As part of `Combiner` it would make a cycle, and the user's instance would outlive its attempt.
     """
@@ -50,21 +50,30 @@ class _NumberedCalls:
             yield number, value
 
 
+@dataclass
+class _BufferedGroups:
+    groups: Groups
+    batch_bytes: int
+
+    def read_groups(self) -> Iterable[Groups]:
+        return self.groups.cut(self.batch_bytes)
+
+
 class Combiner:
+    """Calls a Python combiner for the `ShuffleWriter`, and checks that it keeps its keys."""
+
     def __init__(self, ctx: TaskContext, function: Function, who: str) -> None:
         self._batch_bytes = ctx.limits.batch_bytes
         self._builtin = function if isinstance(function, Builtin) else None
         instance = instantiate(function, who)
         self._numbered = _NumberedCalls(instance)
-        self._results: list[Pairs] = []
+        self._results = PairBuffer()
         site = CallSite(ctx, repr(function) if self._builtin else who, skippable=False)
         numbered = self._numbered.call_builtin if self._builtin else self._numbered.call
-        self._caller = FunctionRunner(ctx, site, numbered, self._results.append)
-        self._context = ctx.context
-        # For as long as the combiner gives one pair for each key, as nearly all do.
-        self._direct = (
-            None if self._builtin else FunctionRunner(ctx, site, instance, self._results.append)
-        )
+        self._runner = FunctionRunner(ctx, site, numbered, self._results)
+        self._context = ctx.user
+        # The faster way, used for as long as the combiner yields one pair for each key.
+        self._direct = None if self._builtin else FunctionRunner(ctx, site, instance, self._results)
 
     def fold(self, encoded: DictEncoded) -> DictEncoded | None:
         keys = encoded.keys
@@ -73,25 +82,27 @@ class Combiner:
         )
         return None if folded is None else DictEncoded(keys, np.arange(len(keys)), folded)
 
-    def _call(self, caller: FunctionRunner, item: Groups | LongGroup, again: Again) -> list[Pairs]:
-        deliver_item(item, caller.call_each, again)
-        caller.flush()
+    def _call(
+        self, runner: FunctionRunner, item: Groups | LongGroup, source: GroupSource
+    ) -> list[Pairs]:
+        call_for_groups(item, runner, source)
+        runner.flush()
         results = self._results.copy()
         self._results.clear()
         return results
 
-    def _combined(self, item: Groups | LongGroup, first: int, again: Again) -> list[Pairs]:
-        """Values under their keys' numbers. Keys are compared all at once where that settles it."""
+    def _combined(self, item: Groups | LongGroup, first: int, source: GroupSource) -> list[Pairs]:
+        """Combined values under their keys' numbers. Where possible, keys are checked in one go."""
         if self._direct and isinstance(item, Groups):
             earlier = self._context.begin_counting()
-            results = self._call(self._direct, item, again)
-            settled = bool(results) and (whole := Pairs.concat(results)).keys.equals(item.keys)
-            self._context.end_counting(earlier, keep=settled)
-            if settled:
+            results = self._call(self._direct, item, source)
+            same_keys = bool(results) and (whole := Pairs.concat(results)).keys.equals(item.keys)
+            self._context.end_counting(earlier, keep=same_keys)
+            if same_keys:
                 return [Pairs(arrays.from_numpy(np.arange(first, first + len(item))), whole.values)]
             self._direct = None
         self._numbered.numbers = count(first)
-        return self._call(self._caller, item, again)
+        return self._call(self._runner, item, source)
 
     def combine(self, parts: Sequence[DictEncoded]) -> DictEncoded:
         if not self._builtin:
@@ -101,9 +112,9 @@ class Combiner:
 
     def _call_on_each(self, groups: Groups) -> DictEncoded:
         keys, first, parts = groups.keys, 0, []
-        pieces = partial(groups.cut, self._batch_bytes)
-        for item in whole_keys(pieces()):
-            parts += self._combined(item, first, pieces)
+        source = _BufferedGroups(groups, self._batch_bytes)
+        for item in whole_keys(source.read_groups()):
+            parts += self._combined(item, first, source)
             first += len(item) if isinstance(item, Groups) else 1
         if not parts:
             return DictEncoded(keys[:0], groups.offsets[:0], groups.values[:0])

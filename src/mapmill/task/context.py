@@ -1,15 +1,16 @@
-"""What the parts of one attempt share."""
+"""What the parts of one task attempt share: its context, and the interface between them."""
 
 import json
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Protocol
 
+from mapmill.columns.pairs import Pairs
 from mapmill.job.context import UserContext
 from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place, escape_surrogates, too_many_rejected
-from mapmill.spec.formats import RAW
 from mapmill.spec.job import RunSpec
 from mapmill.spec.tasks import Rejected, TaskSpec
 from mapmill.storage.attempt_files import AttemptFile, AttemptFiles
@@ -18,8 +19,21 @@ from mapmill.task.metrics import MetricsRecorder
 from mapmill.worker.status import SharedTaskStatus
 
 
+class PairConsumer(Protocol):
+    """Where a function's pairs go next: a `Sink`, a `NextMapper`, a command or a `PairBuffer`."""
+
+    def add(self, pairs: Pairs) -> None: ...
+
+
+class PairBuffer(list[Pairs]):
+    """Keeps a combiner's batches of pairs in memory."""
+
+    def add(self, pairs: Pairs) -> None:
+        self.append(pairs)
+
+
 class SkippedRecords:
-    """Lists the bad records that the run may skip, and ends the attempt at the first it may not."""
+    """Writes the list of skipped bad records, and fails the attempt once there are too many."""
 
     def __init__(self, allowed: int, attempt_files: AttemptFiles) -> None:
         self._allowed, self._attempt_files = allowed, attempt_files
@@ -54,21 +68,22 @@ class SkippedRecords:
 
 @dataclass
 class TaskContext:
+    """The settings, storage and mutable state of one task attempt."""
+
     run: RunSpec
     task: TaskSpec
     store: Store
     limits: MemoryLimits
     attempt_files: AttemptFiles
     status: SharedTaskStatus
-    context: UserContext
-    rejects: SkippedRecords
-    # The job's last function gives lines of bytes, which text output takes as they are.
-    gives_lines: bool = False
+    user: UserContext
+    skipped: SkippedRecords
+    output_format: str = ""
     # The step and role of each user function, by the name that messages give it.
     roles: dict[str, tuple[int, str]] = field(default_factory=dict)
     metrics: MetricsRecorder = field(default_factory=MetricsRecorder)
-    # Numbers the user functions of the attempt, alike in every attempt of a task.
-    sites: "count[int]" = field(default_factory=count)
+    # Numbers the user functions of the attempt, the same way in every attempt of a task.
+    site_numbers: "count[int]" = field(default_factory=count)
 
     # The job's `csv` settings, with those of the run over them.
     csv: CsvOptions = field(default_factory=CsvOptions)
@@ -82,11 +97,6 @@ class TaskContext:
     # It has met such a value since it last started.
     met_unwritable: bool = False
 
-    @property
-    def output_format(self) -> str:
-        format = self.run.output_format
-        return RAW if self.gives_lines and format == "text" else format
-
     def note_page(self, size: int) -> None:
         self.page_bytes = max(self.page_bytes, size)
 
@@ -95,5 +105,5 @@ class TaskContext:
 
     @property
     def traced(self) -> bool:
-        """Whether every call of user code is noted in the beacon, which costs time."""
+        """Whether every call of user code is recorded in the shared status, which costs time."""
         return self.task.watch or self.run.skip_bad_records > 0

@@ -1,8 +1,7 @@
-"""Turn what user code raises into a failure that shows the record and only the user's frames.
+"""Errors in user code: reports them with the record and only the user's frames, and saves the call.
 
-Keep the call at which user code failed, so that `mr debug` can make it again.
-
-A capsule is a series of pickles: the call, the side steps, and then a key's values in lists.
+A failure snapshot, which `mr debug` replays, is a series of pickles: the call, the side steps, and
+then a key's values in lists.
 """
 
 import pickle
@@ -23,10 +22,10 @@ from mapmill.spec.units import MB
 from mapmill.storage.attempt_files import AttemptFiles
 
 OUR_FILES = (f"{Path(__file__).parents[1]}/", "<mapmill", "<frozen importlib")
-# Raised through user code, but not its doing.
-NOT_THE_USERS = (TaskError, StorageError, KeyboardInterrupt)
+# Raised through user code, but not caused by it.
+ENGINE_ERRORS = (TaskError, StorageError, KeyboardInterrupt)
 MAX_VALUE_BYTES = 256 * MB
-# The key and the record, or the key and its values in pieces, as they were before the call.
+# Returns the key and record, or the key and its values in chunks, as they were before the call.
 Recall = Callable[[], tuple[Any, Any]]
 
 
@@ -55,7 +54,7 @@ def failure_of(error: BaseException, who: str, place: Place | None) -> Failure:
 
 
 class UserErrors:
-    """A context in which any exception is the user's."""
+    """A context manager that turns an exception from user code into a `TaskError`."""
 
     def __init__(self, who: str, place: Callable[[], Place | None] = lambda: None) -> None:
         self._who, self._place = who, place
@@ -66,12 +65,14 @@ class UserErrors:
     def __exit__(
         self, kind: type | None, error: BaseException | None, frames: TracebackType | None
     ) -> None:
-        if error is not None and not isinstance(error, NOT_THE_USERS):
+        if error is not None and not isinstance(error, ENGINE_ERRORS):
             raise TaskError(failure_of(error, self._who, self._place())) from error
 
 
 @dataclass(frozen=True)
 class FailedCall:
+    """The step and role of the function that failed, and a way to get its arguments back."""
+
     step: int
     role: str
     recall: Recall
@@ -86,11 +87,11 @@ def write_failure_snapshot(
         values.dumps((failed_call.step, failed_call.role, key, given if is_mapper else None))
     )
     file.write(values.dumps(sides))
-    pieces: Iterable[Column] = () if is_mapper else given
+    chunks: Iterable[Column] = () if is_mapper else given
     start = file.size
-    for piece in pieces:
+    for chunk in chunks:
         if file.size - start < MAX_VALUE_BYTES:
-            file.write(values.dumps(values.decode(piece)))
+            file.write(values.dumps(values.decode(chunk)))
     return file.commit()
 
 

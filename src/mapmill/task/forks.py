@@ -1,6 +1,6 @@
-"""End a process that user code has forked before it can act for the task.
+"""Ends a child process that user code has forked, before it can act as the task.
 
-The child inherits the task's open files and its connection to the supervisor. It is ended, with no
+The child inherits the task's open files and its connection to the parent process. It exits, with no
 clean-up of ours, where it leaves the user's function. Only the child is traced to find that point,
 so the task itself pays nothing.
 """
@@ -25,7 +25,7 @@ def flush_streams() -> None:
             getattr(sys, name).flush()
 
 
-def _exit(users: FrameType, error: BaseException | None) -> NoReturn:
+def _exit(user_frame: FrameType, error: BaseException | None) -> NoReturn:
     """With the status and the message that Python would give."""
     status = 0 if error is None else 1
     try:
@@ -39,7 +39,7 @@ def _exit(users: FrameType, error: BaseException | None) -> NoReturn:
         flush_streams()
         # Python's own exit would close the files that the user's functions have open.
         unwound = traceback.walk_tb(None if error is None else error.__traceback__)
-        for frame in (users, *(frame for frame, _ in unwound if not _is_ours(frame))):
+        for frame in (user_frame, *(frame for frame, _ in unwound if not _is_ours(frame))):
             for value in frame.f_locals.values():
                 with suppress(Exception):
                     if isinstance(value, io.IOBase):
@@ -53,27 +53,31 @@ def _is_ours(frame: FrameType) -> bool:
     return name.startswith(OUR_FILES) and not name.startswith("<frozen")
 
 
-def _exit_on_leaving(users: FrameType, ours: FrameType) -> None:
+def _exit_on_leaving(user_frame: FrameType, engine_frame: FrameType) -> None:
     left = False
     # An inlined function may loop over the records itself, on its first line.
-    loops = f"{OURS}calls" in users.f_code.co_varnames
+    loops = f"{OURS}calls" in user_frame.f_code.co_varnames
 
-    def in_users(frame: FrameType, event: str, argument: Any) -> Any:
+    def trace_user(frame: FrameType, event: str, argument: Any) -> Any:
         nonlocal left
         left = event == "return"
         if event == "line" and frame.f_lineno == frame.f_code.co_firstlineno:
-            _exit(users, None)
-        return in_users
+            _exit(user_frame, None)
+        return trace_user
 
-    def in_ours(frame: FrameType, event: str, argument: Any) -> NoReturn:
-        _exit(users, argument[1].with_traceback(argument[2]) if event == "exception" else None)
+    def trace_engine(frame: FrameType, event: str, argument: Any) -> NoReturn:
+        _exit(user_frame, argument[1].with_traceback(argument[2]) if event == "exception" else None)
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
         # An inlined function passes on a full batch of pairs without returning.
         if left or frame.f_code is FunctionRunner.flush.__code__:
-            _exit(users, None)
+            _exit(user_frame, None)
 
-    users.f_trace, users.f_trace_lines, ours.f_trace = in_users, loops, in_ours
+    user_frame.f_trace, user_frame.f_trace_lines, engine_frame.f_trace = (
+        trace_user,
+        loops,
+        trace_engine,
+    )
     sys.settrace(on_call)
 
 

@@ -1,9 +1,9 @@
-"""Hand keys and their values to a reducer or combiner."""
+"""Calls a reducer or combiner with each key and an iterator over its values."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 from operator import getitem, length_hint
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -15,31 +15,34 @@ from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.reader import LongGroup
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
+from mapmill.task.calls import FunctionRunner
 
-Deliver = Callable[
-    [Iterator[Any], Iterable[Any], Callable[[int], Place], Callable[[int], Any]], None
-]
-# Gives the pieces that are being delivered once more, from their beginning.
-Again = Callable[[], Iterable[Groups]]
+_KEYS_AT_ONCE = 8192
+
+
+class GroupSource(Protocol):
+    """Where groups came from. It is read again only to save a failed call for `mr debug`."""
+
+    def read_groups(self) -> Iterable[Groups]: ...
 
 
 class Values(Struct, eq=False):
-    """A key's values, for one pass. A second pass would find nothing, so asking for it raises.
+    """A one-pass iterator over a key's values. A second pass raises, as it would find nothing.
 
     A Struct, because one is made for every key and that takes no Python call.
     """
 
-    # Over a list.
+    # Always the iterator of a list, except in `_StreamedValues`.
     _iterator: Iterator[Any]
     _begun: bool = False
 
     def __iter__(self) -> Iterator[Any]:
-        if self._begun and self._is_spent():
+        if self._begun and self._is_exhausted():
             raise RuntimeError("a key's values can be read only once: keep them with list(values)")
         self._begun = True
         return self._iterator
 
-    def _is_spent(self) -> bool:
+    def _is_exhausted(self) -> bool:
         """A list's iterator gives its position only until it has run out."""
         return len(self._iterator.__reduce__()) < 3
 
@@ -61,50 +64,55 @@ class _StreamedValues(Values, kw_only=True):
         end = iter((None,))
         return cls(chain(items, filter(None, end)), _end=end)
 
-    def _is_spent(self) -> bool:
+    def _is_exhausted(self) -> bool:
         return not length_hint(self._end)
 
 
-def decoded(pieces: Iterable[Column]) -> Iterator[Any]:
-    return chain.from_iterable(map(_decoded, pieces))
+def in_lists(keys: Column) -> Iterator[list[Any]]:
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        yield values.decode(keys[start : start + _KEYS_AT_ONCE])
 
 
-def _decoded(piece: Column) -> Iterable[Any]:
-    if len(piece) and values.is_constant(piece):
-        return repeat(values.decode(piece[:1])[0], len(piece))
-    return values.decode(piece)
+def decoded(chunks: Iterable[Column]) -> Iterator[Any]:
+    return chain.from_iterable(map(_decoded, chunks))
 
 
-def _values_of(key: Any, again: Again) -> Iterator[Column]:
-    for groups in again():
+def _decoded(chunk: Column) -> Iterable[Any]:
+    if len(chunk) and values.is_constant(chunk):
+        return repeat(values.decode(chunk[:1])[0], len(chunk))
+    return values.decode(chunk)
+
+
+def _values_of(key: Any, source: GroupSource) -> Iterator[Column]:
+    for groups in source.read_groups():
         for row, found in enumerate(values.decode(groups.keys)):
             if same_key(found, key):
                 yield groups.slice(row, row + 1).values
 
 
-def _deliver_long(
+def _call_for_long_group(
     group: LongGroup,
-    deliver: Deliver,
-    again: Again,
+    runner: FunctionRunner,
+    source: GroupSource,
     arrange: Callable[[Iterable[Column]], Iterable[Any]],
 ) -> None:
-    passed = False
+    call_ended = False
 
-    def pieces() -> Iterator[Column]:
+    def chunks() -> Iterator[Column]:
         # Not `yield from`, which would close the stream if the user drops this one unfinished.
-        for piece in group.pieces:  # noqa: UP028
-            yield piece
-        if passed:
+        for chunk in group.pieces:  # noqa: UP028
+            yield chunk
+        if call_ended:
             raise BadValue("a key's values were read after its call: keep them with list(values)")
 
     (key,) = values.decode(group.key)
-    deliver(
+    runner.call_each(
         iter([key]),
-        [_StreamedValues.of(arrange(pieces()))],
+        [_StreamedValues.of(arrange(chunks()))],
         lambda _: Place(show(key)),
-        lambda _: (key, _values_of(key, again)),
+        lambda _: (key, _values_of(key, source)),
     )
-    passed = True
+    call_ended = True
 
 
 def _lists_of(groups: Groups) -> Iterator[list[Any]]:
@@ -116,22 +124,22 @@ def _lists_of(groups: Groups) -> Iterator[list[Any]]:
     return map(getitem, repeat(flat), slices)  # type: ignore[arg-type]
 
 
-def deliver_item(
+def call_for_groups(
     item: Groups | LongGroup,
-    deliver: Deliver,
-    again: Again,
+    runner: FunctionRunner,
+    source: GroupSource,
     arrange: Callable[[list[Any]], list[Any]] | None = None,
     arrange_long: Callable[[Iterable[Column]], Iterable[Any]] = decoded,
 ) -> None:
-    """The two ways to arrange a key's values are for a list and for a stream of columns."""
+    """Call the function for each key. `arrange` orders a list, `arrange_long` a stream."""
     if isinstance(item, LongGroup):
-        _deliver_long(item, deliver, again, arrange_long)
+        _call_for_long_group(item, runner, source, arrange_long)
         return
     keys, lists = values.decode(item.keys), _lists_of(item)
     if arrange:
         # Not `map`, which would take a StopIteration from the user's code for the last key.
         lists = (arrange(items) for items in lists)
-    deliver(
+    runner.call_each(
         iter(keys),
         map(Values, map(iter, lists)),
         lambda row: Place(show(keys[row])),

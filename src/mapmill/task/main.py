@@ -1,4 +1,4 @@
-"""A worker process: take tasks from the supervisor until it goes away."""
+"""The entry point of a worker process: runs the tasks that its parent sends, until that exits."""
 
 import ctypes
 import gc
@@ -29,9 +29,9 @@ def _keep_freed_memory(buffer_bytes: int) -> None:
 
 
 def main() -> None:
-    pipe, lifeline, page = map(int, sys.argv[2:])
+    pipe, parent_alive, status_file = map(int, sys.argv[2:])
     del sys.argv[1:]
-    for descriptor in (pipe, lifeline, page):
+    for descriptor in (pipe, parent_alive, status_file):
         os.set_inheritable(descriptor, False)
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     # It has been off during the imports, which make no garbage.
@@ -41,20 +41,20 @@ def main() -> None:
     connection = Connection(pipe)
 
     def report(event: Event) -> None:
-        # The supervisor may end this process as soon as it has the event.
+        # The parent may end this process as soon as it has the event.
         flush_streams()
         connection.send(event)
 
     with suppress(EOFError, ConnectionError):
         connection.send(None)
-        memory = mmap.mmap(page, status.SIZE)
-        session = TaskRunner(setup := connection.recv(), status.SharedTaskStatus(memory))
+        memory = mmap.mmap(status_file, status.SIZE)
+        runner = TaskRunner(setup := connection.recv(), status.SharedTaskStatus(memory))
         _keep_freed_memory(setup.buffer_bytes)
         # The job's own threads may import and spawn between tasks.
-        with importing.installed(session.snapshot), session.new_context().active():
+        with importing.installed(runner.snapshot), runner.new_context().active():
             while True:
                 task, ticket = connection.recv()
                 try:
-                    session.run(task, report, ticket)
+                    runner.run(task, report, ticket)
                 except KeyboardInterrupt:  # Ctrl-C does not reach this process group.
                     report(Failed(task.attempt, Failure("the job's code raised KeyboardInterrupt")))

@@ -1,65 +1,155 @@
-"""Run a mapper that takes and gives arrays.
+"""The map side of a task: feeds records, or an earlier step's pairs, to a step's mapper."""
 
-Feed records, or an earlier step's pairs, to a step's mapper.
-"""
-
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import repeat
-from typing import Any, Protocol
+from itertools import islice, repeat
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from mapmill.columns import foreign, tabular, values
-from mapmill.columns.pairs import Emit, Pairs
-from mapmill.formats.records import Records
-from mapmill.job.command import Command
-from mapmill.job.model import Function, is_batch
+from mapmill.columns.pairs import Pairs
+from mapmill.formats.readers import files_of, read
+from mapmill.formats.records import ReadContext, Records
+from mapmill.job.model import Function, Step, is_batch
 from mapmill.keys.check import plain_key
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import Failure, Place
+from mapmill.spec.tasks import Split
 from mapmill.task.calls import CallSite, FunctionRunner, finish_of, instantiate
 from mapmill.task.collector import require_iterable, require_pair
-from mapmill.task.context import TaskContext
+from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.errors import UserErrors, failure_of
-from mapmill.task.streaming import CommandFunction
+from mapmill.task.streaming import StepAdapter
 from mapmill.task.unwritable import CheckedMapper, check_pairs
 
 Places = Callable[[int], Place]
 
 
-def _columns(result: Any) -> Iterator[Pairs]:
-    for pair in require_iterable(result):
-        keys, items = map(foreign.recognise, require_pair(pair))
-        count = foreign.length_of((keys, items))
-        if count != 0:
-            yield Pairs(
-                foreign.to_column(keys, count or 1, plain_key),
-                foreign.to_column(items, count or 1, values.snapshot),
+def ignore_failure(failure: Failure) -> None:
+    """For input that is read a second time, whose bad records are listed already."""
+
+
+class BatchOrigin(NamedTuple):
+    """Where in the input a batch of records is, so that it can be read again for `mr debug`."""
+
+    reading: ReadContext
+    split: Split
+    file_number: int
+    batch_number: int = 0
+
+    def recall(self, records: Records, row: int) -> tuple[str, Any]:
+        """A record as it was before user code could change it."""
+        is_immutable = isinstance(records.items[row], str | bytes)
+        return records.source, (records if is_immutable else self._reread()).items[row]
+
+    def _reread(self) -> Any:
+        quiet = dataclasses.replace(
+            self.reading, reject=ignore_failure, count_empty_row=lambda: None
+        )
+        files = islice(files_of(quiet, self.split), self.file_number, None)
+        return next(islice(read(*next(files)), self.batch_number, None))
+
+
+class Mapper(Protocol):
+    """Runs one step's mapper on batches, and adds what it yields to a `PairConsumer`."""
+
+    def map_records(self, records: Records, origin: BatchOrigin) -> None: ...
+
+    def map_pairs(self, source: str, pairs: Pairs) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclasses.dataclass
+class NextMapper:
+    """Passes one step's pairs to the next step's mapper, within the same task."""
+
+    mapper: Mapper
+    source: str
+
+    def add(self, pairs: Pairs) -> None:
+        self.mapper.map_pairs(self.source, pairs)
+
+
+def make_mapper(
+    ctx: TaskContext, step: Step, who: str, output: PairConsumer, checked: bool = False
+) -> Mapper:
+    """With `checked`, a call fails if it yields what the output cannot hold."""
+    function = step.mapper
+    if function is None and not checked:
+        return _PassThrough(output)
+    if program := StepAdapter(ctx, step).start_mapper(who, output):
+        return program
+    instance = _identity if function is None else instantiate(function, who)
+    site = CallSite(ctx, who, skippable=True)
+    if is_batch(function):
+        return BatchMapper(ctx, site, instance, output, checked)
+    return _RecordMapper(ctx, site, CheckedMapper(ctx, instance) if checked else instance, output)
+
+
+def _identity(key: object, value: object) -> list[tuple[object, object]]:
+    return [(key, value)]
+
+
+class _PassThrough:
+    def __init__(self, output: PairConsumer) -> None:
+        self._output = output
+
+    def map_records(self, records: Records, origin: BatchOrigin) -> None:
+        if count := len(records.items):
+            self._output.add(
+                Pairs(values.constant(records.source, count), values.encode(records.items))
             )
 
+    def map_pairs(self, source: str, pairs: Pairs) -> None:
+        self._output.add(pairs)
 
-def _place_from(place: Places, first: int, row: int) -> Place:
-    return place(first + row)
+    def close(self) -> None:
+        pass
+
+
+class _RecordMapper:
+    def __init__(
+        self, ctx: TaskContext, site: CallSite, function: Function, output: PairConsumer
+    ) -> None:
+        self._runner = FunctionRunner(ctx, site, function, output)
+        self._batch_bytes = ctx.limits.batch_bytes
+
+    def map_records(self, records: Records, origin: BatchOrigin) -> None:
+        keys, items = repeat(records.source), iter(records.items)
+        self._runner.call_each(keys, items, records.place, partial(origin.recall, records))
+
+    def map_pairs(self, source: str, pairs: Pairs) -> None:
+        for chunk in pairs.cut(self._batch_bytes):
+            keys, items = iter(values.decode(chunk.keys)), values.decode(chunk.values)
+            self._runner.call_each(keys, items, partial(chunk.place, source), chunk.pair)
+
+    def close(self) -> None:
+        self._runner.close()
 
 
 class BatchMapper:
-    """A batch that fails is halved until one record stands alone, to be named or skipped."""
+    """Runs an `@mr.batch` mapper, which takes and yields arrays.
+
+    A batch that fails is halved until one record is left, which is then reported or skipped.
+    """
 
     def __init__(
         self,
         ctx: TaskContext,
         site: CallSite,
         function: Function,
-        emit: Emit,
-        check: Emit | None = None,
+        output: PairConsumer,
+        checked: bool,
     ) -> None:
-        """`check` sees what a call gives, and may fail that call."""
-        self._check = check
-        self._ctx, self._site, self._function, self._emit = ctx, site, function, emit
+        """With `checked`, a call fails if it yields what the output cannot hold."""
+        self._checked = checked
+        self._ctx, self._site, self._function, self._output = ctx, site, function, output
         self._rows = 0
 
-    def map_records(self, records: Records) -> None:
+    def map_records(self, records: Records, origin: BatchOrigin) -> None:
         if len(items := records.items):
             batches = tabular.of_records(items) if isinstance(items, list) else [items]
             self._map_each(records.source, batches, records.place)
@@ -75,7 +165,7 @@ class BatchMapper:
                     f"{self._site.who} takes batches, and none can hold this record: "
                     f"{batch}; map records one by one, without @mr.batch"
                 )
-                self._ctx.rejects.add(Failure(message, place(first), final=True))
+                self._ctx.skipped.add(Failure(message, place(first), final=True))
                 first += 1
             else:
                 self._map(source, batch, partial(_place_from, place, first))
@@ -98,10 +188,10 @@ class BatchMapper:
             return alone
         if self._ctx.traced:
             site.enter(self._rows + start, len(batch), here)
-        outcome = site.all_or_nothing(partial(self._drain, source, batch))
+        outcome = site.all_or_nothing(partial(self._results, source, batch))
         if isinstance(outcome, list):
             for pairs in outcome:
-                self._emit(pairs)
+                self._output.add(pairs)
             return True
         # An object may have kept some of the failed batch, and would count it twice.
         if finish_of(self._function) or not site.skips:
@@ -114,13 +204,13 @@ class BatchMapper:
     def _failure(
         self, error: BaseException, source: str, batch: pa.RecordBatch, start: int, place: Places
     ) -> TaskError:
-        """The attempt is lost in any case, so calls that only look for the record do no harm."""
+        """Bisect to find the bad record. The attempt has failed, so more calls do no harm."""
         while len(batch) > 1:
             for offset, half in (
                 (0, batch[: len(batch) // 2]),
                 (len(batch) // 2, batch[len(batch) // 2 :]),
             ):
-                found = self._site.all_or_nothing(partial(self._drain, source, half))
+                found = self._site.all_or_nothing(partial(self._results, source, half))
                 if type(found) is type(error):
                     error, batch, start = found, half, start + offset
                     break
@@ -133,14 +223,14 @@ class BatchMapper:
         )
         failure = TaskError(failure_of(error, who, place(start)))
         failure.__cause__ = error
-        return self._site.accuse(failure, lambda: (source, batch))
+        return self._site.attach_call(failure, lambda: (source, batch))
 
-    def _drain(self, source: str, batch: pa.RecordBatch) -> list[Pairs]:
+    def _results(self, source: str, batch: pa.RecordBatch) -> list[Pairs]:
         with self._ctx.metrics.user:
             results = list(_columns(self._function(source, batch)))
-        if self._check:
+        if self._checked:
             for pairs in results:
-                self._check(pairs)
+                check_pairs(self._ctx, pairs)
         return results
 
     def close(self) -> None:
@@ -148,65 +238,19 @@ class BatchMapper:
             with UserErrors(f"finish() of {self._site.who}"):
                 results = list(_columns(finish()))
             for pairs in results:
-                self._emit(pairs)
+                self._output.add(pairs)
 
 
-class Mapper(Protocol):
-    def map_records(self, records: Records) -> None: ...
-
-    def map_pairs(self, source: str, pairs: Pairs) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class _RecordMapper:
-    def __init__(self, ctx: TaskContext, site: CallSite, function: Function, emit: Emit) -> None:
-        self._caller = FunctionRunner(ctx, site, function, emit)
-        self._batch_bytes = ctx.limits.batch_bytes
-
-    def map_records(self, records: Records) -> None:
-        keys, items = repeat(records.source), iter(records.items)
-        self._caller.call_each(keys, items, records.place, records.recall)
-
-    def map_pairs(self, source: str, pairs: Pairs) -> None:
-        for piece in pairs.cut(self._batch_bytes):
-            keys, items = iter(values.decode(piece.keys)), values.decode(piece.values)
-            self._caller.call_each(keys, items, partial(piece.place, source), piece.pair)
-
-    def close(self) -> None:
-        self._caller.close()
+def _columns(result: Any) -> Iterator[Pairs]:
+    for pair in require_iterable(result):
+        keys, items = map(foreign.recognise, require_pair(pair))
+        count = foreign.length_of((keys, items))
+        if count != 0:
+            yield Pairs(
+                foreign.to_column(keys, count or 1, plain_key),
+                foreign.to_column(items, count or 1, values.snapshot),
+            )
 
 
-class _PassThrough:
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
-
-    def map_records(self, records: Records) -> None:
-        if count := len(records.items):
-            self._emit(Pairs(values.constant(records.source, count), values.encode(records.items)))
-
-    def map_pairs(self, source: str, pairs: Pairs) -> None:
-        self._emit(pairs)
-
-    def close(self) -> None:
-        pass
-
-
-def make_mapper(
-    ctx: TaskContext, function: Function | None, who: str, emit: Emit, checked: bool = False
-) -> Mapper:
-    """A `checked` one fails the call that yields what the output cannot hold."""
-    if function is None and not checked:
-        return _PassThrough(emit)
-    if isinstance(function, Command):
-        return CommandFunction(ctx, function, who, emit)
-    instance = _same if function is None else instantiate(function, who)
-    site = CallSite(ctx, who, skippable=True)
-    if is_batch(function):
-        check = partial(check_pairs, ctx) if checked else None
-        return BatchMapper(ctx, site, instance, emit, check)
-    return _RecordMapper(ctx, site, CheckedMapper(ctx, instance) if checked else instance, emit)
-
-
-def _same(key: object, value: object) -> list[tuple[object, object]]:
-    return [(key, value)]
+def _place_from(place: Places, first: int, row: int) -> Place:
+    return place(first + row)

@@ -1,4 +1,4 @@
-"""Take an attempt's figures. Each costs a few calls for a batch, and none for a record."""
+"""Records an attempt's metrics. Each costs a few calls for a batch, and none for a record."""
 
 import io
 import pickle
@@ -31,7 +31,7 @@ _BRIEF.maxlevel = 3
 
 
 class Stopwatch:
-    """Adds up the time inside it, by the wall clock and on the CPU."""
+    """A context manager that adds up the wall-clock and CPU time spent inside it."""
 
     def __init__(self) -> None:
         self.wall_s = self.cpu_s = 0.0
@@ -53,7 +53,7 @@ class Stopwatch:
 
 
 class _PlainOnly(pickle.Unpickler):
-    """Showing a value must run none of the user's code."""
+    """Unpickles built-in types only, since showing a value must run none of the user's code."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise BadValue(name)
@@ -86,6 +86,8 @@ def _text(value: Any) -> str:
 
 @dataclass
 class MetricsRecorder:
+    """An attempt's times, spills and shuffle metrics, and a preview of its output."""
+
     whole: Stopwatch = field(default_factory=Stopwatch)
     user: Stopwatch = field(default_factory=Stopwatch)
     spills: int = 0
@@ -110,11 +112,11 @@ class MetricsRecorder:
                     parts.append(Preview((), tuple(zip(labels, amounts.tolist(), strict=True))))
         self.preview = merge_previews(parts)
 
-    def figures(self, cramped: bool) -> TaskMetrics:
+    def result(self, low_memory: bool) -> TaskMetrics:
         own_s = self.whole.wall_s - self.user.wall_s
         engine_s = min(self.whole.cpu_s - self.user.cpu_s, own_s)
         times = (round(max(each, 0), 4) for each in (self.user.wall_s, engine_s, own_s - engine_s))
         user_s, engine_s, waiting_s = times
         return TaskMetrics(
-            user_s, engine_s, waiting_s, self.spills, cramped, self.shuffled, self.preview
+            user_s, engine_s, waiting_s, self.spills, low_memory, self.shuffled, self.preview
         )

@@ -1,4 +1,4 @@
-"""What a worker keeps from one attempt to the next: the loaded job and the side steps in use."""
+"""Runs task attempts one after another in a worker process, and reports how each ended."""
 
 import gc
 import traceback
@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockReader
 from mapmill.job import importing
+from mapmill.job.adapters.scripts import pin_scripts
 from mapmill.job.context import SideTable, UserContext
 from mapmill.job.importing import LoadedModules
 from mapmill.job.loader import load
 from mapmill.job.model import Job
-from mapmill.job.scripts import pin_scripts
 from mapmill.job.spawning import support_spawning
 from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.blob import Blob
@@ -55,6 +55,8 @@ def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
 
 
 class TaskRunner:
+    """Runs attempts, and keeps the loaded job and the side steps in use from one to the next."""
+
     def __init__(
         self,
         setup: WorkerSetup,
@@ -114,9 +116,9 @@ class TaskRunner:
         report: Callable[[Event], None],
     ) -> TaskResult:
         run, context = self._setup.run, self.new_context()
-        rejects = SkippedRecords(run.skip_bad_records, attempt_files)
+        skipped = SkippedRecords(run.skip_bad_records, attempt_files)
         limits = MemoryLimits(self._setup.buffer_bytes, self._setup.scratch)
-        ctx = TaskContext(run, task, store, limits, attempt_files, self._status, context, rejects)
+        ctx = TaskContext(run, task, store, limits, attempt_files, self._status, context, skipped)
         with context.active():
             if self._job is None:
                 with UserErrors("loading the job"):
@@ -134,7 +136,7 @@ class TaskRunner:
                 try:
                     result = run_attempt(ctx, self._job, report)
                 except TaskError as error:
-                    _keep_call(error, ctx)
+                    _save_failed_call(error, ctx)
                     raise
         counters = Counter[str]()
         for name, amount in context.counters.items():
@@ -143,8 +145,8 @@ class TaskRunner:
             result,
             counters=dict(counters),
             modules=self._modules.digests(context.used_files) if self._modules else {},
-            figures=ctx.metrics.figures(cramped=limits.buffer_bytes < LARGEST_BUFFER),
-            rejected=rejects.commit(),
+            figures=ctx.metrics.result(low_memory=limits.buffer_bytes < LARGEST_BUFFER),
+            rejected=skipped.commit(),
         )
 
     def _sides_of(self, task: TaskSpec, store: Store) -> dict[str, SideTable]:
@@ -159,11 +161,11 @@ class TaskRunner:
 guard_forks(TaskRunner.run.__code__)
 
 
-def _keep_call(error: TaskError, ctx: TaskContext) -> None:
-    # The failure itself matters more than the means to replay it.
+def _save_failed_call(error: TaskError, ctx: TaskContext) -> None:
+    # The failure itself matters more than its snapshot.
     with suppress(Exception):
         if error.failed_call:
-            file = write_failure_snapshot(error.failed_call, ctx.context.sides, ctx.attempt_files)
+            file = write_failure_snapshot(error.failed_call, ctx.user.sides, ctx.attempt_files)
             error.failure = replace(error.failure, capsule=file.blob(ctx.task.folder))
 
 

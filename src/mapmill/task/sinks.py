@@ -1,11 +1,8 @@
-"""Where an attempt's pairs end up: a shuffle file, a file for the next step, or the output.
-
-File each pair of the output under the folder that the job's `output_folder` names.
-"""
+"""Where an attempt's pairs are written: a shuffle file, a file for the next step, or the output."""
 
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from functools import lru_cache, partial
 from itertools import chain
@@ -13,49 +10,38 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mapmill.columns import arrays, values
+from mapmill.columns import values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter, Spilled, SpillFile
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.render import nones
 from mapmill.formats.writers import CsvWriter, PairsWriter, Survey, UnwritablePairs, open_writer
-from mapmill.job.command import Command
 from mapmill.job.model import Step
 from mapmill.keys.hashing import hash_partitions
 from mapmill.shuffle.groups import DictEncoded
-from mapmill.shuffle.writer import Combining, Partitioning, ShuffleWriter
+from mapmill.shuffle.writer import Partitioning, ShuffleWriter
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
 from mapmill.spec.manifest import subfolder_problem
 from mapmill.spec.tasks import TaskResult, ToOutput, ToPairs
 from mapmill.task import aggregates
 from mapmill.task.combine import Combiner
-from mapmill.task.context import TaskContext
+from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.errors import UserErrors
-from mapmill.task.streaming import CommandCombiner, as_fields, field_partitions
+from mapmill.task.groups import in_lists
+from mapmill.task.streaming import StepAdapter
 
-_KEYS_AT_ONCE = 8192
 
-
-class Sink(Protocol):
-    def add(self, pairs: Pairs) -> None: ...
+class Sink(PairConsumer, Protocol):
+    """The last consumer of an attempt's pairs, which writes them to files."""
 
     def commit(self) -> TaskResult: ...
-
-
-def _in_lists(keys: Column) -> Iterator[list[Any]]:
-    for start in range(0, len(keys), _KEYS_AT_ONCE):
-        yield values.decode(keys[start : start + _KEYS_AT_ONCE])
-
-
-def _spelt(spell: Callable[[list[Any]], list[str]], keys: Column) -> Column:
-    return values.concat([arrays.from_strings(spell(some)) for some in _in_lists(keys)])
 
 
 def _custom_partitions(partitioner: Callable[[Any, int], int], count: int, keys: Column) -> Numbers:
     numbers, key = np.empty(len(keys), np.int64), None
     with UserErrors("the partitioner", lambda: Place(show(key))):
-        for row, key in enumerate(chain.from_iterable(_in_lists(keys))):
+        for row, key in enumerate(chain.from_iterable(in_lists(keys))):
             number = partitioner(key, count)
             if not hasattr(number, "__index__") or not 0 <= operator.index(number) < count:
                 raise BadValue(f"expected a number from 0 to {count - 1}, got {show(number)}")
@@ -63,38 +49,32 @@ def _custom_partitions(partitioner: Callable[[Any, int], int], count: int, keys:
     return numbers
 
 
-def _combining(ctx: TaskContext, step: Step, combiner: Any, who: str) -> Combining | None:
-    if isinstance(combiner, Command):
-        return CommandCombiner(ctx, combiner, getattr(step.mapper, "key_fields", 1), who)
-    return None if combiner is None else Combiner(ctx, combiner, who)
-
-
 class ShuffleSink:
+    """Writes the attempt's shuffle file, with the step's partitioner and combiner."""
+
     def __init__(self, ctx: TaskContext, step: Step, partitions: int, who: str) -> None:
         assign: Callable[[Column], Numbers] | None = None
-        hashed = False
+        self._adapter, hashed = StepAdapter(ctx, step), False
         if step.partitioner:
             assign = partial(_custom_partitions, step.partitioner, partitions)
-        elif fields := step.partition_fields:
-            assign = partial(field_partitions, fields=fields, partitions=partitions)
+        elif step.partition_fields:
+            assign = partial(self._adapter.partition, partitions)
         elif not step.total_order or partitions == 1:
             assign, hashed = partial(hash_partitions, partitions=partitions), True
-        spell = partial(_spelt, step.spell) if step.spell else None
         self._builtin = step.builtin
         combiner = step.builtin or step.combiner
         self._metrics = ctx.metrics
-        self._as_fields = isinstance(step.reducer, Command) and not isinstance(step.mapper, Command)
         self._combinable = not (combiner or step.sort_values) and step.reducer is not None
         self._writer = ShuffleWriter(
             BlockWriter(ctx.attempt_files.create("shuffle")),
-            Partitioning(partitions, assign, step.descending, spell, hashed),
-            _combining(ctx, step, combiner, who),
+            Partitioning(partitions, assign, step.descending, self._adapter.final_keys, hashed),
+            self._adapter.combiner(who)
+            or (None if combiner is None else Combiner(ctx, combiner, who)),
             ctx.limits,
         )
 
     def add(self, pairs: Pairs) -> None:
-        if self._as_fields:
-            pairs = as_fields(pairs)
+        pairs = self._adapter.before_shuffle(pairs)
         if self._builtin:
             pairs = Pairs(pairs.keys, aggregates.partials(self._builtin, pairs.values))
         self._writer.add(pairs)
@@ -106,7 +86,7 @@ class ShuffleSink:
 
 
 class FileSink:
-    """One file: a part of the output, or else pairs for a later stage."""
+    """Writes one file: a part of the output, or pairs for a later stage."""
 
     def __init__(self, ctx: TaskContext, sink: ToOutput | ToPairs, subfolder: str = "") -> None:
         self._ctx, self._subfolder = ctx, subfolder
@@ -120,19 +100,19 @@ class FileSink:
             self._survey = Survey(format, sink.null_keys) if sink.survey else None
 
     def add(self, pairs: Pairs) -> None:
-        for piece in pairs.cut(2 * self._ctx.limits.batch_bytes):
+        for chunk in pairs.cut(2 * self._ctx.limits.batch_bytes):
             try:
-                self._write(piece)
+                self._write(chunk)
             except UnwritablePairs as error:
                 if self._ctx.can_trace_output:
                     raise
                 self._ctx.met_unwritable = True
-                kept = np.ones(len(piece), bool)
+                kept = np.ones(len(chunk), bool)
                 for row, failure in error.faults:
-                    self._ctx.rejects.add(failure)
+                    self._ctx.skipped.add(failure)
                     kept[row] = False
                 if kept.any():
-                    self._write(piece.take(np.flatnonzero(kept)))
+                    self._write(chunk.take(np.flatnonzero(kept)))
 
     def _write(self, pairs: Pairs) -> None:
         if self._survey:
@@ -158,7 +138,7 @@ class FileSink:
 
 
 @lru_cache(4096)
-def _checked(name: str) -> str:
+def _checked_folder(name: str) -> str:
     folder = name.removesuffix("/") or name
     if problem := subfolder_problem(folder):
         raise BadValue(f"{name!r} cannot be a folder of the output: {problem}")
@@ -166,7 +146,10 @@ def _checked(name: str) -> str:
 
 
 class FolderSink:
-    """Sets pairs aside by folder and writes one part at a time, so folders cost no memory."""
+    """Writes each pair to the subfolder that the job's `output_folder` returns for it.
+
+    Pairs are spilled by folder and parts are written one at a time, so folders cost no memory.
+    """
 
     def __init__(
         self, ctx: TaskContext, output: ToOutput, folder_of: Callable[[Any, Any], str]
@@ -178,12 +161,12 @@ class FolderSink:
         self._buffered_bytes = 0
 
     def add(self, pairs: Pairs) -> None:
-        for piece in pairs.cut(self._ctx.limits.batch_bytes):
-            folders = values.encode(self._folders(piece))
-            self._buffer.append(Pairs(folders, values.from_items([piece.keys, piece.values])))
+        for chunk in pairs.cut(self._ctx.limits.batch_bytes):
+            folders = values.encode(self._folders(chunk))
+            self._buffer.append(Pairs(folders, values.from_items([chunk.keys, chunk.values])))
             self._buffered_bytes += self._buffer[-1].nbytes
             if self._buffered_bytes >= self._ctx.limits.buffer_bytes // 2:
-                self._set_aside()
+                self._spill_buffer()
 
     def _folders(self, pairs: Pairs) -> list[str]:
         folders, key = [], None
@@ -194,20 +177,20 @@ class FolderSink:
                 name = self._folder_of(key, value)
                 if not isinstance(name, str | os.PathLike):
                     raise BadValue(f"expected a folder's name as a str, got {show(name)}")
-                folders.append(_checked(str(name)))
+                folders.append(_checked_folder(str(name)))
         return folders
 
-    def _set_aside(self) -> None:
+    def _spill_buffer(self) -> None:
         if not self._buffer:
             return
         groups = DictEncoded.of(Pairs.concat(self._buffer)).to_groups()
         self._buffer, self._buffered_bytes = [], 0
         for at, folder in enumerate(values.decode(groups.keys)):
-            for piece in groups.slice(at, at + 1).cut(self._ctx.limits.block_bytes):
-                self._blocks.setdefault(folder, []).append(self._spill.write([piece.values]))
+            for chunk in groups.slice(at, at + 1).cut(self._ctx.limits.block_bytes):
+                self._blocks.setdefault(folder, []).append(self._spill.write([chunk.values]))
 
     def commit(self) -> TaskResult:
-        self._set_aside()
+        self._spill_buffer()
         results: list[TaskResult] = []
         with closing(self._spill):
             for folder, blocks in self._blocks.items():

@@ -1,9 +1,6 @@
-"""Run a command on blocks of bytes.
+"""Runs Hadoop Streaming commands as mappers, combiners and reducers.
 
-One thread serves all three pipes and never blocks on one of them, so nothing that the command does
-or leaves undone can deadlock.
-
-Commands as mappers, combiners and reducers.
+The rest of the task reaches commands and mrjob steps through `StepAdapter`.
 """
 
 import fcntl
@@ -14,20 +11,22 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import pyarrow.compute as pc
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.columns.pairs import Emit, Pairs
+from mapmill.columns.pairs import Pairs
 from mapmill.formats.fields import leading_fields, split_lines
 from mapmill.formats.records import Lines, Records
 from mapmill.formats.render import render_lines
-from mapmill.job.command import Command, paths_in, task_folder, task_variables
+from mapmill.job.adapters.command import Command, paths_in, task_folder, task_variables
+from mapmill.job.adapters.scripts import Scripts
 from mapmill.job.context import increment
-from mapmill.job.scripts import Scripts
+from mapmill.job.model import Step, adapter_of, streams
 from mapmill.keys.hashing import hash_partitions
 from mapmill.shuffle.groups import DictEncoded
 from mapmill.spec.errors import TaskError
@@ -35,7 +34,8 @@ from mapmill.spec.failure import Failure, Place, shorten, show
 from mapmill.spec.formats import MAX_LINE_BYTES, RAW
 from mapmill.spec.tasks import Reduce, Split, TaskSpec
 from mapmill.spec.units import KB, MB, format_size
-from mapmill.task.context import TaskContext
+from mapmill.task.context import PairBuffer, PairConsumer, TaskContext
+from mapmill.task.groups import in_lists
 from mapmill.worker.process import describe_exit
 
 _COUNTER = re.compile(rb"^reporter:counter:([^,\n]*),([^\n]*),(-?\d{1,30})\r?\n", re.M)
@@ -54,19 +54,91 @@ _OLD_NAMES = {
 }
 
 
+class StepAdapter:
+    """What a step's commands or mrjob methods change in a task. Python functions change nothing."""
+
+    def __init__(self, ctx: TaskContext, step: Step) -> None:
+        self._ctx = ctx
+        self._mapper, self._combiner, self._reducer = (
+            function if isinstance(function, Command) else None
+            for function in (step.mapper, step.combiner, step.reducer)
+        )
+        # Whether the mapper takes whole blocks of lines, not split into records.
+        self.maps_blocks = self._mapper is not None
+        # What `sort_values=True` sorts by.
+        self.value_key = _bytes_or_empty if self._reducer else None
+        # Converts keys as they are written to a shuffle file, if they need it.
+        self._sort_keys = adapter_of(step.reducer).sort_keys
+        self.final_keys = self._convert_keys if self._sort_keys else None
+        # The output's format if this step is the last. Lines of bytes are written unchanged.
+        format, last = ctx.run.output_format, step.mapper if step.reducer is None else step.reducer
+        self.output_format = RAW if format == "text" and streams(last) else format
+
+    def start_mapper(self, who: str, output: PairConsumer) -> "CommandFunction | None":
+        return CommandFunction(self._ctx, self._mapper, who, output) if self._mapper else None
+
+    def start_reducer(self, who: str, output: PairConsumer) -> "CommandFunction | None":
+        return CommandFunction(self._ctx, self._reducer, who, output) if self._reducer else None
+
+    def combiner(self, who: str) -> "CommandCombiner | None":
+        fields = self._mapper.key_fields if self._mapper else 1
+        return CommandCombiner(self._ctx, self._combiner, fields, who) if self._combiner else None
+
+    def before_shuffle(self, pairs: Pairs) -> Pairs:
+        """A Python mapper's pairs become a command's fields, so that they sort by their bytes."""
+        if self._reducer and not self._mapper:
+            return split_lines(render_lines(RAW, pairs), 1)
+        return pairs
+
+    def partition(self, partitions: int, keys: Column) -> Numbers:
+        assert self._mapper and self._mapper.partition_fields
+        return hash_partitions(leading_fields(keys, self._mapper.partition_fields), partitions)
+
+    def _convert_keys(self, keys: Column) -> Column:
+        assert self._sort_keys
+        texts = map(self._sort_keys, in_lists(keys))
+        return values.concat(list(map(arrays.from_strings, texts)))
+
+
+def _bytes_or_empty(value: bytes | None) -> bytes:
+    return value or b""
+
+
+@dataclass
+class _LineParser:
+    """Splits the whole lines that a command has printed into pairs."""
+
+    output: PairConsumer
+    key_fields: int
+
+    def add_lines(self, data: bytes) -> None:
+        self.output.add(split_lines(data, self.key_fields))
+
+
+class _CombinedLineParser(_LineParser):
+    def add_lines(self, data: bytes) -> None:
+        if self.key_fields > 1:
+            # The tab that it was given after a key with too few fields is not part of that key.
+            short_key = rb"(?m)^((?:[^\t\n]*\t){0,%d}[^\t\n]*)\t$" % (self.key_fields - 2)
+            data = re.sub(short_key, rb"\1", data)
+        super().add_lines(data)
+
+
 class Pipe:
-    def __init__(
-        self, ctx: TaskContext, command: Command, who: str, take: Callable[[bytes], None]
-    ) -> None:
-        """`take` is given whole lines."""
-        self._ctx, self._take = ctx, take
+    """A running command, with pipes to its standard input, output and error.
+
+    One thread serves all three and never blocks on one of them, so no command can deadlock it.
+    """
+
+    def __init__(self, ctx: TaskContext, command: Command, who: str, parser: _LineParser) -> None:
+        self._ctx, self._parser = ctx, parser
         self._who = f"{who} ({shorten(str(command), 100)})"
         folder = task_folder(command.files)
         variables = task_variables(command.variables, command.of_mrjob)
         path = f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{folder}"
         program = shutil.which(command.words[0], path=path) or ""
         named = (program, *paths_in(command.words))
-        ctx.context.used_files |= {os.path.join(folder, each) for each in named}
+        ctx.user.used_files |= {os.path.join(folder, each) for each in named}
         self._scripts = Scripts(command)
         try:
             self._process = process = subprocess.Popen(
@@ -84,13 +156,13 @@ class Pipe:
             raise TaskError(
                 Failure(f"{self._who} cannot start: {why}{advice}", final=True)
             ) from None
-        ctx.context.cleanups.enter_context(process)
-        ctx.context.cleanups.callback(process.kill)
+        ctx.user.cleanups.enter_context(process)
+        ctx.user.cleanups.callback(process.kill)
         assert process.stdin and process.stdout and process.stderr
         self._input, self._poll = process.stdin, select.poll()
         self._readers = {
-            process.stdout.fileno(): self._output,
-            process.stderr.fileno(): self._errors,
+            process.stdout.fileno(): self._read_stdout,
+            process.stderr.fileno(): self._read_stderr,
         }
         for descriptor in (self._input.fileno(), *self._readers):
             os.set_blocking(descriptor, False)
@@ -98,23 +170,23 @@ class Pipe:
                 fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, MB)
         for descriptor in self._readers:
             self._poll.register(descriptor, select.POLLIN)
-        self._printed, self._said, self._tail = bytearray(), b"", b""
+        self._printed, self._partial_stderr, self._tail = bytearray(), b"", b""
 
-    def _output(self, data: bytes) -> None:
+    def _read_stdout(self, data: bytes) -> None:
         self._printed += data
         if len(self._printed) >= self._ctx.limits.batch_bytes and b"\n" in data:
             end = self._printed.rindex(b"\n") + 1
             lines, self._printed = self._printed, self._printed[end:]
-            self._take(bytes(memoryview(lines)[:end]))
+            self._parser.add_lines(bytes(memoryview(lines)[:end]))
         elif len(self._printed) > MAX_LINE_BYTES:
             message = f"{self._who} printed a line of over {format_size(MAX_LINE_BYTES)}"
             raise TaskError(Failure(message, final=True))
 
-    def _errors(self, data: bytes) -> None:
-        data = self._said + data
+    def _read_stderr(self, data: bytes) -> None:
+        data = self._partial_stderr + data
         end = data.rfind(b"\n") + 1
         end = len(data) if len(data) - end > _LONGEST_MESSAGE_BYTES else end
-        lines, self._said = data[:end], data[end:]
+        lines, self._partial_stderr = data[:end], data[end:]
         for (group, name, amount), times in Counter(_COUNTER.findall(lines)).items():
             increment((group + b"." + name).decode(errors="replace"), int(amount) * times)
         lines = _COUNTER.sub(b"", lines)
@@ -122,8 +194,8 @@ class Pipe:
         with suppress(Exception):  # User code may have closed or replaced it.
             sys.stderr.write(lines.decode(errors="backslashreplace"))
 
-    def _listen(self) -> bool:
-        """Wait for any pipe, and say whether one was ready."""
+    def _poll_pipes(self) -> bool:
+        """Wait for any pipe, read what is there, and return whether one was ready."""
         with self._ctx.metrics.user:
             ready = self._poll.poll(_POLL_MS)
         for descriptor, _ in ready:
@@ -144,7 +216,7 @@ class Pipe:
         self._poll.register(descriptor, select.POLLOUT)
         try:
             while rest:
-                if not self._listen() and self._process.poll() is not None:
+                if not self._poll_pipes() and self._process.poll() is not None:
                     raise BrokenPipeError
                 with suppress(BlockingIOError):
                     rest = rest[os.write(descriptor, rest) :]
@@ -156,26 +228,28 @@ class Pipe:
     def close(self) -> None:
         self._input.close()
         ended = False
-        # What it has left running may hold its pipes open. One read takes all that a pipe holds.
+        # Its child processes may hold its pipes open. One read takes all that a pipe holds.
         while self._readers and not ended:
             ended = self._process.poll() is not None
-            self._listen()
+            self._poll_pipes()
         with self._ctx.metrics.user:
             status = self._process.wait()
-        self._errors(b"\n" * bool(self._said))
+        self._read_stderr(b"\n" * bool(self._partial_stderr))
         if path := self._scripts.edited():
             # The next attempt runs the copy.
             raise TaskError(Failure(f"{path} was edited while {self._who} ran"))
         if status:
             tail = self._tail.decode(errors="backslashreplace")
-            said = f"The end of its standard error:\n{tail}" if tail else ""
-            raise TaskError(Failure(f"{self._who} {describe_exit(status)}", traceback=said))
+            details = f"The end of its standard error:\n{tail}" if tail else ""
+            raise TaskError(Failure(f"{self._who} {describe_exit(status)}", traceback=details))
         if self._printed:
-            self._take(bytes(self._printed) + b"\n" * (not self._printed.endswith(b"\n")))
+            self._parser.add_lines(
+                bytes(self._printed) + b"\n" * (not self._printed.endswith(b"\n"))
+            )
 
 
 def variables_of(task: TaskSpec, split: Split | None = None) -> dict[str, str]:
-    """What Hadoop tells a task about itself."""
+    """The environment variables with which Hadoop describes a task."""
     is_map, run = not isinstance(task.work, Reduce), task.attempt.partition("-")[0]
     name = f"{run}_{'m' if is_map else 'r'}_{task.number:06}"
     variables = {
@@ -204,13 +278,11 @@ def _shuffled_lines(command: Command, pairs: Pairs) -> memoryview:
 
 
 class CommandFunction:
-    """Takes pairs or records as lines, and gives what the command prints as pairs."""
+    """A command as a mapper or reducer: it is fed lines, and what it prints becomes pairs."""
 
-    def __init__(self, ctx: TaskContext, command: Command, who: str, emit: Emit) -> None:
+    def __init__(self, ctx: TaskContext, command: Command, who: str, output: PairConsumer) -> None:
         self._command = command
-        self._pipe = Pipe(
-            ctx, command, who, lambda data: emit(split_lines(data, command.key_fields))
-        )
+        self._pipe = Pipe(ctx, command, who, _LineParser(output, command.key_fields))
 
     def add(self, pairs: Pairs) -> None:
         """As a reducer."""
@@ -219,7 +291,7 @@ class CommandFunction:
     def map_pairs(self, source: str, pairs: Pairs) -> None:
         self._pipe.feed(render_lines(RAW, pairs))
 
-    def map_records(self, records: Records) -> None:
+    def map_records(self, records: Records, origin: object) -> None:
         if isinstance(items := records.items, Lines):
             self._pipe.feed(items.data)
         elif items:
@@ -230,16 +302,9 @@ class CommandFunction:
         self._pipe.close()
 
 
-def as_fields(pairs: Pairs) -> Pairs:
-    """A Python function's pairs as a command will see them, so that they sort by their bytes."""
-    return split_lines(render_lines(RAW, pairs), 1)
-
-
-def field_partitions(keys: Column, fields: int, partitions: int) -> Numbers:
-    return hash_partitions(leading_fields(keys, fields), partitions)
-
-
 class CommandCombiner:
+    """A command as a combiner. It is started once for each buffer of pairs."""
+
     def __init__(self, ctx: TaskContext, command: Command, key_fields: int, who: str) -> None:
         self._ctx, self._command, self._key_fields, self._who = ctx, command, key_fields, who
 
@@ -248,18 +313,12 @@ class CommandCombiner:
 
     def combine(self, parts: Sequence[DictEncoded]) -> DictEncoded:
         encoded = DictEncoded.merge(parts)
-        printed: list[Pairs] = []
+        printed = PairBuffer()
         ctx, limit_bytes = self._ctx, self._ctx.limits.batch_bytes
-        spare = self._key_fields - 2
-
-        def take(data: bytes) -> None:
-            if self._key_fields > 1:
-                # The tab that it was given after a key with too few fields is not part of that key.
-                data = re.sub(rb"(?m)^((?:[^\t\n]*\t){0,%d}[^\t\n]*)\t$" % spare, rb"\1", data)
-            printed.append(split_lines(data, self._key_fields))
-
-        with ctx.context.cleaning():
-            pipe = Pipe(ctx, self._command, self._who, take)
+        with ctx.user.cleaning():
+            pipe = Pipe(
+                ctx, self._command, self._who, _CombinedLineParser(printed, self._key_fields)
+            )
             for groups in encoded.to_groups().sorted(descending=False).cut(limit_bytes):
                 for pairs in groups.to_pairs(limit_bytes):
                     pipe.feed(_shuffled_lines(self._command, pairs))

@@ -1,4 +1,4 @@
-"""Trace a value that the output cannot hold to the record that it came from.
+"""Traces a value that the output cannot hold to the record that it came from.
 
 Pairs reach the output in batches that no longer know their records, and keeping track would slow
 every job. So a map task that meets such a value starts again, with each pair checked as it is
@@ -58,7 +58,7 @@ def run_tracing_output(ctx: TaskContext, run: Callable[[], TaskResult]) -> TaskR
         return run()
     except UnwritablePairs as error:
         untraced = TaskError(error.failure)
-    _start_again(ctx)
+    _reset_attempt(ctx)
     try:
         result = run()
     except TaskError as error:
@@ -72,9 +72,9 @@ def run_tracing_output(ctx: TaskContext, run: Callable[[], TaskResult]) -> TaskR
     return result
 
 
-def _start_again(ctx: TaskContext) -> None:
+def _reset_attempt(ctx: TaskContext) -> None:
     ctx.attempt_files.discard_unfinished()
-    ctx.rejects.clear()
-    ctx.context.counters.clear()
-    ctx.sites, ctx.empty_rows, ctx.metrics.preview = count(), 0, None
+    ctx.skipped.clear()
+    ctx.user.counters.clear()
+    ctx.site_numbers, ctx.empty_rows, ctx.metrics.preview = count(), 0, None
     ctx.can_trace_output, ctx.checks_output = False, True

@@ -1,6 +1,6 @@
-"""An MRJob class as a Mapmill job.
+"""Converts an MRJob class to a Mapmill job.
 
-Between mrjob's steps go the lines that its protocols write. Within a step whose protocol is plain
+Steps pass on the lines that mrjob's protocols write. Within a step whose protocol is plain
 JSON, keys travel as their JSON and values as what JSON would give back, which groups and sorts the
 same at a fraction of the cost. Any other combiner or reducer is run by mrjob itself, as a command.
 """
@@ -17,14 +17,13 @@ from mrjob.protocol import StandardJSONProtocol
 from mrjob.step import MRStep
 
 from mapmill.job import importing
+from mapmill.job.adapters.command import Command, command
 from mapmill.job.adapters.mrjob_tasks import (
     MRJobCombiner,
     MRJobMapper,
     MRJobPhase,
     MRJobReducer,
-    spell,
 )
-from mapmill.job.command import Command, command
 from mapmill.job.context import current
 from mapmill.job.model import Job, Step
 from mapmill.spec.errors import UsageError
@@ -40,14 +39,12 @@ _FOR_HADOOP = ("archives", "libjars", "hadoop_input_format", "hadoop_output_form
 
 def serve(scratch: str | None) -> None:
     """Run one of a job's combiners or reducers on standard input."""
-    from mapmill.job.loader import module_of
-
     path, name, *arguments = sys.argv[1:]
     importing.install(Snapshot(scratch) if scratch else None)
     errors = sys.stderr.buffer
     output, sys.stdout = open(1, "wb", closefd=False), sys.stderr  # noqa: SIM115
     with output:
-        job = getattr(module_of(path), name)(arguments)
+        job = getattr(importing.module_of(path), name)(arguments)
         job.sandbox(sys.stdin.buffer, output, errors).execute()
 
 
@@ -67,24 +64,24 @@ def _filter(text: str) -> str:
     return f"{{ {text}\n}}; [ $? -le 1 ]"
 
 
-def _as_command(stage: MRJobPhase, words: list[str]) -> Command:
-    return replace(command(words), variables=stage.variables, files=stage.files, of_mrjob=True)
+def _as_command(phase: MRJobPhase, words: list[str]) -> Command:
+    return replace(command(words), variables=phase.variables, files=phase.files, of_mrjob=True)
 
 
-def _by_mrjob(stage: MRJobPhase, role: str, described: dict[str, str]) -> Command:
+def _run_by_mrjob(phase: MRJobPhase, role: str, described: dict[str, str]) -> Command:
     if described["type"] == "command":
-        return _as_command(stage, shlex.split(described["command"]))
-    path = str(sys.modules[stage.kind.__module__].__file__)
+        return _as_command(phase, shlex.split(described["command"]))
+    path = str(sys.modules[phase.kind.__module__].__file__)
     boot = _BOOT.format(sys.path, current().scratch)
-    words = [sys.executable, "-P", "-c", boot, path, stage.kind.__name__]
-    words += [f"--step-num={stage.number}", f"--{role}", *stage.arguments]
+    words = [sys.executable, "-P", "-c", boot, path, phase.kind.__name__]
+    words += [f"--step-num={phase.number}", f"--{role}", *phase.arguments]
     if "pre_filter" in described:
         piped = f'{{ {_filter(described["pre_filter"])}; }} | "$@"'
         words = ["bash", "-o", "pipefail", "-c", piped, "bash", *words]
-    return replace(_as_command(stage, words), label=stage.kind.__name__)
+    return replace(_as_command(phase, words), label=phase.kind.__name__)
 
 
-def _is_plain(job: Any, number: int, step: Any, described: dict[str, Any]) -> bool:
+def _uses_plain_json(job: Any, number: int, step: Any, described: dict[str, Any]) -> bool:
     roles = [described[role] for role in ("combiner", "reducer") if role in described]
     return (
         "reducer" in described
@@ -95,24 +92,29 @@ def _is_plain(job: Any, number: int, step: Any, described: dict[str, Any]) -> bo
     )
 
 
-def _steps_of(job: Any, stage: MRJobPhase, step: Any) -> Iterator[Step]:
-    described, name = step.description(stage.number), f"step {stage.number + 1}"
-    mapping, plain = described.get("mapper", {}), _is_plain(job, stage.number, step, described)
+def _steps_of(job: Any, phase: MRJobPhase, step: Any) -> Iterator[Step]:
+    described, name = step.description(phase.number), f"step {phase.number + 1}"
+    mapping, plain = (
+        described.get("mapper", {}),
+        _uses_plain_json(job, phase.number, step, described),
+    )
     if "pre_filter" in mapping:
-        filtering = _as_command(stage, ["sh", "-c", _filter(mapping["pre_filter"])])
+        filtering = _as_command(phase, ["sh", "-c", _filter(mapping["pre_filter"])])
         yield Step(filtering, name=f"the filter of {name}")
-    mapper: Any = partial(MRJobMapper, stage, plain, bool(mapping)) if mapping or plain else None
+    mapper: Any = partial(MRJobMapper, phase, plain, bool(mapping)) if mapping or plain else None
     if mapping.get("type") == "command":
-        mapper = _by_mrjob(stage, "mapper", mapping)
+        mapper = _run_by_mrjob(phase, "mapper", mapping)
     if plain:
-        combiner = partial(MRJobCombiner, stage) if "combiner" in described else None
-        made = Step(mapper, combiner, partial(MRJobReducer, stage), total_order=True, name=name)
-        made.spell = spell
-        yield made
+        combiner = partial(MRJobCombiner, phase) if "combiner" in described else None
+        yield Step(mapper, combiner, partial(MRJobReducer, phase), total_order=True, name=name)
         return
     # A combiner with no reducer after it is run once on everything.
     roles = [role for role in ("combiner", "reducer") if role in described]
-    *_, combiner, reducer = None, None, *(_by_mrjob(stage, each, described[each]) for each in roles)
+    *_, combiner, reducer = (
+        None,
+        None,
+        *(_run_by_mrjob(phase, each, described[each]) for each in roles),
+    )
     by_value = bool(reducer and job.sort_values())
     yield Step(
         mapper, combiner, reducer, total_order=bool(reducer), sort_values=by_value, name=name

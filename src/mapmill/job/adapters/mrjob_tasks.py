@@ -1,4 +1,4 @@
-"""An MRJob's own methods as Mapmill's functions. As under mrjob, each has its own instance."""
+"""An MRJob's methods as mappers, combiners and reducers. As in mrjob, each has its own instance."""
 
 import json
 import os
@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import msgspec
 from mrjob.protocol import StandardJSONProtocol
 
-from mapmill.job.command import paths_in, task_folder, task_variables
+from mapmill.job.adapters.command import paths_in, task_folder, task_variables
 from mapmill.job.context import current, increment
-from mapmill.job.model import Wrapper
+from mapmill.job.model import Adapter, Wrapper
 
 Pairs = Iterator[tuple[Any, Any]]
 # JSON gives these back as they are.
@@ -23,6 +23,8 @@ _decode = msgspec.json.Decoder().decode
 
 @dataclass(frozen=True)
 class MRJobPhase:
+    """One step of an MRJob, and all that is needed to make an instance that runs it."""
+
     kind: type
     arguments: list[str]
     number: int
@@ -41,7 +43,7 @@ def _is_flat(value: Any) -> bool:
 
 
 def _dumps(value: Any) -> str:
-    """As `json.dumps`, which builds an encoder for each call."""
+    """A faster `json.dumps`, which would build an encoder for each call."""
     if (kind := type(value)) is str:
         return encode_basestring_ascii(value)
     if kind is int:
@@ -52,7 +54,7 @@ def _dumps(value: Any) -> str:
 
 
 def _loads(text: str | bytes) -> Any:
-    """As `json.loads`, which is left what is not strict JSON, such as NaN."""
+    """A faster `json.loads`. It falls back to that for what is not strict JSON, such as NaN."""
     try:
         return _decode(text)
     except (ValueError, msgspec.DecodeError):
@@ -69,12 +71,12 @@ def _round_trip(value: Any) -> Any:
     return list(value) if _is_flat(value) else _loads(json.dumps(value))
 
 
-def _held(key: Any) -> str | bytes:
-    """A key until the shuffle. Most are strings, whose JSON can wait until they are grouped."""
+def _shuffle_key(key: Any) -> str | bytes:
+    """A key on the map side. Most are strings, which become JSON only once they are grouped."""
     return str.__str__(key) if isinstance(key, str) else _dumps(key).encode()
 
 
-def spell(keys: list[str | bytes]) -> list[str]:
+def _json_keys(keys: list[str | bytes]) -> list[str]:
     return [
         key.decode() if isinstance(key, bytes) else encode_basestring_ascii(key) for key in keys
     ]
@@ -84,38 +86,37 @@ def _restore(folder: str, environment: dict[str, str]) -> None:
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    _Task.active = None
+    _MRJobFunction.active = None
 
 
-class _Task:
+class _MRJobFunction(Adapter):
     # Whose variables and folder the process has now. One task may run two steps.
-    active: ClassVar["_Task | None"] = None
-    streams = True
+    active: ClassVar["_MRJobFunction | None"] = None
 
-    def __init__(self, stage: MRJobPhase, role: str, has_role: bool = True) -> None:
-        if _Task.active is None:
+    def __init__(self, phase: MRJobPhase, role: str, has_role: bool = True) -> None:
+        if _MRJobFunction.active is None:
             current().cleanups.callback(_restore, os.getcwd(), dict(os.environ))
-        self._folder = task_folder(stage.files)
-        self._variables = task_variables(stage.variables, of_mrjob=True)
+        self._folder = task_folder(phase.files)
+        self._variables = task_variables(phase.variables, of_mrjob=True)
         self._activate()
-        job = stage.kind(stage.arguments)
-        current().used_files.update(map(os.path.abspath, paths_in(stage.arguments)))
+        job = phase.kind(phase.arguments)
+        current().used_files.update(map(os.path.abspath, paths_in(phase.arguments)))
         job.increment_counter = _count
         job.set_status = lambda text: print(f"reporter:status:{text}", file=sys.stderr)
-        self._step, self._role, self._begun = job.steps()[stage.number], role, False
+        self._step, self._role, self._begun = job.steps()[phase.number], role, False
         self._function = self._step[role]
-        self._read, self._write = job.pick_protocols(stage.number, role if has_role else "reducer")
+        self._read, self._write = job.pick_protocols(phase.number, role if has_role else "reducer")
         if type(getattr(self._write, "__self__", None)) is StandardJSONProtocol:
             self._write = _json_line
         if type(getattr(self._read, "__self__", None)) is StandardJSONProtocol:
             self._read.__self__._loads = _loads
 
     def _activate(self) -> None:
-        for name in _Task.active._variables if _Task.active else ():
+        for name in _MRJobFunction.active._variables if _MRJobFunction.active else ():
             os.environ.pop(name, None)
         os.environ.update(self._variables)
         os.chdir(self._folder)
-        _Task.active = self
+        _MRJobFunction.active = self
 
     def _encoded(self, pairs: Iterable[Any]) -> Pairs:
         return ((None, self._write(key, value)) for key, value in pairs)
@@ -140,15 +141,17 @@ def _whole_line(key: bytes, value: bytes | None) -> bytes:
     return key if value is None else key + b"\t" + value
 
 
-class MRJobMapper(_Task, Wrapper):
-    def __init__(self, stage: MRJobPhase, plain: bool, has_mapper: bool) -> None:
-        super().__init__(stage, "mapper", has_mapper)
+class MRJobMapper(_MRJobFunction, Wrapper):
+    """Runs an MRJob's mapper with its protocols, `mapper_init` and `mapper_final`."""
+
+    def __init__(self, phase: MRJobPhase, plain: bool, has_mapper: bool) -> None:
+        super().__init__(phase, "mapper", has_mapper)
         self._plain, self._raw = plain, self._step["mapper_raw"]
         self.wrapped = self._function if plain and not self._raw else None
 
     def convert(self, pair: Any) -> tuple[Any, Any]:
         key, value = pair
-        return _held(key), _round_trip(value)
+        return _shuffle_key(key), _round_trip(value)
 
     def _encoded(self, pairs: Iterable[Any]) -> Pairs:
         return (self.convert(pair) for pair in pairs) if self._plain else super()._encoded(pairs)
@@ -156,12 +159,12 @@ class MRJobMapper(_Task, Wrapper):
     def calls(self, sources: Iterable[Any], lines: Iterable[Any]) -> Pairs:
         read = self._read
         for source, line in zip(sources, lines):  # noqa: B905
-            if _Task.active is not self:
+            if _MRJobFunction.active is not self:
                 self._activate()
             yield read(_whole_line(source, line) if type(source) is bytes else line)
 
     def __call__(self, source: Any, line: Any) -> Pairs:
-        if _Task.active is not self or not self._begun:
+        if _MRJobFunction.active is not self or not self._begun:
             yield from self._begin()
         if self._raw:
             yield from self._encoded(self._raw(line, source) or ())
@@ -176,7 +179,7 @@ class MRJobMapper(_Task, Wrapper):
             if type(key) is str and type(value) is int:
                 yield key, value
             else:
-                yield _held(key), _round_trip(value)
+                yield _shuffle_key(key), _round_trip(value)
 
     def finish(self) -> Pairs:
         return self._finish()
@@ -186,27 +189,33 @@ def _key_of(text: str) -> Any:
     return text[1:-1] if text[0] == '"' and "\\" not in text else _loads(text)
 
 
-class MRJobCombiner(_Task):
-    def __init__(self, stage: MRJobPhase) -> None:
-        super().__init__(stage, "combiner")
+class MRJobCombiner(_MRJobFunction):
+    """Runs an MRJob's combiner, in a step whose protocol is plain JSON."""
 
-    def __call__(self, held: str | bytes, values: Iterable[Any]) -> Pairs:
-        if _Task.active is not self:
+    def __init__(self, phase: MRJobPhase) -> None:
+        super().__init__(phase, "combiner")
+
+    def __call__(self, shuffle_key: str | bytes, values: Iterable[Any]) -> Pairs:
+        if _MRJobFunction.active is not self:
             self._activate()
-        key = held if type(held) is str else _loads(held)
+        key = shuffle_key if type(shuffle_key) is str else _loads(shuffle_key)
         for given, value in self._function(key, iter(values)) or ():
-            if given is held and type(value) in _UNCHANGED:
-                yield held, value
+            if given is shuffle_key and type(value) in _UNCHANGED:
+                yield shuffle_key, value
             else:
-                yield _held(given), _round_trip(value)
+                yield _shuffle_key(given), _round_trip(value)
 
 
-class MRJobReducer(_Task):
-    def __init__(self, stage: MRJobPhase) -> None:
-        super().__init__(stage, "reducer")
+class MRJobReducer(_MRJobFunction):
+    """Runs an MRJob's reducer, in a step whose protocol is plain JSON."""
+
+    sort_keys = staticmethod(_json_keys)
+
+    def __init__(self, phase: MRJobPhase) -> None:
+        super().__init__(phase, "reducer")
 
     def __call__(self, text: str, values: Iterable[Any]) -> Pairs:
-        if _Task.active is not self or not self._begun:
+        if _MRJobFunction.active is not self or not self._begun:
             yield from self._begin()
         for key, value in self._function(_key_of(text), iter(values)) or ():
             yield None, self._write(key, value)

@@ -1,6 +1,6 @@
-"""Recompile a generator function so that each `yield` is the source that takes its pair.
+"""Recompiles a generator function so that each `yield` appends its pair to the columns.
 
-That spares a generator for each record, and a tuple and two changes of frame for each pair. Line
+That saves a generator for each record, and a tuple and two changes of frame for each pair. Line
 numbers, globals and closures stay the user's. A function is left as it is unless its file still
 compiles to the very code that is running, and every `yield` is a statement of its own outside `try`
 and `with`, where the user's code cannot see what taking a pair returns or raises.
@@ -23,7 +23,7 @@ from mapmill.task.codegen.rewrite import OURS, Yields, can_loop, put_in_loop
 Calls = Iterable[tuple[Any, Any]]
 _INLINED = f"{OURS}inlined"
 _SEES_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
-_SHARED = ("room", "ticks", "full", "misfit")
+_SHARED = ("room", "ticks", "full", "mismatch")
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -47,7 +47,7 @@ def _definition(tree: ast.Module, code: CodeType) -> ast.FunctionDef | None:
 
 
 def _renamed(item: Any, old: str, new: str) -> Any:
-    """What a function defines has that function's name within its own."""
+    """Fix the qualified names of nested functions, which include the outer function's name."""
     if isinstance(item, CodeType):
         constants = tuple(_renamed(each, old, new) for each in item.co_consts)
         return item.replace(co_consts=constants, co_qualname=_renamed(item.co_qualname, old, new))
@@ -84,7 +84,7 @@ def _rewrite(code: CodeType, path: str, shape: tuple[Shape, Shape], bound: bool)
 
 @lru_cache(64)
 def _rewritten(code: CodeType, path: str, shape: tuple[Shape, Shape], bound: bool) -> _Rewritten:
-    """Equal code may come from different files, so the path is part of what is asked."""
+    """Equal code may come from different files, so the path is part of the cache key."""
     if not code.co_flags & inspect.CO_GENERATOR or _SEES_ITS_FRAME.intersection(code.co_names):
         return None
     # The user has had the compiler's warnings already.
@@ -97,8 +97,10 @@ def _rewritten(code: CodeType, path: str, shape: tuple[Shape, Shape], bound: boo
 
 @dataclass(frozen=True)
 class Inlined:
+    """A recompiled function, and the closure cells through which it reaches the `Collector`."""
+
     run: Callable[[Calls], object]
-    # `room`, `ticks`, `full`, `misfit` and each `column`, for the caller to fill.
+    # `room`, `ticks`, `full`, `mismatch` and each `column`, for the caller to fill.
     cells: Mapping[str, CellType]
 
 

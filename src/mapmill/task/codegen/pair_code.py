@@ -1,6 +1,4 @@
-"""The shape of the pairs that a function yields, and the columns that each shape fills.
-
-Python source that takes a pair of one shape, and a loop around it.
+"""Generates the source that appends pairs of one shape (their types and nesting) to columns.
 
 Python touches each pair once, here, so this is most of what Mapmill costs. It is generated so that
 it holds exactly the checks and appends that one shape needs. For `(word, 1)` it is:
@@ -13,7 +11,7 @@ it holds exactly the checks and appends that one shape needs. For `(word, 1)` it
                 if type(p_0) is str and len(p_0) < 128 and p_1 is constant_p_1:
                     column0.append(p_0)
                     continue
-        room -= misfit(p)
+        room -= mismatch(p)
         p = p_0 = p_1 = None
         if room < 0: break
 
@@ -42,19 +40,23 @@ _CACHED_INTEGERS = range(-5, 257)
 
 @dataclass(frozen=True)
 class Constant:
+    """The shape of an item that is always the same object, and so needs no column."""
+
     kind: type
     value: object
 
 
 @dataclass(frozen=True)
 class Exact:
+    """The shape of an item of exactly one scalar type. The sizes of `long` ones are added up."""
+
     kind: type
     long: bool = False
 
 
 @dataclass(frozen=True)
 class Anything:
-    pass
+    """The shape of an item of any type."""
 
 
 Shape = Constant | Exact | Anything | tuple["Shape", ...]
@@ -91,8 +93,8 @@ def widen(left: Shape, right: Shape) -> Shape:
     return Anything()
 
 
-def weigh(value: Any) -> int:
-    return sum(map(weigh, value), 8) if type(value) is tuple else int(value.__sizeof__())
+def size_of(value: Any) -> int:
+    return sum(map(size_of, value), 8) if type(value) is tuple else int(value.__sizeof__())
 
 
 def column_of(shape: Shape, lists: Iterator[list[Any]], count: int) -> Column:
@@ -112,7 +114,7 @@ _LISTED_BYTES = 64
 # Every name that the source uses, since a user's function may have its own `len` or `type`.
 _HELPERS: tuple[Any, ...] = (
     *(type, len, tuple, list, map, countOf, re, re.Pattern, ValueError, *SCALARS),
-    *(plain_key, weigh, values.dumps, Pickled),
+    *(plain_key, size_of, values.dumps, Pickled),
 )
 
 
@@ -121,7 +123,7 @@ def items_of(name: str, count: int) -> list[str]:
 
 
 class PairCode:
-    """It holds nothing of the user's."""
+    """Generates the source that appends one pair to the column lists. No user text is put in it."""
 
     def __init__(self, size_of_keys: str = "") -> None:
         """Given an expression for the size of the list `keys`, one value is taken with each."""
@@ -178,7 +180,7 @@ class PairCode:
                 checks.append(f"len({name}) < {SHORT}")
         elif name.startswith(_KEY):
             self._conversions.append(f"{name} = plain_key({name})")
-            self._sizes.append(f"weigh({name})")
+            self._sizes.append(f"size_of({name})")
         else:
             self._conversions.append(
                 f"if type({name}) not in FROZEN: {name} = Pickled(dumps({name}))"
@@ -221,8 +223,8 @@ def loop_for(shape: Shape) -> tuple[Callable[..., int], int]:
     source.add(PAIR, shape)
     # Defaults are local variables, which are quicker to reach than globals and built-ins.
     parameters = [*source.columns, *(f"{name}={name}" for name in source.names)]
-    misfit = [f" room -= misfit({PAIR})", f" {source.release}", " if room < 0: break"]
-    lines = [f"for {PAIR} in pairs:", *source.lines("break", "continue"), *misfit, "return room"]
-    text = "\n ".join([f"def take(pairs, misfit, room, {', '.join(parameters)}):", *lines])
+    mismatch = [f" room -= mismatch({PAIR})", f" {source.release}", " if room < 0: break"]
+    lines = [f"for {PAIR} in pairs:", *source.lines("break", "continue"), *mismatch, "return room"]
+    text = "\n ".join([f"def take(pairs, mismatch, room, {', '.join(parameters)}):", *lines])
     exec(compile(text, "<mapmill collector>", "exec"), source.names)
     return source.names["take"], len(source.columns)

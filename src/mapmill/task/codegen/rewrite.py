@@ -1,6 +1,6 @@
-"""Change a generator's syntax tree: a `yield` becomes the source that takes its pair.
+"""The two changes that the inliner makes to a generator's syntax tree.
 
-Put a function's body in a loop over its calls, where that changes nothing but the time.
+`Yields` replaces each `yield` with appends. `put_in_loop` puts the body in a loop over its calls.
 
 A call's variables end with the call: each round of the loop releases them as Python would, so a
 file that one call leaves open is flushed before the next begins. A call that raises ends the loop,
@@ -26,8 +26,8 @@ _MOST_KEYS = 1024
 _CLEARING_STEP = -1 if sys.version_info >= (3, 14) else 1
 
 
-def ours(text: str, place: ast.AST) -> Any:
-    """One statement, in names of our own and at the place of one of the user's."""
+def _statement(text: str, place: ast.AST) -> Any:
+    """Parse one statement, prefix its names with `OURS`, and give it the position of `place`."""
     (statement,) = ast.parse(text).body
     for node in ast.walk(statement):
         ast.copy_location(node, place)
@@ -37,7 +37,7 @@ def ours(text: str, place: ast.AST) -> Any:
 
 
 def _assign(name: str, value: ast.expr, place: ast.AST) -> ast.stmt:
-    statement: ast.Assign = ours(f"{name} = None", place)
+    statement: ast.Assign = _statement(f"{name} = None", place)
     statement.value = value
     return statement
 
@@ -64,6 +64,8 @@ def _is_the_same_for_each(value: ast.expr, key: str) -> bool:
 
 
 class Yields(ast.NodeTransformer):
+    """Replaces each `yield` statement with the source that appends its pair to the columns."""
+
     def __init__(self, shape: tuple[Shape, Shape]) -> None:
         self._shape = shape
 
@@ -72,8 +74,8 @@ class Yields(ast.NodeTransformer):
             case ast.Expr(ast.Yield(value)) if value:
                 return self._take(value, node)
             case ast.Expr(ast.YieldFrom(value)):
-                loop = ours(f"for {PAIR} in pairs: pass", node)
-                loop.iter, loop.body = value, self._take(ours(PAIR, node).value, node)
+                loop = _statement(f"for {PAIR} in pairs: pass", node)
+                loop.iter, loop.body = value, self._take(_statement(PAIR, node).value, node)
                 return loop
             case ast.For(
                 ast.Name(each), _, [ast.Expr(ast.Yield(ast.Tuple([ast.Name(key), value])))], []
@@ -85,8 +87,8 @@ class Yields(ast.NodeTransformer):
     def _take(self, pair: ast.expr, place: ast.AST) -> list[ast.stmt]:
         source, statements = PairCode(), list[ast.stmt]()
         whole = _bind(PAIR, pair, self._shape, source, statements)
-        lines = ["while True:", *source.lines("full()", *_TICK, "break"), f" misfit({whole})"]
-        return [*statements, ours("\n".join([*lines, f" {source.release}", " break"]), place)]
+        lines = ["while True:", *source.lines("full()", *_TICK, "break"), f" mismatch({whole})"]
+        return [*statements, _statement("\n".join([*lines, f" {source.release}", " break"]), place)]
 
     def _take_list(self, loop: ast.For, value: ast.expr) -> list[ast.stmt]:
         """`for word in words: yield word, 1` takes a list of strings in one go."""
@@ -96,27 +98,27 @@ class Yields(ast.NodeTransformer):
         match loop.iter:
             case ast.Call(ast.Attribute(owner, "split" | "findall" as name) as method):
                 # The built-in methods give no subclass, so their lists need no check.
-                method.value = ours("owner", loop).value
+                method.value = _statement("owner", loop).value
                 if name == "split":
                     release = "if type(owner) is not str: owner = None"
                     fits, size = f"(owner or {fits})", f"(len(owner) if owner else {size})"
                 else:
                     release = "owner = owner is re or type(owner) is Pattern"
                     fits = f"(owner and keys and type(keys[0]) is str or {fits})"
-                before = [_assign("owner", owner, loop), *before, ours(release, loop)]
+                before = [_assign("owner", owner, loop), *before, _statement(release, loop)]
         source, bound = PairCode(size), list[ast.stmt]()
         _bind(f"{PAIR}_1", value, self._shape[1], source, bound)
         taken = source.lines("full()", "break")
         head = f"if {fits} and 0 < len(keys) <= {_MOST_KEYS}:"
-        whole = ours("\n".join([head, *taken]), loop)
-        last = ours("each = keys[-1]", loop)
+        whole = _statement("\n".join([head, *taken]), loop)
+        last = _statement("each = keys[-1]", loop)
         last.targets = [loop.target]
         whole.body[:0] = [last, *bound]
         # As in the user's own loop, only its iterator then holds what is looped over.
-        loop.iter = ours("(keys, keys := None)[0]", loop).value
-        block = ours("while True: break", loop)
+        loop.iter = _statement("(keys, keys := None)[0]", loop).value
+        block = _statement("while True: break", loop)
         block.body[:0] = [whole, self.generic_visit(loop)]
-        return [*before, block, ours("del keys", loop)]
+        return [*before, block, _statement("del keys", loop)]
 
 
 class _Dependent(Exception):
@@ -177,7 +179,7 @@ class _Exits(ast.NodeTransformer):
         self._variables = variables
 
     def releases(self, place: ast.AST) -> list[ast.stmt]:
-        statements = [ours("variable = None", place) for _ in self._variables]
+        statements = [_statement("variable = None", place) for _ in self._variables]
         for statement, name in zip(statements, self._variables, strict=True):
             statement.targets[0].id = name
         return statements
@@ -216,7 +218,7 @@ def put_in_loop(function: ast.FunctionDef, code: CodeType) -> None:
     assigned = {name for statement in function.body for name in _assigned(statement)}
     exits = _Exits([name for name in code.co_varnames[::_CLEARING_STEP] if name in assigned])
     *kept, key, value = function.args.args
-    loop = ours("for key, value in calls: pass", function)
+    loop = _statement("for key, value in calls: pass", function)
     loop.target.elts[0].id, loop.target.elts[1].id = key.arg, value.arg
     loop.body = [*exits.visit(function).body, *exits.releases(function.body[-1])]
     function.args = ast.arguments([], [*kept, ast.arg(f"{OURS}calls")], None, [], [], None, [])

@@ -1,7 +1,7 @@
-"""Keep to one version of the scripts that commands name by an absolute path, or find on PATH.
+"""Pins the version of the scripts that commands name by an absolute path, or find on PATH.
 
-Such a script may depend on where it lies, so it is run there until it is edited. From then on, its
-copy is run from a folder that has links to all around it.
+Such a script may depend on its location, so it is run there until it is edited. From then on, its
+copy is run from a folder that has links to all the files around the original.
 """
 
 import os
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from mapmill.job import importing
-from mapmill.job.command import Command, paths_in
+from mapmill.job.adapters.command import Command, paths_in
 from mapmill.job.context import current
 from mapmill.job.model import Job
 from mapmill.storage.snapshot import Snapshot, is_own_script, modules_of_script, stamp_of
@@ -27,7 +27,7 @@ def _pin(snapshot: Snapshot, script: str) -> list[str]:
 
 
 def _scripts(command: Command) -> dict[str, list[str]]:
-    """Each with its files. A command with a label is ours, and reads the snapshot by itself."""
+    """The files of each script. A command with a label is ours, and reads the snapshot itself."""
     if not (snapshot := importing.snapshot) or command.label:
         return {}
     words = command.words
@@ -40,14 +40,14 @@ def _scripts(command: Command) -> dict[str, list[str]]:
 
 
 def pin_scripts(job: Job) -> None:
-    """Also those of later steps, so that all are as the run found them."""
+    """Pin the scripts of all steps now, so that later steps run them as the run found them."""
     for step in job.steps:
         for function in (step.mapper, step.combiner, step.reducer):
             if isinstance(function, Command):
                 _scripts(function)
 
 
-def _stand_in(files: Sequence[str]) -> str:
+def _copy_of(files: Sequence[str]) -> str:
     """The path of a copy of the first file, among copies of the others."""
     context = current()
     made = tempfile.TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True)
@@ -61,7 +61,7 @@ def _stand_in(files: Sequence[str]) -> str:
 
 
 class Scripts:
-    """The scripts of one run of a command."""
+    """The scripts of one run of a command, and its words with copies in place of edited ones."""
 
     def __init__(self, command: Command) -> None:
         self.words, snapshot = list(command.words), importing.snapshot
@@ -72,7 +72,7 @@ class Scripts:
             if snapshot and any(map(snapshot.is_outdated, files)):
                 if script == shutil.which(command.words[0]):
                     self.words[0] = script
-                copy = _stand_in(files)
+                copy = _copy_of(files)
                 self.words = [word.replace(script, copy) for word in self.words]
             else:
                 self._stamps |= stamps

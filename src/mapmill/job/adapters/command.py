@@ -1,4 +1,4 @@
-"""A program as a mapper, combiner or reducer, and the folder and variables that it runs with."""
+"""Hadoop Streaming commands as the functions of a step, and their folder and environment."""
 
 import os
 import re
@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from mapmill.job.context import current
+from mapmill.job.model import Adapter
 from mapmill.spec.errors import BadValue, UsageError
 
 _QUOTED = re.compile(r"\\.|'[^']*'|\"[^\"]*\"")
 
 
 @dataclass(frozen=True, eq=False)
-class Command:
+class Command(Adapter):
+    """A program that is run as a mapper, combiner or reducer. `mr.command` makes one."""
+
     words: tuple[str, ...]
     key_fields: int = 1
     partition_fields: int | None = None
@@ -25,8 +28,7 @@ class Command:
     # As under mrjob's runners: lines reach it unchanged, and as a combiner it may change keys.
     of_mrjob: bool = False
     label: str = ""
-    # Each input file gets a run of its own, and what it gives are lines of bytes.
-    streams = True
+    is_program = True
 
     def __call__(self, key: Any, value: Any) -> NoReturn:
         raise BadValue("an mr.command is given to a Step, not called")
@@ -70,7 +72,7 @@ def command(
 
 
 def task_variables(own: Mapping[str, str], of_mrjob: bool) -> dict[str, str]:
-    """As Hadoop passes its configuration: dots become underscores."""
+    """A command's environment variables. As in Hadoop, dots in names become underscores."""
     context = current()
     settings = {**own, **context.params, **context.task}
     for name in context.task:
