@@ -1,1 +1,1 @@
-"""The command line: parse, call, show."""
+"""The `mr` command line. Each command parses its arguments, calls the library and prints."""

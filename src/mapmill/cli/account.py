@@ -1,4 +1,4 @@
-"""`mr login`, `mr logout` and `mr whoami`."""
+"""The commands for a server account: `mr login`, `mr logout` and `mr whoami`."""
 
 import os
 from typing import TYPE_CHECKING
@@ -38,7 +38,7 @@ def _log_in(client: "Client", password: bool, client_id: str | None) -> "Login":
     )
 
 
-def _introduce(client: "Client", as_json: bool) -> None:
+def _show_account(client: "Client", as_json: bool) -> None:
     from dataclasses import asdict
 
     me = client.account()
@@ -64,7 +64,7 @@ def login(url: str | None, password: bool, client_id: str | None, as_json: bool)
 
     client = Client(url)
     granted = _log_in(client, password, client_id)
-    _introduce(Client(client.url, granted.access_token), as_json)
+    _show_account(Client(client.url, granted.access_token), as_json)
     remember(client.url, granted)
     if read_token() not in (None, granted.access_token):
         say(f"{TOKEN_VARIABLE} is set, and is used instead of this login until you unset it.")
@@ -96,4 +96,4 @@ def whoami(as_json: bool) -> None:
     """Show who you are on the server, and how much of your limits you use."""
     from mapmill.client.server import Client
 
-    _introduce(Client(), as_json)
+    _show_account(Client(), as_json)

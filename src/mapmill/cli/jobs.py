@@ -1,7 +1,4 @@
-"""`mr submit`, `mr jobs`, `mr status`, `mr logs` and `mr cancel`.
-
-`mr upload`, `mr files` and `mr delete`.
-"""
+"""The commands for a server's jobs and files, from `mr submit` to `mr delete`."""
 
 import tempfile
 import time
@@ -13,83 +10,90 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mapmill.cli.job_options import JobCall, JobCommand, image_option, job_options
-from mapmill.cli.output import json_option, moment, say, show, show_json, show_table, watching
+from mapmill.cli.output import (
+    as_text,
+    json_option,
+    moment,
+    say,
+    show,
+    show_json,
+    show_table,
+    watching,
+)
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable
 from mapmill.spec.units import format_size, plural
 
 if TYPE_CHECKING:
-    from mapmill.spec.api import Job, JobBrief
+    from mapmill.client.server import Client
+    from mapmill.spec.api import File, Job, JobBrief
 
 _STATES = ("initializing", "queued", "running", "succeeded", "failed", "cancelled")
-if TYPE_CHECKING:
-    from mapmill.spec.api import File
 
 
-def recent_jobs(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
-    from mapmill.client.server import Client
+def _client() -> "Client":
+    from mapmill.client.server import Client  # Lazily, to keep `mr run` quick to start.
 
+    return Client()
+
+
+def recent_jobs(context: click.Context, parameter: click.Parameter, prefix: str) -> list[str]:
     with suppress(StorageError, UsageError):
-        return [job.id for job in islice(Client().jobs(), 100) if job.id.startswith(begun)]
+        return [job.id for job in islice(_client().jobs(), 100) if job.id.startswith(prefix)]
     return []
 
 
-def _bare(context: click.Context, parameter: click.Parameter, id: str | None) -> str | None:
+def _strip_prefix(context: click.Context, parameter: click.Parameter, id: str | None) -> str | None:
     return id and id.removeprefix("job:")
 
 
-_job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, callback=_bare)
+_job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, callback=_strip_prefix)
 
 
 @click.command(cls=JobCommand, short_help="Upload a job and its input, and start it on the server.")
 @job_options
 @image_option
-@click.option("--name", metavar="TEXT", help="For lists. Default: the job's file name.")
+@click.option("--name", metavar="TEXT", help="The name in job lists. Default: the job's file name.")
 @click.option("--key", metavar="TEXT", help="Submitting again with this key gives the same job.")
 def submit(name: str | None, key: str | None, **given: Any) -> None:
     """Start JOB on the server, and print its ID. An INPUT may also be file:ID or job:ID."""
-    from mapmill.client.server import Client
     from mapmill.client.submit import JobSubmitter
     from mapmill.spec.addresses import checked_token
 
     call, key = JobCall(output="results", on="server", **given), checked_token(key or "", "--key")
     submission = JobSubmitter(call.code, call.inputs, call.options)
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
-        job = submission.submit(Client(), scratch, watch, False, name, key)
+        job = submission.submit(_client(), scratch, watch, False, name, key)
     show_json(job) if call.as_json else show(job.id)
 
 
-def _took(job: "JobBrief") -> str:
+def _duration(job: "JobBrief") -> str:
     return f"{(job.ended_s or time.time()) - job.started_s:,.1f} s" if job.started_s else ""
 
 
 @click.command(short_help="List your jobs on the server.")
 @click.option("--state", type=click.Choice(_STATES), help="Only those in this state.")
-@click.option("--all", "everyone", is_flag=True, help="Every user's, for admins.")
+@click.option("--all", "everyone", is_flag=True, help="List every user's jobs (admins only).")
 @click.option(
     "-n", "--limit", type=click.IntRange(1, 10**9), default=20, metavar="N", help="Default: 20."
 )
 @json_option
 def jobs(state: Any, everyone: bool, limit: int, as_json: bool) -> None:
     """List your jobs on the server, newest first."""
-    from mapmill.client.server import Client
-
-    found = list(islice(Client().jobs(state, everyone), limit))
+    found = list(islice(_client().jobs(state, everyone), limit))
     if as_json:
         show_json(found)
         return
     show_table(
         ("ID", "STATE", "SUBMITTED", "TOOK", *["OWNER"] * everyone, "NAME"),
         (
-            (j.id, j.state, moment(j.created_s), _took(j), *[j.owner_name] * everyone, j.name)
+            (j.id, j.state, moment(j.created_s), _duration(j), *[j.owner_name] * everyone, j.name)
             for j in found
         ),
     )
 
 
-def _describe(job: "Job") -> None:
-    from mapmill.cli.output import as_text
-
+def _show_job(job: "Job") -> None:
     show(printable(f"{job.id} {job.name}: {'; '.join(filter(None, [job.state, job.activity]))}"))
     for at in (stage.progress for stage in job.stages[-20:]):
         show(printable(f"  {at.label}: {at.done_tasks:,} of {at.total_tasks:,} tasks"))
@@ -101,17 +105,16 @@ def _describe(job: "Job") -> None:
         show(f"\nTo stop there in the debugger:\n  mr debug {job.id}")
 
 
-@click.command(short_help="Show how far a server's job is.")
+@click.command(short_help="Show the progress of a server's job.")
 @_job_id
-@click.option("--watch", is_flag=True, help="Follow it to its end. Exit with 1 unless it succeeds.")
+@click.option("--watch", is_flag=True, help="Wait until it ends. Exit with 1 unless it succeeds.")
 @click.option("--attempts", is_flag=True, help="List its attempts instead.")
 @json_option
 def status(id: str, watch: bool, attempts: bool, as_json: bool) -> None:
     """Show a job's state and progress, and at the end its counters or why it failed."""
     from mapmill.client.download import follow
-    from mapmill.client.server import Client
 
-    client = Client()
+    client = _client()
     with watching() as display:
         job = follow(client, id, display) if watch else client.job(id)
     if as_json:
@@ -125,20 +128,18 @@ def status(id: str, watch: bool, attempts: bool, as_json: bool) -> None:
             ),
         )
     else:
-        _describe(job)
+        _show_job(job)
     if watch and job.state != "succeeded":
         raise JobFailed(Failure(f"job {id} {'was cancelled' if not job.error else 'failed'}"))
 
 
 @click.command(short_help="Show what a server's job has printed.")
 @_job_id
-@click.option("--attempt", metavar="NAME", help="Only this one's.")
+@click.option("--attempt", metavar="NAME", help="Show only this attempt's log.")
 @json_option
 def logs(id: str, attempt: str | None, as_json: bool) -> None:
     """Show what each attempt of a job has printed so far."""
-    from mapmill.client.server import Client
-
-    found = Client().logs(id, attempt)
+    found = _client().logs(id, attempt)
     if as_json:
         show_json(list(found))
         return
@@ -155,13 +156,11 @@ def logs(id: str, attempt: str | None, as_json: bool) -> None:
 @json_option
 def cancel(id: str, as_json: bool) -> None:
     """Stop a job, and free its work files."""
-    from mapmill.client.server import Client
-
-    job = Client().cancel(id)
+    job = _client().cancel(id)
     show_json(job) if as_json else say(f"Cancelled {id}.")
 
 
-def _list(found: Iterable["File"], as_json: bool) -> None:
+def _show_files(found: Iterable["File"], as_json: bool) -> None:
     if as_json:
         show_json(list(found))
         return
@@ -180,28 +179,25 @@ def _list(found: Iterable["File"], as_json: bool) -> None:
 
 @click.command(short_help="Upload files to the server.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path())
-@click.option("--code", is_flag=True, help="They are jobs, not data.")
+@click.option("--code", is_flag=True, help="Upload them as job code, not data.")
 @json_option
 def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
     """Upload each PATH (a file, folder, glob, s3:// or -). A job can then read it as file:ID.
 
-    What is there already is not sent again, so this also goes on with a broken upload.
+    Parts that the server already has are not sent again, so this also resumes an upload.
     """
-    from mapmill.client.server import Client
     from mapmill.client.submit import PendingUpload, Uploader
     from mapmill.driver.inputs import InputListing
     from mapmill.storage.routing import RoutingStore
 
     store = RoutingStore()
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
-        listed, uploader = (
-            InputListing(paths, store).files(scratch),
-            Uploader(Client(), store, watch),
-        )
+        listed = InputListing(paths, store).files(scratch)
+        uploader = Uploader(_client(), store, watch)
         done = uploader.upload(
             [PendingUpload(f.name, f.blob, "code" if code else "raw") for f in listed]
         )
-    _list(done, as_json)
+    _show_files(done, as_json)
     total = format_size(sum(file.size for file in done))
     say(f"Sent {format_size(uploader.sent_bytes)} of {total} in {plural(len(done), 'file')}.")
 
@@ -210,9 +206,7 @@ def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
 @json_option
 def files(as_json: bool) -> None:
     """List your files on the server, newest first."""
-    from mapmill.client.server import Client
-
-    _list(Client().files(), as_json)
+    _show_files(_client().files(), as_json)
 
 
 @click.command(short_help="Delete jobs and files from the server.")
@@ -220,10 +214,9 @@ def files(as_json: bool) -> None:
 @json_option
 def delete(ids: tuple[str, ...], as_json: bool) -> None:
     """Delete each file, or each ended job with its results and logs."""
-    from mapmill.client.server import Client, ServerRefused
-    from mapmill.spec.errors import UsageError
+    from mapmill.client.server import ServerRefused
 
-    client = Client()
+    client = _client()
     for id in (given.removeprefix("job:").removeprefix("file:") for given in ids):
         for remove in (client.delete_job, client.delete_file):
             try:

@@ -1,4 +1,4 @@
-"""The `mr` command: its subcommands, and how every error ends it."""
+"""The `mr` command: its subcommands, and the message and exit status for each kind of error."""
 
 import gc
 import os
@@ -20,7 +20,7 @@ from mapmill.cli.shell import shell
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.version import VERSION
 
-FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
+FAILED, USAGE_ERROR, INTERRUPTED = 1, 2, 130
 _CLEAN_UP_S = 2
 _interrupted_s: list[float] = []
 
@@ -45,7 +45,7 @@ def mr() -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    """A quick second Ctrl-C must not cut short the clean-up that the first begins."""
+    """A quick second Ctrl-C must not abort the clean-up that the first one started."""
     if not _interrupted_s:
         _interrupted_s.append(time.monotonic())
         raise KeyboardInterrupt(number)
@@ -53,16 +53,16 @@ def _interrupt(number: int, frame: object) -> None:
         os._exit(INTERRUPTED)
 
 
-def _complain(message: str, code: int, error: BaseException) -> int:
+def _print_error(message: str, code: int, error: BaseException) -> int:
     from mapmill.spec.failure import printable
 
-    click.echo(f"mr: {printable(message, one_line=code == WRONG_CALL)}", err=True)
+    click.echo(f"mr: {printable(message, one_line=code == USAGE_ERROR)}", err=True)
     for note in getattr(error, "__notes__", ()):
         click.echo(f"\n{printable(note, one_line=False)}", err=True)
     return code
 
 
-def _status_of(afterwards: list[Callable[[], None]]) -> int:
+def _run_command(afterwards: list[Callable[[], None]]) -> int:
     try:
         on_terminal = os.isatty(0) and os.isatty(1) and "_MR_COMPLETE" not in os.environ
         mr.main(
@@ -70,21 +70,21 @@ def _status_of(afterwards: list[Callable[[], None]]) -> int:
         )
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        return WRONG_CALL
+        return USAGE_ERROR
     except click.ClickException as error:
-        return _complain(error.format_message(), WRONG_CALL, error)
+        return _print_error(error.format_message(), USAGE_ERROR, error)
     except UsageError as error:
-        return _complain(str(error), WRONG_CALL, error)
+        return _print_error(str(error), USAGE_ERROR, error)
     except (JobFailed, StorageError) as error:
-        return _complain(str(error), FAILED, error)
+        return _print_error(str(error), FAILED, error)
     except OSError as error:
         from mapmill.storage.local import full_disk_message
 
         if not (message := full_disk_message(error)):
             raise
-        return _complain(message, FAILED, error)
+        return _print_error(message, FAILED, error)
     except (click.Abort, KeyboardInterrupt) as error:
-        return _complain("interrupted", INTERRUPTED, error.__cause__ or error)
+        return _print_error("interrupted", INTERRUPTED, error.__cause__ or error)
     return 0
 
 
@@ -92,9 +92,9 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
             signal.signal(number, _interrupt)
-    # What a command still has to do once its error has been shown.
+    # Commands add actions here that must wait until their error has been printed.
     afterwards: list[Callable[[], None]] = []
-    code = _status_of(afterwards)
+    code = _run_command(afterwards)
     for action in afterwards:
         action()
     try:
@@ -103,5 +103,5 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if "mapmill.executors.ray" in sys.modules:  # Ray's exit handler would sleep and disconnect.
         os._exit(code)
-    gc.freeze()  # Or Python looks for garbage among all its modules, only to exit.
+    gc.freeze()  # Skips a needless garbage collection of all modules at exit.
     sys.exit(code)

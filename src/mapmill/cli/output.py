@@ -1,7 +1,4 @@
-"""Messages, tables and JSON. Whatever came from a user or a server is escaped here.
-
-The closing words of a run, for people and for scripts.
-"""
+"""Prints messages, tables, JSON and run summaries, escaping text from users and servers."""
 
 import json
 import time
@@ -24,10 +21,12 @@ _SHOWN_COUNTERS = 20
 
 
 def say(text: str) -> None:
+    """Print a message to standard error."""
     click.echo(printable(text, one_line=False), err=True)
 
 
 def show(text: str) -> None:
+    """Print a result to standard output."""
     with suppress(BrokenPipeError):
         click.echo(printable(text, one_line=False))
 
@@ -39,7 +38,6 @@ def show_json(value: object) -> None:
 
 
 def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """The last column may be as wide as it likes."""
     from rich.cells import cell_len
 
     lines = [titles, *([printable(cell).replace("\t", "\\t") for cell in row] for row in rows)]

@@ -1,4 +1,4 @@
-"""`mr results`."""
+"""`mr results`, which charts or lists an output's pairs, and downloads a server job's."""
 
 import heapq
 import json
@@ -45,8 +45,8 @@ def _chart(pairs: list[tuple[Any, Any]], width: int) -> Iterator[str]:
         yield f"{label}{padding}  {number:>{number_width}}  {bar}".rstrip()
 
 
-def _chosen(pairs: Iterable[tuple[Any, Any]], top: int) -> tuple[list[tuple[Any, Any]], bool]:
-    """The largest if most are numbers, and else the first; and which of the two."""
+def _top_pairs(pairs: Iterable[tuple[Any, Any]], top: int) -> tuple[list[tuple[Any, Any]], bool]:
+    """Return (the largest pairs, True) if most values are numbers, else (the first, False)."""
     rest = iter(pairs)
     first = list(islice(rest, top))
     if 2 * sum(_is_number(value) for _, value in first) <= len(first):
@@ -63,12 +63,11 @@ def _listing(pairs: list[tuple[Any, Any]], width: int) -> list[str]:
     return [_label(line, width) for line in lines] or ["(no pairs)"]
 
 
-def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
+def _jsonable(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(_jsonable, value))
     if isinstance(value, dict):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): _jsonable(item) for name, item in value.items()}
     return value if _is_number(value) or isinstance(value, str | bool | None) else str(value)
 
 
@@ -85,7 +84,7 @@ def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str
     inside = None if how.output_format == "parquet" else how.compression
     if format and (format, packed) != (how.output_format.replace("mr-out", "text"), inside):
         ending = extension_of(how.output_format.replace("mr-out", "text"), how.compression)
-        raise UsageError(f"these results are {ending} files: -o must be named so, or be a folder")
+        raise UsageError(f"these results are {ending} files: -o must end in that, or be a folder")
     options = Options(
         output, output_format=how.output_format, compression=how.compression, overwrite=overwrite
     )
@@ -109,7 +108,7 @@ def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str
 @click.option(
     "--input-format", type=click.Choice(["pairs"]), help="Trust the pickles of a pairs output."
 )
-@click.option("-o", "--output", metavar="OUT", help="Keep a server job's results here.")
+@click.option("-o", "--output", metavar="OUT", help="Save a server job's results here.")
 @click.option("--overwrite", is_flag=True, help="Replace an existing output.")
 @json_option
 def results(
@@ -130,16 +129,16 @@ def results(
         if not trusted and not output:
             raise untrusted_pairs(out)
         try:
-            pairs, numeric = _chosen(stored.pairs(), top) if trusted else ([], False)
+            pairs, numeric = _top_pairs(stored.pairs(), top) if trusted else ([], False)
         except BadValue as error:
             raise UsageError(
                 f"{error}: read a job's own classes with mr.run(...).pairs()"
             ) from None
     if as_json:
-        show(json.dumps({"output": output or (None if id else out), "pairs": _plain(pairs)}))
+        show(json.dumps({"output": output or (None if id else out), "pairs": _jsonable(pairs)}))
     elif trusted:
         width = shutil.get_terminal_size().columns
-        # Beside other keys, None is the null group's.
+        # Beside other keys, None is a real key and does not mark a bare record.
         if stored.null_keys or any(key is not None for key, _ in pairs):
             pairs = [("null" if key is None else key, value) for key, value in pairs]
         show("\n".join(_chart(pairs, width) if numeric else _listing(pairs, width)))

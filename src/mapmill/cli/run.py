@@ -1,7 +1,4 @@
-"""`mr run`.
-
-`mr coordinator` and `mr worker`.
-"""
+"""The commands that run a job's tasks: `mr run`, `mr coordinator` and `mr worker`."""
 
 import secrets
 from functools import partial
@@ -27,7 +24,7 @@ from mapmill.spec.formats import MAX_WORKERS, PLACES
 @image_option
 @click.option("--incremental", is_flag=True, help="Map only files that are new or have changed.")
 @click.option("--cache", metavar="PLACE", help="Where --incremental keeps map output.")
-@size_option("--cache-size", "cache_bytes", "Its limit. Default: 10GB.")
+@size_option("--cache-size", "cache_bytes", "The cache's limit. Default: 10GB.")
 def run(**given: Any) -> None:
     """Run JOB (a .py file, folder, zip or wheel) on each INPUT (a file, folder, glob, s3:// or -).
 
@@ -68,12 +65,12 @@ def coordinator(listen: str, tls_cert: str | None, tls_key: str | None, **given:
 
     options = call.options
     executor = Coordinator(listener, token, options.workers, options.memory_bytes, announce)
-    # After Ctrl-C there is no verdict: workers wait for a coordinator that resumes.
+    # After Ctrl-C workers are told nothing, so they wait for a coordinator that resumes.
     try:
         call.run(executor)
     except (JobFailed, UsageError) as error:
-        verdict = partial(executor.conclude, "failed", str(error).partition("\n")[0])
-        click.get_current_context().obj.append(verdict)
+        tell_workers = partial(executor.conclude, "failed", str(error).partition("\n")[0])
+        click.get_current_context().obj.append(tell_workers)
         raise
     executor.conclude("published")
 

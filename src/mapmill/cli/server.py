@@ -1,4 +1,4 @@
-"""`mr server`."""
+"""`mr server`, which builds the server's settings from options and environment variables."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -61,7 +61,7 @@ def _pods(given: dict[str, Any]) -> "PodSettings":
 
 
 @click.command(short_help="Run a server that keeps files and runs jobs.")
-@_setting("--listen", "HOST:PORT", "For clients.", default=DEFAULT_SERVER)
+@_setting("--listen", "HOST:PORT", "The address for clients.", default=DEFAULT_SERVER)
 @_setting("--data", "DIR", "For the database, files and token. Default: in your data folder.")
 @_setting("--database-url", "URL", "PostgreSQL instead of SQLite.")
 @_setting("--storage", "S3_URL", "A folder on S3 instead of the data folder.")
@@ -69,11 +69,11 @@ def _pods(given: dict[str, Any]) -> "PodSettings":
 @_setting("--tls-cert", "PEM", "Serve HTTPS with this certificate.")
 @_setting("--tls-key", "PEM", "Its private key, unless that is in the same file.")
 @_setting("--oidc-issuer", "URL", "Let this provider's users in, instead of one with a token.")
-@_setting("--oidc-audience", "NAME", "What tokens must be for.", default="mapmill")
+@_setting("--oidc-audience", "NAME", "The audience that tokens need.", default="mapmill")
 @_setting("--oidc-client-id", "NAME", "The client that `mr login` uses.", default="mapmill-cli")
 @_setting("--oidc-console-id", "NAME", "The console's client.", default="mapmill-console")
-@_setting("--oidc-scope", "WORDS", "What a login asks for.", default="openid profile")
-@_setting("--oidc-roles-claim", "PATH", "Where roles are.", default="realm_access.roles")
+@_setting("--oidc-scope", "WORDS", "The scope that a login asks for.", default="openid profile")
+@_setting("--oidc-roles-claim", "PATH", "The claim with roles.", default="realm_access.roles")
 @_setting("--oidc-admin-role", "NAME", "The role of admins.", default="mapmill-admin")
 @_setting("--trust-users", None, "Let several users' jobs share workers.", is_flag=True)
 @_setting(
@@ -83,22 +83,26 @@ def _pods(given: dict[str, Any]) -> "PodSettings":
     type=click.IntRange(0, MAX_WORKERS),
 )
 @_size("--memory", "memory_bytes", "Limit for those workers. Default: half of the memory.")
-@_setting("--worker-listen", "HOST:PORT", "For workers on other machines.")
+@_setting("--worker-listen", "HOST:PORT", "The address for workers on other machines.")
 @_setting("--max-running-jobs", "N", "For each user.", default=4, type=click.IntRange(1))
 @_size("--max-stored", "stored_bytes", "For each user. Default: 100GB.", default="100GB")
-@_setting("--max-requests", "N", "For each user, a second.", default=200, type=click.IntRange(1))
+@_setting("--max-requests", "N", "Per user per second.", default=200, type=click.IntRange(1))
 @_setting("--storage-public-url", "URL", "The S3 endpoint for clients, if it is not the server's.")
 @_setting("--pod-image", "IMAGE", "Run workers as Kubernetes Jobs, from this image.")
-@_setting("--pod-namespace", "NAME", "Default: the server's own.")
+@_setting("--pod-namespace", "NAME", "Where pods run. Default: the server's own namespace.")
 @_setting("--worker-url", "URL", "How pods reach --worker-listen.")
 @_setting("--pod-per-task", None, "A new pod for each task.", is_flag=True)
 @_setting("--max-pods", "N", "For each user.", default=8, type=click.IntRange(1))
 @_setting("--pod-cpu", "N", "Cores, and tasks at once.", default=1, type=click.IntRange(1))
-@_size("--pod-memory", "pod_memory", "Default: 2GB.", default="2GB")
-@_size("--pod-scratch", "pod_scratch", "Default: 10GB.", default="10GB")
+@_size("--pod-memory", "pod_memory", "A pod's memory limit. Default: 2GB.", default="2GB")
+@_size("--pod-scratch", "pod_scratch", "A pod's /tmp. Default: 10GB.", default="10GB")
 @_setting("--pod-template", "FILE", "Part of a pod's spec in YAML, merged into each worker's.")
 @_setting(
-    "--pod-wait", "SECONDS", "For a job's first pod.", default=300.0, type=click.FloatRange(1)
+    "--pod-wait",
+    "SECONDS",
+    "How long a job may wait for a pod to start.",
+    default=300.0,
+    type=click.FloatRange(1),
 )
 @_setting("--allowed-images", "GLOB,...", "Other images that jobs may ask for.")
 def server(**given: Any) -> None:

@@ -1,4 +1,4 @@
-"""`mr shell`."""
+"""`mr shell`, an interactive prompt for `mr` commands."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ import click
 
 from mapmill.cli.output import say
 
-_OWN = ("cd", "exit", "help")
+_BUILT_INS = ("cd", "exit", "help")
 
 
 def _completer(root: click.Command) -> Any:
@@ -24,19 +24,23 @@ def _completer(root: click.Command) -> Any:
     class Commands(Completer):
         def get_completions(self, document: Document, event: Any) -> Iterator[Completion]:
             words = split_arg_string(text := document.text_before_cursor)
-            begun = words.pop() if words and not text.endswith(" ") else ""
-            items = ShellComplete(root, {}, "mr", "").get_completions(words, begun)
+            prefix = words.pop() if words and not text.endswith(" ") else ""
+            items = ShellComplete(root, {}, "mr", "").get_completions(words, prefix)
             found = [item.value for item in items if item.type == "plain"]
             if words[:1] == ["cd"] or not words:
-                found = [] if words else found + [each for each in _OWN if each.startswith(begun)]
-            yield from (Completion(each, -len(begun)) for each in found)
+                found = (
+                    []
+                    if words
+                    else found + [each for each in _BUILT_INS if each.startswith(prefix)]
+                )
+            yield from (Completion(each, -len(prefix)) for each in found)
             if words and not found:
-                yield from PathCompleter(expanduser=True).get_completions(Document(begun), event)
+                yield from PathCompleter(expanduser=True).get_completions(Document(prefix), event)
 
     return Commands()
 
 
-def _perform(words: list[str]) -> None:
+def _execute(words: list[str]) -> None:
     if words[0] == "cd":
         try:
             os.chdir(words[1] if words[1:] else os.path.expanduser("~"))
@@ -45,7 +49,7 @@ def _perform(words: list[str]) -> None:
         return
     if words[0] == "help":
         words = [*words[1:], "--help"]
-    # In a process of its own, which Ctrl-C ends while the shell stays.
+    # A child process runs the command, so that Ctrl-C ends it and not the shell.
     before = signal.signal(signal.SIGINT, lambda *_: None)
     try:
         subprocess.call([sys.executable, "-P", "-m", "mapmill", *words])
@@ -84,4 +88,4 @@ def shell(context: click.Context) -> None:
             if (words := words[words[:1] == ["mr"] :]) in (["exit"], ["quit"]):
                 return
             if words:
-                _perform(words)
+                _execute(words)

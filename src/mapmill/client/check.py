@@ -1,7 +1,4 @@
-"""Whether two runs gave the same pairs, in any order and up to the rounding of sums.
-
-Find what would make a job's answer depend on how it is run, with a small example.
-"""
+"""`mr check`: runs a job on a sample in ways that must agree, and shrinks any disagreement."""
 
 import math
 import pickle
@@ -32,46 +29,45 @@ from mapmill.worker.resources import cores
 
 Pair = tuple[Any, Any]
 _TOLERANCE = 1e-9
-_FEWEST, _MOST = 12, 2000
+_MIN_RECORDS, _MAX_RECORDS = 12, 2000
 _TRIAL_S, _TIMING_S, _SHRINKING_S = 0.3, 1, 5
 _SHOWN = 5
 _PLAIN = TrialSettings()
 _COMPARISONS = (
-    ("chance", _PLAIN, "the result depends on chance: two equal runs differ"),
+    ("chance", _PLAIN, "the result depends on chance: two identical runs differ"),
     (
         "boundaries",
         TrialSettings(0, True),
-        "the result depends on where tasks begin, so state is kept across records",
+        "the result depends on how the input is split, so state is kept across records",
     ),
     *(
-        ("combiner", way, "the combiner changes the answer")
-        for way in (
-            TrialSettings(1),
-            TrialSettings(1, True),
-            TrialSettings(2),
-            TrialSettings(2, True),
-        )
+        ("combiner", TrialSettings(passes, divided), "the combiner changes the answer")
+        for passes in (1, 2)
+        for divided in (False, True)
     ),
 )
 
 
-def _outline(value: Any, floats: list[float]) -> Any:
-    """The value with its floats taken out. Classes count by name, since each run loads its own."""
+def _comparable(value: Any, floats: list[float]) -> Any:
+    """Return a hashable form of `value`, moving its floats to `floats` for a tolerant comparison.
+
+    Classes are compared by name, since each trial loads its own.
+    """
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, float):
         floats.append(value)
         return "float"
     if isinstance(value, list | tuple):
-        return type(value).__name__, *(_outline(item, floats) for item in value)
+        return type(value).__name__, *(_comparable(item, floats) for item in value)
     if isinstance(value, dict):
-        return "dict", _outline(sorted(value.items(), key=lambda item: repr(item[0])), floats)
+        return "dict", _comparable(sorted(value.items(), key=lambda item: repr(item[0])), floats)
     if isinstance(value, set | frozenset):
         return "set", *sorted(repr(item) for item in value)
     if " at 0x" in (text := repr(value)) and not isinstance(value, str | bytes):
-        return type(value).__name__, _outline(value.__getstate__(), floats)
+        return type(value).__name__, _comparable(value.__getstate__(), floats)
     if hasattr(value, "__dataclass_fields__"):
-        return _outline([getattr(value, name) for name in value.__dataclass_fields__], floats)
+        return _comparable([getattr(value, name) for name in value.__dataclass_fields__], floats)
     return text
 
 
@@ -79,7 +75,7 @@ def _grouped(pairs: Sequence[Pair]) -> dict[Any, list[tuple[list[float], Pair]]]
     groups = defaultdict(list)
     for pair in pairs:
         floats: list[float] = []
-        groups[_outline(pair, floats)].append((floats, pair))
+        groups[_comparable(pair, floats)].append((floats, pair))
     return groups
 
 
@@ -91,7 +87,7 @@ def _close(left: list[float], right: list[float]) -> bool:
 
 
 def differences(left: Sequence[Pair], right: Sequence[Pair]) -> tuple[list[Pair], list[Pair]]:
-    """The pairs that only the one has, and those that only the other has."""
+    """Return the pairs only in `left` and those only in `right`, ignoring order and rounding."""
     only_left, unmatched = [], _grouped(right)
     for outline, own in _grouped(left).items():
         others = unmatched[outline]
@@ -106,26 +102,30 @@ def differences(left: Sequence[Pair], right: Sequence[Pair]) -> tuple[list[Pair]
 
 @dataclass(frozen=True)
 class Finding:
+    """A bug that the check found, with the fewest records that show it."""
+
     kind: str
     message: str
     records: list[str]
-    # What each way gave that the other did not.
+    # For each of the two trials, the pairs that only it gave.
     outputs: list[tuple[str, list[str]]] = field(default_factory=list)
     traceback: str = ""
 
 
 @dataclass(frozen=True)
 class Checked:
+    """The result of `mr check`. Its fields are those of `--json`."""
+
     records: int
     findings: list[Finding]
     pairs: list[str]
-    # For the full run.
+    # Estimates for the full run.
     shuffle_bytes: int | None = None
     seconds: float | None = None
 
 
-def _shrunk(records: list[Record], shows: Callable[[list[Record]], bool]) -> list[Record]:
-    """Leave out ever smaller stretches, as long as the fault still shows."""
+def _shrink(records: list[Record], shows: Callable[[list[Record]], bool]) -> list[Record]:
+    """Remove ever smaller ranges of records, as long as the bug still shows."""
     deadline_s, size = time.monotonic() + _SHRINKING_S, len(records)
     while size > 1:
         size, start = (size + 1) // 2, 0
@@ -167,27 +167,27 @@ def _failure(trials: Trials, records: list[Record], first: TrialResult) -> Findi
         seen = failure if alike else seen
         return bool(alike)
 
-    records = _shrunk(records, fails)
+    records = _shrink(records, fails)
     assert seen
     return Finding("failure", seen.message, _shown(records), traceback=seen.traceback)
 
 
-def _compared(
+def _compare(
     trials: Trials, records: list[Record], plain: TrialResult, combines: bool
 ) -> list[Finding]:
-    """Only the first, since it would also explain those after it."""
-    for kind, way, message in _COMPARISONS if combines else _COMPARISONS[:2]:
-        if not (seen := _contrast(plain, trials.run(records, way))):
+    """Return at most the first finding, since its cause would also fail the later comparisons."""
+    for kind, settings, message in _COMPARISONS if combines else _COMPARISONS[:2]:
+        if not (seen := _contrast(plain, trials.run(records, settings))):
             continue
 
-        def differs(some: list[Record], way: TrialSettings = way) -> bool:
+        def differs(some: list[Record], settings: TrialSettings = settings) -> bool:
             nonlocal seen
-            found = _contrast(trials.run(some, _PLAIN), trials.run(some, way))
+            found = _contrast(trials.run(some, _PLAIN), trials.run(some, settings))
             seen = found or seen
             return bool(found)
 
-        records = _shrunk(records, differs)
-        names = ("once", "again") if way == _PLAIN else (str(_PLAIN), str(way))
+        records = _shrink(records, differs)
+        names = ("once", "again") if settings == _PLAIN else (str(_PLAIN), str(settings))
         return [Finding(kind, message, _shown(records), list(zip(names, seen, strict=True)))]
     return []
 
@@ -198,7 +198,7 @@ def _busy_s(outcome: TrialResult, user_only: bool = False) -> float:
 
 
 def _estimate(trials: Trials, sample: Sample, count: int) -> tuple[int | None, float | None]:
-    """From the difference between a larger run and a tiny one, which takes out the fixed cost."""
+    """Extrapolate shuffle bytes and seconds. Subtracting a tiny trial removes the fixed cost."""
     few, many = sample.some(1), sample.some(count)
     small, large = (trials.run(records, TrialSettings(1)) for records in (few, many))
     if small.failure or large.failure:
@@ -214,7 +214,7 @@ def _estimate(trials: Trials, sample: Sample, count: int) -> tuple[int | None, f
     return int(scaled(shuffled)), round(scaled(_busy_s) / cores(), 2)
 
 
-def _loaded(code: JobCode, options: Options, scratch: str) -> Job:
+def _load(code: JobCode, options: Options, scratch: str) -> Job:
     try:
         with (
             UserContext(options.params, options.files, options.arguments).active(),
@@ -229,24 +229,22 @@ def _loaded(code: JobCode, options: Options, scratch: str) -> Job:
 
 def check(code: JobCode, inputs: Sequence[str], options: Options) -> Checked:
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
-        job, files = (
-            _loaded(code, options, scratch),
-            InputListing(inputs, RoutingStore()).files(scratch),
-        )
+        job = _load(code, options, scratch)
+        files = InputListing(inputs, RoutingStore()).files(scratch)
         if (format := options.input_format or describe(job).input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
         options = replace(options, csv=job.csv | options.csv)
         sample = draw(
             [source_of(file, format) for file in files], options, streams(job.steps[0].mapper)
         )
-    trials, records = Trials(code, options), sample.some(_FEWEST)
+    trials, records = Trials(code, options), sample.some(_MIN_RECORDS)
     if not records:
         raise UsageError("the inputs hold no records to check with")
     record_s = max(_busy_s(trials.run(records, _PLAIN), user_only=True) / len(records), 1e-6)
-    records = sample.some(min(max(int(_TRIAL_S / record_s), _FEWEST), _MOST))
+    records = sample.some(min(max(int(_TRIAL_S / record_s), _MIN_RECORDS), _MAX_RECORDS))
     if (plain := trials.run(records, _PLAIN)).failure:
         return Checked(len(records), [_failure(trials, records, plain)], [])
     combines = any(step.combiner is not None and not step.builtin for step in job.steps)
-    findings = _compared(trials, records, plain, combines)
+    findings = _compare(trials, records, plain, combines)
     estimate = _estimate(trials, sample, max(int(_TIMING_S / record_s), len(records)))
     return Checked(len(records), findings, _pairs(plain.pairs), *estimate)

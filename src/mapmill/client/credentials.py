@@ -1,4 +1,4 @@
-"""Which server the user means, and the token for it, kept in a file that only they can read."""
+"""Chooses the server to use, and stores logins in a file that only the user can read."""
 
 import fcntl
 import os
@@ -38,8 +38,8 @@ def _read() -> _Saved:
 
 
 @contextmanager
-def _changing() -> Iterator[_Saved]:
-    """One process at a time, since a refresh token may be good for only one use."""
+def _editing() -> Iterator[_Saved]:
+    """Edit the saved logins under a lock, since a refresh token may be valid only once."""
     folder = config_folder()
     with os_errors("write", str(folder)):
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -67,17 +67,19 @@ def server_url(given: str | None = None) -> str:
 
 
 def remember(url: str, login: Login) -> None:
-    with _changing() as saved:
+    with _editing() as saved:
         saved.current, saved.logins[url] = url, login
 
 
 def forget(url: str) -> Login | None:
-    with _changing() as saved:
+    with _editing() as saved:
         saved.current = None if saved.current == url else saved.current
         return saved.logins.pop(url, None)
 
 
 class Credentials:
+    """The access token for one server, which is renewed before it expires."""
+
     def __init__(self, url: str, token: str | None) -> None:
         token, local = token or read_token(), local_server()
         self._url, self._login = url, Login(token) if token else _read().logins.get(url)
@@ -97,7 +99,7 @@ class Credentials:
     def renew(self) -> bool:
         if self._login is None or not self._login.can_renew:
             return False
-        with _changing() as saved:
+        with _editing() as saved:
             if (login := saved.logins.get(self._url)) is None:
                 raise UsageError(f"you have logged out of {self._url}: run `mr login`")
             # Another process may have renewed it meanwhile.

@@ -1,4 +1,4 @@
-"""Make a failed call again in this process, where a debugger can stop at it."""
+"""`mr debug`: replays a failed call of user code in this process, and opens pdb if it fails."""
 
 import pdb
 import sys
@@ -27,18 +27,18 @@ def fetch_from_server(job: str, scratch: str) -> tuple[RunSpec, Path]:
     from mapmill.client.server import Client
 
     replay = Client().replay(job)
-    for at, parcel in enumerate(replay.parcels):
-        path = Path(scratch, parcel.name).resolve()
+    for at, artifact in enumerate(replay.parcels):
+        path = Path(scratch, artifact.name).resolve()
         if not path.is_relative_to(Path(scratch).resolve()):
             raise UsageError("the server names a file outside the job's folder")
         blob = fetch(
-            RoutingStore(), f"{scratch}/{at}.zip" if parcel.unpack else str(path), [parcel]
+            RoutingStore(), f"{scratch}/{at}.zip" if artifact.unpack else str(path), [artifact]
         )
-        if parcel.unpack:
+        if artifact.unpack:
             unzip(blob.location, path, "the job's code or a --file")
-    capsule = fetch(RoutingStore(), f"{scratch}/capsule", [replay.capsule])
+    snapshot = fetch(RoutingStore(), f"{scratch}/capsule", [replay.capsule])
     options = Options(params=replay.params, files=replay.files, arguments=replay.arguments)
-    return options.run_spec(JobCode(replay.code)).under(scratch), Path(capsule.location)
+    return options.run_spec(JobCode(replay.code)).under(scratch), Path(snapshot.location)
 
 
 def _call(job: Job, number: int, role: str, key: Any, given: Any) -> None:
@@ -71,13 +71,13 @@ def _users_frames(frames: TracebackType | None) -> TracebackType | None:
     return kept
 
 
-def replay(spec: RunSpec, capsule: Path, scratch: str) -> bool:
-    """Whether the call has failed again. If so, the debugger has been run."""
+def replay(spec: RunSpec, snapshot: Path, scratch: str) -> bool:
+    """Repeat the call. If it fails again, run the debugger and return True."""
     context = UserContext(spec.params, spec.files, spec.arguments, scratch)
     with context.active():
         with UserErrors("loading the job"):
             job = load(spec.code, scratch)
-        with UserErrors("reading the kept call"), capsule.open("rb") as file:
+        with UserErrors("reading the saved call"), snapshot.open("rb") as file:
             number, role, key, given, sides = read_failure_snapshot(file)
         if number >= len(job.steps) or getattr(job.steps[number], role) is None:
             raise UsageError(f"the job no longer has the {role} that failed")

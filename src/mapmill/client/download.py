@@ -1,6 +1,5 @@
 """Follow a server's job, and put its results where a local run would have put them."""
 
-import posixpath
 import signal
 import sys
 import time
@@ -29,11 +28,11 @@ from mapmill.spec.units import MB
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.signed import read_url
 
-_AT_ONCE, _REQUEST_BYTES = 4, 8 * MB
+_THREADS, _REQUEST_BYTES = 4, 8 * MB
 
 
 def follow(client: Client, job: str, watch: ProgressListener | None) -> api.Job:
-    """Until it has ended."""
+    """Report a job's progress until it ends."""
     shown = -1
 
     def show(found: api.Job) -> None:
@@ -47,7 +46,7 @@ def follow(client: Client, job: str, watch: ProgressListener | None) -> api.Job:
 
 
 def summary_of(job: api.Job) -> Summary:
-    """Raises unless the job has succeeded."""
+    """Return the job's summary, or raise if it has not succeeded."""
     if job.summary:
         return job.summary
     if job.state in api.UNFINISHED:
@@ -62,7 +61,7 @@ def summary_of(job: api.Job) -> Summary:
 
 
 @contextmanager
-def _opened(
+def _open_output(
     options: Options, listing: InputListing, store: RoutingStore
 ) -> Iterator[OutputCommitter]:
     committer = committer_for(options, listing, store)
@@ -89,14 +88,14 @@ def fetch(store: RoutingStore, location: str, files: Iterable[api.Download]) -> 
     return Blob(location, size)
 
 
-def _listed(client: Client, job: api.Job, rejected: bool) -> Iterator[api.ResultFile]:
-    """URLs expire, so a page is asked for only when the one before it has been fetched."""
+def _result_files(client: Client, job: api.Job, rejected: bool) -> Iterator[api.ResultFile]:
+    """List result files lazily: URLs expire, so each page is requested only when needed."""
     return (
         file for page in client.results(job.id) for file in page.items if file.rejected == rejected
     )
 
 
-def _downloaded(
+def _download(
     client: Client,
     job: api.Job,
     committer: OutputCommitter,
@@ -105,7 +104,7 @@ def _downloaded(
 ) -> Output:
     summary, get = summary_of(job), partial(fetch, RoutingStore())
     files, blobs = list[api.ResultFile](), list[Blob]()
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         for page in client.results(job.id):
             wanted = [] if single else [[file] for file in page.items if not file.rejected]
             places = [f"{committer.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
@@ -121,12 +120,8 @@ def _downloaded(
     if not all(is_part_name(part.name) for part in parts):
         raise StorageError("the server lists a result whose name is not a part's")
     if single:
-        blobs = [
-            get(
-                posixpath.join(committer.work_folder, "whole"), _listed(client, job, rejected=False)
-            )
-        ]
-    rejected = _listed(client, job, rejected=True) if len(parts) < len(files) else None
+        blobs = [get(f"{committer.work_folder}/whole", _result_files(client, job, rejected=False))]
+    rejected = _result_files(client, job, rejected=True) if len(parts) < len(files) else None
     manifest = Manifest(
         page.mapmill,
         FORMAT_VERSION,
@@ -149,7 +144,7 @@ def _publish(
     watch: ProgressListener | None,
 ) -> tuple[Summary, Manifest]:
     try:
-        output = _downloaded(client, job, committer, options.single, watch)
+        output = _download(client, job, committer, options.single, watch)
     finally:
         if watch:
             watch.close()
@@ -163,7 +158,7 @@ def deliver(
     client: Client, job: api.Job, options: Options, watch: ProgressListener | None
 ) -> Summary:
     store = RoutingStore()
-    with _opened(options, InputListing([], store), store) as committer:
+    with _open_output(options, InputListing([], store), store) as committer:
         return _publish(client, job, committer, options, watch)[0]
 
 
@@ -190,7 +185,7 @@ def run_on_server(
 ) -> tuple[Summary, Manifest]:
     started_s, client, submission = time.monotonic(), Client(), JobSubmitter(code, inputs, options)
     job: api.Job | None = None
-    with _opened(options, submission.listing, submission.store) as committer:
+    with _open_output(options, submission.listing, submission.store) as committer:
         try:
             job = submission.submit(client, committer.scratch, watch, options.single)
             job = follow(client, job.id, watch)
@@ -200,7 +195,7 @@ def run_on_server(
             summary, manifest = _publish(client, job, committer, options, watch)
         except KeyboardInterrupt as error:
             if job and error.args == (signal.SIGHUP,):
-                error.add_note(f"The job goes on: see mr status {job.id}")
+                error.add_note(f"The job keeps running: see mr status {job.id}")
             elif job:
                 with suppress(StorageError, UsageError):
                     Client().cancel(job.id)

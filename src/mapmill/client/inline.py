@@ -1,4 +1,4 @@
-"""An executor that runs each attempt in the calling process, where a debugger can follow it."""
+"""In-process execution, for `mr.test` and `mr check`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -27,15 +27,15 @@ def stored_records(
         frozen = list(map(values.snapshot, records))
     except BadValue as error:
         raise UsageError(f"a record of {source}: {error}") from None
-    file, column = (
-        BlockWriter(AttemptFiles(LocalStore(), folder).create("records")),
-        values.encode(frozen),
-    )
+    file = BlockWriter(AttemptFiles(LocalStore(), folder).create("records"))
+    column = values.encode(frozen)
     file.write(values.fields(column) if as_pairs else [values.constant(None, len(frozen)), column])
     return InputFile(source, file.commit().blob(folder), "pairs" if as_pairs else "given")
 
 
 class InlineExecutor:
+    """An executor that runs each attempt in the calling process, where a debugger can follow it."""
+
     remote, workers = False, 1
     notes: tuple[str, ...] = ()
 
@@ -45,7 +45,7 @@ class InlineExecutor:
         buffer_bytes: int = 64 * MB,
         afresh: Callable[[Job], None] | None = None,
     ) -> None:
-        """With `afresh`, each task loads the job as a new worker would, and that may change it."""
+        """With `afresh`, each task loads the job again and passes it to `afresh` to modify."""
         self._job, self._buffer_bytes, self._afresh = job, buffer_bytes, afresh
         self._events: list[Event] = []
         self.session: TaskRunner | None = None

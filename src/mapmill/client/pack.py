@@ -31,7 +31,7 @@ _MEANING_OF_CODE = (
 
 
 class _ClassFinder(pickling.Pickler):
-    """Finds what `__main__` defines, which pickle may be asked for, and the user's own modules."""
+    """Finds the job's classes and functions from `__main__`, and the user's modules it needs."""
 
     def __init__(self) -> None:
         super().__init__(io.BytesIO())
@@ -69,7 +69,7 @@ class _ClassFinder(pickling.Pickler):
 
 
 class _Digester(pickling.Pickler):
-    """Gives the same bytes for the same job in every process, as a real pickle does not."""
+    """Hashes a job to the same digest in every process, which a plain pickle would not give."""
 
     def __init__(self) -> None:
         self._file = io.BytesIO()
@@ -81,7 +81,7 @@ class _Digester(pickling.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if pickling.is_dispatcher(value) and not pickling.has_importable_name(value):
-            # Its closure also notes how many abstract classes this process has registered.
+            # Its closure also records how many abstract classes this process has registered.
             return object, (), dict(value.registry)
         return super().reducer_override(value)
 
@@ -100,6 +100,7 @@ class _Digester(pickling.Pickler):
 
 
 def ship(job: Job, known_classes: Iterable[type], resumable: bool) -> tuple[JobCode, list[type]]:
+    """Pickle a job. Also return the classes from `__main__` that its values may have."""
     try:
         finder = _ClassFinder()
         finder.dump(job)

@@ -87,6 +87,8 @@ class _Notebook:
 
 
 class ProgressDisplay:
+    """A progress listener that draws the latest stages."""
+
     def __init__(self) -> None:
         self._rows: list[_Row] = []
         self._shown_s = 0.0

@@ -1,4 +1,4 @@
-"""Tell the story of a run that this process drives, and write `--report`."""
+"""Checks the path of `--report`, and writes the page of a run that this process drives."""
 
 import os
 import time
@@ -21,10 +21,10 @@ _OUR_MARK = b'<meta name="generator" content="Mapmill">'
 def check_report(options: Options, inputs: Iterable[object]) -> None:
     path = Path(options.report or "").resolve()
     if options.output and path.is_relative_to(os.path.realpath(options.output)):
-        raise UsageError("--report must lie outside the output")
+        raise UsageError("--report must be outside the output")
     for folder in (each for each in inputs if isinstance(each, str) and os.path.isdir(each)):
         if path.is_relative_to(os.path.realpath(folder)) and not is_hidden(path.name):
-            raise UsageError(f"--report must lie outside {folder}, or the next run would read it")
+            raise UsageError(f"--report must be outside {folder}, or the next run would read it")
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"cannot write the report {options.report}: name a file in a folder")
     if path.exists():
@@ -39,6 +39,8 @@ def write_report(path: str, page: str) -> None:
 
 
 class RunReporter:
+    """Renders a run's history as the job page, during the run or after it."""
+
     def __init__(self, code: JobCode, history: RunHistory) -> None:
         self._name, self._started_s = os.path.basename(code.path) or "job", time.time()
         self._history = history
@@ -58,18 +60,7 @@ class RunReporter:
         times = self._started_s, self._started_s, None if ending is None else time.time()
         stages, attempts = history.labelled_stages(), dict(history.attempts)
         job = api.Job(
-            "",
-            self._name,
-            "",
-            "",
-            state,
-            "",
-            *times,
-            False,
-            history.steps,
-            stages,
-            summary,
-            fault,
+            "", self._name, "", "", state, "", *times, False, history.steps, stages, summary, fault
         )
         logs = [
             api.Log(name, each.stage, each.task, each.state, history.logs[name])

@@ -17,12 +17,14 @@ from mapmill.spec.summary import AttemptRecord
 from mapmill.storage.http import PATIENCE_S, persist, send
 
 T = TypeVar("T")
-# A wrong address should be told at once, not after the patience that an outage deserves.
+# The first request is retried only briefly, so that a wrong address fails fast.
 _FIRST_CONTACT_S = 2
 _QUICKEST_POLL_S, _SLOWEST_POLL_S = 0.03, 0.5
 
 
 class ServerRefused(UsageError):
+    """An error response from the server."""
+
     def __init__(self, status: int, problem: api.Problem) -> None:
         super().__init__(problem.message)
         self.status, self.code = status, problem.code
@@ -35,10 +37,10 @@ def _path(kind: str, id: str) -> str:
 
 
 class Client:
-    """Without arguments it uses the server and the login that the `mr` command would.
+    """A client for a server's API. By default it uses the same server and login as `mr`.
 
-    Raises UsageError for what the server refuses. Once that has answered, an outage of two
-    minutes is waited out.
+    Raises UsageError if the server refuses a request. Once the server has answered, requests
+    are retried through an outage of up to two minutes.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
@@ -120,7 +122,7 @@ class Client:
         self._call("DELETE", _path("files", file), None)
 
     def submit(self, job: api.NewJob, key: str | None = None) -> api.Job:
-        """A second call with the same key gives the first one's job."""
+        """Submit a job. A second call with the same key returns the first call's job."""
         headers = {"Idempotency-Key": key or secrets.token_hex(16)}
         return self._call("POST", "/jobs", api.Job, job, **headers)  # type: ignore[no-any-return]
 
@@ -133,7 +135,7 @@ class Client:
         return self._get(_path("jobs", job), api.Job)
 
     def wait(self, job: str, watch: Callable[[api.Job], None] = lambda _: None) -> api.Job:
-        """Until the job has ended, in whatever state."""
+        """Poll until the job ends, whether or not it succeeds."""
         started_s = time.monotonic()
         while True:
             watch(found := self.job(job))
@@ -152,7 +154,7 @@ class Client:
         return self._items(f"{_path('jobs', job)}/logs", api.Log, 100, attempt=attempt)
 
     def results(self, job: str) -> Iterator[api.Results]:
-        """Page by page, each signed only when it is asked for."""
+        """Yield pages of result files. A page's URLs are signed when it is requested."""
         return self._pages(f"{_path('jobs', job)}/results", api.Results, 100)
 
     def replay(self, job: str) -> api.Replay:

@@ -1,7 +1,4 @@
-"""Send files straight to a server's storage, leaving out what is there already.
-
-Upload what a job needs, and submit it to a server.
-"""
+"""Upload a job's code and inputs to a server, and submit the job."""
 
 import os
 from collections.abc import Sequence
@@ -33,17 +30,21 @@ from mapmill.storage.local import blob_at
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.signed import put_to
 
-_AT_ONCE = 4
+_THREADS = 4
 
 
 @dataclass(frozen=True)
 class PendingUpload:
+    """A file to upload, with the name that it gets on the server."""
+
     name: str
     blob: Blob
     kind: api.FileKind = "raw"
 
 
 class Uploader:
+    """Sends files straight to a server's storage, skipping the parts that it already has."""
+
     def __init__(self, client: Client, store: RoutingStore, watch: ProgressListener | None) -> None:
         self._client, self._store, self._watch = client, store, watch
         self.sent_bytes = 0
@@ -58,7 +59,7 @@ class Uploader:
         done: list[api.File] = []
         self._done_bytes, self._done_files = 0, 0
         self._total = sum(file.blob.size for file in files), len(files)
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        pool = ThreadPoolExecutor(_THREADS)
         try:
             for at in range(0, len(files), api.MAX_UPLOADS_AT_ONCE):
                 done += self._batch(files[at : at + api.MAX_UPLOADS_AT_ONCE], pool)
@@ -76,7 +77,7 @@ class Uploader:
                 Progress(UPLOADING, "upload", self._done_bytes, total_bytes, done, total)
             )
 
-    def _described(self, file: PendingUpload) -> api.NewFile:
+    def _describe(self, file: PendingUpload) -> api.NewFile:
         blob, digest = file.blob, xxh3_128()
         if is_s3(blob.location) and blob.version:
             digest.update(f"{blob.location} {blob.version}".encode())
@@ -86,7 +87,7 @@ class Uploader:
         return api.NewFile(file.name, blob.size, digest.hexdigest(), file.kind)
 
     def _batch(self, files: Sequence[PendingUpload], pool: ThreadPoolExecutor) -> list[api.File]:
-        described = list(pool.map(self._described, files))
+        described = list(pool.map(self._describe, files))
         blobs = dict(zip(described, (file.blob for file in files), strict=True))
         uploads = self._client.begin_uploads(described)
         self._advance(sum(each.file.size - each.missing_bytes for each in uploads))
@@ -106,10 +107,10 @@ class Uploader:
             return stored
         return self._client.complete_uploads([file.id for file in stored])
 
-    def _send(self, piece: tuple[Blob, api.Part]) -> int:
-        blob, part = piece
+    def _send(self, item: tuple[Blob, api.Part]) -> int:
+        blob, part = item
         try:
-            # It still has the version that was digested, or this fails.
+            # This fails if the file has changed since it was hashed.
             data = self._store.read(blob, part.offset, part.offset + part.size)
         except Damaged:
             raise StorageError(f"{blob.location} changed while it was being uploaded") from None
@@ -126,12 +127,14 @@ def _reference(argument: str | InputFile) -> api.Input | None:
 
 
 class JobSubmitter:
+    """Uploads what one job needs, and submits it."""
+
     def __init__(self, code: JobCode, inputs: Sequence[str | InputFile], options: Options) -> None:
         for flag, given in (("--workers", options.workers), ("--memory", options.memory_bytes)):
             if given:
                 raise UsageError(f"{flag} is not for a server's job: the server sets it")
         if options.resume:
-            raise UsageError("a server goes on with its jobs by itself: see `mr jobs`")
+            raise UsageError("a server resumes its jobs by itself: see `mr jobs`")
         self._code, self._arguments, self._options = code, inputs, options
         self.store = RoutingStore()
         local = [argument for argument in inputs if not _reference(argument)]
@@ -140,7 +143,7 @@ class JobSubmitter:
     def _packed_code(
         self, scratch: str, data: Sequence[InputFile]
     ) -> tuple[PendingUpload, str | None]:
-        """Also return the entry, if it is an archive for the worker to unpack."""
+        """Return the code to upload, and its entry file if it is a zip for workers to unpack."""
         code, packed = self._code, f"{scratch}/code"
         left_out = [*(file.blob.location for file in data), self._options.output or ""]
         sources = dict(sendable(source_files(code, left_out), code, scratch))
