@@ -1,1 +1,1 @@
-"""Tokens: getting them from an OpenID provider, and keeping them."""
+"""Authentication for the client and the server: OAuth flows and token files."""

@@ -1,7 +1,4 @@
-"""Requests to an OpenID provider, for the command line and the server alike.
-
-Get, renew and revoke tokens at an OpenID provider.
-"""
+"""An OAuth 2 and OIDC client: discovery, and getting, refreshing and revoking tokens."""
 
 import base64
 import hashlib
@@ -19,20 +16,24 @@ from mapmill.spec.api import Provider
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.storage.http import persist, send
 
-_PATIENCE_S = 1
+_RETRY_FOR_S = 1
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 
 
-class Denied(UsageError):
+class OAuthError(UsageError):
+    """An error response from the provider, with its OAuth error code."""
+
     def __init__(self, answer: Mapping[str, Any]) -> None:
         self.code = str(answer.get("error"))
         super().__init__(f"the login is refused: {answer.get('error_description') or self.code}")
 
 
-def _exchange(url: str, body: bytes | None = None, **headers: str) -> tuple[int, dict[str, Any]]:
+def _request_json(
+    url: str, body: bytes | None = None, **headers: str
+) -> tuple[int, dict[str, Any]]:
     method = "POST" if body else "GET"
     response = persist(
-        "reach the OIDC provider", lambda: send(method, url, body, headers), _PATIENCE_S
+        "reach the OIDC provider", lambda: send(method, url, body, headers), _RETRY_FOR_S
     )
     try:
         return response.status, {**json.loads(response.data or "{}")}
@@ -41,7 +42,7 @@ def _exchange(url: str, body: bytes | None = None, **headers: str) -> tuple[int,
 
 
 def get_json(url: str) -> dict[str, Any]:
-    status, answer = _exchange(url)
+    status, answer = _request_json(url)
     if status != 200:
         raise StorageError(f"{url} answers {status}")
     return answer
@@ -50,7 +51,7 @@ def get_json(url: str) -> dict[str, Any]:
 def discover(issuer: str) -> dict[str, Any]:
     found = get_json(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
     if found.get("issuer") != issuer:
-        raise StorageError(f"the OIDC provider calls itself {found.get('issuer')}, not {issuer}")
+        raise StorageError(f"the OIDC provider's issuer is {found.get('issuer')}, not {issuer}")
     return found
 
 
@@ -59,14 +60,16 @@ def post_form(url: str, client_id: str, secret: str, form: Mapping[str, str]) ->
     if secret:
         pair = f"{quote_plus(client_id)}:{quote_plus(secret)}".encode()
         headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
-    status, answer = _exchange(url, urlencode({"client_id": client_id, **form}).encode(), **headers)
+    status, answer = _request_json(
+        url, urlencode({"client_id": client_id, **form}).encode(), **headers
+    )
     if status != 200:
-        raise Denied(answer)
+        raise OAuthError(answer)
     return answer
 
 
 def pkce() -> tuple[str, dict[str, str]]:
-    """A verifier, and the parameters that commit to it."""
+    """Return a PKCE code verifier, and the request parameters with its challenge."""
     verifier = secrets.token_urlsafe(48)
     digest = base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest())
     return verifier, {
@@ -76,13 +79,15 @@ def pkce() -> tuple[str, dict[str, str]]:
 
 
 class Login(Struct, frozen=True, omit_defaults=True):
+    """An access token, with what is needed to refresh and revoke it."""
+
     access_token: str
     expires_s: float | None = None
     refresh_token: str = ""
     token_endpoint: str = ""
     revocation_endpoint: str = ""
     client_id: str = ""
-    # Of a script's own client, which gets no refresh token and asks anew.
+    # For the client credentials grant, which has no refresh token and is repeated instead.
     client_secret: str = ""
 
     @property
@@ -90,7 +95,7 @@ class Login(Struct, frozen=True, omit_defaults=True):
         return bool(self.refresh_token or self.client_secret)
 
 
-def _granted(login: Login, **form: str) -> Login:
+def _request_tokens(login: Login, **form: str) -> Login:
     tokens = post_form(login.token_endpoint, login.client_id, login.client_secret, form)
     return replace(
         login,
@@ -100,8 +105,8 @@ def _granted(login: Login, **form: str) -> Login:
     )
 
 
-def _blank(provider: Provider, client_id: str = "", secret: str = "") -> tuple[Login, str]:
-    """Also return where a device's login begins."""
+def _new_login(provider: Provider, client_id: str = "", secret: str = "") -> tuple[Login, str]:
+    """Return a Login with no token yet, and the provider's device authorization endpoint."""
     found = discover(provider.issuer)
     endpoints = found["token_endpoint"], found.get("revocation_endpoint", "")
     login = Login("", None, "", *endpoints, client_id or provider.client_id, secret)
@@ -110,11 +115,11 @@ def _blank(provider: Provider, client_id: str = "", secret: str = "") -> tuple[L
 
 def by_password(provider: Provider, username: str, password: str) -> Login:
     form = {"username": username, "password": password, "scope": provider.scope}
-    return _granted(_blank(provider)[0], grant_type="password", **form)
+    return _request_tokens(_new_login(provider)[0], grant_type="password", **form)
 
 
 def by_client_secret(provider: Provider, client_id: str, secret: str) -> Login:
-    return renew(_blank(provider, client_id, secret)[0])
+    return renew(_new_login(provider, client_id, secret)[0])
 
 
 def by_code(
@@ -122,14 +127,14 @@ def by_code(
 ) -> Login:
     form = {"code": code, "code_verifier": verifier, "redirect_uri": return_url}
     login = Login("", token_endpoint=token_endpoint, client_id=client_id)
-    return _granted(login, grant_type="authorization_code", **form)
+    return _request_tokens(login, grant_type="authorization_code", **form)
 
 
 def by_device(provider: Provider, ask: Callable[[str, str], None]) -> Login:
-    """`ask` is given the address to open and the code to confirm there."""
-    (login, endpoint), (verifier, challenge) = _blank(provider), pkce()
+    """Log in by device code. `ask` shows the user the URL to open and the code to confirm."""
+    (login, endpoint), (verifier, challenge) = _new_login(provider), pkce()
     if not endpoint:
-        raise UsageError(f"{provider.issuer} offers no login for devices: try --password")
+        raise UsageError(f"{provider.issuer} has no device login: try --password")
     device = post_form(endpoint, login.client_id, "", {"scope": provider.scope, **challenge})
     ask(device.get("verification_uri_complete") or device["verification_uri"], device["user_code"])
     pause_s = float(device.get("interval", 5))
@@ -137,8 +142,8 @@ def by_device(provider: Provider, ask: Callable[[str, str], None]) -> Login:
     while True:
         time.sleep(pause_s)
         try:
-            return _granted(login, grant_type=_DEVICE_GRANT, **form)
-        except Denied as error:
+            return _request_tokens(login, grant_type=_DEVICE_GRANT, **form)
+        except OAuthError as error:
             if error.code not in ("authorization_pending", "slow_down"):
                 raise
             pause_s += 5 * (error.code == "slow_down")
@@ -146,10 +151,10 @@ def by_device(provider: Provider, ask: Callable[[str, str], None]) -> Login:
 
 def renew(login: Login) -> Login:
     if login.client_secret:
-        return _granted(login, grant_type="client_credentials")
+        return _request_tokens(login, grant_type="client_credentials")
     try:
-        return _granted(login, grant_type="refresh_token", refresh_token=login.refresh_token)
-    except Denied:
+        return _request_tokens(login, grant_type="refresh_token", refresh_token=login.refresh_token)
+    except OAuthError:
         raise UsageError("your login has expired: run `mr login`") from None
 
 

@@ -20,16 +20,16 @@ def config_folder() -> Path:
 def write_private(path: Path, text: str) -> None:
     with os_errors("write", str(path)):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent)
         with open(descriptor, "w") as file:
             file.write(text)
             file.flush()
             os.fsync(descriptor)
-        os.replace(draft, path)
+        os.replace(temporary, path)
 
 
 def secret_in(path: Path) -> str:
-    """Made if it is not there."""
+    """Return the secret in a file, first generating one if the file is missing or empty."""
     with os_errors("read", str(path)):
         if not path.exists() or not path.read_text().strip():
             write_private(path, secrets.token_urlsafe() + "\n")

@@ -1,1 +1,1 @@
-"""A job's page, and the findings on it: for the console, a coordinator and `--report`."""
+"""A job's HTML report and performance findings, for the console, a coordinator and `--report`."""

@@ -1,4 +1,4 @@
-"""Where the marks of the page's charts go. Horizontal places are in percent."""
+"""Lays out the report's charts: the timeline of attempts, the step graph and partition sizes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,16 @@ from mapmill.spec.summary import AttemptRecord, StageRecord, StepNode
 from mapmill.spec.units import format_seconds
 
 _MAX_LANES, _MAX_MARKS = 48, 3000
-# Attempts that went well are drawn as one where each would be narrower than this.
-_NARROWEST = 0.4
-# A worker may be given its next task just before the end of its last is noted.
-_LATE_S = 0.1
+# Successful attempts that would each be narrower than this are drawn as one bar.
+_MIN_WIDTH = 0.4
+# A worker may be given its next task just before the end of its previous one is recorded.
+_OVERLAP_S = 0.1
 
 
 @dataclass
 class Mark:
+    """A bar on the timeline, for one attempt or several short ones. Positions are in percent."""
+
     left: float
     right: float
     state: str
@@ -27,12 +29,12 @@ class Mark:
 
 
 def _lanes(attempts: Sequence[AttemptRecord], now_s: float) -> dict[str, list[AttemptRecord]]:
-    """One for each worker, or several for one that runs attempts side by side."""
+    """Group attempts into rows: one for each worker, or more if its attempts overlap."""
     by_worker = defaultdict[str, list[list[AttemptRecord]]](list)
     for attempt in attempts:
         lanes = by_worker[attempt.worker]
         free = (
-            lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s + _LATE_S
+            lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s + _OVERLAP_S
         )
         if (lane := next(free, None)) is None and len(lanes) < _MAX_LANES:
             lanes.append(lane := [])
@@ -53,8 +55,12 @@ def _marks(
         left, right = (each.started_s - start_s) * scale, (ended_s - start_s) * scale
         last = marks[-1] if marks else None
         plain = each.state == "succeeded" and not each.backup
-        alike = last and (last.state, last.backup, last.stage) == ("succeeded", False, each.stage)
-        if last and plain and alike and max(right - left, left - last.right) < _NARROWEST:
+        last_is_plain = last and (last.state, last.backup, last.stage) == (
+            "succeeded",
+            False,
+            each.stage,
+        )
+        if last and plain and last_is_plain and max(right - left, left - last.right) < _MIN_WIDTH:
             last.right, last.count = right, last.count + 1
             last.title = f"{label}: {last.count:,} short tasks"
             continue
@@ -66,6 +72,8 @@ def _marks(
 
 @dataclass(frozen=True)
 class Timeline:
+    """A Gantt chart of a job's attempts, by worker."""
+
     lanes: dict[str, list[Mark]]
     seconds: float
     hidden_lanes: int
@@ -78,11 +86,11 @@ def timeline(
     end_s = max(each.ended_s or now_s for each in attempts)
     labels = {stage.progress.stage: stage.progress.label for stage in stages}
     lanes = _lanes(sorted(attempts, key=lambda each: each.started_s), now_s)
-    troubled = [
+    with_failures = [
         name for name, lane in lanes.items() if any(a.state in ("failed", "lost") for a in lane)
     ]
     shown, room = {}, _MAX_MARKS
-    for name in list(dict.fromkeys([*troubled, *lanes]))[:_MAX_LANES]:
+    for name in list(dict.fromkeys([*with_failures, *lanes]))[:_MAX_LANES]:
         if room > 0:
             shown[name] = _marks(lanes[name], labels, start_s, end_s)[-_MAX_MARKS:]
             room -= len(shown[name])
@@ -91,6 +99,8 @@ def timeline(
 
 @dataclass(frozen=True)
 class Node:
+    """A step's box in the graph of steps."""
+
     step: StepNode
     column: int
     row: int
@@ -98,34 +108,32 @@ class Node:
     done: float | None
 
 
-def _done(step: StepNode, stages: Sequence[StageRecord]) -> float | None:
-    """A step that shuffles has two stages in each round."""
+def _share_done(step: StepNode, stages: Sequence[StageRecord]) -> float | None:
+    """Return a step's progress in its latest round, or None if it has not started."""
     own = [stage.progress for stage in stages if step.name in stage.progress.steps]
-    halves = 2 if step.shuffles else 1
-    return ((len(own) - 1) % halves + own[-1].share) / halves if own else None
+    stages_per_round = 2 if step.shuffles else 1
+    return ((len(own) - 1) % stages_per_round + own[-1].share) / stages_per_round if own else None
 
 
 def graph(
     steps: Sequence[StepNode], stages: Sequence[StageRecord]
 ) -> tuple[list[Node], list[tuple[Node, Node, bool]]]:
-    """The nodes, and the edges with whether each is a side input."""
+    """Return the nodes, and the edges as (source, target, is a side input)."""
     nodes = [Node(StepNode(JOB_INPUT, (), (), False, False), 0, 0, None)]
     by_name, rows, edges = {JOB_INPUT: nodes[0]}, Counter([0]), []
     for step in steps:
         sources = [(by_name[name], False) for name in step.inputs] or [(nodes[-1], False)]
         sources += [(by_name[name], True) for name in step.sides]
         column = 1 + max(node.column for node, _ in sources)
-        nodes.append(node := Node(step, column, rows[column], _done(step, stages)))
+        nodes.append(node := Node(step, column, rows[column], _share_done(step, stages)))
         by_name[step.name], rows[column] = node, rows[column] + 1
         edges += [(source, node, side) for source, side in sources]
     return nodes, edges
 
 
 def bins(sizes: Sequence[int], reducers: int) -> Iterator[tuple[str, int]]:
-    """Each with the partitions that it stands for."""
+    """Label each bar of the partition histogram with the partitions that it covers."""
     firsts = [-(-at * reducers // len(sizes)) for at in range(len(sizes) + 1)]
     for first, end, size in zip(firsts, firsts[1:], sizes, strict=False):
-        yield (
-            (f"partition {first}" if end - first < 2 else f"partitions {first} to {end - 1}"),
-            size,
-        )
+        name = f"partition {first}" if end - first < 2 else f"partitions {first} to {end - 1}"
+        yield name, size

@@ -1,22 +1,22 @@
-"""Plain sentences on why a job is slow, from its stages' figures."""
+"""Explains why a job is slow, in sentences derived from its stages' metrics."""
 
 from collections.abc import Iterable, Iterator
 
 from mapmill.spec.metrics import ShuffleMetrics, TaskMetrics, merge
 from mapmill.spec.summary import Progress
 
-# Below these, nothing is slow enough to be worth a word.
-_LEAST_PAIRS, _LEAST_S = 100_000, 20
-_HOT_SHARE, _WORTH_COMBINING, _MOST_OF_THE_TIME = 0.25, 10, 0.75
+# Smaller shuffles and shorter jobs get no findings.
+_MIN_PAIRS, _MIN_S = 100_000, 20
+_HOT_SHARE, _COMBINER_FACTOR, _USER_CODE_SHARE = 0.25, 10, 0.75
 
 
 def _of_shuffle(shuffled: ShuffleMetrics) -> Iterator[tuple[str, str]]:
-    if shuffled.pairs < _LEAST_PAIRS:
+    if shuffled.pairs < _MIN_PAIRS:
         return
     for key, count in shuffled.hot_keys[:1]:
         if (share := count / shuffled.pairs) >= _HOT_SHARE and shuffled.reducers > 1:
             yield "hot", f"one key holds {share:.0%} of the shuffle, all for one reducer: {key}"
-    if (factor := shuffled.pairs / (shuffled.combined_pairs or shuffled.pairs)) >= _WORTH_COMBINING:
+    if (factor := shuffled.pairs / (shuffled.combined_pairs or shuffled.pairs)) >= _COMBINER_FACTOR:
         about = f"{float(f'{factor:.2g}'):,.0f}×"
         yield (
             "combiner",
@@ -24,23 +24,23 @@ def _of_shuffle(shuffled: ShuffleMetrics) -> Iterator[tuple[str, str]]:
         )
 
 
-def _of_job(figures: TaskMetrics) -> Iterator[str]:
-    if figures.spills:
-        times = "once" if figures.spills == 1 else f"{figures.spills:,} times"
-        yield f"spilled {times}: more {'--memory' if figures.cramped else '--reducers'} would help"
-    if (total_s := figures.user_s + figures.engine_s + figures.waiting_s) >= _LEAST_S:
-        if (share := figures.user_s / total_s) >= _MOST_OF_THE_TIME:
+def _of_job(metrics: TaskMetrics) -> Iterator[str]:
+    if metrics.spills:
+        times = "once" if metrics.spills == 1 else f"{metrics.spills:,} times"
+        yield f"spilled {times}: more {'--memory' if metrics.cramped else '--reducers'} would help"
+    if (total_s := metrics.user_s + metrics.engine_s + metrics.waiting_s) >= _MIN_S:
+        if (share := metrics.user_s / total_s) >= _USER_CODE_SHARE:
             yield f"the job's own code takes {share:.0%} of the time"
-        if (share := figures.waiting_s / total_s) >= 0.5:
+        if (share := metrics.waiting_s / total_s) >= 0.5:
             yield f"{share:.0%} of the time goes to waiting for storage or for a free core"
 
 
 def findings(stages: Iterable[Progress]) -> list[str]:
     measured = [(stage, stage.figures) for stage in stages if stage.figures]
-    # A loop's rounds would each say the same.
-    said: dict[object, str] = {}
-    for stage, figures in measured:
-        for kind, text in _of_shuffle(figures.shuffled) if figures.shuffled else ():
+    # Keyed by steps and kind, so that a loop's rounds do not repeat a finding.
+    unique: dict[object, str] = {}
+    for stage, metrics in measured:
+        for kind, text in _of_shuffle(metrics.shuffled) if metrics.shuffled else ():
             where = "" if stage.label == "map" else f"{stage.steps[-1]}: "
-            said.setdefault((stage.steps, kind), where + text)
-    return [*said.values(), *_of_job(merge([figures for _, figures in measured]))]
+            unique.setdefault((stage.steps, kind), where + text)
+    return [*unique.values(), *_of_job(merge([metrics for _, metrics in measured]))]

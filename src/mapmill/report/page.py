@@ -1,4 +1,4 @@
-"""Render pages. Every value is escaped, and what would not show is spelt out."""
+"""Renders HTML with Jinja. Every value is escaped, and unprintable characters are made visible."""
 
 import base64
 import hashlib
@@ -26,7 +26,7 @@ SHOWN_LOGS = 50
 
 @dataclass(frozen=True)
 class JobReport:
-    """All that a job's page shows."""
+    """The data that a job's page shows."""
 
     job: Job
     attempts: Sequence[AttemptRecord]
@@ -36,6 +36,7 @@ class JobReport:
         job, now_s = self.job, self.job.ended_s or time.time()
         progress = [stage.progress for stage in job.stages]
         logs = sorted(self.logs, key=lambda log: log.state not in ("failed", "lost"))
+        timeline = charts.timeline(self.attempts, job.stages, now_s) if self.attempts else None
         return {
             "job": job,
             "now_s": now_s,
@@ -43,21 +44,19 @@ class JobReport:
             "findings": job.summary.findings if job.summary else findings(progress),
             "total": merge([each.figures for each in progress if each.figures]),
             "graph": charts.graph(job.steps, job.stages) if job.steps else None,
-            "timeline": charts.timeline(self.attempts, job.stages, now_s)
-            if self.attempts
-            else None,
+            "timeline": timeline,
             "attempts": self.attempts,
-            "mishaps": [each for each in self.attempts if each.state in ("failed", "lost")],
+            "failed_attempts": [each for each in self.attempts if each.state in ("failed", "lost")],
             "logs": logs[:SHOWN_LOGS],
             "more_logs": len(logs) > SHOWN_LOGS,
         }
 
 
-def _visible(value: Any) -> Any:
+def _show_unprintable(value: Any) -> Any:
     return printable(value, one_line=False) if type(value) is str else value
 
 
-def _moment(time_s: float) -> str:
+def _timestamp(time_s: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(time_s))
 
 
@@ -72,7 +71,7 @@ def templates(*more_folders: Path) -> Environment:
     environment = Environment(
         loader=FileSystemLoader([Path(__file__).with_name("templates"), *more_folders]),
         autoescape=True,
-        finalize=_visible,
+        finalize=_show_unprintable,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -82,7 +81,7 @@ def templates(*more_folders: Path) -> Environment:
         size=format_size,
         seconds=format_seconds,
         plural=plural,
-        moment=_moment,
+        timestamp=_timestamp,
         number=_number,
         shorten=shorten,
         bins=charts.bins,
@@ -91,7 +90,7 @@ def templates(*more_folders: Path) -> Environment:
 
 
 def standalone(job_report: JobReport) -> str:
-    """One file that needs nothing else, and runs no script."""
+    """Render the report as one self-contained HTML file, with no scripts."""
     style = (STATIC / "page.css").read_text("utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     page = templates().get_template("report.html")

@@ -1,1 +1,4 @@
-"""Users, files, jobs and the API. It never imports, unpacks or unpickles a job."""
+"""`mr server`: users, files, a job queue, the HTTP API and the web console.
+
+The server never imports, unpacks or unpickles a job.
+"""

@@ -1,7 +1,4 @@
-"""Check tokens against an OpenID provider that is found by discovery.
-
-Who is calling, and how much they may have.
-"""
+"""User accounts: authentication by bearer token, and storage quotas."""
 
 import hmac
 import logging
@@ -25,26 +22,28 @@ from mapmill.spec.errors import StorageError
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.units import format_size
 
-# Never one with a shared secret: a public key would pass for that.
+# No HMAC algorithms: with those, anyone could sign tokens with the public key as the secret.
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA")
-# A withdrawn key is good for this long. An unknown one is asked for at once, but not too often.
-_KEYS_LIFE_S, _ASK_EVERY_S = 300, 1
+# Signing keys are cached. An unknown key causes a refresh at once, but at most once a second.
+_KEYS_TTL_S, _MIN_REFRESH_S = 300, 1
 _CLOCK_SKEW_S = 10
+_CACHED_TOKENS, _CACHE_TTL_S = 10_000, 30
 _log = logging.getLogger(__name__)
-_REMEMBERED_TOKENS, _REMEMBERED_S = 10_000, 30
 
 
 class TokenVerifier:
+    """Verifies JWT access tokens against the signing keys of an OIDC provider."""
+
     def __init__(self, settings: OidcSettings) -> None:
         self.settings = settings
         self.endpoints: dict[str, Any] = {}
         self._keys: dict[str | None, dict[str, Any]] = {}
-        self._fetched_s = self._asked_s = float("-inf")
+        self._fetched_s = self._tried_s = float("-inf")
         self._lock = threading.Lock()
 
     def refresh(self) -> None:
-        """If the provider is away, the keys that we have stay good."""
-        self._asked_s, issuer = time.monotonic(), self.settings.issuer
+        """Fetch the provider's endpoints and keys. If that fails, keep the ones we have."""
+        self._tried_s, issuer = time.monotonic(), self.settings.issuer
         try:
             found = discover(issuer)
             keys = get_json(found["jwks_uri"])["keys"]
@@ -55,10 +54,10 @@ class TokenVerifier:
 
     def _key(self, name: str | None) -> dict[str, Any]:
         known = name in self._keys
-        stale = not known or time.monotonic() - self._fetched_s > _KEYS_LIFE_S
+        stale = not known or time.monotonic() - self._fetched_s > _KEYS_TTL_S
         if stale and self._lock.acquire(timeout=0 if known else 2):
             try:
-                if time.monotonic() - self._asked_s >= _ASK_EVERY_S:
+                if time.monotonic() - self._tried_s >= _MIN_REFRESH_S:
                     self.refresh()
             finally:
                 self._lock.release()
@@ -91,7 +90,7 @@ class TokenVerifier:
         return claims
 
     def is_admin(self, claims: dict[str, Any]) -> bool:
-        """The claim's name is a path with dots, unless a claim has just that name."""
+        """Look for the admin role. `roles_claim` is a claim's exact name, or else a dotted path."""
         path = self.settings.roles_claim
         found: Any = claims
         for name in [path] if path in claims else path.split("."):
@@ -105,6 +104,8 @@ def new_id() -> str:
 
 @dataclass(frozen=True)
 class Caller:
+    """The authenticated user who makes a request."""
+
     id: str
     name: str
     admin: bool
@@ -112,18 +113,18 @@ class Caller:
 
 def _stored_bytes(owner: ColumnElement[str] | str) -> ColumnElement[int]:
     uploaded = select(func.coalesce(func.sum(files.c.size), 0)).where(files.c.owner == owner)
-    made = select(func.coalesce(func.sum(jobs.c.result_bytes), 0)).where(jobs.c.owner == owner)
-    return uploaded.scalar_subquery() + made.scalar_subquery()
+    produced = select(func.coalesce(func.sum(jobs.c.result_bytes), 0)).where(jobs.c.owner == owner)
+    return uploaded.scalar_subquery() + produced.scalar_subquery()
 
 
-def hold_user(connection: Connection, owner: str) -> None:
-    """One user's writes take turns, so that limits and references are judged on what is there."""
+def lock_user(connection: Connection, owner: str) -> None:
+    """Lock the user's row until commit, so that checks of quotas and references cannot race."""
     connection.execute(
         select(users.c.id).where(users.c.id == owner).with_for_update(key_share=True)
     )
 
 
-def require_room(connection: Connection, owner: str, size: int, quota: Quota, what: str) -> None:
+def require_quota(connection: Connection, owner: str, size: int, quota: Quota, what: str) -> None:
     stored = int(connection.scalar(select(_stored_bytes(owner))) or 0)
     if size and stored + size > quota.stored_bytes:
         raise over_limit(
@@ -134,15 +135,19 @@ def require_room(connection: Connection, owner: str, size: int, quota: Quota, wh
 
 
 class Accounts:
+    """Maps tokens to users, and reports each user's usage.
+
+    `authority` is an OIDC provider's verifier, or the token of a single-user server.
+    """
+
     def __init__(self, database: Database, quota: Quota, authority: TokenVerifier | str) -> None:
-        """The authority is an OIDC provider, or the token of the one user."""
         self._database, self._quota, self.authority = database, quota, authority
-        self._known: dict[str, tuple[Caller, float]] = {}
+        self._cache: dict[str, tuple[Caller, float]] = {}
         self._lock = threading.Lock()
 
-    def remembered(self, token: str) -> Caller | None:
-        """Never waits."""
-        caller, until_s = self._known.get(token, (None, 0))
+    def cached_caller(self, token: str) -> Caller | None:
+        """Return the token's user if it is cached. Never blocks, so the event loop may call it."""
+        caller, until_s = self._cache.get(token, (None, 0))
         return caller if time.time() < until_s else None
 
     def identify(self, token: str) -> Caller:
@@ -151,19 +156,19 @@ class Accounts:
         if isinstance(self.authority, str):
             if not hmac.compare_digest(token.encode(errors="replace"), self.authority.encode()):
                 raise unauthorized("the token is wrong")
-            caller, until_s = self._enrol("", "owner", "owner", True), inf
+            caller, until_s = self._upsert_user("", "owner", "owner", True), inf
         else:
             claims = self.authority.claims(token)
             name = claims.get("preferred_username") or claims.get("email") or claims["sub"]
             admin = self.authority.is_admin(claims)
-            caller = self._enrol(claims["iss"], claims["sub"], str(name), admin)
-            until_s = min(float(claims["exp"]), time.time() + _REMEMBERED_S)
-        if len(self._known) >= _REMEMBERED_TOKENS:
-            self._known = {}
-        self._known[token] = caller, until_s
+            caller = self._upsert_user(claims["iss"], claims["sub"], str(name), admin)
+            until_s = min(float(claims["exp"]), time.time() + _CACHE_TTL_S)
+        if len(self._cache) >= _CACHED_TOKENS:
+            self._cache = {}
+        self._cache[token] = caller, until_s
         return caller
 
-    def _enrol(self, issuer: str, subject: str, name: str, admin: bool) -> Caller:
+    def _upsert_user(self, issuer: str, subject: str, name: str, admin: bool) -> Caller:
         if len(subject) > 255 or not subject.isprintable():
             raise unauthorized("the token's subject is not usable")
         name = printable(shorten(name, 100))
@@ -216,4 +221,4 @@ class Accounts:
 
 def require_admin(caller: Caller) -> None:
     if not caller.admin:
-        raise ApiError(403, "forbidden", "this is for admins")
+        raise ApiError(403, "forbidden", "only an admin may do this")

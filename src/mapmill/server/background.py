@@ -1,7 +1,4 @@
-"""Work that a server does again and again in the background.
-
-An `mr worker` on the server's own machine, started again if it dies.
-"""
+"""A server's background work: periodic tasks, and the worker process on its own machine."""
 
 import logging
 import os
@@ -11,64 +8,67 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from mapmill.server.db.database import AWAY, reason_of
+from mapmill.server.db.database import OUTAGE_ERRORS, reason_of
 from mapmill.server.errors import LeadershipLost
 from mapmill.spec.errors import StorageError
 
+# These environment variables may hold the server's credentials, which jobs must not see.
+_SECRET_PREFIXES = ("MAPMILL_", "AWS_", "PG", "KUBE")
+# The local worker exits this long after the server has been killed.
+_WORKER_WAIT_S = 3
 _log = logging.getLogger(__name__)
 
 
 class PeriodicTask:
-    def __init__(self, name: str, every_s: float) -> None:
-        self._name, self._every_s, self._due = name, every_s, threading.Event()
+    """A thread that calls a function at an interval, or at once after `trigger`."""
 
-    def soon(self) -> None:
+    def __init__(self, name: str, interval_s: float) -> None:
+        self._name, self._interval_s, self._due = name, interval_s, threading.Event()
+
+    def trigger(self) -> None:
         self._due.set()
 
     def start(self, work: Callable[[], None]) -> None:
         threading.Thread(target=self._repeat, args=(work,), name=self._name, daemon=True).start()
 
     def _repeat(self, work: Callable[[], None]) -> None:
-        said = ""
+        outage, extra = "", {"periodic_task": self._name}
         while True:
             self._due.clear()
             try:
                 work()
-                said = ""
+                outage = ""
             except LeadershipLost:
                 return
-            except (*AWAY, StorageError) as error:
+            except (*OUTAGE_ERRORS, StorageError) as error:
                 reason = str(error) if isinstance(error, StorageError) else reason_of(error)
-                if not said:
-                    _log.warning("waiting", extra={"chore": self._name, "reason": reason})
-                said = reason
+                if not outage:
+                    _log.warning("waiting", extra={**extra, "reason": reason})
+                outage = reason
             except Exception:
-                _log.exception("a chore failed", extra={"chore": self._name})
-            self._due.wait(1 if said else self._every_s)
-
-
-# Jobs have no business with the server's credentials.
-_WITHHELD = ("MAPMILL_", "AWS_", "PG", "KUBE")
-# It ends by itself this long after the server has been killed.
-_PATIENCE_S = 3
+                _log.exception("a periodic task failed", extra=extra)
+            self._due.wait(1 if outage else self._interval_s)
 
 
 class LocalWorkers:
+    """An `mr worker` subprocess on the server's machine."""
+
     def __init__(self, url: str, token: str, slots: int | None, memory_bytes: int | None) -> None:
         self._command = [sys.executable, "-P", "-m", "mapmill", "worker", url]
-        for option, value in {
-            "--wait": _PATIENCE_S,
-            "--workers": slots,
-            "--memory": memory_bytes,
-        }.items():
+        options = {"--wait": _WORKER_WAIT_S, "--workers": slots, "--memory": memory_bytes}
+        for option, value in options.items():
             self._command += [option, str(value)] if value else []
-        kept = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
+        kept = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(_SECRET_PREFIXES)
+        }
         self._environment = {**kept, "MAPMILL_TOKEN": token}
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped = False
 
     def run(self) -> None:
-        """Until it dies."""
+        """Start the process and log its output until it exits."""
         if self._stopped:
             return
         with subprocess.Popen(

@@ -1,9 +1,11 @@
-"""Why a request is not done."""
+"""The server's exceptions, and a constructor for each kind of HTTP error."""
 
 from collections.abc import Mapping
 
 
 class ApiError(Exception):
+    """An error that is sent to the client, with an HTTP status and a machine-readable code."""
+
     def __init__(
         self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
     ) -> None:
@@ -12,7 +14,7 @@ class ApiError(Exception):
 
 
 def not_found(what: str) -> ApiError:
-    """Also for what is someone else's, so that it is not shown to exist."""
+    """Also used for another user's file or job, so as not to reveal that it exists."""
     return ApiError(404, "not_found", f"there is no such {what}")
 
 

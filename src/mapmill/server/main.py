@@ -1,4 +1,4 @@
-"""Put a server together, and run it until it is stopped or deposed."""
+"""The server's entry point, which connects its parts."""
 
 import gc
 import logging
@@ -14,7 +14,7 @@ from mapmill.identity.token_files import announce_local_server, secret_in
 from mapmill.server.accounts import Accounts, TokenVerifier
 from mapmill.server.api.app import make_app
 from mapmill.server.background import LocalWorkers, PeriodicTask
-from mapmill.server.console.mount import mount
+from mapmill.server.console.pages import mount_console
 from mapmill.server.db.database import Database, Leadership
 from mapmill.server.errors import LeadershipLost
 from mapmill.server.files import storage_gc
@@ -36,16 +36,18 @@ _log = logging.getLogger(__name__)
 
 
 class Server:
+    """One server process. It waits to become the leader, then serves until stopped or replaced."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self._settings, self._metrics = settings, ServerMetrics()
         self._public = Listener(*settings.listen, *settings.tls)
-        self._for_workers = settings.worker_listen and Listener(
+        self._worker_listener = settings.worker_listen and Listener(
             *settings.worker_listen, *settings.tls
         )
         with os_errors("write", str(settings.data)):
             settings.data.mkdir(0o700, parents=True, exist_ok=True)
         self._database = Database(settings.database_url, settings.data)
-        self._bucket = (
+        self._s3_store = (
             S3FileStore(settings.storage, settings.storage_public_url) if settings.storage else None
         )
         self._endpoint, self._pool = WorkerEndpoint(), FairSharePool()
@@ -53,7 +55,7 @@ class Server:
     def run(self) -> None:
         settings, public = self._settings, self._public
         log_to_standard_error()
-        mount(app := make_app(settings, self._metrics))
+        mount_console(app := make_app(settings, self._metrics))
         public.serve(app)
         _log.info("listening", extra={"url": public.url})
         if not public.cert_file and not is_loopback(public.host):
@@ -61,9 +63,9 @@ class Server:
         leadership = Leadership(self._database)
         leadership.acquire()
         with ExitStack() as stack:
-            app.state.service = self._lead(stack)
+            app.state.service = self._start_services(stack)
             self._metrics.leading.set(1)
-            # What has been imported is no garbage, and walking it would stall requests.
+            # Exempt imported modules from garbage collection, whose scans would stall requests.
             gc.freeze()
             _log.info("ready", extra={"url": public.url})
             try:
@@ -93,16 +95,16 @@ class Server:
         # Servers with other databases may share the namespace.
         return PodProvisioner(self._settings.pods, token_digest(self._database.secret)[:12])
 
-    def _lead(self, stack: ExitStack) -> Service:
+    def _start_services(self, stack: ExitStack) -> Service:
         settings, database, quota = self._settings, self._database, self._settings.quota
-        file_store: FileStore = self._bucket or LocalFileStore(
+        file_store: FileStore = self._s3_store or LocalFileStore(
             settings.data / "storage", database.secret
         )
-        dispatching, sweeping = PeriodicTask("dispatch", 5), PeriodicTask("sweep", 60)
+        dispatch_task, gc_task = PeriodicTask("dispatch", 5), PeriodicTask("sweep", 60)
 
         def changed() -> None:
-            dispatching.soon()
-            sweeping.soon()
+            dispatch_task.trigger()
+            gc_task.trigger()
 
         def ended(state: str) -> None:
             self._metrics.jobs_ended.labels(state).inc()
@@ -113,30 +115,30 @@ class Server:
         dispatcher = Dispatcher(
             ServerContext(database, file_store, quota, self._endpoint, provisioner), ended
         )
-        # Before workers can ask, so that those of a running job are not turned away.
+        # Dispatch before serving workers, so that a resumed job's workers are not rejected.
         dispatcher.dispatch()
         if pod_provisioner:
             pod_provisioner.start(dispatcher.running)
-        dispatching.start(dispatcher.dispatch)
-        sweeping.start(partial(storage_gc.sweep, database, file_store, dispatcher.running))
+        dispatch_task.start(dispatcher.dispatch)
+        gc_task.start(partial(storage_gc.sweep, database, file_store, dispatcher.running))
         PeriodicTask("expire uploads", 3600).start(partial(storage_gc.expire_uploads, database))
-        self._admit_workers(stack)
+        self._serve_workers(stack)
         return Service(
             database,
             file_store,
             Accounts(database, quota, self._authority()),
-            Files(database, file_store, quota, sweeping.soon),
+            Files(database, file_store, quota, gc_task.trigger),
             Jobs(database, file_store, quota, changed),
             provisioner.slots,
         )
 
-    def _admit_workers(self, stack: ExitStack) -> None:
+    def _serve_workers(self, stack: ExitStack) -> None:
         settings, endpoint = self._settings, self._endpoint
         if settings.worker_token:
             endpoint.pools[token_digest(settings.worker_token)] = self._pool
-        if self._for_workers:
-            self._for_workers.serve(endpoint.app)
-            _log.info("listening for workers", extra={"url": self._for_workers.url})
+        if self._worker_listener:
+            self._worker_listener.serve(endpoint.app)
+            _log.info("listening for workers", extra={"url": self._worker_listener.url})
         if settings.workers != 0:
             listener, token = Listener("127.0.0.1", 0), secrets.token_urlsafe()
             endpoint.pools[token_digest(token)] = self._pool

@@ -1,4 +1,4 @@
-"""How a server is set up."""
+"""The settings of `mr server`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,8 @@ from mapmill.spec.errors import UsageError
 
 @dataclass(frozen=True)
 class OidcSettings:
+    """The OIDC provider, its clients, and the claim that makes a user an admin."""
+
     issuer: str
     audience: str
     client_id: str
@@ -21,7 +23,7 @@ class OidcSettings:
 
 @dataclass(frozen=True)
 class Quota:
-    """For each user."""
+    """The limits that apply to each user."""
 
     running_jobs: int
     stored_bytes: int
@@ -34,6 +36,8 @@ class Quota:
 
 @dataclass(frozen=True)
 class PodSettings:
+    """How workers run as Kubernetes pods."""
+
     image: str
     namespace: str | None
     worker_url: str
@@ -49,6 +53,8 @@ class PodSettings:
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """All of a server's settings, checked for conflicts."""
+
     data: Path
     listen: tuple[str, int]
     worker_listen: tuple[str, int] | None
@@ -60,7 +66,7 @@ class ServerSettings:
     pods: PodSettings | None
     oidc: OidcSettings | None
     quota: Quota
-    # Slots on this machine. None is one for each core.
+    # Slots on this machine. None means one for each core.
     workers: int | None
     memory_bytes: int | None
     trust_users: bool

@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+_BUILTIN_FIELDS = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
 
 class _JsonLines(logging.Formatter):
@@ -16,7 +16,7 @@ class _JsonLines(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "event": record.getMessage(),
-            **{name: value for name, value in vars(record).items() if name not in _STANDARD},
+            **{name: value for name, value in vars(record).items() if name not in _BUILTIN_FIELDS},
         }
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
@@ -31,14 +31,16 @@ def log_to_standard_error() -> None:
 
 
 class ServerMetrics:
+    """The Prometheus metrics that `/metrics` serves."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "mapmill", "registry": self.registry}
+        opts: dict[str, Any] = {"namespace": "mapmill", "registry": self.registry}
         ProcessCollector(registry=self.registry)
         self.requests = Histogram(
-            "request_seconds", "Time to answer", ["method", "route", "status"], **own
+            "request_seconds", "Time to answer", ["method", "route", "status"], **opts
         )
-        self.jobs_ended = Counter("jobs_ended", "Runs that have ended", ["state"], **own)
-        self.jobs = Gauge("jobs", "Jobs that have not ended", ["state"], **own)
-        self.slots = Gauge("worker_slots", "Slots of workers", ["state"], **own)
-        self.leading = Gauge("leading", "1 if this server leads, 0 if it waits", **own)
+        self.jobs_ended = Counter("jobs_ended", "Runs that have ended", ["state"], **opts)
+        self.jobs = Gauge("jobs", "Jobs that have not ended", ["state"], **opts)
+        self.slots = Gauge("worker_slots", "Slots of workers", ["state"], **opts)
+        self.leading = Gauge("leading", "1 on the leader, 0 on a standby", **opts)

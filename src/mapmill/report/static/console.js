@@ -1,4 +1,4 @@
-// Keeps live parts fresh, asks before deleting, and uploads files in parts.
+// The console's script: refreshes live sections, asks before deleting, and uploads files in parts.
 "use strict";
 
 async function refresh() {
@@ -57,7 +57,7 @@ async function upload(form) {
   }
 }
 
-// Of the content, in pieces. Browsers offer no digest on plain HTTP, so there nothing is reused.
+// Hashes the content in chunks. Plain HTTP has no crypto.subtle, so there no upload is reused.
 async function digestOf(file) {
   if (!crypto.subtle) return crypto.getRandomValues(new Uint32Array(4)).join("-");
   const step = 1 << 23;

@@ -1,1 +1,1 @@
-"""The public routes. They parse, call and format."""
+"""The server's public HTTP API: the FastAPI app, its middleware and its routes."""

@@ -1,4 +1,4 @@
-"""Files, jobs and accounts, for callers with a token."""
+"""The JSON API's routes for accounts, files and jobs. All need a bearer token."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 
 from mapmill.server.accounts import Caller, require_admin
-from mapmill.server.api.middleware import answer, service_of
-from mapmill.server.service import Service
+from mapmill.server.api.middleware import json_response
+from mapmill.server.service import Service, service_of
 from mapmill.spec import api
 from mapmill.spec.api import ID_PATTERN, MAX_PAGE, PREFIX, Page
 from mapmill.spec.summary import AttemptRecord
@@ -15,11 +15,13 @@ from mapmill.spec.summary import AttemptRecord
 
 @dataclass(frozen=True)
 class ApiCall:
+    """One API request: the services, the authenticated caller and the server's public URL."""
+
     service: Service
     caller: Caller
     base_url: str
 
-    def with_whole_url(self, item: Any) -> Any:
+    def with_absolute_url(self, item: Any) -> Any:
         return replace(item, url=self.base_url + item.url) if item.url.startswith("/") else item
 
 
@@ -31,79 +33,82 @@ async def _call(request: Request) -> ApiCall:
     return ApiCall(service_of(request.scope), request.state.caller, base_url_of(request))
 
 
-Called = Annotated[ApiCall, Depends(_call)]
+CurrentCall = Annotated[ApiCall, Depends(_call)]
 Id = Annotated[str, Path(pattern=ID_PATTERN)]
-Cursor = Annotated[int | None, Query(ge=0, lt=2**31, description="`next` of the page before")]
+Cursor = Annotated[int | None, Query(ge=0, lt=2**31, description="`next` of the previous page")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Text = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
 Key = Annotated[str | None, Header(max_length=200, pattern="^[!-~]+$")]
 
-_REFUSALS: dict[int | str, dict[str, Any]] = {
-    status: {"model": api.Refusal, "description": "Not done, and why"} for status in ("4XX", 503)
+_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    status: {"model": api.Refusal, "description": "The error and its cause"}
+    for status in ("4XX", 503)
 }
-router = APIRouter(prefix=PREFIX, responses=_REFUSALS)
+router = APIRouter(prefix=PREFIX, responses=_ERROR_RESPONSES)
 
 
 @router.get("/me", response_model=api.Account)
-def own_account(call: Called) -> Response:
-    return answer(call.service.accounts.own(call.caller))
+def own_account(call: CurrentCall) -> Response:
+    return json_response(call.service.accounts.own(call.caller))
 
 
 @router.get("/users", response_model=Page[api.Account])
-def list_users(call: Called, cursor: Cursor = None, limit: Limit = 100) -> Response:
+def list_users(call: CurrentCall, cursor: Cursor = None, limit: Limit = 100) -> Response:
     """For admins."""
-    return answer(call.service.accounts.all(call.caller, cursor, limit))
+    return json_response(call.service.accounts.all(call.caller, cursor, limit))
 
 
 @router.get("/workers", response_model=dict[str, str | None])
-def list_workers(call: Called) -> Response:
+def list_workers(call: CurrentCall) -> Response:
     """For admins: each slot, with the job that it serves."""
     require_admin(call.caller)
-    return answer(call.service.slots())
+    return json_response(call.service.slots())
 
 
 @router.post("/uploads", response_model=list[api.Upload])
-def begin_uploads(call: Called, body: api.NewFiles) -> Response:
+def begin_uploads(call: CurrentCall, body: api.NewFiles) -> Response:
     """Begin or resume uploads. PUT each part to its URL, and ask again until none is missing."""
     uploads = call.service.files.begin(call.caller, body.files)
-    return answer([replace(u, parts=list(map(call.with_whole_url, u.parts))) for u in uploads])
+    return json_response(
+        [replace(u, parts=list(map(call.with_absolute_url, u.parts))) for u in uploads]
+    )
 
 
 @router.post("/uploads/complete", response_model=list[api.File])
-def complete_uploads(call: Called, body: api.FileIds) -> Response:
-    return answer(call.service.files.complete(call.caller, [file.id for file in body.files]))
+def complete_uploads(call: CurrentCall, body: api.FileIds) -> Response:
+    return json_response(call.service.files.complete(call.caller, [file.id for file in body.files]))
 
 
 @router.get("/files", response_model=Page[api.File])
-def list_files(call: Called, cursor: Cursor = None, limit: Limit = 100) -> Response:
-    return answer(call.service.files.all(call.caller, cursor, limit))
+def list_files(call: CurrentCall, cursor: Cursor = None, limit: Limit = 100) -> Response:
+    return json_response(call.service.files.all(call.caller, cursor, limit))
 
 
 @router.get("/files/{id}", response_model=api.File)
-def get_file(call: Called, id: Id) -> Response:
-    return answer(call.service.files.get(call.caller, id))
+def get_file(call: CurrentCall, id: Id) -> Response:
+    return json_response(call.service.files.get(call.caller, id))
 
 
 @router.get("/files/{id}/download", response_model=api.Download)
-def download_file(call: Called, id: Id) -> Response:
-    """A URL that is good for an hour."""
-    return answer(call.with_whole_url(call.service.files.download(call.caller, id)))
+def download_file(call: CurrentCall, id: Id) -> Response:
+    """A URL that is valid for an hour."""
+    return json_response(call.with_absolute_url(call.service.files.download(call.caller, id)))
 
 
 @router.delete("/files/{id}", status_code=204)
-def delete_file(call: Called, id: Id) -> None:
+def delete_file(call: CurrentCall, id: Id) -> None:
     call.service.files.delete(call.caller, id)
 
 
 @router.post("/jobs", response_model=api.Job, status_code=202)
-def submit_job(call: Called, body: api.NewJob, idempotency_key: Key = None) -> Response:
+def submit_job(call: CurrentCall, body: api.NewJob, idempotency_key: Key = None) -> Response:
     """A repeated request with the same Idempotency-Key gives the same job."""
-    return answer(call.service.jobs.submit(call.caller, body, idempotency_key), 202)
+    return json_response(call.service.jobs.submit(call.caller, body, idempotency_key), 202)
 
 
 @router.get("/jobs", response_model=Page[api.JobBrief])
 def list_jobs(
-    call: Called,
+    call: CurrentCall,
     cursor: Cursor = None,
     limit: Limit = 50,
     state: api.JobState | None = None,
@@ -111,56 +116,56 @@ def list_jobs(
     everyone: bool = False,
 ) -> Response:
     """Newest first. `name` is a part of the name; `everyone` is for admins."""
-    return answer(call.service.jobs.all(call.caller, cursor, limit, state, name, everyone))
+    return json_response(call.service.jobs.all(call.caller, cursor, limit, state, name, everyone))
 
 
 @router.get("/jobs/{id}", response_model=api.Job)
-def get_job(call: Called, id: Id) -> Response:
-    """With its progress, and at the end its counters or the failing record."""
-    return answer(call.service.jobs.get(call.caller, id))
+def get_job(call: CurrentCall, id: Id) -> Response:
+    """The job's progress and, once it has ended, its counters or the failing record."""
+    return json_response(call.service.jobs.get(call.caller, id))
 
 
 @router.get("/jobs/{id}/tasks", response_model=Page[api.Task])
-def list_tasks(call: Called, id: Id, cursor: Cursor = None, limit: Limit = 100) -> Response:
-    """Those that have begun."""
-    return answer(call.service.jobs.tasks(call.caller, id, cursor, limit))
+def list_tasks(call: CurrentCall, id: Id, cursor: Cursor = None, limit: Limit = 100) -> Response:
+    """The tasks that have started."""
+    return json_response(call.service.jobs.tasks(call.caller, id, cursor, limit))
 
 
 @router.get("/jobs/{id}/attempts", response_model=Page[AttemptRecord])
-def list_attempts(call: Called, id: Id, cursor: Cursor = None, limit: Limit = 100) -> Response:
-    return answer(call.service.jobs.attempts(call.caller, id, cursor, limit))
+def list_attempts(call: CurrentCall, id: Id, cursor: Cursor = None, limit: Limit = 100) -> Response:
+    return json_response(call.service.jobs.attempts(call.caller, id, cursor, limit))
 
 
 @router.get("/jobs/{id}/logs", response_model=Page[api.Log])
 def list_logs(
-    call: Called, id: Id, cursor: Cursor = None, limit: Limit = 100, attempt: Text = None
+    call: CurrentCall, id: Id, cursor: Cursor = None, limit: Limit = 100, attempt: Text = None
 ) -> Response:
     """What each attempt has printed."""
-    return answer(call.service.jobs.logs(call.caller, id, cursor, limit, attempt))
+    return json_response(call.service.jobs.logs(call.caller, id, cursor, limit, attempt))
 
 
 @router.get("/jobs/{id}/results", response_model=api.Results)
-def list_results(call: Called, id: Id, cursor: Cursor = None, limit: Limit = 100) -> Response:
-    """In order, each with a URL that is good for an hour."""
+def list_results(call: CurrentCall, id: Id, cursor: Cursor = None, limit: Limit = 100) -> Response:
+    """The result files in order, each with a URL that is valid for an hour."""
     found = call.service.jobs.results(call.caller, id, cursor, limit)
-    return answer(replace(found, items=list(map(call.with_whole_url, found.items))))
+    return json_response(replace(found, items=list(map(call.with_absolute_url, found.items))))
 
 
 @router.get("/jobs/{id}/replay", response_model=api.Replay)
-def get_replay(call: Called, id: Id) -> Response:
-    """The code, and the call at which it failed."""
-    found, whole = call.service.jobs.replay(call.caller, id), call.with_whole_url
-    return answer(
-        replace(found, parcels=list(map(whole, found.parcels)), capsule=whole(found.capsule))
+def get_replay(call: CurrentCall, id: Id) -> Response:
+    """The job's code and its failing call, for `mr debug`."""
+    found, absolute = call.service.jobs.replay(call.caller, id), call.with_absolute_url
+    return json_response(
+        replace(found, parcels=list(map(absolute, found.parcels)), capsule=absolute(found.capsule))
     )
 
 
 @router.post("/jobs/{id}/cancel", response_model=api.Job)
-def cancel_job(call: Called, id: Id) -> Response:
-    return answer(call.service.jobs.cancel(call.caller, id))
+def cancel_job(call: CurrentCall, id: Id) -> Response:
+    return json_response(call.service.jobs.cancel(call.caller, id))
 
 
 @router.delete("/jobs/{id}", status_code=204)
-def delete_job(call: Called, id: Id) -> None:
-    """With its results and logs."""
+def delete_job(call: CurrentCall, id: Id) -> None:
+    """Delete the job with its results and logs."""
     call.service.jobs.delete(call.caller, id)

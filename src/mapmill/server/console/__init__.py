@@ -1,1 +1,1 @@
-"""The web console: pages over the same services, and so the same rules, as the API."""
+"""The web console. Its pages call the same services as the API, so the same rules apply."""

@@ -1,7 +1,4 @@
-"""Who is signed in. A session's tokens are stored under a key that only its cookie holds.
-
-What every request to the console has: its cookies, its caller, its form, and a way to answer.
-"""
+"""What the console's requests share: sessions, cookies, forms, CSRF checks and rendering."""
 
 import hashlib
 import hmac
@@ -26,18 +23,17 @@ from mapmill.identity import oauth
 from mapmill.identity.oauth import Login
 from mapmill.report.page import templates
 from mapmill.server.accounts import Accounts, Caller
-from mapmill.server.api.middleware import service_of
 from mapmill.server.api.routes import base_url_of
 from mapmill.server.db.database import Database
 from mapmill.server.db.schema import sessions
 from mapmill.server.errors import ApiError, invalid, unauthorized
-from mapmill.server.service import Service
+from mapmill.server.service import Service, service_of
 from mapmill.spec.errors import UsageError
 
 SESSION_S = 12 * 3600
-# A refresh token may be good for one use.
-_renewing = threading.Lock()
-_POLICY = {
+# Renew one at a time, since a refresh token may be valid only once.
+_renewal_lock = threading.Lock()
+_SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
         "img-src data:; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -46,7 +42,7 @@ _POLICY = {
 }
 
 
-def _name(cookie: str) -> str:
+def _session_id(cookie: str) -> str:
     return hashlib.sha256(f"name {cookie}".encode()).hexdigest()
 
 
@@ -54,37 +50,47 @@ def _cipher(cookie: str) -> Fernet:
     return Fernet(urlsafe_b64encode(hashlib.sha256(f"key {cookie}".encode()).digest()))
 
 
-def _sealed(cookie: str, login: Login) -> bytes:
+def _encrypt(cookie: str, login: Login) -> bytes:
     return _cipher(cookie).encrypt(msgspec.json.encode(login))
 
 
 class Sessions:
+    """Browser sessions, whose tokens are stored encrypted with a key that only the cookie has."""
+
     def __init__(self, database: Database, accounts: Accounts) -> None:
         self._database, self._accounts = database, accounts
 
     def open(self, login: Login) -> str:
-        """Return the cookie."""
+        """Start a session and return its cookie."""
         self._accounts.identify(login.access_token)
         cookie, now_s = secrets.token_urlsafe(), time.time()
-        row = {"id": _name(cookie), "login": _sealed(cookie, login), "ends_s": now_s + SESSION_S}
+        row = {
+            "id": _session_id(cookie),
+            "login": _encrypt(cookie, login),
+            "ends_s": now_s + SESSION_S,
+        }
         with self._database.write() as connection:
             connection.execute(delete(sessions).where(sessions.c.ends_s < now_s))
             connection.execute(insert(sessions).values(row))
         return cookie
 
     def _login(self, cookie: str) -> Login | None:
-        this = (sessions.c.id == _name(cookie), sessions.c.ends_s > time.time())
+        this = (sessions.c.id == _session_id(cookie), sessions.c.ends_s > time.time())
         with self._database.read() as connection:
-            sealed = connection.scalar(select(sessions.c.login).where(*this))
-        return msgspec.json.decode(_cipher(cookie).decrypt(sealed), type=Login) if sealed else None
+            encrypted = connection.scalar(select(sessions.c.login).where(*this))
+        return (
+            msgspec.json.decode(_cipher(cookie).decrypt(encrypted), type=Login)
+            if encrypted
+            else None
+        )
 
     def _renewed(self, cookie: str, stale: Login) -> Login | None:
-        with _renewing:
+        with _renewal_lock:
             if (login := self._login(cookie)) == stale:
-                values = {"login": _sealed(cookie, login := oauth.renew(stale))}
+                values = {"login": _encrypt(cookie, login := oauth.renew(stale))}
                 with self._database.write() as connection:
                     connection.execute(
-                        update(sessions).where(sessions.c.id == _name(cookie)), values
+                        update(sessions).where(sessions.c.id == _session_id(cookie)), values
                     )
             return login
 
@@ -96,7 +102,7 @@ class Sessions:
             if login is None:
                 return None
             token = login.access_token
-            return self._accounts.remembered(token) or self._accounts.identify(token)
+            return self._accounts.cached_caller(token) or self._accounts.identify(token)
         except (ApiError, UsageError) as error:
             if isinstance(error, ApiError) and error.status != 401:
                 raise
@@ -104,20 +110,22 @@ class Sessions:
 
     def close(self, cookie: str) -> None:
         with self._database.write() as connection:
-            connection.execute(delete(sessions).where(sessions.c.id == _name(cookie)))
+            connection.execute(delete(sessions).where(sessions.c.id == _session_id(cookie)))
 
 
 def render(name: str, status: int = 200, /, **context: Any) -> Response:
     page = templates(Path(__file__).with_name("templates")).get_template(name).render(context)
-    return HTMLResponse(page, status, _POLICY)
+    return HTMLResponse(page, status, _SECURITY_HEADERS)
 
 
-def go_to(path: str) -> Response:
+def redirect(path: str) -> Response:
     return RedirectResponse(path, 303)
 
 
 @dataclass
 class ConsoleRequest:
+    """One request to the console, with its form and the user who is signed in."""
+
     request: Request
     service: Service
     form: ImmutableMultiDict[str, str]
@@ -144,7 +152,7 @@ class ConsoleRequest:
         return self.request.cookies.get(self._cookie_name(name), "")
 
     def set_cookie(self, response: Response, name: str, value: str) -> Response:
-        """An empty value removes it."""
+        """Set a cookie, or remove it if the value is empty."""
         life_s = SESSION_S if value else 0
         response.set_cookie(
             self._cookie_name(name), value, life_s, secure=self._secure, httponly=True
@@ -157,12 +165,8 @@ class ConsoleRequest:
 
     def page(self, name: str, status: int = 200, /, **context: Any) -> Response:
         visitor = self.cookie("visitor") or secrets.token_urlsafe()
-        common = {
-            "me": self.signed_in,
-            "csrf": self.csrf_token(visitor),
-            "path": self.request.url.path,
-        }
-        response = render(name, status, **common, **context)
+        context |= {"me": self.signed_in, "csrf": self.csrf_token(visitor)}
+        response = render(name, status, path=self.request.url.path, **context)
         return response if self.signed_in else self.set_cookie(response, "visitor", visitor)
 
 
@@ -175,23 +179,20 @@ async def _form_of(request: Request) -> ImmutableMultiDict[str, str]:
         raise invalid("the form cannot be read") from None
 
 
-async def _visit(request: Request) -> ConsoleRequest:
-    visit = ConsoleRequest(request, service_of(request.scope), await _form_of(request))
-    visit.signed_in = caller = await run_in_threadpool(
-        visit.sessions.caller, visit.cookie("session")
-    )
+async def _console_request(request: Request) -> ConsoleRequest:
+    call = ConsoleRequest(request, service_of(request.scope), await _form_of(request))
+    call.signed_in = caller = await run_in_threadpool(call.sessions.caller, call.cookie("session"))
     request.state.caller = caller
-    request.app.state.throttle.charge(
+    request.app.state.rate_limiter.charge(
         caller.id if caller else f"from {request.client and request.client.host}"
     )
     if request.method != "GET":
-        given = request.headers.get("X-CSRF-Token") or visit.form.get("csrf") or ""
-        fits = hmac.compare_digest(
-            given.encode(), visit.csrf_token(visit.cookie("visitor")).encode()
-        )
-        if not fits or request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+        given = request.headers.get("X-CSRF-Token") or call.form.get("csrf") or ""
+        expected = call.csrf_token(call.cookie("visitor"))
+        matches = hmac.compare_digest(given.encode(), expected.encode())
+        if not matches or request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
             raise ApiError(403, "forbidden", "this form is out of date: load the page again")
-    return visit
+    return call
 
 
-Visiting = Annotated[ConsoleRequest, Depends(_visit)]
+CurrentRequest = Annotated[ConsoleRequest, Depends(_console_request)]

@@ -1,4 +1,4 @@
-"""Sign in by a provider's authorization code with PKCE, or by the one user's token."""
+"""Sign-in to the console: OIDC authorization code with PKCE, or a single-user server's token."""
 
 import hmac
 import secrets
@@ -10,26 +10,26 @@ from mapmill.identity import oauth
 from mapmill.identity.oauth import Login, pkce
 from mapmill.server.accounts import TokenVerifier
 from mapmill.server.api.routes import base_url_of
-from mapmill.server.console.request import ConsoleRequest, Visiting, go_to
+from mapmill.server.console.request import ConsoleRequest, CurrentRequest, redirect
 from mapmill.server.errors import ApiError, not_found, unavailable
 
 router = APIRouter()
 
 
-def sign_in_page(visit: ConsoleRequest, problem: str = "") -> Response:
-    by_token = isinstance(visit.service.accounts.authority, str)
-    return visit.page("sign_in.html", 401 if problem else 200, by_token=by_token, problem=problem)
+def sign_in_page(call: ConsoleRequest, problem: str = "") -> Response:
+    by_token = isinstance(call.service.accounts.authority, str)
+    return call.page("sign_in.html", 401 if problem else 200, by_token=by_token, problem=problem)
 
 
-def _admit(visit: ConsoleRequest, login: Login) -> Response:
+def _start_session(call: ConsoleRequest, login: Login) -> Response:
     try:
-        return visit.set_cookie(go_to("/"), "session", visit.sessions.open(login))
+        return call.set_cookie(redirect("/"), "session", call.sessions.open(login))
     except ApiError as error:
-        return sign_in_page(visit, str(error))
+        return sign_in_page(call, str(error))
 
 
-def _provider(visit: ConsoleRequest) -> TokenVerifier:
-    if not isinstance(provider := visit.service.accounts.authority, TokenVerifier):
+def _provider(call: ConsoleRequest) -> TokenVerifier:
+    if not isinstance(provider := call.service.accounts.authority, TokenVerifier):
         raise not_found("page")
     if not provider.endpoints:
         provider.refresh()
@@ -38,36 +38,36 @@ def _provider(visit: ConsoleRequest) -> TokenVerifier:
     return provider
 
 
-def _return_url(visit: ConsoleRequest) -> str:
-    return f"{base_url_of(visit.request)}/sign-in/done"
+def _redirect_uri(call: ConsoleRequest) -> str:
+    return f"{base_url_of(call.request)}/sign-in/done"
 
 
 @router.post("/sign-in")
-def by_token(visit: Visiting) -> Response:
-    return _admit(visit, Login(visit.form.get("token", "").strip()))
+def by_token(call: CurrentRequest) -> Response:
+    return _start_session(call, Login(call.form.get("token", "").strip()))
 
 
 @router.get("/sign-in")
-def begin(visit: Visiting) -> Response:
-    provider, state, (verifier, challenge) = _provider(visit), secrets.token_urlsafe(), pkce()
-    query = {"response_type": "code", "redirect_uri": _return_url(visit), "state": state}
+def begin(call: CurrentRequest) -> Response:
+    provider, state, (verifier, challenge) = _provider(call), secrets.token_urlsafe(), pkce()
+    query = {"response_type": "code", "redirect_uri": _redirect_uri(call), "state": state}
     query |= {"client_id": provider.settings.console_id, "scope": provider.settings.scope}
     url = provider.endpoints["authorization_endpoint"]
-    response = go_to(f"{url}{'&' if '?' in url else '?'}{urlencode(query | challenge)}")
-    return visit.set_cookie(response, "sign-in", f"{state}.{verifier}")
+    response = redirect(f"{url}{'&' if '?' in url else '?'}{urlencode(query | challenge)}")
+    return call.set_cookie(response, "sign-in", f"{state}.{verifier}")
 
 
 @router.get("/sign-in/done")
-def finish(visit: Visiting, state: str = "", code: str = "") -> Response:
-    provider, (expected, _, verifier) = _provider(visit), visit.cookie("sign-in").partition(".")
+def finish(call: CurrentRequest, state: str = "", code: str = "") -> Response:
+    provider, (expected, _, verifier) = _provider(call), call.cookie("sign-in").partition(".")
     if not (code and expected and hmac.compare_digest(state.encode(), expected.encode())):
-        return sign_in_page(visit, "that sign-in was not completed, or began in another browser")
+        return sign_in_page(call, "that sign-in was not completed, or began in another browser")
     endpoint, client = provider.endpoints["token_endpoint"], provider.settings.console_id
-    login = oauth.by_code(endpoint, client, code, verifier, _return_url(visit))
-    return visit.set_cookie(_admit(visit, login), "sign-in", "")
+    login = oauth.by_code(endpoint, client, code, verifier, _redirect_uri(call))
+    return call.set_cookie(_start_session(call, login), "sign-in", "")
 
 
 @router.post("/sign-out")
-def sign_out(visit: Visiting) -> Response:
-    visit.sessions.close(visit.cookie("session"))
-    return visit.set_cookie(go_to("/"), "session", "")
+def sign_out(call: CurrentRequest) -> Response:
+    call.sessions.close(call.cookie("session"))
+    return call.set_cookie(redirect("/"), "session", "")

@@ -1,7 +1,4 @@
-"""SQLite or PostgreSQL: connections, migrations, and writes that only the leader can make.
-
-One server at a time leads. The others wait at a lock, which ends with its holder.
-"""
+"""Access to SQLite or PostgreSQL: connections, leader election and pagination."""
 
 import fcntl
 import logging
@@ -9,23 +6,38 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine, event, exc, insert, make_url, select, update
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    create_engine,
+    event,
+    exc,
+    insert,
+    make_url,
+    select,
+    update,
+)
 from sqlalchemy.exc import DBAPIError
 
 from mapmill.server.db.schema import server
 from mapmill.server.errors import LeadershipLost
+from mapmill.spec.api import Page
 from mapmill.spec.errors import StorageError, UsageError
 
+T = TypeVar("T")
 # What a database that is down, full or overloaded raises.
-AWAY = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError, exc.InternalError)
+OUTAGE_ERRORS = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError, exc.InternalError)
 _POSTGRES = {
     "connect_timeout": 3,
     "tcp_user_timeout": 15_000,
@@ -35,15 +47,15 @@ _POSTGRES = {
     "options": "-c idle_in_transaction_session_timeout=20000",
 }
 _LOCK = int.from_bytes(b"mapmill", "big")
-# The holder speaks each second. A frozen or vanished one loses the lock after this long.
-_SILENCE_S = 20
-# The driver gives no code for what goes wrong while it connects.
-_WRONGLY_SET_UP = "authentication failed|no password supplied|does not exist|pg_hba"
+# The leader queries every second. One that is frozen or unreachable loses the lock after this.
+_LOCK_TIMEOUT_S = 20
+# Matched by text, because psycopg gives no error code while it connects.
+_CONFIG_ERRORS = "authentication failed|no password supplied|does not exist|pg_hba"
 _log = logging.getLogger(__name__)
 
 
 def reason_of(error: Exception) -> str:
-    """Without the statement, whose parameters are users' data."""
+    """Describe a database error without its statement, whose parameters are users' data."""
     return " ".join(str(getattr(error, "orig", None) or type(error).__name__).split())
 
 
@@ -60,13 +72,15 @@ def _url_of(given: str | None, data: Path) -> URL:
 
 
 def _prepare_sqlite(connection: Any, _record: object) -> None:
-    # The driver's own transactions leave out reads and changes to the schema.
+    # We issue BEGIN ourselves: sqlite3's implicit transactions omit reads and schema changes.
     connection.isolation_level = None
     for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
         connection.execute(f"PRAGMA {pragma}")
 
 
 class Database:
+    """A connection pool whose writes are fenced: they fail once another server has taken over."""
+
     def __init__(self, url: str | None, data: Path) -> None:
         self.is_sqlite = not url
         self.engine = create_engine(
@@ -88,7 +102,7 @@ class Database:
         self.epoch, self.secret = 0, ""
 
     def take_over(self) -> None:
-        """Bring the schema up to date, and end every earlier server's right to write."""
+        """Run the migrations and raise the epoch, so that earlier servers can no longer write."""
         config = Config()
         config.set_main_option("script_location", "mapmill.server.db:migrations")
         with self.engine.begin() as connection:
@@ -96,7 +110,7 @@ class Database:
             try:
                 command.upgrade(config, "head")
             except CommandError as error:
-                raise UsageError(f"the database is of a later Mapmill: upgrade ({error})") from None
+                raise UsageError(f"a newer Mapmill wrote the database: upgrade ({error})") from None
             if not connection.execute(update(server).values(epoch=server.c.epoch + 1)).rowcount:
                 connection.execute(insert(server).values(epoch=1, secret=secrets.token_hex(32)))
             self.epoch, self.secret = connection.execute(select(server)).one()
@@ -104,23 +118,25 @@ class Database:
     def read(self) -> Connection:
         return self._reading.connect()
 
-    def require_lead(self, connection: Connection) -> None:
+    def require_leader(self, connection: Connection) -> None:
         if connection.scalar(select(server.c.epoch).with_for_update(read=True)) != self.epoch:
             raise LeadershipLost
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
         with self._one_writer, self.engine.begin() as connection:
-            self.require_lead(connection)
+            self.require_leader(connection)
             yield connection
 
 
 class Leadership:
+    """Leader election by a file lock or a PostgreSQL advisory lock, freed if its holder dies."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._holder: Connection | None = None
+        self._lock_connection: Connection | None = None
 
-    def _try_file(self) -> bool:
+    def _try_file_lock(self) -> bool:
         self._file = open(f"{self._database.engine.url.database}.lock", "w")  # noqa: SIM115
         with suppress(BlockingIOError):
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -128,53 +144,70 @@ class Leadership:
         self._file.close()
         return False
 
-    def _try_advisory(self) -> bool:
+    def _try_advisory_lock(self) -> bool:
         connection = self._database.read()
         if not connection.exec_driver_sql(f"select pg_try_advisory_lock({_LOCK})").scalar():
             connection.close()
             return False
-        self._holder = connection
-        connection.exec_driver_sql(f"set idle_session_timeout = '{_SILENCE_S}s'")
+        self._lock_connection = connection
+        connection.exec_driver_sql(f"set idle_session_timeout = '{_LOCK_TIMEOUT_S}s'")
         return True
 
     def acquire(self) -> None:
-        said = ""
+        try_lock = self._try_file_lock if self._database.is_sqlite else self._try_advisory_lock
+        logged = ""
         while True:
             try:
-                if (
-                    self._holder
-                    or (self._try_file if self._database.is_sqlite else self._try_advisory)()
-                ):
+                if self._lock_connection or try_lock():
                     self._database.take_over()
                     return
                 why = "another server leads"
-            except AWAY as error:
-                self._let_go()
+            except OUTAGE_ERRORS as error:
+                self._release()
                 why = f"the database does not answer: {reason_of(error)}"
-                if self._database.is_sqlite or re.search(_WRONGLY_SET_UP, why):
+                if self._database.is_sqlite or re.search(_CONFIG_ERRORS, why):
                     raise StorageError(f"cannot use the database: {reason_of(error)}") from None
             except DBAPIError as error:
                 raise StorageError(f"cannot use the database: {reason_of(error)}") from None
-            if why != said:
-                _log.warning("waiting", extra={"reason": (said := why)})
+            if why != logged:
+                _log.warning("waiting", extra={"reason": (logged := why)})
             time.sleep(0.5)
 
-    def _let_go(self) -> None:
-        if self._holder:
-            self._holder.invalidate()
-            self._holder.close()
-            self._holder = None
+    def _release(self) -> None:
+        if self._lock_connection:
+            self._lock_connection.invalidate()
+            self._lock_connection.close()
+            self._lock_connection = None
 
     def confirm(self) -> None:
-        """Take the lock again if an outage has ended it. Raises Deposed if another has."""
+        """Retake the lock after an outage. Raise LeadershipLost if another server leads."""
         if self._database.is_sqlite:
             return
         try:
-            if self._holder is None and not self._try_advisory():
-                # Whoever holds it may be our own broken session. A successor shows in the epoch.
+            if self._lock_connection is None and not self._try_advisory_lock():
+                # Our own broken session may hold the lock. Only a new epoch proves a takeover.
                 with self._database.read() as connection:
-                    self._database.require_lead(connection)
-            elif self._holder:
-                self._database.require_lead(self._holder)
-        except AWAY:
-            self._let_go()
+                    self._database.require_leader(connection)
+            elif self._lock_connection:
+                self._database.require_leader(self._lock_connection)
+        except OUTAGE_ERRORS:
+            self._release()
+
+
+def page(
+    connection: Connection,
+    query: Select[*tuple[Any, ...]],
+    order: ColumnElement[int],
+    cursor: int | None,
+    limit: int,
+    make: Callable[[Row[*tuple[Any, ...]]], T],
+    newest_first: bool = False,
+) -> Page[T]:
+    """Return one page by keyset pagination, which stays right as rows are added and deleted."""
+    if cursor is not None:
+        query = query.where(order < cursor if newest_first else order > cursor)
+    query = query.add_columns(order.label("cursor"))
+    query = query.order_by(order.desc() if newest_first else order)
+    rows = connection.execute(query.limit(limit + 1)).all()
+    next_cursor = rows[limit - 1].cursor if len(rows) > limit else None
+    return Page([make(row) for row in rows[:limit]], next_cursor)

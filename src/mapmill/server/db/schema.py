@@ -1,4 +1,4 @@
-"""The tables. A change here needs a migration; a test compares the two.
+"""The database's tables. A change here needs a migration; a test compares the two.
 
 Locations are relative to the storage, so that it can be moved. JSON is kept as ASCII text, since
 PostgreSQL's own JSON types refuse some of what users' data holds.
@@ -21,7 +21,7 @@ from sqlalchemy import (
 )
 
 metadata = MetaData()
-# SQLite numbers rows only in a column that is called an integer.
+# SQLite auto-increments only a column whose type is INTEGER.
 Serial = BigInteger().with_variant(Integer, "sqlite")
 
 
@@ -64,10 +64,10 @@ files = Table(
     Column("kind", Text, nullable=False),
     Column("name", Text, nullable=False),
     Column("size", BigInteger, nullable=False),
-    # Of kind, name, size and the uploader's digest.
+    # A hash of the kind, name, size and the uploader's digest.
     Column("identity", Text, nullable=False),
     Column("ready", Boolean, nullable=False),
-    # The storage's name for its upload, once that has begun.
+    # The ID of the multipart upload, once that has begun.
     Column("upload", Text),
     Column("created_s", Double, nullable=False),
     UniqueConstraint("id", name="files_id"),
@@ -108,11 +108,11 @@ jobs = Table(
     Index("jobs_by_state", "state", "owner"),
 )
 
-# What a job is to do, with its inputs resolved.
-orders = Table("orders", metadata, _job(), Column("content", Text, nullable=False))
+# Each job's `Submission`, as JSON.
+submissions = Table("orders", metadata, _job(), Column("content", Text, nullable=False))
 
 # The files and jobs that an unfinished job reads, which cannot be deleted meanwhile.
-needs = Table(
+dependencies = Table(
     "needs", metadata, _job(), Column("id", Text, primary_key=True), Index("needs_by_id", "id")
 )
 
@@ -153,8 +153,8 @@ results = Table(
     Column("rejected", Boolean, nullable=False),
 )
 
-# Where there is something to remove: all that begins like this, except the results of `job`.
-litter = Table(
+# Prefixes in the file store that `storage_gc` is to delete, except for the results of `job`.
+garbage = Table(
     "litter",
     metadata,
     Column("seq", Serial, primary_key=True),

@@ -1,4 +1,4 @@
-"""Remove from storage what the database no longer lists."""
+"""Garbage collection of the file store: deleted files, jobs' work files and stale uploads."""
 
 import time
 from collections.abc import Container
@@ -6,7 +6,7 @@ from collections.abc import Container
 from sqlalchemy import delete, select
 
 from mapmill.server.db.database import Database
-from mapmill.server.db.schema import files, litter, results
+from mapmill.server.db.schema import files, garbage, results
 from mapmill.server.files.store import FileStore
 from mapmill.server.files.uploads import discard
 
@@ -15,7 +15,7 @@ _UPLOAD_LIFE_S = 7 * 24 * 3600
 
 def sweep(database: Database, file_store: FileStore, running_jobs: Container[str]) -> None:
     with database.read() as connection:
-        entries = connection.execute(select(litter).order_by(litter.c.seq)).all()
+        entries = connection.execute(select(garbage).order_by(garbage.c.seq)).all()
     for entry in entries:
         if entry.job in running_jobs:
             continue
@@ -25,7 +25,7 @@ def sweep(database: Database, file_store: FileStore, running_jobs: Container[str
             )
         file_store.sweep(entry.prefix, kept)
         with database.write() as connection:
-            connection.execute(delete(litter).where(litter.c.seq == entry.seq))
+            connection.execute(delete(garbage).where(garbage.c.seq == entry.seq))
 
 
 def expire_uploads(database: Database) -> None:

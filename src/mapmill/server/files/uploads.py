@@ -1,4 +1,4 @@
-"""Users' files: uploads in parts that go straight to storage, lists and deletion."""
+"""Users' files: multipart uploads that go straight to storage, listing and deletion."""
 
 import hashlib
 import time
@@ -11,10 +11,9 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from mapmill.server.accounts import Caller, hold_user, new_id, require_room
-from mapmill.server.db.database import Database
-from mapmill.server.db.paging import page
-from mapmill.server.db.schema import files, litter, needs
+from mapmill.server.accounts import Caller, lock_user, new_id, require_quota
+from mapmill.server.db.database import Database, page
+from mapmill.server.db.schema import dependencies, files, garbage
 from mapmill.server.errors import conflict, not_found, over_limit
 from mapmill.server.files.store import FileStore, file_location
 from mapmill.server.settings import Quota
@@ -38,15 +37,15 @@ def location_of(row: Any) -> str:
     return file_location(row.owner, row.kind, row.id)
 
 
-def _spans(size: int) -> dict[int, range]:
-    """By part number. An empty file has one empty part."""
+def _part_ranges(size: int) -> dict[int, range]:
+    """Map each part number to its byte range. An empty file has one empty part."""
     step = max(_PART_BYTES, ceil(size / _MAX_PARTS))
     starts = range(0, size or 1, step)
     return {number: range(at, min(at + step, size)) for number, at in enumerate(starts, 1)}
 
 
-def owned(connection: Connection, owner: str, ids: Iterable[str]) -> dict[str, Any]:
-    """The rows of these files, all of which must be the owner's."""
+def owned_files(connection: Connection, owner: str, ids: Iterable[str]) -> dict[str, Any]:
+    """Return the files' rows by ID. Raise a 404 unless all of them are the owner's."""
     wanted, rows = list(dict.fromkeys(ids)), dict[str, Any]()
     for at in range(0, len(wanted), _IDS_AT_ONCE):
         query = select(files).where(files.c.id.in_(wanted[at : at + _IDS_AT_ONCE]))
@@ -57,52 +56,50 @@ def owned(connection: Connection, owner: str, ids: Iterable[str]) -> dict[str, A
     return rows
 
 
-def require_unneeded(connection: Connection, id: str) -> None:
-    if job := connection.scalar(select(needs.c.job).where(needs.c.id == id).limit(1)):
-        raise conflict(f"job {job} reads it, and has not ended")
+def require_unused(connection: Connection, id: str) -> None:
+    if job := connection.scalar(select(dependencies.c.job).where(dependencies.c.id == id).limit(1)):
+        raise conflict(f"job {job} reads it, and has not ended yet")
 
 
 def discard(connection: Connection, row: Any) -> None:
     connection.execute(delete(files).where(files.c.id == row.id))
-    connection.execute(insert(litter).values(prefix=location_of(row)))
+    connection.execute(insert(garbage).values(prefix=location_of(row)))
 
 
 class Files:
+    """The operations on a user's files, shared by the API and the console."""
+
     def __init__(
-        self, database: Database, file_store: FileStore, quota: Quota, littered: Callable[[], None]
+        self, database: Database, file_store: FileStore, quota: Quota, deleted: Callable[[], None]
     ) -> None:
-        self._database, self._file_store, self._quota, self._littered = (
-            database,
-            file_store,
-            quota,
-            littered,
-        )
-        self._requests = ThreadPoolExecutor(8)
+        self._database, self._file_store = database, file_store
+        self._quota, self._deleted = quota, deleted
+        self._threads = ThreadPoolExecutor(8)
 
     def begin(self, caller: Caller, wanted: Sequence[NewFile]) -> list[Upload]:
-        """Safe to repeat, which is also how an upload is resumed."""
+        """Begin uploads and list their missing parts. Calling it again resumes them."""
         identities = [hashlib.sha256(wire.encode(file)).hexdigest() for file in wanted]
         query = select(files).where(files.c.owner == caller.id, files.c.identity.in_(identities))
         with self._database.write() as connection:
-            hold_user(connection, caller.id)
+            lock_user(connection, caller.id)
             known = {row.identity for row in connection.execute(query)}
             new = {i: file for i, file in zip(identities, wanted, strict=True) if i not in known}
             if new:
-                self._record(connection, caller, new)
+                self._insert(connection, caller, new)
             rows = connection.execute(query).all()
         uploads = dict(
-            zip((row.identity for row in rows), self._requests.map(self._upload, rows), strict=True)
+            zip((row.identity for row in rows), self._threads.map(self._upload, rows), strict=True)
         )
         return [uploads[identity] for identity in identities]
 
-    def _record(self, connection: Connection, caller: Caller, new: dict[str, NewFile]) -> None:
+    def _insert(self, connection: Connection, caller: Caller, new: dict[str, NewFile]) -> None:
         if any(file.kind == "code" and file.size > 2 * MAX_CODE_BYTES for file in new.values()):
             raise over_limit(f"a job's code may have {format_size(MAX_CODE_BYTES)}")
         count = connection.scalar(select(func.count()).where(files.c.owner == caller.id)) or 0
         if count + len(new) > self._quota.files:
             raise over_limit(f"a user may have {self._quota.files:,} files")
         size = sum(file.size for file in new.values())
-        require_room(connection, caller.id, size, self._quota, "an upload")
+        require_quota(connection, caller.id, size, self._quota, "an upload")
         common = {"owner": caller.id, "ready": False, "created_s": time.time()}
         rows = [
             {"id": new_id(), "identity": identity, "kind": f.kind, "name": f.name, "size": f.size}
@@ -112,14 +109,16 @@ class Files:
 
     def _upload(self, row: Any) -> Upload:
         file_store, location, upload = self._file_store, location_of(row), row.upload
-        # One that the storage has lost, as after a restore, is sent again.
+        # A file that the storage has lost, as after a restore, is uploaded again.
         received = file_store.received(location, upload) if upload and not row.ready else None
         if received is None:
             if upload and file_store.size(location) == row.size:
                 return Upload(_file(row), 0, [])
-            upload, received = self._note_upload(row, file_store.begin(location)), {}
+            upload, received = self._save_upload_id(row, file_store.begin(location)), {}
         missing = {
-            number: span for number, span in _spans(row.size).items() if number not in received
+            number: span
+            for number, span in _part_ranges(row.size).items()
+            if number not in received
         }
         parts = [
             Part(span.start, len(span), file_store.part_url(location, upload, number, span))
@@ -127,8 +126,8 @@ class Files:
         ]
         return Upload(replace(_file(row), ready=False), sum(map(len, missing.values())), parts)
 
-    def _note_upload(self, row: Any, upload: str) -> str:
-        """Of two requests that begin one at once, the first counts for both."""
+    def _save_upload_id(self, row: Any, upload: str) -> str:
+        """Save the upload's ID. If two requests race, both get the ID that was saved first."""
         this = files.c.id == row.id
         with self._database.write() as connection:
             unchanged = files.c.upload.is_not_distinct_from(row.upload)
@@ -139,22 +138,22 @@ class Files:
 
     def put_part(self, caller: Caller, id: str, offset: int, data: bytes) -> None:
         row, span = self._row(caller, id), range(offset, offset + len(data))
-        number = next((at for at, each in _spans(row.size).items() if each == span), None)
+        number = next((at for at, each in _part_ranges(row.size).items() if each == span), None)
         if row.ready or not row.upload or number is None:
-            raise conflict(f"file {id} does not wait for this part")
+            raise conflict(f"file {id} does not expect this part")
         self._file_store.put_part(location_of(row), row.upload, number, offset, data)
 
     def complete(self, caller: Caller, ids: Sequence[str]) -> list[File]:
         with self._database.read() as connection:
-            rows = owned(connection, caller.id, ids)
-        list(self._requests.map(self._finish, [row for row in rows.values() if not row.ready]))
+            rows = owned_files(connection, caller.id, ids)
+        list(self._threads.map(self._finish, [row for row in rows.values() if not row.ready]))
         with self._database.write() as connection:
             connection.execute(update(files).where(files.c.id.in_(rows)).values(ready=True))
-            rows = owned(connection, caller.id, ids)
+            rows = owned_files(connection, caller.id, ids)
         return [_file(rows[id]) for id in ids]
 
     def _finish(self, row: Any) -> None:
-        location, spans = location_of(row), _spans(row.size)
+        location, spans = location_of(row), _part_ranges(row.size)
         received = self._file_store.received(location, row.upload) if row.upload else {}
         if received is not None and received.keys() == spans.keys():
             self._file_store.finish(location, row.upload, [received[number] for number in spans])
@@ -170,7 +169,7 @@ class Files:
 
     def _row(self, caller: Caller, id: str) -> Any:
         with self._database.read() as connection:
-            return owned(connection, caller.id, [id])[id]
+            return owned_files(connection, caller.id, [id])[id]
 
     def get(self, caller: Caller, id: str) -> File:
         return _file(self._row(caller, id))
@@ -183,8 +182,8 @@ class Files:
 
     def delete(self, caller: Caller, id: str) -> None:
         with self._database.write() as connection:
-            hold_user(connection, caller.id)
-            row = owned(connection, caller.id, [id])[id]
-            require_unneeded(connection, id)
+            lock_user(connection, caller.id)
+            row = owned_files(connection, caller.id, [id])[id]
+            require_unused(connection, id)
             discard(connection, row)
-        self._littered()
+        self._deleted()

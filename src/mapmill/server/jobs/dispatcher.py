@@ -1,7 +1,4 @@
-"""One job from the database to its end, on the same runner and pull executor as a coordinator.
-
-Start the jobs that may run, oldest first, and stop those that are cancelled.
-"""
+"""Runs queued jobs, each in a thread with the same Driver and RemoteExecutor as a coordinator."""
 
 import hmac
 import logging
@@ -42,14 +39,14 @@ _log = logging.getLogger(__name__)
 
 
 class WorkerProvisioner(Protocol):
-    """Brings workers to jobs' desks."""
+    """Supplies workers to running jobs: from a FairSharePool, or as Kubernetes pods."""
 
     def planned_slots(self) -> int: ...
 
     def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None: ...
 
     def tend(self, broker: TaskBroker) -> str:
-        """Called whenever the desk's demand may have changed. Says what keeps workers from it."""
+        """React to a change in the job's demand. Return why it lacks workers, if that is known."""
 
     def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool: ...
 
@@ -58,7 +55,7 @@ class WorkerProvisioner(Protocol):
 
 @dataclass(frozen=True)
 class ServerContext:
-    """What all running jobs share."""
+    """The parts of a server that all its running jobs share."""
 
     database: Database
     file_store: FileStore
@@ -66,16 +63,18 @@ class ServerContext:
     endpoint: WorkerEndpoint
     provisioner: WorkerProvisioner
 
-    def token_of(self, job: str) -> str:
-        """The same after a restart, so that the job's workers can go on."""
+    def worker_token(self, job: str) -> str:
+        """Derive the job's token. It survives a restart, so that the job's workers can go on."""
         return hmac.digest(self.database.secret.encode(), f"job {job}".encode(), "sha256").hex()
 
 
-class _Executor(RemoteExecutor):
-    def __init__(self, context: ServerContext, job_store: SqlJobStore, order: Submission) -> None:
+class _ServerExecutor(RemoteExecutor):
+    def __init__(
+        self, context: ServerContext, job_store: SqlJobStore, submission: Submission
+    ) -> None:
         broker = TaskBroker(context.endpoint.tickets, context.provisioner.takes_back)
         super().__init__(broker, None, job_store.limits)
-        self._context, self._job_store, self._order = context, job_store, order
+        self._context, self._job_store, self._submission = context, job_store, submission
 
     @property
     def workers(self) -> int:
@@ -83,17 +82,14 @@ class _Executor(RemoteExecutor):
 
     def prepare(self, run_context: RunContext) -> None:
         super().prepare(run_context)
-        context, job_store, token = (
-            self._context,
-            self._job_store,
-            self._context.token_of(self._job_store.id),
-        )
-        parcels, blobs = zip(*self._order.parcels, strict=True)
+        context, job_store = self._context, self._job_store
+        token = context.worker_token(job_store.id)
+        artifacts, blobs = zip(*self._submission.artifacts, strict=True)
         self.broker.open(
-            JoinedJob(job_store.id, run_context.spec, parcels, None), blobs, run_context.store
+            JoinedJob(job_store.id, run_context.spec, artifacts, None), blobs, run_context.store
         )
         context.endpoint.brokers[token_digest(token)] = self.broker
-        context.provisioner.enrol(self.broker, job_store.owner, token, self._order.image)
+        context.provisioner.enrol(self.broker, job_store.owner, token, self._submission.image)
 
     def wait(self, waiting_tasks: int) -> list[Event]:
         self.broker.waiting_tasks = waiting_tasks
@@ -106,27 +102,20 @@ class _Executor(RemoteExecutor):
 
 
 def _run_once(context: ServerContext, job_store: SqlJobStore) -> None:
-    order, journal = job_store.open(), Journal(job_store)
+    submission, journal = job_store.open(), Journal(job_store)
     versions = {"Mapmill's version": VERSION, "Python's version": PYTHON}
     try:
         resumed = journal.resume(versions)
     except UsageError:
-        # Another version's work files may not fit this one's, so the job starts again.
+        # Another version's work files may be incompatible, so the job starts again.
         job_store.forget_journal()
         resumed = False
     if not resumed:
         journal.begin(versions)
-    executor = _Executor(context, job_store, order)
-    run_context = RunContext(
-        order.spec(),
-        {},
-        order.inputs,
-        job_store.work_folder,
-        "",
-        context.file_store.store(),
-        journal,
-    )
-    driver = Driver(job_store, order.options(), executor, run_context)
+    executor = _ServerExecutor(context, job_store, submission)
+    spec, store = submission.spec(), context.file_store.store()
+    run_context = RunContext(spec, {}, submission.inputs, job_store.work_folder, "", store, journal)
+    driver = Driver(job_store, submission.options(), executor, run_context)
     state: State = "failed"
     try:
         summary, output = driver.complete(job_store.history, job_store, time.time())
@@ -140,7 +129,7 @@ def _run_once(context: ServerContext, job_store: SqlJobStore) -> None:
         executor.conclude(state)
 
 
-def _failure_of(context: ServerContext, job_store: SqlJobStore) -> Failure | None:
+def _run_with_retries(context: ServerContext, job_store: SqlJobStore) -> Failure | None:
     for tries_left in reversed(range(_STORAGE_TRIES)):
         try:
             _run_once(context, job_store)
@@ -157,26 +146,28 @@ def _failure_of(context: ServerContext, job_store: SqlJobStore) -> Failure | Non
         except (JobCancelled, LeadershipLost):
             raise
         except Exception:
-            _log.exception("a job's runner failed", extra={"job": job_store.id})
+            _log.exception("a job's driver failed", extra={"job": job_store.id})
             return Failure("the server itself failed while it ran this job: see its log")
     return None
 
 
 def run_job(context: ServerContext, job_store: SqlJobStore) -> str:
-    """Return the state in which it has ended."""
+    """Run a job to its end, and return its final state."""
     try:
         with suppress(JobCancelled, LeadershipLost):
-            if (failure := _failure_of(context, job_store)) is None:
+            if (failure := _run_with_retries(context, job_store)) is None:
                 return "succeeded"
             message = failure.message.replace(f"{context.file_store.root}/", "")
             job_store.fail(structs.replace(failure, message=message))
             return "failed"
         return "cancelled"
     finally:
-        context.endpoint.brokers.pop(token_digest(context.token_of(job_store.id)), None)
+        context.endpoint.brokers.pop(token_digest(context.worker_token(job_store.id)), None)
 
 
 class Dispatcher:
+    """Starts queued jobs, oldest first and within each user's quota, and stops cancelled ones."""
+
     def __init__(self, context: ServerContext, ended: Callable[[str], None]) -> None:
         self._context, self._ended = context, ended
         self.running: dict[str, SqlJobStore] = {}
@@ -188,40 +179,35 @@ class Dispatcher:
             unfinished = connection.execute(query.order_by(jobs.c.seq)).all()
         for id in running.keys() - {job.id for job in unfinished}:
             running[id].cancelled.set()
-        counts, held_back = Counter(job_store.owner for job_store in running.values()), []
+        counts, over_quota = Counter(job_store.owner for job_store in running.values()), []
         for job in unfinished:
             if job.id in running:
                 continue
             if counts[job.owner] < context.quota.running_jobs:
                 counts[job.owner] += 1
-                self._start(
-                    SqlJobStore(
-                        context.database, context.file_store.root, context.quota, job.id, job.owner
-                    )
-                )
+                self._start(job.id, job.owner)
             elif job.state == "initializing":
-                held_back.append(job.id)
-        if held_back:
-            why = (
-                f"waiting for its turn: a user may run {plural(context.quota.running_jobs, 'job')}"
-            )
-            waiting = update(jobs).where(jobs.c.id.in_(held_back), jobs.c.state == "initializing")
+                over_quota.append(job.id)
+        if over_quota:
+            limit = plural(context.quota.running_jobs, "job")
+            why = f"waiting for its turn: a user may run {limit}"
+            waiting = update(jobs).where(jobs.c.id.in_(over_quota), jobs.c.state == "initializing")
             with context.database.write() as connection:
                 connection.execute(waiting.values(state="queued", activity=why))
 
-    def _start(self, job_store: SqlJobStore) -> None:
+    def _start(self, id: str, owner: str) -> None:
+        context = self._context
+        job_store = SqlJobStore(context.database, context.file_store.root, context.quota, id, owner)
+
         def run() -> None:
             state = "failed"
             try:
-                state = run_job(self._context, job_store)
-                _log.info(
-                    "job ended",
-                    extra={"job": job_store.id, "user": job_store.owner, "state": state},
-                )
+                state = run_job(context, job_store)
+                _log.info("job ended", extra={"job": id, "user": owner, "state": state})
             finally:
-                del self.running[job_store.id]
+                del self.running[id]
                 self._ended(state)
 
-        self.running[job_store.id] = job_store
-        self._context.endpoint.brokers[token_digest(self._context.token_of(job_store.id))] = None
-        threading.Thread(target=run, name=f"job {job_store.id}", daemon=True).start()
+        self.running[id] = job_store
+        context.endpoint.brokers[token_digest(context.worker_token(id))] = None
+        threading.Thread(target=run, name=f"job {id}", daemon=True).start()

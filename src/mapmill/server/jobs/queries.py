@@ -9,13 +9,21 @@ from typing import Any
 
 from sqlalchemy import Connection, case, delete, func, insert, select, update
 
-from mapmill.server.accounts import Caller, hold_user, new_id, require_admin
-from mapmill.server.db.database import Database
-from mapmill.server.db.paging import page
-from mapmill.server.db.schema import attempts, jobs, journals, litter, needs, orders, results, users
+from mapmill.server.accounts import Caller, lock_user, new_id, require_admin
+from mapmill.server.db.database import Database, page
+from mapmill.server.db.schema import (
+    attempts,
+    dependencies,
+    garbage,
+    jobs,
+    journals,
+    results,
+    submissions,
+    users,
+)
 from mapmill.server.errors import conflict, invalid, not_found, over_limit
 from mapmill.server.files.store import FileStore, job_folder
-from mapmill.server.files.uploads import require_unneeded
+from mapmill.server.files.uploads import require_unused
 from mapmill.server.jobs.submission import ResultFormat, Submission, resolve
 from mapmill.server.settings import Quota
 from mapmill.spec import wire
@@ -42,33 +50,35 @@ _BRIEF = [
     for each in fields(JobBrief)
 ]
 _BRIEFS = select(*_BRIEF).join_from(jobs, users)
-_WHOLE = _BRIEFS.add_columns(*jobs.c["single", "steps", "stages", "summary", "error", "written_as"])
+_DETAILS = _BRIEFS.add_columns(
+    *jobs.c["single", "steps", "stages", "summary", "error", "written_as"]
+)
 _ATTEMPT = [attempts.c[each.name] for each in fields(AttemptRecord)]
-# A task is in the best state that one of its attempts is in.
+# A task's state is the first of these that any of its attempts has.
 _TASK_STATES: tuple[AttemptState, ...] = ("succeeded", "running", "failed", "lost", "stopped")
 
 
-def as_text(value: object) -> str:
+def to_json(value: object) -> str:
     return wire.encode(value).decode()
 
 
-def conclude(connection: Connection, id: str, owner: str, state: JobState, **values: Any) -> bool:
-    """End a job, unless it has ended."""
+def end_job(connection: Connection, id: str, owner: str, state: JobState, **values: Any) -> bool:
+    """Move a job to a final state and clean up after it. Return False if it had already ended."""
     ending = update(jobs).where(jobs.c.id == id, jobs.c.state.in_(UNFINISHED))
     now_s = time.time()
     if not connection.execute(
         ending.values(state=state, activity="", ended_s=now_s, **values)
     ).rowcount:
         return False
-    for table in (needs, journals):
+    for table in (dependencies, journals):
         connection.execute(delete(table).where(table.c.job == id))
     stop_attempts(connection, id, "the run ended")
-    _list_for_sweeping(connection, owner, id)
+    _mark_as_garbage(connection, owner, id)
     return True
 
 
-def _list_for_sweeping(connection: Connection, owner: str, id: str) -> None:
-    connection.execute(insert(litter).values(prefix=f"{job_folder(owner, id)}/", job=id))
+def _mark_as_garbage(connection: Connection, owner: str, id: str) -> None:
+    connection.execute(insert(garbage).values(prefix=f"{job_folder(owner, id)}/", job=id))
 
 
 def stop_attempts(connection: Connection, id: str, why: str) -> None:
@@ -85,36 +95,37 @@ def _job(row: Any, caller: Caller) -> Job:
         summary=row.summary and wire.decode(row.summary, Summary),
         error=row.error and wire.decode(row.error, Fault),
     )
-    for stage in job.stages if job.owner != caller.id else ():
-        if figures := stage.progress.figures:
-            stage.progress = replace(stage.progress, figures=replace(figures, preview=None))
+    if job.owner == caller.id:
+        return job
+    # An admin may not see the preview of another user's results.
+    for stage in job.stages:
+        if metrics := stage.progress.figures:
+            stage.progress = replace(stage.progress, figures=replace(metrics, preview=None))
     return job
 
 
-def _visible(connection: Connection, caller: Caller, id: str, to_admins: bool = True) -> Any:
-    row = connection.execute(_WHOLE.where(jobs.c.id == id)).first()
+def _visible_job(connection: Connection, caller: Caller, id: str, to_admins: bool = True) -> Any:
+    row = connection.execute(_DETAILS.where(jobs.c.id == id)).first()
     if row is None or not (row.owner == caller.id or (caller.admin and to_admins)):
         raise not_found(f"job: {id}")
     return row
 
 
-def _written_as(connection: Connection, caller: Caller, id: str) -> ResultFormat:
-    job = _visible(connection, caller, id, to_admins=False)
+def _result_format(connection: Connection, caller: Caller, id: str) -> ResultFormat:
+    job = _visible_job(connection, caller, id, to_admins=False)
     if job.written_as is None:
         raise conflict(f"job {id} has no results: its state is {job.state}")
     return wire.decode(job.written_as, ResultFormat)  # type: ignore[no-any-return]
 
 
 class Jobs:
+    """The operations on a user's jobs, shared by the API and the console."""
+
     def __init__(
         self, database: Database, file_store: FileStore, quota: Quota, changed: Callable[[], None]
     ) -> None:
-        self._database, self._file_store, self._quota, self._changed = (
-            database,
-            file_store,
-            quota,
-            changed,
-        )
+        self._database, self._file_store = database, file_store
+        self._quota, self._changed = quota, changed
 
     def submit(self, caller: Caller, job: NewJob, key: str | None) -> Job:
         if job.image and not any(fnmatchcase(job.image, each) for each in self._quota.images):
@@ -122,37 +133,32 @@ class Jobs:
             raise invalid(f"the image {job.image} is not allowed here (allowed: {allowed})")
         digest, mine = hashlib.sha256(wire.encode(job)).hexdigest(), jobs.c.owner == caller.id
         with self._database.write() as connection:
-            hold_user(connection, caller.id)
+            lock_user(connection, caller.id)
             same = select(jobs.c.id, jobs.c.request_digest).where(
                 mine, jobs.c.idempotency_key == key
             )
             if key and (earlier := connection.execute(same).first()):
                 if earlier.request_digest != digest:
                     raise conflict("this Idempotency-Key was used for another request")
-                return _job(_visible(connection, caller, earlier.id), caller)
+                return _job(_visible_job(connection, caller, earlier.id), caller)
             unfinished = select(func.count()).where(mine, jobs.c.state.in_(UNFINISHED))
             if (connection.scalar(unfinished) or 0) >= self._quota.unfinished_jobs:
                 raise over_limit(f"a user may have {self._quota.unfinished_jobs:,} unfinished jobs")
-            id = self._record(connection, caller, job, idempotency_key=key, request_digest=digest)
-            submitted = _job(_visible(connection, caller, id), caller)
+            id = self._insert(connection, caller, job, idempotency_key=key, request_digest=digest)
+            submitted = _job(_visible_job(connection, caller, id), caller)
         self._changed()
         return submitted
 
-    def _record(self, connection: Connection, caller: Caller, job: NewJob, **values: Any) -> str:
-        (order, name), id = resolve(connection, caller.id, job), new_id()
+    def _insert(self, connection: Connection, caller: Caller, job: NewJob, **values: Any) -> str:
+        (submission, name), id = resolve(connection, caller.id, job), new_id()
         values |= {"id": id, "owner": caller.id, "name": name, "single": job.single}
-        values |= {
-            "state": "initializing",
-            "activity": "",
-            "steps": "[]",
-            "stages": "[]",
-            "result_bytes": 0,
-        }
+        values |= {"state": "initializing", "activity": "", "result_bytes": 0}
+        values |= {"steps": "[]", "stages": "[]"}
         connection.execute(insert(jobs).values(created_s=time.time(), **values))
-        connection.execute(insert(orders).values(job=id, content=as_text(order)))
+        connection.execute(insert(submissions).values(job=id, content=to_json(submission)))
         needed = {job.code, *(side.file for side in job.files)}
         needed |= {each.file or each.job or "" for each in job.inputs}
-        connection.execute(insert(needs), [{"job": id, "id": each} for each in needed])
+        connection.execute(insert(dependencies), [{"job": id, "id": each} for each in needed])
         return id
 
     def all(
@@ -178,11 +184,11 @@ class Jobs:
 
     def get(self, caller: Caller, id: str) -> Job:
         with self._database.read() as connection:
-            return _job(_visible(connection, caller, id), caller)
+            return _job(_visible_job(connection, caller, id), caller)
 
-    def _of_job(self, caller: Caller, id: str, *paging: Any) -> Page[Any]:
+    def _page_of_job(self, caller: Caller, id: str, *paging: Any) -> Page[Any]:
         with self._database.read() as connection:
-            _visible(connection, caller, id)
+            _visible_job(connection, caller, id)
             return page(connection, *paging)
 
     def attempts(
@@ -192,7 +198,9 @@ class Jobs:
             return AttemptRecord(*row[:-1])
 
         query = select(*_ATTEMPT).where(attempts.c.job == id)
-        return self._of_job(caller, id, query, attempts.c.seq, cursor, limit, make, newest_first)
+        return self._page_of_job(
+            caller, id, query, attempts.c.seq, cursor, limit, make, newest_first
+        )
 
     def tasks(self, caller: Caller, id: str, cursor: int | None, limit: int) -> Page[Task]:
         rank = case({state: at for at, state in enumerate(_TASK_STATES)}, value=attempts.c.state)
@@ -207,7 +215,7 @@ class Jobs:
         def make(row: Any) -> Task:
             return Task(row[0], row[1], _TASK_STATES[row[2]], row[3])
 
-        return self._of_job(caller, id, select(tasks), tasks.c.first, cursor, limit, make)
+        return self._page_of_job(caller, id, select(tasks), tasks.c.first, cursor, limit, make)
 
     def logs(
         self, caller: Caller, id: str, cursor: int | None, limit: int, attempt: str | None = None
@@ -220,7 +228,7 @@ class Jobs:
         def make(row: Any) -> Log:
             return Log(row.name, row.stage, row.task, row.state, row.log.decode())
 
-        return self._of_job(caller, id, query, attempts.c.seq, cursor, limit, make)
+        return self._page_of_job(caller, id, query, attempts.c.seq, cursor, limit, make)
 
     def results(self, caller: Caller, id: str, cursor: int | None, limit: int) -> Results:
         def make(row: Any) -> ResultFile:
@@ -228,39 +236,51 @@ class Jobs:
             return ResultFile(row.name, row.size, url, row.pairs, row.rejected)
 
         with self._database.read() as connection:
-            how = _written_as(connection, caller, id)
+            format = _result_format(connection, caller, id)
             query = select(results).where(results.c.job == id)
             found = page(connection, query, results.c.seq, cursor, limit, make)
-        return Results(found.items, found.next, how.mapmill, how.output_format, how.compression)
+        return Results(
+            found.items, found.next, format.mapmill, format.output_format, format.compression
+        )
 
     def replay(self, caller: Caller, id: str) -> Replay:
         with self._database.read() as connection:
-            failed = _visible(connection, caller, id, to_admins=False).state == "failed"
+            failed = _visible_job(connection, caller, id, to_admins=False).state == "failed"
             kept = connection.execute(select(results).where(results.c.job == id).limit(1)).first()
-            content = connection.scalar(select(orders.c.content).where(orders.c.job == id))
+            content = connection.scalar(
+                select(submissions.c.content).where(submissions.c.job == id)
+            )
         if not (failed and kept and content):
-            raise conflict(f"job {id} has not failed at a record or key")
-        order, url = wire.decode(content, Submission), self._file_store.download_url
-        parcels = [
-            ReplayFile(parcel.path, blob.size, url(blob.location, "", blob.size), parcel.unpack)
-            for parcel, blob in order.parcels
+            raise conflict(f"job {id} did not fail on a record or key")
+        submission, url = wire.decode(content, Submission), self._file_store.download_url
+        artifacts = [
+            ReplayFile(artifact.path, blob.size, url(blob.location, "", blob.size), artifact.unpack)
+            for artifact, blob in submission.artifacts
         ]
-        capsule = Download(kept.name, kept.size, url(kept.location, kept.name, kept.size))
+        snapshot = Download(kept.name, kept.size, url(kept.location, kept.name, kept.size))
+        options = submission.job_options
         return Replay(
-            order.code, order.files, order.given.params, order.given.arguments, parcels, capsule
+            submission.code,
+            submission.files,
+            options.params,
+            options.arguments,
+            artifacts,
+            snapshot,
         )
 
     def parts(self, caller: Caller, id: str) -> tuple[ResultFormat, list[Blob]]:
         query = select(results).where(results.c.job == id, ~results.c.rejected)
         with self._database.read() as connection:
-            how = _written_as(connection, caller, id)
+            format = _result_format(connection, caller, id)
             rows = connection.execute(query.order_by(results.c.seq))
-            return how, [Blob(f"{self._file_store.root}/{row.location}", row.size) for row in rows]
+            return format, [
+                Blob(f"{self._file_store.root}/{row.location}", row.size) for row in rows
+            ]
 
     def cancel(self, caller: Caller, id: str) -> Job:
         with self._database.write() as connection:
-            conclude(connection, id, _visible(connection, caller, id).owner, "cancelled")
-            job = _job(_visible(connection, caller, id), caller)
+            end_job(connection, id, _visible_job(connection, caller, id).owner, "cancelled")
+            job = _job(_visible_job(connection, caller, id), caller)
         if job.state != "cancelled":
             raise conflict(f"job {id} has already {job.state}")
         self._changed()
@@ -268,11 +288,11 @@ class Jobs:
 
     def delete(self, caller: Caller, id: str) -> None:
         with self._database.write() as connection:
-            job = _visible(connection, caller, id)
-            hold_user(connection, job.owner)
+            job = _visible_job(connection, caller, id)
+            lock_user(connection, job.owner)
             if job.state in UNFINISHED:
                 raise conflict(f"job {id} has not ended: cancel it first")
-            require_unneeded(connection, id)
+            require_unused(connection, id)
             connection.execute(delete(jobs).where(jobs.c.id == id))
-            _list_for_sweeping(connection, job.owner, id)
+            _mark_as_garbage(connection, job.owner, id)
         self._changed()

@@ -1,17 +1,17 @@
-"""A submitted job, checked and with its IDs resolved: all that is needed to run it."""
+"""Validates a submitted job, and resolves its file and job IDs to locations in storage."""
 
 import posixpath
 from dataclasses import asdict
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from mapmill.driver.options import Options, require_job_name
 from mapmill.server.db.schema import jobs, results
 from mapmill.server.errors import conflict, invalid, not_found
-from mapmill.server.files.uploads import location_of, owned
+from mapmill.server.files.uploads import location_of, owned_files
 from mapmill.spec import wire
 from mapmill.spec.api import MAX_INPUTS, Input, JobOptions, NewJob
 from mapmill.spec.blob import Blob
@@ -21,39 +21,45 @@ from mapmill.spec.protocol import Artifact
 
 
 class ResultFormat(Struct, frozen=True):
+    """The Mapmill version, format and compression that a job's results were written with."""
+
     mapmill: str
     output_format: str
     compression: str | None
 
 
 class Submission(Struct, frozen=True):
-    """Locations are relative to the storage, and paths to a worker's folder for the job."""
+    """Everything that is needed to run a submitted job, as saved in the database.
+
+    Locations are relative to the file store's root, and paths to a worker's folder for the job.
+    """
 
     inputs: list[InputFile]
-    parcels: list[tuple[Artifact, Blob]]
+    artifacts: list[tuple[Artifact, Blob]] = field(name="parcels")
     code: str
     files: dict[str, str]
-    given: JobOptions
+    job_options: JobOptions = field(name="given")
     single: bool
     image: str | None
 
     def options(self) -> Options:
-        return Options(None if self.single else "results", files=self.files, **asdict(self.given))
+        output = None if self.single else "results"
+        return Options(output, files=self.files, **asdict(self.job_options))
 
     def spec(self) -> RunSpec:
         return self.options().run_spec(JobCode(self.code))
 
-    def at(self, root: str) -> "Submission":
-        def placed(blob: Blob) -> Blob:
+    def under(self, root: str) -> "Submission":
+        def absolute(blob: Blob) -> Blob:
             return Blob(f"{root}/{blob.location}", blob.size)
 
-        inputs = [replace(file, blob=placed(file.blob)) for file in self.inputs]
-        parcels = [(parcel, placed(blob)) for parcel, blob in self.parcels]
-        return replace(self, inputs=inputs, parcels=parcels)
+        inputs = [replace(file, blob=absolute(file.blob)) for file in self.inputs]
+        artifacts = [(artifact, absolute(blob)) for artifact, blob in self.artifacts]
+        return replace(self, inputs=inputs, artifacts=artifacts)
 
 
 def _file_name(name: str) -> str:
-    """One that any worker can make, with the extension that says what it is."""
+    """Return a base name that any worker can create, keeping the extension."""
     name = posixpath.basename(name).encode()[-200:].decode(errors="ignore")
     return name if name.strip(".") else "file"
 
@@ -81,7 +87,7 @@ def _results_of(connection: Connection, owner: str, id: str) -> list[InputFile]:
 def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[InputFile]:
     if any((each.file is None) == (each.job is None) for each in given):
         raise invalid("an input names either a file or a job")
-    rows = owned(connection, owner, [each.file for each in given if each.file])
+    rows = owned_files(connection, owner, [each.file for each in given if each.file])
     of_jobs = {id: _results_of(connection, owner, id) for id in {e.job for e in given} if id}
     found: list[InputFile] = []
     for each in given:
@@ -94,27 +100,27 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
 
 
 def resolve(connection: Connection, owner: str, job: NewJob) -> tuple[Submission, str]:
-    """Also return a name for the job. Raises UsageError for options that do not fit."""
-    rows = owned(connection, owner, [job.code, *(side.file for side in job.files)])
+    """Return the submission and the job's name. Raise UsageError if the options are invalid."""
+    rows = owned_files(connection, owner, [job.code, *(side.file for side in job.files)])
     name = _file_name(job.entry or rows[job.code].name)
     if not name.endswith(PICKLED_JOB):
         require_job_name(name)
     code = "code" if job.entry == "." else f"code/{name}"
-    parcels = [(Artifact("code" if job.entry else code, bool(job.entry)), _blob(rows[job.code]))]
+    artifacts = [(Artifact("code" if job.entry else code, bool(job.entry)), _blob(rows[job.code]))]
     files = {}
     for at, side in enumerate(job.files):
         files[side.name] = f"files/{at}/{_file_name(side.name)}"
-        parcels.append((Artifact(files[side.name], side.unpack), _blob(rows[side.file])))
+        artifacts.append((Artifact(files[side.name], side.unpack), _blob(rows[side.file])))
     if len(files) < len(job.files):
-        raise invalid("two side files have one name")
-    order = Submission(
+        raise invalid("two side files have the same name")
+    submission = Submission(
         _inputs(connection, owner, job.inputs),
-        parcels,
+        artifacts,
         code,
         files,
         job.options,
         job.single,
         job.image,
     )
-    order.options()
-    return order, job.name or (rows[job.code].name if job.entry == "." else name)
+    submission.options()  # Validates them.
+    return submission, job.name or (rows[job.code].name if job.entry == "." else name)

@@ -1,1 +1,1 @@
-"""Workers as Kubernetes Jobs. A pod serves one job only."""
+"""Runs workers as Kubernetes Jobs. Each pod serves only one Mapmill job."""

@@ -1,4 +1,4 @@
-"""The Kubernetes API of one namespace, with a live copy of this server's Jobs and pods."""
+"""The server's client for the Kubernetes API."""
 
 import json
 import logging
@@ -23,21 +23,25 @@ _REQUEST_S, _WATCH_S = 15, 120
 _log = logging.getLogger(__name__)
 
 
-class ApiFailed(Exception):
+class KubernetesError(Exception):
+    """A failed request to Kubernetes. The status is 0 if there was no response."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
-def _failure(error: Exception) -> ApiFailed:
+def _failure(error: Exception) -> KubernetesError:
     if not isinstance(error, client.ApiException):
-        return ApiFailed(0, f"its API does not answer ({type(error).__name__})")
+        return KubernetesError(0, f"its API does not answer ({type(error).__name__})")
     with suppress(ValueError, KeyError, TypeError):
-        return ApiFailed(error.status, json.loads(error.body or "")["message"])
-    return ApiFailed(error.status, f"{error.status} {error.reason}")
+        return KubernetesError(error.status, json.loads(error.body or "")["message"])
+    return KubernetesError(error.status, f"{error.status} {error.reason}")
 
 
 class KubernetesApi:
+    """Creates and deletes Jobs in one namespace, and watches this server's Jobs and pods."""
+
     def __init__(self, namespace: str | None, selector: str) -> None:
         try:
             if _OWN_NAMESPACE.exists() and "KUBECONFIG" not in os.environ:
@@ -52,12 +56,12 @@ class KubernetesApi:
         # By name. None until they have been listed.
         self.jobs: dict[str, Object] | None = None
         self.pods: dict[str, Object] | None = None
-        self._troubles: dict[str, str] = {}
+        self._watch_errors: dict[str, str] = {}
 
     @property
-    def trouble(self) -> str:
-        """Why the copy is not up to date, if it is not."""
-        return max(self._troubles.values(), default="")
+    def watch_error(self) -> str:
+        """Why `jobs` and `pods` are out of date, or an empty string."""
+        return max(self._watch_errors.values(), default="")
 
     def _open(self, method: Any, timeout_s: int = _REQUEST_S, **arguments: Any) -> Any:
         response = method(
@@ -70,11 +74,11 @@ class KubernetesApi:
             raise client.ApiException(http_resp=response)
         return response
 
-    def _call(self, method: Any, harmless: int | None = None, **arguments: Any) -> Object:
+    def _call(self, method: Any, ignored_status: int | None = None, **arguments: Any) -> Object:
         try:
             return dict(json.loads(self._open(method, **arguments).data))
         except (client.ApiException, HTTPError) as error:
-            if (failure := _failure(error)).status != harmless:
+            if (failure := _failure(error)).status != ignored_status:
                 raise failure from None
             return {}
 
@@ -85,13 +89,13 @@ class KubernetesApi:
         self._call(self._core.create_namespaced_secret, 409, body=secret)
 
     def delete_job(self, name: str) -> None:
-        """Its pods and its secret follow."""
+        """Delete a Job. Kubernetes then deletes its pods and its Secret."""
         self._call(
             self._batch.delete_namespaced_job, 404, name=name, propagation_policy="Background"
         )
 
-    def refusal_of(self, job: str) -> str:
-        """Why a Job has no pod, which only an event tells."""
+    def creation_error(self, job: str) -> str:
+        """Return why a Job has no pod, which Kubernetes reports only as an event."""
         wanted = f"involvedObject.name={job},reason=FailedCreate"
         events = self._call(self._core.list_namespaced_event, field_selector=wanted)["items"]
         return str(events[-1].get("message", "")) if events else ""
@@ -99,16 +103,18 @@ class KubernetesApi:
     def watch(self, changed: Callable[[], None]) -> None:
         listers = {"jobs": self._batch.list_namespaced_job, "pods": self._core.list_namespaced_pod}
         for kind, lister in listers.items():
-            threading.Thread(target=self._mirror, args=(kind, lister, changed), daemon=True).start()
+            threading.Thread(
+                target=self._list_and_watch, args=(kind, lister, changed), daemon=True
+            ).start()
 
-    def _mirror(self, kind: str, lister: Any, changed: Callable[[], None]) -> None:
-        """Whenever a watch ends, expires or breaks, list afresh and watch from there."""
+    def _list_and_watch(self, kind: str, lister: Any, changed: Callable[[], None]) -> None:
+        """Keep `jobs` or `pods` up to date, listing again whenever a watch ends or breaks."""
         while True:
             try:
                 listing = self._call(lister, label_selector=self._selector)
                 items = {item["metadata"]["name"]: item for item in listing["items"]}
                 setattr(self, kind, items)
-                self._troubles[kind] = ""
+                self._watch_errors[kind] = ""
                 changed()
                 for line in self._open(
                     lister,
@@ -124,9 +130,9 @@ class KubernetesApi:
                     if event["type"] == "DELETED":
                         del items[name]
                     changed()
-            except (ApiFailed, client.ApiException, HTTPError, ValueError) as error:
-                trouble = str(error if isinstance(error, ApiFailed) else _failure(error))
-                if trouble != self.trouble:
-                    _log.warning("cannot watch Kubernetes", extra={"kind": kind, "reason": trouble})
-                self._troubles[kind] = trouble
+            except (KubernetesError, client.ApiException, HTTPError, ValueError) as error:
+                reason = str(error if isinstance(error, KubernetesError) else _failure(error))
+                if reason != self.watch_error:
+                    _log.warning("cannot watch Kubernetes", extra={"kind": kind, "reason": reason})
+                self._watch_errors[kind] = reason
             time.sleep(1)

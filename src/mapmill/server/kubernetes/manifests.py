@@ -1,4 +1,4 @@
-"""What is asked of Kubernetes for one worker."""
+"""Builds the Kubernetes manifests of one worker: a Job, and a Secret with its token."""
 
 from typing import Any
 
@@ -7,22 +7,22 @@ from mapmill.server.settings import PodSettings
 Object = dict[str, Any]
 JOB_LABEL, SERVER_LABEL = "mapmill/job", "mapmill/server"
 _USER = 10_001
-# For a pod that dies before it has reported. One that dies later is replaced at once, by us.
+# Retries of a pod that dies before its first report. The provisioner replaces one that dies later.
 _BACKOFF_LIMIT = 2
-# Only for when the server never comes back.
-_KEPT_S, _PATIENCE_S = 600, 900
-# The rest of the pod's limit is for what user code holds.
+# These clean up if the server never comes back.
+_FINISHED_TTL_S, _WORKER_WAIT_S = 600, 900
+# The share of a pod's memory that the engine may use. The rest is left for user code.
 _ENGINE_SHARE = 0.5
 
 
-def _merged(ours: Any, theirs: Any) -> Any:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return ours | {name: _merged(ours.get(name), value) for name, value in theirs.items()}
-    return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else theirs
+def _merged(base: Any, overrides: Any) -> Any:
+    if isinstance(base, dict) and isinstance(overrides, dict):
+        return base | {name: _merged(base.get(name), value) for name, value in overrides.items()}
+    return base + overrides if isinstance(base, list) and isinstance(overrides, list) else overrides
 
 
 def _container(settings: PodSettings, name: str, image: str) -> Object:
-    amounts = {
+    resources = {
         "cpu": str(settings.cpu),
         "memory": str(settings.memory_bytes),
         "ephemeral-storage": str(settings.scratch_bytes),
@@ -30,7 +30,7 @@ def _container(settings: PodSettings, name: str, image: str) -> Object:
     options = {
         "--workers": 1 if settings.per_task else settings.cpu,
         "--memory": int(settings.memory_bytes * _ENGINE_SHARE),
-        "--wait": _PATIENCE_S,
+        "--wait": _WORKER_WAIT_S,
     }
     return {
         "name": "worker",
@@ -47,7 +47,7 @@ def _container(settings: PodSettings, name: str, image: str) -> Object:
                 "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}},
             },
         ],
-        "resources": {"requests": amounts, "limits": amounts},
+        "resources": {"requests": resources, "limits": resources},
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
@@ -86,14 +86,14 @@ def job_of(settings: PodSettings, name: str, image: str, labels: dict[str, str])
         "metadata": {"name": name, "labels": labels},
         "spec": {
             "backoffLimit": _BACKOFF_LIMIT,
-            "ttlSecondsAfterFinished": _KEPT_S,
+            "ttlSecondsAfterFinished": _FINISHED_TTL_S,
             "template": {"metadata": {"labels": labels}, "spec": _merged(pod, template)},
         },
     }
 
 
 def secret_of(job: Object, token: str) -> Object:
-    """It belongs to the Job and goes with it, so the server need not read or delete secrets."""
+    """Build a Secret that the Job owns, so that the server need not read or delete Secrets."""
     name, labels, uid = (job["metadata"][field] for field in ("name", "labels", "uid"))
     owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": uid}
     return {

@@ -1,7 +1,4 @@
-"""Read from a pod's status why it has ended, or why it does not start.
-
-The pods of one job, as far as the server knows them.
-"""
+"""The state of each job's worker pods, and why a pod has ended or does not start."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,24 +8,28 @@ from mapmill.cluster.fair_share import JobShare
 from mapmill.scheduler.scheduler import LEASE_S
 from mapmill.server.kubernetes.manifests import Object
 
-_ON_ITS_WAY = ("ContainerCreating", "PodInitializing")
-_KILLED = 137
-# Kubernetes Jobs in a row whose pods may all die before they report.
-FALSE_STARTS = 2
+_STARTING_REASONS = ("ContainerCreating", "PodInitializing")
+_SIGKILL_EXIT_CODE = 137
+# A job fails after this many Kubernetes Jobs in a row whose pods all died before reporting.
+MAX_FAILED_STARTS = 2
 
 
 @dataclass(frozen=True)
 class PodTermination:
-    # Follows "its worker".
+    """How a pod ended."""
+
+    # Completes a sentence that begins with "pod".
     how: str
     out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
 class PendingReason:
+    """Why a pod has not started, as shown in the job's status."""
+
     text: str
-    # It may pass when other pods end.
-    lack_of_room: bool = False
+    # Whether it may be resolved when other pods end.
+    no_capacity: bool = False
 
 
 DELETED = PodTermination("was deleted")
@@ -45,7 +46,7 @@ def _condition(item: Object, name: str, status: str = "True") -> Object | None:
     return next((c for c in conditions if (c["type"], c["status"]) == (name, status)), None)
 
 
-def death_of(pod: Object) -> PodTermination | None:
+def termination_of(pod: Object) -> PodTermination | None:
     status, ended = pod.get("status", {}), _state(pod, "terminated")
     disruption = _condition(pod, "DisruptionTarget")
     if disruption or status.get("reason") == "Evicted":
@@ -55,104 +56,105 @@ def death_of(pod: Object) -> PodTermination | None:
     if "deletionTimestamp" in pod["metadata"]:
         return DELETED
     # Not every runtime marks a container that the kernel killed.
-    if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == _KILLED:
+    if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == _SIGKILL_EXIT_CODE:
         return PodTermination("ran out of memory", out_of_memory=True)
     if ended.get("exitCode") or status.get("phase") == "Failed":
-        words = (ended.get("message") or status.get("message") or "").strip().rpartition("\n")[2]
-        return PodTermination(
-            f"exited with status {ended.get('exitCode', 'unknown')}: {words}".rstrip(": ")
-        )
+        message = ended.get("message") or status.get("message") or ""
+        code, last_line = ended.get("exitCode", "unknown"), message.strip().rpartition("\n")[2]
+        return PodTermination(f"exited with status {code}: {last_line}".rstrip(": "))
     return None
 
 
 def pending_reason_of(pod: Object) -> PendingReason | None:
-    if unplaced := _condition(pod, "PodScheduled", "False"):
+    if unscheduled := _condition(pod, "PodScheduled", "False"):
         return PendingReason(
-            f"a pod cannot be placed: {unplaced.get('message')}", lack_of_room=True
+            f"a pod cannot be placed: {unscheduled.get('message')}", no_capacity=True
         )
     waiting = _state(pod, "waiting")
-    if (reason := waiting.get("reason")) and reason not in _ON_ITS_WAY:
+    if (reason := waiting.get("reason")) and reason not in _STARTING_REASONS:
         what = "a pod's image cannot be pulled" if "Image" in reason else "a pod cannot start"
         return PendingReason(f"{what}: {waiting.get('message') or reason}")
     return None
 
 
-def refusal(message: str) -> PendingReason:
+def rejection(message: str) -> PendingReason:
     return PendingReason(f"Kubernetes refuses a pod: {message}", "exceeded quota" in message)
 
 
-def is_over(job: Object) -> bool:
+def has_ended(job: Object) -> bool:
     ended = any(_condition(job, name) for name in ("Complete", "Failed"))
     return ended or "deletionTimestamp" in job["metadata"]
 
 
 @dataclass
 class WorkerPod:
-    """One Kubernetes Job, which has one pod at a time."""
+    """One worker: a Kubernetes Job, which has one pod at a time."""
 
     since_s: float = field(default_factory=time.monotonic)
     seen: bool = False
     has_secret: bool = False
-    # The pod that has reported.
+    # The name of its pod, once that has reported to the server.
     pod: str = ""
     pod_seen: bool = False
-    heard_s: float = 0
+    reported_s: float = 0
     # It gets no further task.
-    leaving: bool = False
+    draining: bool = False
     pending_reason: PendingReason | None = None
-    asked_s: float = 0
+    events_read_s: float = 0
 
 
 @dataclass
 class PodGroup:
+    """The worker pods of one Mapmill job."""
+
     broker: TaskBroker
     token: str
     image: str
     share: JobShare
-    worker_pods: dict[str, WorkerPod] = field(default_factory=dict)
-    refusal: PendingReason | None = None
-    # What has gone wrong with the API in the latest round.
-    outage: PendingReason | None = None
-    false_starts: int = 0
-    # Since when no pod has worked for it, although one should.
-    stuck_s: float | None = None
-    verdict: str = ""
+    workers: dict[str, WorkerPod] = field(default_factory=dict)
+    # Why the last pod could not be created or started.
+    start_error: PendingReason | None = None
+    # The Kubernetes API's error in the latest reconcile pass.
+    api_error: PendingReason | None = None
+    failed_starts: int = 0
+    # Since when the job has needed a pod and had none that works.
+    stuck_since_s: float | None = None
+    fatal_error: str = ""
 
     def pod_of(self, slot: str) -> tuple[str, WorkerPod] | None:
-        """A slot's name begins with its pod's, and that with its Job's."""
+        """Find a slot's worker. Names nest: a slot's starts with its pod's, and so its Job's."""
         return next(
-            (each for each in list(self.worker_pods.items()) if slot.startswith(f"{each[0]}-")),
+            (each for each in list(self.workers.items()) if slot.startswith(f"{each[0]}-")),
             None,
         )
 
     @property
     def pending_reason(self) -> PendingReason | None:
-        found = (worker_pod.pending_reason for worker_pod in list(self.worker_pods.values()))
-        return next(filter(None, found), self.outage or self.refusal)
+        found = (worker.pending_reason for worker in list(self.workers.values()))
+        return next(filter(None, found), self.api_error or self.start_error)
 
-    def examine(self, worker_pod: WorkerPod, pods: dict[str, Object]) -> bool:
-        """Whether its working pod has died. The pods are its own."""
-        if worker_pod.pod:
-            worker_pod.pending_reason = None
-            # A pod may report before the watch has brought it.
-            worker_pod.pod_seen |= worker_pod.pod in pods
-            death = (
-                death_of(pods[worker_pod.pod])
-                if worker_pod.pod in pods
-                else DELETED
-                if worker_pod.pod_seen
-                else None
-            )
-            if time.monotonic() - worker_pod.heard_s > LEASE_S:
-                death = death or PodTermination(f"was silent for {LEASE_S} s")
-            if death:
-                self.broker.lose(f"{worker_pod.pod}-", f"pod {death.how}", death.out_of_memory)
-            return death is not None
-        for pod in sorted(pods.values(), key=lambda each: each["metadata"]["creationTimestamp"]):
-            if death := death_of(pod):
-                worker_pod.pending_reason = PendingReason(f"a pod {death.how}")
+    def check_pod(self, worker: WorkerPod, pods: dict[str, Object]) -> bool:
+        """Update a worker from its Job's pods. Return whether a pod that had reported has died."""
+        if worker.pod:
+            worker.pending_reason = None
+            # A pod may report before the watch has seen it.
+            worker.pod_seen |= worker.pod in pods
+            if worker.pod in pods:
+                termination = termination_of(pods[worker.pod])
             else:
-                worker_pod.pending_reason = pending_reason_of(pod) or (
-                    worker_pod.pending_reason if len(pods) > 1 else None
+                termination = DELETED if worker.pod_seen else None
+            if time.monotonic() - worker.reported_s > LEASE_S:
+                termination = termination or PodTermination(f"was silent for {LEASE_S} s")
+            if termination:
+                self.broker.lose(
+                    f"{worker.pod}-", f"pod {termination.how}", termination.out_of_memory
+                )
+            return termination is not None
+        for pod in sorted(pods.values(), key=lambda each: each["metadata"]["creationTimestamp"]):
+            if termination := termination_of(pod):
+                worker.pending_reason = PendingReason(f"a pod {termination.how}")
+            else:
+                worker.pending_reason = pending_reason_of(pod) or (
+                    worker.pending_reason if len(pods) > 1 else None
                 )
         return False

@@ -1,4 +1,4 @@
-"""Keep as many pods for each job as its work needs and its user may have."""
+"""Scales each job's worker pods to its demand, within its user's limit."""
 
 import secrets
 import time
@@ -10,218 +10,198 @@ from mapmill.cluster.broker import TaskBroker
 from mapmill.cluster.fair_share import JobShare, must_yield, next_to_serve
 from mapmill.server.background import PeriodicTask
 from mapmill.server.kubernetes import manifests, pod_state
-from mapmill.server.kubernetes.api import ApiFailed, KubernetesApi
+from mapmill.server.kubernetes.api import KubernetesApi, KubernetesError
 from mapmill.server.kubernetes.manifests import JOB_LABEL, SERVER_LABEL, Object
-from mapmill.server.kubernetes.pod_state import FALSE_STARTS, PodGroup, WorkerPod
+from mapmill.server.kubernetes.pod_state import MAX_FAILED_STARTS, PodGroup, WorkerPod
 from mapmill.server.settings import PodSettings
 from mapmill.spec.errors import JobFailed
 from mapmill.spec.failure import Failure
 from mapmill.spec.units import plural
 
-# A pod takes seconds to start, so it is kept through a lull and has longer turns than a process.
-_IDLE_S, _LONGER_TURNS = 20, 12
-_UNSEEN_S, _ASK_EVERY_S = 30, 3
+# A pod takes seconds to start, so it may idle for a while and gets a longer time slice.
+_IDLE_S, _TIME_SLICE_FACTOR = 20, 12
+_UNSEEN_S, _READ_EVENTS_EVERY_S = 30, 3
 
 
 class PodProvisioner:
+    """A WorkerProvisioner that creates and deletes Kubernetes Jobs in a reconcile loop."""
+
     def __init__(self, settings: PodSettings, server_id: str) -> None:
         self._settings, self._labels = settings, {SERVER_LABEL: server_id}
-        self._cluster = KubernetesApi(settings.namespace, f"{SERVER_LABEL}={server_id}")
+        self._kubernetes = KubernetesApi(settings.namespace, f"{SERVER_LABEL}={server_id}")
         self._slots_per_pod = 1 if settings.per_task else settings.cpu
-        self._pod_groups: dict[str, PodGroup] = {}
+        self._groups: dict[str, PodGroup] = {}
         self._deleted: set[str] = set()
-        self._chore = PeriodicTask("pods", 1)
+        self._reconcile_task = PeriodicTask("pods", 1)
 
     def start(self, running_jobs: Container[str]) -> None:
-        """Pods of other jobs are orphans."""
+        """Start the loop. It deletes the pods of any job that is not in `running_jobs`."""
         self._running_jobs = running_jobs
-        self._cluster.watch(self._chore.soon)
-        self._chore.start(self._reconcile)
+        self._kubernetes.watch(self._reconcile_task.trigger)
+        self._reconcile_task.start(self._reconcile)
 
     def planned_slots(self) -> int:
-        # With a pod for each task, fewer and larger tasks pay.
-        return max(
-            self._settings.max_pods * self._slots_per_pod // (4 if self._settings.per_task else 1),
-            1,
-        )
+        # With a pod for each task, fewer and larger tasks are faster.
+        slots = self._settings.max_pods * self._slots_per_pod
+        return max(slots // 4 if self._settings.per_task else slots, 1)
 
     def slots(self) -> dict[str, str | None]:
-        pod_groups = list(self._pod_groups.items())
-        return {
-            h.pod: id
-            for id, pod_group in pod_groups
-            for h in list(pod_group.worker_pods.values())
-            if h.pod
-        }
+        groups = list(self._groups.items())
+        return {w.pod: id for id, group in groups for w in list(group.workers.values()) if w.pod}
 
     def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None:
-        self._pod_groups[broker.run] = PodGroup(
+        self._groups[broker.run] = PodGroup(
             broker, token, image or self._settings.image, JobShare(owner, 0)
         )
 
     def dismiss(self, broker: TaskBroker) -> None:
-        self._pod_groups.pop(broker.run, None)
-        self._chore.soon()
+        self._groups.pop(broker.run, None)
+        self._reconcile_task.trigger()
 
     def tend(self, broker: TaskBroker) -> str:
-        pod_group = self._pod_groups[broker.run]
-        if pod_group.verdict:
-            raise JobFailed(Failure(pod_group.verdict))
-        if pending_reason := pod_group.pending_reason:
+        group = self._groups[broker.run]
+        if group.fatal_error:
+            raise JobFailed(Failure(group.fatal_error))
+        if pending_reason := group.pending_reason:
             return pending_reason.text
-        if not pod_group.worker_pods and pod_group.share.wants > 0:
+        if not group.workers and group.share.wants > 0:
             return f"a user may have {plural(self._settings.max_pods, 'pod')}"
         return ""
 
     def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool:
-        if not (pod_group := self._pod_groups.get(broker.run)) or not (
-            found := pod_group.pod_of(slot)
-        ):
+        if not (group := self._groups.get(broker.run)) or not (found := group.pod_of(slot)):
             return False
-        name, worker_pod = found
-        worker_pod.heard_s = time.monotonic()
-        worker_pod.pod = f"{name}-{slot.removeprefix(f'{name}-').partition('-')[0]}"
-        pod_group.false_starts = 0
-        if between_tasks and not worker_pod.leaving:
-            held_s = (time.monotonic() - worker_pod.since_s) / _LONGER_TURNS
-            shares = [each.share for each in self._crews_of(pod_group.share.owner)]
+        name, worker = found
+        worker.reported_s = time.monotonic()
+        worker.pod = f"{name}-{slot.removeprefix(f'{name}-').partition('-')[0]}"
+        group.failed_starts = 0
+        if between_tasks and not worker.draining:
+            held_s = (time.monotonic() - worker.since_s) / _TIME_SLICE_FACTOR
+            shares = [each.share for each in self._groups_of(group.share.owner)]
             at_cap = sum(share.holds for share in shares) >= self._settings.max_pods
-            if self._settings.per_task or (at_cap and must_yield(pod_group.share, held_s, shares)):
-                worker_pod.leaving = True
-                pod_group.share.holds, pod_group.share.served_s = (
-                    pod_group.share.holds - 1,
-                    time.monotonic(),
-                )
-        return between_tasks and worker_pod.leaving
+            if self._settings.per_task or (at_cap and must_yield(group.share, held_s, shares)):
+                worker.draining = True
+                group.share.holds -= 1
+                group.share.served_s = time.monotonic()
+        return between_tasks and worker.draining
 
-    def _crews_of(self, owner: str) -> list[PodGroup]:
-        return [
-            pod_group
-            for pod_group in list(self._pod_groups.values())
-            if pod_group.share.owner == owner
-        ]
+    def _groups_of(self, owner: str) -> list[PodGroup]:
+        return [group for group in list(self._groups.values()) if group.share.owner == owner]
 
     def _reconcile(self) -> None:
-        pod_groups = list(self._pod_groups.values())
-        jobs, pods, trouble = self._cluster.jobs, self._cluster.pods, self._cluster.trouble
-        for pod_group in pod_groups:
-            pod_group.outage = pod_state.refusal(trouble) if trouble else None
-        if not trouble and jobs is not None and pods is not None:
-            self._survey(dict(jobs), dict(pods))
-            for owner in {pod_group.share.owner for pod_group in pod_groups}:
-                self._staff(self._crews_of(owner))
-        self._judge(pod_groups)
+        groups = list(self._groups.values())
+        jobs, pods = self._kubernetes.jobs, self._kubernetes.pods
+        watch_error = self._kubernetes.watch_error
+        for group in groups:
+            group.api_error = pod_state.rejection(watch_error) if watch_error else None
+        if not watch_error and jobs is not None and pods is not None:
+            self._sync_workers(dict(jobs), dict(pods))
+            for owner in {group.share.owner for group in groups}:
+                self._scale(self._groups_of(owner))
+        self._fail_stuck_jobs(groups)
 
-    def _survey(self, jobs: dict[str, Object], pods: dict[str, Object]) -> None:
+    def _sync_workers(self, jobs: dict[str, Object], pods: dict[str, Object]) -> None:
         pods_of = defaultdict[str, dict[str, Object]](dict)
         for name, pod in pods.items():
             pods_of[name.rpartition("-")[0]][name] = pod
         self._deleted &= jobs.keys()
         for name in jobs.keys() - self._deleted:
             id = jobs[name]["metadata"]["labels"].get(JOB_LABEL)
-            pod_group = self._pod_groups.get(id)
+            group = self._groups.get(id)
             try:
-                if pod_group:
-                    self._look_after(pod_group, jobs[name], pods_of[name])
+                if group:
+                    self._sync_worker(group, jobs[name], pods_of[name])
                 elif id not in self._running_jobs:
                     self._delete(name)
-            except ApiFailed as error:
-                if pod_group:
-                    pod_group.outage = pod_state.refusal(str(error))
-        for pod_group in list(self._pod_groups.values()):
-            for name, worker_pod in list(pod_group.worker_pods.items()):
+            except KubernetesError as error:
+                if group:
+                    group.api_error = pod_state.rejection(str(error))
+        for group in list(self._groups.values()):
+            for name, worker in list(group.workers.items()):
                 if name not in jobs and (
-                    worker_pod.seen or time.monotonic() - worker_pod.since_s > _UNSEEN_S
+                    worker.seen or time.monotonic() - worker.since_s > _UNSEEN_S
                 ):
-                    pod_group.examine(pod_group.worker_pods.pop(name), {})
+                    group.check_pod(group.workers.pop(name), {})
 
-    def _look_after(self, pod_group: PodGroup, job: Object, pods: dict[str, Object]) -> None:
-        # One that we do not know is from before a restart, and is adopted.
-        worker_pod = pod_group.worker_pods.setdefault(name := job["metadata"]["name"], WorkerPod())
-        worker_pod.seen, now_s = True, time.monotonic()
-        if pod_group.examine(worker_pod, pods) or pod_state.is_over(job):
-            if not worker_pod.pod and worker_pod.pending_reason:
-                pod_group.false_starts, pod_group.refusal = (
-                    pod_group.false_starts + 1,
-                    worker_pod.pending_reason,
-                )
+    def _sync_worker(self, group: PodGroup, job: Object, pods: dict[str, Object]) -> None:
+        # An unknown Job was created before the server restarted, and is adopted.
+        worker = group.workers.setdefault(name := job["metadata"]["name"], WorkerPod())
+        worker.seen, now_s = True, time.monotonic()
+        if group.check_pod(worker, pods) or pod_state.has_ended(job):
+            if not worker.pod and worker.pending_reason:
+                group.failed_starts += 1
+                group.start_error = worker.pending_reason
             self._delete(name)
-            del pod_group.worker_pods[name]
+            del group.workers[name]
             return
-        self._give_secret(pod_group, worker_pod, job)
-        if not pods and now_s - max(worker_pod.since_s, worker_pod.asked_s) > _ASK_EVERY_S:
-            worker_pod.asked_s, message = now_s, self._cluster.refusal_of(name)
-            worker_pod.pending_reason = pod_state.refusal(message) if message else None
+        self._ensure_secret(group, worker, job)
+        if not pods and now_s - max(worker.since_s, worker.events_read_s) > _READ_EVENTS_EVERY_S:
+            worker.events_read_s, message = now_s, self._kubernetes.creation_error(name)
+            worker.pending_reason = pod_state.rejection(message) if message else None
 
-    def _give_secret(self, pod_group: PodGroup, worker_pod: WorkerPod, job: Object) -> None:
-        if not worker_pod.has_secret:
-            self._cluster.create_secret(manifests.secret_of(job, pod_group.token))
-            worker_pod.has_secret = True
+    def _ensure_secret(self, group: PodGroup, worker: WorkerPod, job: Object) -> None:
+        if not worker.has_secret:
+            self._kubernetes.create_secret(manifests.secret_of(job, group.token))
+            worker.has_secret = True
 
     def _delete(self, name: str) -> None:
-        self._cluster.delete_job(name)
+        self._kubernetes.delete_job(name)
         self._deleted.add(name)
 
-    def _staff(self, pod_groups: list[PodGroup]) -> None:
-        """The crews of one user."""
-        by_share, now_s = {pod_group.share: pod_group for pod_group in pod_groups}, time.monotonic()
-        for share, pod_group in by_share.items():
-            share.holds = sum(
-                not worker_pod.leaving for worker_pod in pod_group.worker_pods.values()
-            )
-            share.wants = ceil(pod_group.broker.demand / self._slots_per_pod) - share.holds
-            # More of the same would only be hindered too.
-            if any(worker_pod.pending_reason for worker_pod in pod_group.worker_pods.values()):
+    def _scale(self, groups: list[PodGroup]) -> None:
+        """Launch and release pods for the jobs of one user."""
+        by_share, now_s = {group.share: group for group in groups}, time.monotonic()
+        for share, group in by_share.items():
+            share.holds = sum(not worker.draining for worker in group.workers.values())
+            share.wants = ceil(group.broker.demand / self._slots_per_pod) - share.holds
+            # While one pod is pending, more would be pending too.
+            if any(worker.pending_reason for worker in group.workers.values()):
                 share.wants = min(share.wants, 0)
-        room = self._settings.max_pods - sum(len(pod_group.worker_pods) for pod_group in pod_groups)
-        while room > 0 and (needy := next_to_serve(by_share)):
+        room = self._settings.max_pods - sum(len(group.workers) for group in groups)
+        while room > 0 and (chosen := next_to_serve(by_share)):
             try:
-                self._launch(by_share[needy])
-                room, needy.wants = room - 1, needy.wants - 1
-                needy.holds, needy.served_s = needy.holds + 1, now_s
-            except ApiFailed as error:
-                by_share[needy].refusal, needy.wants = pod_state.refusal(str(error)), 0
-        for pod_group in pod_groups:
-            self._let_go(pod_group, 1 if next_to_serve(by_share, pod_group.share) else _IDLE_S)
+                self._launch(by_share[chosen])
+                room, chosen.wants = room - 1, chosen.wants - 1
+                chosen.holds, chosen.served_s = chosen.holds + 1, now_s
+            except KubernetesError as error:
+                by_share[chosen].start_error, chosen.wants = pod_state.rejection(str(error)), 0
+        for group in groups:
+            self._release_idle(group, 1 if next_to_serve(by_share, group.share) else _IDLE_S)
 
-    def _launch(self, pod_group: PodGroup) -> None:
-        name, labels = (
-            f"mapmill-{pod_group.broker.run}-{secrets.token_hex(4)}",
-            {JOB_LABEL: pod_group.broker.run},
-        )
-        job = manifests.job_of(self._settings, name, pod_group.image, self._labels | labels)
-        created = self._cluster.create_job(job)
-        pod_group.worker_pods[name] = worker_pod = WorkerPod()
-        pod_group.refusal = pod_group.refusal if pod_group.false_starts else None
-        self._give_secret(pod_group, worker_pod, created)
+    def _launch(self, group: PodGroup) -> None:
+        name = f"mapmill-{group.broker.run}-{secrets.token_hex(4)}"
+        labels = {JOB_LABEL: group.broker.run}
+        job = manifests.job_of(self._settings, name, group.image, self._labels | labels)
+        created = self._kubernetes.create_job(job)
+        group.workers[name] = worker = WorkerPod()
+        group.start_error = group.start_error if group.failed_starts else None
+        self._ensure_secret(group, worker, created)
 
-    def _let_go(self, pod_group: PodGroup, idle_s: float) -> None:
-        for slot, since_s in pod_group.broker.parked().items():
-            if found := pod_group.pod_of(slot):
-                worker_pod = found[1]
+    def _release_idle(self, group: PodGroup, idle_s: float) -> None:
+        for slot, since_s in group.broker.parked().items():
+            if found := group.pod_of(slot):
+                worker = found[1]
                 if (
-                    not worker_pod.leaving
-                    and pod_group.share.wants < 0
+                    not worker.draining
+                    and group.share.wants < 0
                     and time.monotonic() - since_s > idle_s
                 ):
-                    worker_pod.leaving, pod_group.share.wants = True, pod_group.share.wants + 1
-                if worker_pod.leaving:
-                    pod_group.broker.release(slot)
+                    worker.draining, group.share.wants = True, group.share.wants + 1
+                if worker.draining:
+                    group.broker.release(slot)
 
-    def _judge(self, pod_groups: list[PodGroup]) -> None:
-        """Fail the jobs that have waited in vain."""
+    def _fail_stuck_jobs(self, groups: list[PodGroup]) -> None:
+        """Fail the jobs whose pods do not start in time, or keep dying as they start."""
         now_s, others_work = time.monotonic(), bool(self.slots())
-        for pod_group in pod_groups:
-            pending_reason = pod_group.pending_reason
-            working = any(worker_pod.pod for worker_pod in pod_group.worker_pods.values())
-            excused = (
-                pending_reason.lack_of_room and others_work
-                if pending_reason
-                else not pod_group.worker_pods
+        for group in groups:
+            pending_reason = group.pending_reason
+            working = any(worker.pod for worker in group.workers.values())
+            may_wait = (
+                pending_reason.no_capacity and others_work if pending_reason else not group.workers
             )
-            pod_group.stuck_s = None if working or excused else pod_group.stuck_s or now_s
+            group.stuck_since_s = None if working or may_wait else group.stuck_since_s or now_s
             why = pending_reason.text if pending_reason else "its pods do not reach --worker-url"
-            if pod_group.stuck_s and now_s - pod_group.stuck_s > self._settings.wait_s:
-                pod_group.verdict = f"no pod has started in {self._settings.wait_s:g} s: {why}"
-            elif not working and pod_group.false_starts >= FALSE_STARTS:
-                pod_group.verdict = f"pods do not start: {why}"
+            if group.stuck_since_s and now_s - group.stuck_since_s > self._settings.wait_s:
+                group.fatal_error = f"no pod has started in {self._settings.wait_s:g} s: {why}"
+            elif not working and group.failed_starts >= MAX_FAILED_STARTS:
+                group.fatal_error = f"pods do not start: {why}"

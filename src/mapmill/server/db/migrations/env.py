@@ -1,4 +1,4 @@
-"""Alembic runs this, on the connection that `Database.take_over` gives it."""
+"""Alembic's entry point, run on the connection that `Database.take_over` gives it."""
 
 from alembic import context
 
