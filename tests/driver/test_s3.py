@@ -151,8 +151,8 @@ def test_two_runs_exclude_each_other_and_a_killed_one_resumes(bucket, gated, sta
 
 
 def test_a_lock_that_stands_still_is_taken_and_its_old_holder_finds_out(bucket, monkeypatch):
-    monkeypatch.setattr(s3, "_LEASE_S", 1)
-    monkeypatch.setattr(S3Lock, "_keep", lambda _: None)
+    monkeypatch.setattr("mapmill.driver.commit.s3._LEASE_S", 1)
+    monkeypatch.setattr(S3Lock, "_heartbeat", lambda _: None)
     old, new = (S3Lock(s3.S3(), f"{bucket.url}/lock", "out") for _ in range(2))
     old.acquire(), new.acquire()
     with pytest.raises(StorageError, match="taken over"):
