@@ -1,14 +1,17 @@
 """Find the files of a job's code without running it, snapshot them, and zip them for workers."""
 
 import ast
+import filecmp
 import os
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import MAX_CODE_BYTES
-from mapmill.spec.job import PICKLED_JOB, JobCode
+from mapmill.spec.job import PICKLED_JOB, JobCode, RunSpec
 from mapmill.spec.units import format_size
 from mapmill.storage.local import os_errors
 from mapmill.storage.snapshot import (
@@ -87,6 +90,31 @@ def sendable(
                 "keep data out of its folder, and pass it with --file"
             )
         yield name, path
+
+
+def write_bundle(
+    spec: RunSpec,
+    sources: Mapping[str, Path],
+    scratch: str,
+    location: str,
+    secret: str | None = None,
+) -> RunSpec:
+    """Zip the code and side files, except the file `secret`, for workers on other machines.
+
+    Return the spec with its paths relative to the bundle.
+    """
+    from mapmill.storage.archives import write_zip
+
+    members = [(f"code/{name}", path) for name, path in sendable(sources, spec.code, scratch)]
+    files = {}
+    for at, (name, given) in enumerate(spec.files.items()):
+        files[name] = f"files/{at}/{os.path.basename(given)}"
+        for inner, path in members_of(Path(given)):
+            members.append((f"{files[name]}/{inner}".removesuffix("/."), path))
+    if secret:  # By content, since a member may be the run's copy of it.
+        members = [each for each in members if not filecmp.cmp(each[1], secret, shallow=False)]
+    write_zip(location, members)
+    return replace(spec, code=JobCode(f"code/{entry_of(spec.code)}"), files=files)
 
 
 class RunSnapshot:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mapmill.driver.code_bundle import write_bundle
 from mapmill.driver.driver import RunContext
 from mapmill.driver.options import Options
-from mapmill.executors.bundle import write_bundle
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import JobFailed, UsageError, needing
 from mapmill.spec.events import Event, Logged, Lost, Progressed, Update
@@ -113,7 +113,12 @@ class RayExecutor:
         self._counted_s, self.workers = 0.0, 1
 
     def prepare(self, run_context: RunContext) -> None:
-        spec = write_bundle(run_context, bundle := f"{run_context.scratch}/job.zip")
+        spec = write_bundle(
+            run_context.spec,
+            run_context.sources,
+            run_context.scratch,
+            bundle := f"{run_context.scratch}/job.zip",
+        )
         s3_settings = {name: os.environ[name] for name in _S3_VARIABLES if name in os.environ}
         self._config = ray_task.RayRunConfig(
             secrets.token_hex(8),

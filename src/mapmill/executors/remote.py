@@ -14,8 +14,8 @@ from starlette.responses import HTMLResponse, Response
 from mapmill.cluster.broker import FEWEST_PLANNED_WORKERS, TaskBroker
 from mapmill.cluster.http import Listener, WorkerEndpoint, token_digest
 from mapmill.cluster.leases import AttemptLease, JobLimits
+from mapmill.driver.code_bundle import write_bundle
 from mapmill.driver.driver import RunContext
-from mapmill.executors.bundle import write_bundle
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
 from mapmill.spec.events import Event, Failed
@@ -125,7 +125,13 @@ class Coordinator(RemoteExecutor):
             journal.commit(TokenAdmitted(*digests))
             digests |= {entry.token_digest for entry in journal.all(TokenAdmitted)}
         bundle = f"{run_context.scratch}/job.zip"
-        spec = write_bundle(run_context, bundle, listener.key_file or listener.cert_file)
+        spec = write_bundle(
+            run_context.spec,
+            run_context.sources,
+            run_context.scratch,
+            bundle,
+            listener.key_file or listener.cert_file,
+        )
         joined = JoinedJob(
             journal.all(RunStarted)[-1].run, spec, (Artifact(".", True),), self._memory_bytes
         )

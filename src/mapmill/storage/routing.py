@@ -60,8 +60,6 @@ class RoutingStore:
     def stat(self, location: str) -> Blob | None:
         return self._of(location).stat(location)
 
-    find = stat
-
     def list(self, folder: str) -> Iterator[tuple[Blob, float]]:
         return self._of(folder).list(folder)
 

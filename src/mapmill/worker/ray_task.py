@@ -53,7 +53,7 @@ def _access_problem(config: RayRunConfig, locations: Sequence[str]) -> str:
     where, store = f"the Ray node {socket.gethostname()}", RoutingStore()
     for location in locations:
         try:
-            if not store.find(location):
+            if not store.stat(location):
                 advice = (
                     "put input and output on S3, or in a folder that every node has at that path"
                 )
