@@ -269,7 +269,7 @@ def test_a_job_file_with_a_combiner_needs_a_reducer():
 HELPERS = """
     import collections.abc, functools, sys
     import mapmill as mr
-    from mapmill.client.pack import ship
+    from mapmill.client.pack import pack_job
     from helper import imported
 
     @functools.cache
@@ -343,11 +343,11 @@ HELPERS = """
         ]
 
     job = mr.Job(mr.Step(mapper))
-    cold = ship(job, (), resumable=True)[0]
+    cold = pack_job(job, (), resumable=True)[0]
     expected = mapper("in.txt", "x")
     collections.abc.Set.register(type("Late", (), {}))
     size(item for item in ())
-    assert ship(job, (), resumable=True)[0].digest == cold.digest
+    assert pack_job(job, (), resumable=True)[0].digest == cold.digest
     assert "helper" in dict(cold.modules)
     if sys.argv[1:]:
         *found, (_, local) = mr.run(job, "in.txt", workers=1).pairs()

@@ -1,4 +1,4 @@
-"""`mr check`, `mr debug` and `mr cache`."""
+"""The commands for developing a job: `mr check`, `mr debug` and `mr cache`."""
 
 import os
 import sys
@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mapmill.cli.job_options import JobCall, JobCommand, reading_options
-from mapmill.cli.output import json_option, moment, say, show, show_json
+from mapmill.cli.output import format_time, json_option, say, show, show_json
 from mapmill.spec.addresses import id_in
 from mapmill.spec.errors import JobFailed, TaskError
 from mapmill.spec.failure import Failure, printable
 from mapmill.spec.units import format_seconds, format_size, plural
 
 if TYPE_CHECKING:
-    from mapmill.client.check import Checked
+    from mapmill.client.check import CheckResult
 
 
-def _lines(checked: "Checked") -> Iterator[str]:
+def _lines(checked: "CheckResult") -> Iterator[str]:
     for finding in checked.findings:
         yield f"Finding: {finding.message}"
         for title, lines in [("the smallest example found", finding.records), *finding.outputs]:
@@ -39,7 +39,7 @@ def _lines(checked: "Checked") -> Iterator[str]:
         )
 
 
-@click.command(cls=JobCommand, short_help="Look for faults in a job, on a sample.")
+@click.command(cls=JobCommand, short_help="Look for bugs in a job, on a sample of its input.")
 @reading_options
 def check(**given: Any) -> None:
     """Run JOB on a sample of each INPUT in several ways that must give one answer."""
@@ -48,7 +48,10 @@ def check(**given: Any) -> None:
     call = JobCall(output=None, **given)
     with redirect_stdout(sys.stderr):
         checked = checking.check(call.code, call.inputs, call.options)
-    show_json(checked) if call.as_json else show("\n".join(map(printable, _lines(checked))))
+    if call.as_json:
+        show_json(checked)
+    else:
+        show("\n".join(map(printable, _lines(checked))))
     if checked.findings:
         raise JobFailed(Failure(f"the check has {plural(len(checked.findings), 'finding')}"))
 
@@ -58,7 +61,7 @@ def check(**given: Any) -> None:
 def debug(out: str | None) -> None:
     """Call the job's code with the record or key at which it failed, and stop at the exception.
 
-    OUT is the failed run's output, or the ID of a job on the server. Without it, the latest.
+    OUT is the failed run's output, or the ID of a job on the server. Default: the last failure.
     """
     from mapmill.client.debug import fetch_from_server, replay
     from mapmill.driver.failure_snapshots import find_failure, has_failure
@@ -71,12 +74,12 @@ def debug(out: str | None) -> None:
             raise JobFailed(error.failure) from None
     if failed:
         raise JobFailed(Failure("the call still fails"))
-    say("It does not fail now: the code is mended, or the failure needs earlier records.")
+    say("It does not fail now: the code is fixed, or the failure needs earlier records.")
 
 
-@click.command(short_help="Show or clear what --incremental keeps.")
+@click.command(short_help="Show or clear the cache of --incremental.")
 @click.argument("place", required=False, type=click.Path(readable=False))
-@click.option("--clear", is_flag=True, help="Remove it all.")
+@click.option("--clear", is_flag=True, help="Empty the cache.")
 @json_option
 def cache(place: str | None, clear: bool, as_json: bool) -> None:
     """Show the cache at PLACE, a folder or on s3://. Without PLACE, the one for local outputs."""
@@ -94,5 +97,5 @@ def cache(place: str | None, clear: bool, as_json: bool) -> None:
     if as_json:
         show_json({"place": os.path.dirname(found.folder), "tasks": len(entries), "bytes": size})
         return
-    used = f", last used {moment(entries[0].used_s)}" if entries else ""
+    used = f", last used {format_time(entries[0].used_s)}" if entries else ""
     show(f"{found.folder}: {format_size(size)} from {plural(len(entries), 'map task')}{used}")

@@ -1,9 +1,4 @@
-"""Jobs made of commands, and the arguments that a job takes for itself.
-
-The arguments that every command which runs a job takes.
-
-The run that a command's arguments ask for.
-"""
+"""The options shared by the commands that run a job, and the run that they describe."""
 
 import os
 import shlex
@@ -16,106 +11,30 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mapmill.cli import output
-from mapmill.cli.output import json_option, watching
+from mapmill.cli.output import json_option, progress_display
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
-from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size
 
 if TYPE_CHECKING:
+    from mapmill.executors.remote import Coordinator
     from mapmill.spec.job import JobCode
 
-_ARGUMENTS = "mapmill.arguments"
-PARAMETERS = (
-    click.option("--mapper", metavar="CMD", help="Instead of JOB: a Hadoop Streaming command."),
-    click.option("--combiner", metavar="CMD", help="Likewise."),
-    click.option("--reducer", metavar="CMD", help="Likewise."),
-    click.option("--key-fields", type=int, metavar="N", help="Of the mapper's lines. Default: 1."),
-    click.option("--partition-fields", type=int, metavar="N", help="Default: the whole key."),
-)
 Command = Callable[..., Any]
-if TYPE_CHECKING:
-    from mapmill.executors.remote import Coordinator
-
+_ARGUMENTS = "mapmill.arguments"
 _STREAMING = ("mapper", "combiner", "reducer", "key_fields", "partition_fields")
 
 
 class JobCommand(click.Command):
+    """A command that passes what follows `--` to the job, once a job and an input are named."""
+
     def parse_args(self, context: click.Context, given: list[str]) -> list[str]:
-        """Once a job and an input have been named, what follows `--` is the job's own."""
         end = given.index("--") if "--" in given else len(given)
         if given[end + 1 :]:
             named = self.make_parser(context).parse_args(given[:end])[0].get("inputs")
             if isinstance(named, tuple) and named:
                 given, context.meta[_ARGUMENTS] = given[:end], given[end + 1 :]
         return super().parse_args(context, given)
-
-
-def _attach(path: str, files: dict[str, str]) -> str:
-    """Return the path by which a task finds it."""
-    from mapmill.driver.code_bundle import source_files
-    from mapmill.spec.job import JobCode
-
-    real, is_python = os.path.abspath(path), path.endswith(".py")
-    if not os.path.isfile(path) or (os.path.isabs(path) and not is_python):
-        return path
-    if os.path.normpath(path).startswith("../"):
-        path = f"./{os.path.basename(real)}"
-    imported = source_files(JobCode(real), ()) if is_python else {}
-    for name, file in {os.path.basename(real): real, **imported}.items():
-        name = os.path.normpath(os.path.join(os.path.dirname(path), name))
-        if files.setdefault(name, str(file)) != str(file):
-            raise UsageError(f"two of the job's files are named {name}")
-    return path
-
-
-def with_files(words: Iterable[str], files: dict[str, str]) -> list[str]:
-    """A task runs in a folder of its own, so files named by a relative path go along."""
-    from mapmill.job.adapters.command import paths_in
-
-    placed = []
-    for word in words:
-        option, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
-        placed.append(option + equals + _attach(path, files))
-        for inner in paths_in([path]):
-            _attach(inner, files)
-    return placed
-
-
-def job_arguments(files: dict[str, str]) -> list[str]:
-    return with_files(click.get_current_context().meta.get(_ARGUMENTS, ()), files)
-
-
-def streaming_job(
-    files: dict[str, str],
-    mapper: str | None,
-    combiner: str | None,
-    reducer: str | None,
-    key_fields: int | None,
-    partition_fields: int | None,
-) -> "JobCode | None":
-    if mapper is None and reducer is None:
-        if combiner or key_fields or partition_fields:
-            raise UsageError("--combiner and the options for fields need --mapper or --reducer")
-        return None
-    from mapmill.client.pack import ship
-    from mapmill.job.adapters.command import command, words_of
-    from mapmill.job.model import Job, Step
-
-    def words(text: str) -> list[str]:
-        return with_files(words_of(text), files)
-
-    fields = 1 if key_fields is None else key_fields
-    first = command(
-        words("cat" if mapper is None else mapper),
-        key_fields=fields,
-        partition_fields=partition_fields,
-    )
-    if reducer is None:
-        # Hadoop then sorts, and combines any number of times. Once is the same for any splits.
-        combiner, reducer = None, combiner
-    others = (None if text is None else command(words(text)) for text in (combiner, reducer))
-    return ship(Job(Step(first, *others)), (), resumable=True)[0]
 
 
 def size_option(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], Command]:
@@ -140,7 +59,7 @@ _READING = (
     ),
     click.option("--input-format", type=click.Choice(INPUT_FORMATS), help="Default: by extension."),
     click.option(
-        "--encoding", default="utf-8", metavar="NAME", help="Of text inputs. Default: utf-8."
+        "--encoding", default="utf-8", metavar="NAME", help="Input encoding. Default: utf-8."
     ),
     click.option(
         "--encoding-errors",
@@ -153,7 +72,7 @@ _READING = (
         multiple=True,
         metavar="NAME=VALUE",
         callback=_settings,
-        help="Of CSV and TSV inputs: separator, quote, escape, columns or skip. Repeatable.",
+        help="How to read CSV and TSV: separator, quote, escape, columns or skip. Repeatable.",
     ),
     click.option(
         "--param",
@@ -177,7 +96,13 @@ _READING = (
         metavar="N",
         help="Skip and list up to N records that cannot be read or mapped.",
     ),
-    *PARAMETERS,
+    click.option("--mapper", metavar="CMD", help="Instead of JOB: a Hadoop Streaming mapper."),
+    click.option("--combiner", metavar="CMD", help="A Streaming combiner."),
+    click.option("--reducer", metavar="CMD", help="A Streaming reducer."),
+    click.option("--key-fields", type=int, metavar="N", help="Fields in a key. Default: 1."),
+    click.option(
+        "--partition-fields", type=int, metavar="N", help="Fields to partition by. Default: all."
+    ),
     json_option,
 )
 _RUNNING = (
@@ -218,24 +143,87 @@ _OUTPUT = (
         help="A folder, one file such as out.csv, or either on s3://.",
     ),
     click.option("--overwrite", is_flag=True, help="Replace an existing output."),
-    click.option("--resume", is_flag=True, help="Go on with an unfinished run to this output."),
+    click.option("--resume", is_flag=True, help="Continue an unfinished run to this output."),
     click.option(
-        "--keep", metavar="STEP", help="With --resume and changed code: keep its map output."
+        "--keep", metavar="STEP", help="With --resume after a fix: keep this step's map output."
     ),
     click.option("--report", metavar="FILE", help="Write the job's page as one HTML file."),
 )
 
 
-def with_all(parameters: Sequence[Callable[[Command], Command]]) -> Callable[[Command], Command]:
+def _stacked(parameters: Sequence[Callable[[Command], Command]]) -> Callable[[Command], Command]:
     return lambda command: reduce(lambda inner, each: each(inner), reversed(parameters), command)
 
 
 image_option = click.option(
-    "--image", metavar="IMAGE", help="For a server's pods, if it allows it."
+    "--image", metavar="IMAGE", help="The worker pods' image, if the server allows it."
 )
-reading_options = with_all(_READING)
-job_options = with_all([*_READING, *_RUNNING])
-run_options = with_all([*_OUTPUT, *_READING, *_RUNNING])
+reading_options = _stacked(_READING)
+job_options = _stacked([*_READING, *_RUNNING])
+run_options = _stacked([*_OUTPUT, *_READING, *_RUNNING])
+
+
+def _attach(path: str, files: dict[str, str]) -> str:
+    """Add a file and the modules that it imports to `files`. Return its path inside a task."""
+    from mapmill.driver.code_bundle import source_files
+    from mapmill.spec.job import JobCode
+
+    real, is_python = os.path.abspath(path), path.endswith(".py")
+    if not os.path.isfile(path) or (os.path.isabs(path) and not is_python):
+        return path
+    if os.path.normpath(path).startswith("../"):
+        path = f"./{os.path.basename(real)}"
+    imported = source_files(JobCode(real), ()) if is_python else {}
+    for name, file in {os.path.basename(real): real, **imported}.items():
+        name = os.path.normpath(os.path.join(os.path.dirname(path), name))
+        if files.setdefault(name, str(file)) != str(file):
+            raise UsageError(f"two of the job's files are named {name}")
+    return path
+
+
+def _attach_all(words: Iterable[str], files: dict[str, str]) -> list[str]:
+    """Attach the files that `words` name by relative paths, since a task has its own folder."""
+    from mapmill.job.adapters.command import paths_in
+
+    placed = []
+    for word in words:
+        option, equals, path = word.partition("=") if word.startswith("-") else ("", "", word)
+        placed.append(option + equals + _attach(path, files))
+        for inner in paths_in([path]):
+            _attach(inner, files)
+    return placed
+
+
+def _streaming_job(
+    files: dict[str, str],
+    mapper: str | None,
+    combiner: str | None,
+    reducer: str | None,
+    key_fields: int | None,
+    partition_fields: int | None,
+) -> "JobCode | None":
+    if mapper is None and reducer is None:
+        if combiner or key_fields or partition_fields:
+            raise UsageError("--combiner and the options for fields need --mapper or --reducer")
+        return None
+    from mapmill.client.pack import pack_job
+    from mapmill.job.adapters.command import command, words_of
+    from mapmill.job.model import Job, Step
+
+    def words(text: str) -> list[str]:
+        return _attach_all(words_of(text), files)
+
+    fields = 1 if key_fields is None else key_fields
+    first = command(
+        words("cat" if mapper is None else mapper),
+        key_fields=fields,
+        partition_fields=partition_fields,
+    )
+    if reducer is None:
+        # Hadoop sorts, then combines any number of times. Exactly once does not depend on splits.
+        combiner, reducer = None, combiner
+    others = (None if text is None else command(words(text)) for text in (combiner, reducer))
+    return pack_job(Job(Step(first, *others)), (), resumable=True)[0]
 
 
 def _resume_command(step: str | None) -> str:
@@ -251,6 +239,8 @@ def _resume_command(step: str | None) -> str:
 
 
 class JobCall:
+    """The job, inputs and options that a command's arguments describe."""
+
     def __init__(
         self,
         job: str,
@@ -264,16 +254,13 @@ class JobCall:
 
         scripts: dict[str, str] = {}
         streaming = {name: given.pop(name) for name in _STREAMING}
-        if code := streaming_job(scripts, **streaming):
+        if code := _streaming_job(scripts, **streaming):
             inputs = (job, *inputs)
         if not inputs:
             raise UsageError("Missing argument 'INPUT...'.")
         named = scripts | name_files(files)
-        given |= {
-            "scripts": frozenset(scripts),
-            "arguments": job_arguments(named),
-            "files": named,
-        }
+        arguments = _attach_all(click.get_current_context().meta.get(_ARGUMENTS, ()), named)
+        given |= {"scripts": frozenset(scripts), "arguments": arguments, "files": named}
         self.options = Options(None if output == "-" else output, **given)
         binary = self.options.compression or self.options.format in ("parquet", "pairs")
         if self.options.output is None and binary and os.isatty(1):
@@ -281,25 +268,21 @@ class JobCall:
         self.code, self.inputs, self.as_json = code or job_at(job), inputs, as_json
 
     def run(self, coordinator: "Coordinator | None" = None) -> None:
-        """Without a coordinator, where --on says."""
-        # Whoever reads our output, such as `head`, may have had enough.
+        """Run the job on `coordinator`, or else where --on says, and print its summary."""
+        from mapmill.client.launch import launch
+
+        # The reader of standard output, such as `head`, may close it early.
         with suppress(BrokenPipeError):
-            to_errors = self.options.output is None
+            to_stderr = self.options.output is None
             try:
-                done = self._summary(coordinator)
+                with progress_display() as watch:
+                    arguments = self.code, self.inputs, self.options, watch, _resume_command
+                    summary, _ = launch(*arguments, coordinator, last=True)
             except JobFailed as error:
                 if self.as_json:
-                    click.echo(output.failure_json(error.failure), err=to_errors)
+                    click.echo(output.failure_json(error.failure), err=to_stderr)
                 raise
             if self.as_json:
-                click.echo(output.as_json(done), err=to_errors)
+                click.echo(output.summary_json(summary), err=to_stderr)
             else:
-                click.echo(output.as_text(done), err=True)
-
-    def _summary(self, coordinator: "Coordinator | None") -> Summary:
-        from mapmill.client.launch import run_where_asked
-
-        with watching() as watch:
-            return run_where_asked(
-                self.code, self.inputs, self.options, watch, _resume_command, coordinator, last=True
-            )[0]
+                click.echo(output.summary_text(summary), err=True)

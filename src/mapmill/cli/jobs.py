@@ -11,14 +11,14 @@ import click
 
 from mapmill.cli.job_options import JobCall, JobCommand, image_option, job_options
 from mapmill.cli.output import (
-    as_text,
+    format_time,
     json_option,
-    moment,
+    progress_display,
     say,
     show,
     show_json,
     show_table,
-    watching,
+    summary_text,
 )
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable
@@ -62,7 +62,7 @@ def submit(name: str | None, key: str | None, **given: Any) -> None:
 
     call, key = JobCall(output="results", on="server", **given), checked_token(key or "", "--key")
     submission = JobSubmitter(call.code, call.inputs, call.options)
-    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
+    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, progress_display() as watch:
         job = submission.submit(_client(), scratch, watch, False, name, key)
     show_json(job) if call.as_json else show(job.id)
 
@@ -87,7 +87,14 @@ def jobs(state: Any, everyone: bool, limit: int, as_json: bool) -> None:
     show_table(
         ("ID", "STATE", "SUBMITTED", "TOOK", *["OWNER"] * everyone, "NAME"),
         (
-            (j.id, j.state, moment(j.created_s), _duration(j), *[j.owner_name] * everyone, j.name)
+            (
+                j.id,
+                j.state,
+                format_time(j.created_s),
+                _duration(j),
+                *[j.owner_name] * everyone,
+                j.name,
+            )
             for j in found
         ),
     )
@@ -98,7 +105,7 @@ def _show_job(job: "Job") -> None:
     for at in (stage.progress for stage in job.stages[-20:]):
         show(printable(f"  {at.label}: {at.done_tasks:,} of {at.total_tasks:,} tasks"))
     if job.summary:
-        show(as_text(job.summary))
+        show(summary_text(job.summary))
     if job.error:
         show(job.error.failure().render())
     if job.error and job.error.replayable:
@@ -115,7 +122,7 @@ def status(id: str, watch: bool, attempts: bool, as_json: bool) -> None:
     from mapmill.client.download import follow
 
     client = _client()
-    with watching() as display:
+    with progress_display() as display:
         job = follow(client, id, display) if watch else client.job(id)
     if as_json:
         show_json(list(client.attempts(id)) if attempts else job)
@@ -169,7 +176,7 @@ def _show_files(found: Iterable["File"], as_json: bool) -> None:
             f.id,
             f.kind,
             format_size(f.size),
-            moment(f.created_s) if f.ready else "incomplete",
+            format_time(f.created_s) if f.ready else "incomplete",
             f.name,
         )
         for f in found
@@ -191,7 +198,7 @@ def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
     from mapmill.storage.routing import RoutingStore
 
     store = RoutingStore()
-    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, watching() as watch:
+    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, progress_display() as watch:
         listed = InputListing(paths, store).files(scratch)
         uploader = Uploader(_client(), store, watch)
         done = uploader.upload(

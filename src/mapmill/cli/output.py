@@ -47,12 +47,12 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         show("  ".join(padded).rstrip())
 
 
-def moment(time_s: float) -> str:
+def format_time(time_s: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(time_s))
 
 
 @contextmanager
-def watching() -> "Iterator[ProgressListener | None]":
+def progress_display() -> "Iterator[ProgressListener | None]":
     from mapmill.client.progress import ProgressDisplay, can_show_progress
 
     display = ProgressDisplay()
@@ -62,7 +62,7 @@ def watching() -> "Iterator[ProgressListener | None]":
         display.close()
 
 
-def as_json(summary: Summary) -> str:
+def summary_json(summary: Summary) -> str:
     return json.dumps({"state": "succeeded", **asdict(summary)})
 
 
@@ -70,7 +70,7 @@ def failure_json(failure: Failure) -> str:
     return json.dumps({"state": "failed", "error": asdict(Fault.of(failure))})
 
 
-def as_text(summary: Summary) -> str:
+def summary_text(summary: Summary) -> str:
     lines = [
         f"Done in {summary.seconds:.1f} s: {plural(summary.input_records, 'record')} "
         f"({format_size(summary.input_bytes)}) in, {plural(summary.output_pairs, 'pair')} "

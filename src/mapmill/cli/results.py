@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from mapmill.cli.output import json_option, show, watching
+from mapmill.cli.output import json_option, progress_display, show
 from mapmill.spec import failure
 from mapmill.spec.addresses import id_in
 from mapmill.spec.errors import BadValue, UsageError
@@ -72,7 +72,7 @@ def _jsonable(value: Any) -> Any:
 
 
 def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str:
-    from mapmill.client.download import deliver, summary_of
+    from mapmill.client.download import download_results, summary_of
     from mapmill.client.server import Client
     from mapmill.driver.options import Options
 
@@ -90,8 +90,8 @@ def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str
     )
     if options.single and not job.single and how.output_format not in LINE_FORMATS:
         raise UsageError(f"these results are {how.output_format} parts: -o must name a folder")
-    with watching() as watch:
-        deliver(client, job, options, watch)
+    with progress_display() as watch:
+        download_results(client, job, options, watch)
     return output
 
 

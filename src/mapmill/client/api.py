@@ -1,7 +1,4 @@
-"""What a finished run gives back to Python.
-
-`mr.run` and `mr.test`.
-"""
+"""The public functions `mr.run` and `mr.test`, and the `Result` that they return."""
 
 import os
 import shutil
@@ -13,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from mapmill.client.launch import run_where_asked
+from mapmill.client.launch import launch
 from mapmill.client.output_reader import OutputReader
-from mapmill.client.pack import ship
+from mapmill.client.pack import pack_job
 from mapmill.client.progress import ProgressDisplay, can_show_progress
 from mapmill.driver.code_bundle import source_files
 from mapmill.driver.options import Options, job_at, name_files
@@ -42,7 +39,7 @@ Files: TypeAlias = Mapping[str, PathLike] | Iterable[PathLike] | PathLike
 
 
 class TemporaryFolder:
-    """Removed once nothing refers to it, or when the program ends."""
+    """A folder that is removed once nothing refers to it, or when the program ends."""
 
     def __init__(self) -> None:
         self.path = tempfile.mkdtemp(prefix="mapmill-")
@@ -72,8 +69,8 @@ class Result:
         self._stored, self._spec, self._classes, self._temporary = stored, spec, classes, temporary
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
-        """The output in order: exact from the pairs format, else as its format holds it."""
-        # A generator, so that this object and its files last as long as it does.
+        """Yield the output's pairs in order. Only the pairs format keeps every type exactly."""
+        # A generator, so that iterating keeps this object and its temporary files alive.
         yield from self._stored.pairs(self._decode if self._spec.code.path else None)
 
     @cached_property
@@ -186,7 +183,7 @@ def run(
     if not given:
         raise UsageError("there are no inputs")
     if resume and output is None:
-        raise UsageError("resume needs the output of the run to go on with")
+        raise UsageError("resume needs the output of the run to continue")
     temporary = TemporaryFolder() if output is None else None
     options = Options(
         output=os.path.join(temporary.path, "out") if temporary else os.fspath(output or ""),
@@ -221,10 +218,10 @@ def run(
     if isinstance(job, str | os.PathLike):
         code = job_at(os.fspath(job))
     else:
-        code, classes = ship(as_job(job), classes, resumable=incremental or not temporary)
+        code, classes = pack_job(as_job(job), classes, resumable=incremental or not temporary)
     display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
     advice = None if temporary else _how_to_resume
-    summary, manifest = run_where_asked(code, list(_arguments(given)), options, display, advice)
+    summary, manifest = launch(code, list(_arguments(given)), options, display, advice)
     return Result(*_stored(options, manifest), summary, options.run_spec(code), classes, temporary)
 
 
@@ -258,7 +255,7 @@ def test(
     try:
         summary, manifest = Run(code, inputs, options).on(executor)
     except JobFailed as error:
-        raise error from (executor.session.last_error if executor.session else None)
+        raise error from (executor.runner.last_error if executor.runner else None)
     return Result(*_stored(options, manifest), summary, options.run_spec(code), [], temporary)
 
 

@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from mapmill.client.check_trials import Record, Sample, TrialResult, Trials, TrialSettings, draw
+from mapmill.client.check_trials import (
+    Record,
+    Sample,
+    TrialResult,
+    Trials,
+    TrialSettings,
+    draw_sample,
+)
 from mapmill.columns.values import dumps
 from mapmill.driver.inputs import InputListing
 from mapmill.driver.options import Options
@@ -113,7 +120,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckResult:
     """The result of `mr check`. Its fields are those of `--json`."""
 
     records: int
@@ -227,14 +234,14 @@ def _load(code: JobCode, options: Options, scratch: str) -> Job:
         ) from None
 
 
-def check(code: JobCode, inputs: Sequence[str], options: Options) -> Checked:
+def check(code: JobCode, inputs: Sequence[str], options: Options) -> CheckResult:
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
         job = _load(code, options, scratch)
         files = InputListing(inputs, RoutingStore()).files(scratch)
         if (format := options.input_format or describe(job).input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
         options = replace(options, csv=job.csv | options.csv)
-        sample = draw(
+        sample = draw_sample(
             [source_of(file, format) for file in files], options, streams(job.steps[0].mapper)
         )
     trials, records = Trials(code, options), sample.some(_MIN_RECORDS)
@@ -243,8 +250,8 @@ def check(code: JobCode, inputs: Sequence[str], options: Options) -> Checked:
     record_s = max(_busy_s(trials.run(records, _PLAIN), user_only=True) / len(records), 1e-6)
     records = sample.some(min(max(int(_TRIAL_S / record_s), _MIN_RECORDS), _MAX_RECORDS))
     if (plain := trials.run(records, _PLAIN)).failure:
-        return Checked(len(records), [_failure(trials, records, plain)], [])
+        return CheckResult(len(records), [_failure(trials, records, plain)], [])
     combines = any(step.combiner is not None and not step.builtin for step in job.steps)
     findings = _compare(trials, records, plain, combines)
     estimate = _estimate(trials, sample, max(int(_TIMING_S / record_s), len(records)))
-    return Checked(len(records), findings, _pairs(plain.pairs), *estimate)
+    return CheckResult(len(records), findings, _pairs(plain.pairs), *estimate)

@@ -1,7 +1,4 @@
-"""Records from across the inputs: the beginning, middle and end of files from first to last.
-
-One run of a job on some records, in this process, with the job loaded anew for each task.
-"""
+"""Sampling and trials for `mr check`. A trial is one in-process run of a job on a sample."""
 
 import io
 import tempfile
@@ -42,18 +39,21 @@ _TAIL_BYTES = 30 * KB
 
 @dataclass(frozen=True)
 class Record:
+    """One sampled input record."""
+
     source: str
-    # Frozen, so that no run can change it for the next.
+    # A snapshot, so that no trial can change it for the next.
     value: Any
-    # Of an earlier run's pair, which is then the value.
+    # True if `value` is a (key, value) pair from an earlier run's output.
     is_pair: bool = False
 
 
 @dataclass(frozen=True)
 class Sample:
-    # Each of neighbouring records.
+    """Stretches of consecutive records from the start, middle and end of the inputs."""
+
     stretches: list[list[Record]]
-    # How many records all inputs have, about.
+    # An estimate for all the inputs.
     total_records: float
 
     def some(self, count: int) -> list[Record]:
@@ -66,7 +66,7 @@ class Sample:
 def _stretch(
     split: Split, reading: ReadContext, most_bytes: int, most: int
 ) -> tuple[list[Record], int]:
-    """Also return how many stored bytes they took."""
+    """Return the first records of a split, and how many stored bytes they took."""
     records, sizes = list[Record](), [0]
     reading.advance = sizes.append
     files = files_of(reading, split)
@@ -90,7 +90,7 @@ def _splits(source: InputSource, splitting: Splitting) -> Iterator[Split]:
         yield source.split(max(start, size - _TAIL_BYTES) if 0 < at == places - 1 else start, end)
 
 
-def draw(sources: Sequence[InputSource], options: Options, undecoded: bool) -> Sample:
+def draw_sample(sources: Sequence[InputSource], options: Options, undecoded: bool) -> Sample:
     step = max((len(sources) - 1) / (_FILES - 1), 1)
     chosen = [sources[round(at * step)] for at in range(min(len(sources), _FILES))]
     splits = [
@@ -113,7 +113,9 @@ def draw(sources: Sequence[InputSource], options: Options, undecoded: bool) -> S
 
 @dataclass(frozen=True)
 class TrialSettings:
-    # How often a combiner is applied.
+    """How a trial combines and splits its records."""
+
+    # How many times a combiner is applied.
     combined: int = 0
     # Each file's records are divided unevenly between tasks.
     divided: bool = False
@@ -125,12 +127,14 @@ class TrialSettings:
 
 @dataclass(frozen=True)
 class TrialResult:
+    """A trial's output, or its failure."""
+
     pairs: list[tuple[Any, Any]]
     stages: list[Progress]
     failure: Failure | None = None
 
 
-class _Twice:
+class _CombineTwice:
     def __init__(self, combiner: Function) -> None:
         self._combiner = instantiate(combiner, "the combiner")
 
@@ -139,12 +143,12 @@ class _Twice:
         return self._combiner(key, Values(iter(once))) if once else None
 
 
-def _adapted(way: TrialSettings, job: Job) -> None:
+def _set_combiners(settings: TrialSettings, job: Job) -> None:
     for step in job.steps:
-        if step.combiner is not None and not step.builtin and way.combined == 0:
+        if step.combiner is not None and not step.builtin and settings.combined == 0:
             step.combiner = None
-        elif way.combined == 2 and not isinstance(step.combiner, Builtin | Command | None):
-            step.combiner = partial(_Twice, step.combiner)
+        elif settings.combined == 2 and not isinstance(step.combiner, Builtin | Command | None):
+            step.combiner = partial(_CombineTwice, step.combiner)
 
 
 def _tasks(records: Sequence[Record], divided: bool) -> Iterator[list[Record]]:
@@ -156,30 +160,34 @@ def _tasks(records: Sequence[Record], divided: bool) -> Iterator[list[Record]]:
 
 @dataclass(frozen=True)
 class Trials:
+    """Runs trials of one job, which is loaded again for each task."""
+
     code: JobCode
     options: Options
 
-    def run(self, records: Sequence[Record], way: TrialSettings) -> TrialResult:
+    def run(self, records: Sequence[Record], settings: TrialSettings) -> TrialResult:
         with tempfile.TemporaryDirectory(prefix="mapmill-") as folder:
             inputs = [
                 stored_records(
                     own[0].source, [each.value for each in own], f"{folder}/{at}", own[0].is_pair
                 )
-                for at, own in enumerate(_tasks(records, way.divided))
+                for at, own in enumerate(_tasks(records, settings.divided))
             ]
             options = replace(
                 self.options,
                 output=f"{folder}/out",
                 output_format="pairs",
                 max_attempts=1,
-                reducers=7 if way.divided else 1,
+                reducers=7 if settings.divided else 1,
                 split_bytes=1 << 40,
             )
             run = Run(self.code, inputs, options)
             run.copies_ahead = False
             try:
                 with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                    _, manifest = run.on(InlineExecutor(None, afresh=partial(_adapted, way)))
+                    _, manifest = run.on(
+                        InlineExecutor(None, afresh=partial(_set_combiners, settings))
+                    )
             except JobFailed as error:
                 return TrialResult([], [], error.failure)
             pairs = list(OutputReader.of_folder(f"{folder}/out", manifest).pairs())

@@ -36,7 +36,7 @@ def fetch_from_server(job: str, scratch: str) -> tuple[RunSpec, Path]:
         )
         if artifact.unpack:
             unzip(blob.location, path, "the job's code or a --file")
-    snapshot = fetch(RoutingStore(), f"{scratch}/capsule", [replay.capsule])
+    snapshot = fetch(RoutingStore(), f"{scratch}/snapshot", [replay.capsule])
     options = Options(params=replay.params, files=replay.files, arguments=replay.arguments)
     return options.run_spec(JobCode(replay.code)).under(scratch), Path(snapshot.location)
 

@@ -154,7 +154,7 @@ def _publish(
     return summary, output.manifest
 
 
-def deliver(
+def download_results(
     client: Client, job: api.Job, options: Options, watch: ProgressListener | None
 ) -> Summary:
     store = RoutingStore()

@@ -48,7 +48,7 @@ class InlineExecutor:
         """With `afresh`, each task loads the job again and passes it to `afresh` to modify."""
         self._job, self._buffer_bytes, self._afresh = job, buffer_bytes, afresh
         self._events: list[Event] = []
-        self.session: TaskRunner | None = None
+        self.runner: TaskRunner | None = None
 
     def prepare(self, run_context: RunContext) -> None:
         self._setup = WorkerSetup(run_context.spec, self._buffer_bytes, run_context.scratch)
@@ -57,10 +57,10 @@ class InlineExecutor:
         return not self._events
 
     def start(self, task: TaskSpec) -> str:
-        if self.session is None or self._afresh:
+        if self.runner is None or self._afresh:
             page = status.SharedTaskStatus(bytearray(status.SIZE))
-            self.session = TaskRunner(self._setup, page, self._job, self._afresh, keeps_errors=True)
-        self.session.run(task, self._events.append)
+            self.runner = TaskRunner(self._setup, page, self._job, self._afresh, keeps_errors=True)
+        self.runner.run(task, self._events.append)
         return "this process"
 
     def cancel(self, attempt: str) -> None:

@@ -25,7 +25,7 @@ def _executor(inputs: Sequence[str | InputFile], options: Options, last: bool) -
     return LocalExecutor(options, [e if isinstance(e, str) else e.blob.location for e in inputs])
 
 
-def run_where_asked(
+def launch(
     code: JobCode,
     inputs: Sequence[str | InputFile],
     options: Options,

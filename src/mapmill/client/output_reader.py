@@ -24,7 +24,7 @@ Pair = tuple[Any, Any]
 
 
 def _parsed(text: str) -> Any:
-    """A cell of text or CSV: JSON if it reads as that, and else the string that it is."""
+    """Parse a cell of text or CSV as JSON, or else return it as a string."""
     try:
         return json.loads(text, parse_constant=str) if text == text.strip() else text
     except (ValueError, RecursionError):
@@ -41,7 +41,7 @@ def _pair_of(record: Any, format: str) -> Pair:
 
 
 def _with_null_keys(records: "Records", format: str) -> Iterator[Pair]:
-    """Such an output has no bare records, and quotes the one string that is spelt like None."""
+    """Read an output with None as a key. The string that would look like None is quoted there."""
     for row, record in enumerate(records.items):
         key, value = _pair_of(record, format)
         if format in READ_AS:
@@ -54,10 +54,12 @@ def _with_null_keys(records: "Records", format: str) -> Iterator[Pair]:
 
 @dataclass(frozen=True)
 class OutputReader:
+    """The parts of a finished output, with the format to read them in."""
+
     format: str
     compression: str | None
     blobs: list[Blob]
-    # None is one of its keys. Only a manifest tells, as text has no null.
+    # Whether None is a key. This comes from the manifest, since text has no null.
     null_keys: bool = False
 
     @staticmethod

@@ -99,7 +99,9 @@ class _Digester(pickling.Pickler):
         return None
 
 
-def ship(job: Job, known_classes: Iterable[type], resumable: bool) -> tuple[JobCode, list[type]]:
+def pack_job(
+    job: Job, known_classes: Iterable[type], resumable: bool
+) -> tuple[JobCode, list[type]]:
     """Pickle a job. Also return the classes from `__main__` that its values may have."""
     try:
         finder = _ClassFinder()
