@@ -105,7 +105,7 @@ def test_a_worker_rides_out_a_coordinators_restart(cluster, gated, at, maps, how
     first.send_signal(how)
     first.wait()
     gated.release(at)
-    assert "Went on from" in cluster.coordinator(*RESUME).finish()
+    assert "Resumed from" in cluster.coordinator(*RESUME).finish()
     worker.finish()
     assert gated.calls("m") == maps and len(gated.pids("r0")) == 1
 

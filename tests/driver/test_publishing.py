@@ -139,7 +139,7 @@ def test_a_full_disk_names_the_place_and_keeps_the_old_output(old, role, file):
     assert "cannot write" in errors and ".out.mapmill" in errors and file in errors
     assert "Traceback" not in errors and tree("out") == old
     assert cli("run", job, "in", "-o", "out", "--overwrite", "--resume").stderr.count(
-        "Went on"
+        "Resumed"
     ) == (role == "reducer")
 
 

@@ -78,7 +78,7 @@ def test_changes_are_refused_by_name_and_the_work_is_still_there(stopped):
     write("in/new.txt", "")
     assert "input in/new.txt is new" in refusal()
     os.remove("in/new.txt")
-    assert "Went on from 5" in cli(*RUN, *options, "--resume").stderr
+    assert "Resumed from 5" in cli(*RUN, *options, "--resume").stderr
 
 
 def test_an_input_rewritten_with_its_old_size_and_time_is_refused(stopped):
@@ -95,7 +95,7 @@ def test_a_journal_of_another_format_is_refused_and_a_fresh_run_replaces_it(stop
     assert json.loads(JOURNAL.read_text().splitlines()[0])["format_version"] == 1
     JOURNAL.write_text(JOURNAL.read_text().replace('"format_version":1', '"format_version":2'))
     assert "format version 2" in cli(*RUN, "--resume", status=2).stderr
-    assert "Went on" not in cli(*RUN).stderr and not leftovers()
+    assert "Resumed" not in cli(*RUN).stderr and not leftovers()
 
 
 def test_resume_with_nothing_to_resume():
@@ -122,7 +122,7 @@ def test_a_really_full_disk(hosts):
     script = f"mount -t tmpfs -o size=1m none disk; {run}; mount -o remount,size=9m disk; {run} --resume && cat disk/out/part*"
     done = subprocess.run([*hosts.on(0), "sh", "-c", script], capture_output=True, text=True)
     assert (
-        "No space left on device" in done.stderr and "Went on from 2 finished tasks" in done.stderr
+        "No space left on device" in done.stderr and "Resumed from 2 finished tasks" in done.stderr
     )
     assert done.stdout == "".join(f"{key}\t{'x' * 400_000}\n" for key in "abc")
 

@@ -99,7 +99,7 @@ def test_ctrl_c_cancels_and_resume_goes_on(gated, start):
     assert "--resume" in run.finish(130)
     wait_until(lambda: not is_running(pid))
     gated.release("r0")
-    assert "Went on from" in cli(*RUN, "--resume").stderr and gated.calls("m") == 4
+    assert "Resumed from" in cli(*RUN, "--resume").stderr and gated.calls("m") == 4
 
 
 def test_a_failure_and_a_crash_name_their_record():

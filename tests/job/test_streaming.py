@@ -279,5 +279,5 @@ def test_a_mended_reducer_goes_on_with_keep():
     ]
     assert "--keep 1" in cli(*call, status=1).stderr
     write("r.sh", "wc -l")
-    assert "Went on from" in cli(*call, "--resume", "--keep", 1).stderr
+    assert "Resumed from" in cli(*call, "--resume", "--keep", 1).stderr
     assert Path("out.txt").read_text().split() == ["1"]

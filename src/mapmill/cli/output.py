@@ -82,7 +82,7 @@ def summary_text(summary: Summary) -> str:
     if more := counters[_SHOWN_COUNTERS:]:
         lines.append(f"  and {plural(len(more), 'more counter')}, which --json lists")
     if summary.resumed_tasks:
-        lines.append(f"Went on from {plural(summary.resumed_tasks, 'finished task')}.")
+        lines.append(f"Resumed from {plural(summary.resumed_tasks, 'finished task')}.")
     if summary.reused_tasks:
         lines.append(f"Took {plural(summary.reused_tasks, 'map task')} from the cache.")
     if summary.retries:
