@@ -66,7 +66,7 @@ def data_of(column: Column) -> Numbers:
 
 
 class Words:
-    """Eight bytes of each string at once, as numbers that sort as those bytes do."""
+    """Reads eight bytes of every string as a uint64 that sorts as those bytes do."""
 
     def __init__(self, strings: Column) -> None:
         offsets = offsets_of(strings)
@@ -95,7 +95,7 @@ def starts_from(lengths: Numbers) -> Numbers:
 
 
 def marks(whole: int, limit: int, rows: int) -> Numbers:
-    """No more marks than rows. A range then exceeds the limit by no more than one row does."""
+    """Split points at multiples of the limit, or of the mean row size if that is larger."""
     step = max(limit, whole // max(rows, 1))
     return np.arange(step, whole + 1, step)
 
@@ -104,8 +104,8 @@ def spans(sizes: Numbers, limit: int) -> list[tuple[int, int]]:
     """Consecutive ranges of rows whose sizes add up to about the limit."""
     totals = np.cumsum(sizes)
     whole = int(totals[-1]) if len(totals) else 0
-    cuts = np.searchsorted(totals, marks(whole, limit, len(sizes))).tolist()
-    return list(pairwise(dict.fromkeys([0, *cuts, len(sizes)])))
+    ends = np.searchsorted(totals, marks(whole, limit, len(sizes))).tolist()
+    return list(pairwise(dict.fromkeys([0, *ends, len(sizes)])))
 
 
 def from_bytes(items: Sequence[bytes], type: pa.DataType = BYTES) -> Column:
@@ -114,7 +114,7 @@ def from_bytes(items: Sequence[bytes], type: pa.DataType = BYTES) -> Column:
 
 
 def _offsets_without(terminators: Numbers) -> Numbers:
-    """Of strings that each end where a flag is set, once those bytes are taken out."""
+    """The offsets that strings have once their flagged terminator bytes are removed."""
     ends = np.flatnonzero(terminators)
     offsets = np.zeros(len(ends) + 1, np.int64)
     np.subtract(ends, np.arange(len(ends)), out=offsets[1:])
@@ -136,7 +136,7 @@ def from_strings(items: Sequence[str]) -> Column:
         rows: Numbers = np.ndarray(count, f"V{width}", data, strides=(width + 1,))
         return from_rows(rows.copy(), STR)
     offsets = _offsets_without(flags := data == 0)
-    # The one costs by the string and the other by the byte.
+    # `join` costs per string and `compress` per byte, so long strings are joined.
     joined = "".join(items).encode() if width > 6 else data.compress(~flags)
     return from_offsets(joined, offsets, STR)
 

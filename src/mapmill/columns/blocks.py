@@ -1,4 +1,4 @@
-"""Files of checksummed blocks: map outputs, data between steps and the `pairs` format.
+"""Files of checksummed blocks: shuffle files, data between steps and the `pairs` format.
 
     block ... block | index | trailer
 
@@ -32,6 +32,7 @@ _TRAILER = struct.Struct("<QQ8s")
 _ENTRY = np.dtype([("tag", "<u8"), ("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
 # One read of this much from the end usually brings the whole index with the trailer.
 _TAIL_BYTES = 16 * KB
+_END_MARKER_BYTES = 8
 _READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 _WRITE_OPTIONS = pa.ipc.IpcWriteOptions(use_threads=False)
 
@@ -43,16 +44,12 @@ def _serialize(columns: Sequence[Column]) -> memoryview:
     ]
     batch = pa.RecordBatch.from_arrays(lists, names=[""] * len(lists))
     # Sized beforehand: a growing buffer would copy the block several times over.
-    buffer = pa.allocate_buffer(pa.ipc.get_record_batch_size(batch) + _schema_bytes(batch.schema))
+    extra_bytes = batch.schema.serialize().size + _END_MARKER_BYTES
+    buffer = pa.allocate_buffer(pa.ipc.get_record_batch_size(batch) + extra_bytes)
     sink = pa.FixedSizeBufferWriter(buffer)
     with pa.ipc.new_stream(sink, batch.schema, options=_WRITE_OPTIONS) as writer:
         writer.write_batch(batch)
     return memoryview(buffer)[: sink.tell()]
-
-
-def _schema_bytes(schema: pa.Schema) -> int:
-    end_marker_bytes = 8
-    return int(schema.serialize().size) + end_marker_bytes
 
 
 def _deserialize(data: Bytes) -> list[Column]:
@@ -61,6 +58,8 @@ def _deserialize(data: Bytes) -> list[Column]:
 
 
 class BlockWriter:
+    """Writes a block file. `commit` adds the index and gives the file its final name."""
+
     def __init__(self, file: AttemptFile) -> None:
         self._file = file
         self._index = bytearray()
@@ -81,6 +80,8 @@ class BlockWriter:
 
 
 class BlockReader:
+    """Reads blocks from a block file, and verifies their checksums."""
+
     def __init__(self, store: Store, blob: Blob) -> None:
         self._store, self._blob = store, blob
         tail = store.read(blob, max(blob.size - _TAIL_BYTES, 0), blob.size)
@@ -121,11 +122,12 @@ class BlockReader:
         return self.read(self.index[self.index["tag"] == tag])
 
 
+# The offset and length of a block in a SpillFile.
 Spilled = tuple[int, int]
 
 
 class SpillFile:
-    """Blocks set aside by one attempt, in a file that vanishes with it however it ends."""
+    """An unnamed temporary file of blocks, which is deleted however the attempt ends."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._size = folder, 0

@@ -1,6 +1,6 @@
-"""The arrays and tables that batch mappers yield, as our columns.
+"""Convert what batch mappers yield (numpy, pandas, Polars or Arrow data) to columns.
 
-No library is imported here for the sake of its types: one that is not loaded has made no value.
+pandas and Polars are never imported here: if one is not loaded, no value can be of its types.
 """
 
 import sys
@@ -16,13 +16,13 @@ from mapmill.columns.arrays import Column
 from mapmill.spec.errors import BadValue
 
 _WIDE_TYPES = (
-    (lambda kind: pa.types.is_integer(kind), arrays.INT),
-    (lambda kind: pa.types.is_floating(kind), arrays.FLOAT),
+    (pa.types.is_integer, arrays.INT),
+    (pa.types.is_floating, arrays.FLOAT),
     (lambda kind: kind in (pa.string(), pa.string_view(), arrays.STR), arrays.STR),
     (lambda kind: kind in (pa.binary(), pa.binary_view(), arrays.BYTES), arrays.BYTES),
     (lambda kind: kind == arrays.BOOL, arrays.BOOL),
 )
-_TWO_MEANINGS = (
+_AMBIGUOUS_DICT = (
     "a dict {} could be a table or one value. For a table, make every item a column of the same "
     "length (repeat a single value with [value] * length). For one value, put the dict in a list: "
     "[{{...}}], or [{{...}}] * length beside an array"
@@ -40,21 +40,21 @@ class _Table:
 
 
 @dataclass(frozen=True)
-class _Single:
+class _Constant:
     """One value for every row."""
 
     value: Any
 
 
-def _from_dict(given: dict[Any, Any]) -> _Table | _Single:
+def _from_dict(given: dict[Any, Any]) -> _Table | _Constant:
     columns = [recognise(item) for item in given.values()]
     lengths = {length_of(column) for column in columns}
     if lengths <= {None}:
-        return _Single(given)
+        return _Constant(given)
     if None in lengths:
-        raise BadValue(_TWO_MEANINGS.format("of both columns and single values"))
+        raise BadValue(_AMBIGUOUS_DICT.format("of both columns and single values"))
     if len(lengths) > 1:
-        raise BadValue(_TWO_MEANINGS.format("of columns that differ in length"))
+        raise BadValue(_AMBIGUOUS_DICT.format("of columns that differ in length"))
     return _Table(list(given), columns, lengths.pop() or 0)
 
 
@@ -110,7 +110,7 @@ def recognise(given: Any) -> Any:
     if isinstance(given, pa.Array | list):
         return given
     if type(given) in values.SCALARS:
-        return _Single(given)
+        return _Constant(given)
     if isinstance(given, tuple):
         items = tuple(recognise(item) for item in given)
         if type(given) is tuple:
@@ -129,7 +129,7 @@ def recognise(given: Any) -> Any:
     if isinstance(given, pa.RecordBatch | pa.Table):
         return _Table(given.schema.names, list(map(recognise, given.columns)), len(given))
     if isinstance(given, pa.Scalar):
-        return _Single(objects.to_objects(pa.repeat(given, 1), tuples=True)[0])
+        return _Constant(objects.to_objects(pa.repeat(given, 1), tuples=True)[0])
     return _from_library(given)
 
 
@@ -141,10 +141,9 @@ def _from_library(given: Any) -> Any:
         if isinstance(given, (pandas.DataFrame, *columns)):
             return _from_pandas(given, pandas)
         if given is pandas.NA or given is pandas.NaT:
-            return _Single(None)
-    if (polars := sys.modules.get("polars")) and isinstance(
-        given, polars.DataFrame | polars.Series
-    ):
+            return _Constant(None)
+    polars = sys.modules.get("polars")
+    if polars and isinstance(given, polars.DataFrame | polars.Series):
         return _from_polars(given, polars)
     if hasattr(given, "__arrow_c_stream__"):
         return recognise(pa.chunked_array(given))
@@ -152,7 +151,7 @@ def _from_library(given: Any) -> Any:
         return pa.Array._import_from_c_capsule(*given.__arrow_c_array__())
     if getattr(given, "ndim", 0) > 0:
         return _from_numpy(np.asanyarray(given))
-    return _Single(None if isinstance(given, np.ndarray) and np.ma.is_masked(given) else given)
+    return _Constant(None if isinstance(given, np.ndarray) and np.ma.is_masked(given) else given)
 
 
 def length_of(given: Any) -> int | None:
@@ -162,7 +161,7 @@ def length_of(given: Any) -> int | None:
         if len(lengths) > 1:
             raise BadValue(f"arrays yielded together must be equally long, not {sorted(lengths)}")
         return next(iter(lengths), None)
-    return None if isinstance(given, _Single) else len(given)
+    return None if isinstance(given, _Constant) else len(given)
 
 
 def _typed(array: Column) -> Column | None:
@@ -178,15 +177,12 @@ def _typed(array: Column) -> Column | None:
     except pa.ArrowInvalid:  # A uint64 beyond int64.
         return None
     # Numbers may be a view of a numpy array that the mapper goes on to change.
-    return (
-        arrays.from_numpy(arrays.to_numpy(column).copy())
-        if wide in (arrays.INT, arrays.FLOAT)
-        else column
-    )
+    is_numeric = wide in (arrays.INT, arrays.FLOAT)
+    return arrays.from_numpy(arrays.to_numpy(column).copy()) if is_numeric else column
 
 
 def _rows(given: Any, count: int) -> list[Any]:
-    if isinstance(given, _Single):
+    if isinstance(given, _Constant):
         return [given.value] * count
     if isinstance(given, _Table):
         return objects.dicts_of(given.names, [_rows(each, count) for each in given.columns], count)
@@ -196,10 +192,10 @@ def _rows(given: Any, count: int) -> list[Any]:
 
 
 def to_column(given: Any, count: int, plain: Callable[[Any], Any]) -> Column:
-    """Of what `recognise` gave. `plain` checks a key or freezes a value that is a Python object."""
+    """Encode the result of `recognise`. `plain` checks each key, or snapshots each value."""
     if type(given) is tuple and 0 < len(given) <= values.MAX_TUPLE_ITEMS:
         return values.from_items([to_column(item, count, plain) for item in given])
-    if isinstance(given, _Single):
+    if isinstance(given, _Constant):
         return values.constant(plain(given.value), count)
     if isinstance(given, pa.Array) and (column := _typed(given)) is not None:
         return column

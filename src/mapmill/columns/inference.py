@@ -1,4 +1,4 @@
-"""Python values as ordinary Arrow arrays, refusing any mixture that Arrow would quietly alter."""
+"""Infer Arrow types for Python values, refusing any mixture that Arrow would quietly alter."""
 
 import dataclasses
 import datetime
@@ -20,7 +20,7 @@ _MAX_SPARSE_COLUMNS = 1000
 _MAX_COLUMNS = 20_000
 _NARROW = {arrays.STR: pa.string(), arrays.BYTES: pa.binary()}
 _PANDAS_NULLS = ("NaTType", "NAType")
-_SIGNS = (
+_MIXED_SIGNS = (
     "no integer column can hold both negative numbers and those of 2**63 or more "
     "(yield them as strings)"
 )
@@ -109,7 +109,7 @@ def _integers(items: list[int], alike: bool) -> Column:
     if least < -(2**63) or most >= 2**64:
         raise BadValue("an integer has more than 64 bits")
     if most >= 2**63 and least < (2**63 if alike else 0):
-        raise BadValue(_SIGNS)
+        raise BadValue(_MIXED_SIGNS)
     return arrays.from_numpy(np.array(items, np.int64 if most < 2**63 else np.uint64))
 
 
@@ -144,7 +144,7 @@ def _times(items: list[Any], family: str) -> Column:
 
 
 def _scalars(items: list[Any], family: str, types: set[type], alike: bool) -> Column:
-    """None is not among them. `pa.array` imports pandas, so it is left to the rarer types."""
+    """The items hold no None. `pa.array` imports pandas, so it is left to the rarer types."""
     if types == {int}:
         return _integers(items, alike)
     if types == {int, float}:
@@ -193,7 +193,7 @@ def _cast(array: Column, kind: pa.DataType | None) -> Column:
         return array if kind is None else array.cast(kind)
     except pa.ArrowInvalid:
         if kind == pa.uint64():
-            raise BadValue(_SIGNS) from None
+            raise BadValue(_MIXED_SIGNS) from None
         raise
 
 
@@ -236,7 +236,7 @@ def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
             (pa.string(), field.type) for kind in filter(types.is_struct, kinds) for field in kind
         ]
         entries += [(kind.key_type, kind.item_type) for kind in filter(types.is_map, kinds)]
-        # Maps that are all empty have string keys only for want of others.
+        # Maps that are all empty have string keys only as a default.
         keys = [key for key, item in entries if (key, item) != (pa.string(), arrays.NONE)]
         return pa.map_(common_type(keys or [pa.string()]), common_type([i for _, i in entries]))
     if pa.uint64() in kinds and all(map(types.is_integer, kinds)):
@@ -245,7 +245,7 @@ def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
 
 
 def _widest(kinds: Sequence[pa.DataType]) -> pa.DataType:
-    """Arrow widens more kinds into each other than one task would accept side by side."""
+    """Unify the types, but refuse those that one task would refuse in one column."""
     types = pa.types
     for belongs in (types.is_string, types.is_decimal, types.is_nested):
         if len(sides := {belongs(kind): kind for kind in kinds}) > 1:

@@ -141,7 +141,7 @@ class NanoDatetime(_Clock, datetime):
 class NanoTimedelta(_Exact, timedelta):
     """A timedelta with `nanoseconds`.
 
-    Python adds one to a plain datetime on its left without asking it, so write `span + moment`.
+    `plain_datetime + span` drops the nanoseconds, so write `span + plain_datetime`.
     """
 
     nanoseconds = 0

@@ -1,4 +1,4 @@
-"""Ordinary Arrow arrays as Python values, a column at a time.
+"""Convert ordinary Arrow arrays to Python values, a column at a time.
 
 Unlike Arrow's `to_pylist`, this gives the same values whether or not pandas is installed, keeps
 nanoseconds, and gives maps as dicts.
@@ -25,8 +25,8 @@ _FIRST_DAY, _END_DAY = -719_162, 2_932_897
 _BAD_YEAR = "Python has no date outside the years 1 to 9999"
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 # Measured: for more names than this, a dict display is no faster.
-_MOST_DISPLAYED = 32
-_UNVIEWED = {pa.string_view(): arrays.STR, pa.binary_view(): arrays.BYTES}
+_MAX_DISPLAY_NAMES = 32
+_VIEW_TO_PLAIN = {pa.string_view(): arrays.STR, pa.binary_view(): arrays.BYTES}
 
 
 class Map(dict[Any, Any]):
@@ -53,7 +53,7 @@ def without_dictionary(array: Column) -> Column:
     if not pa.types.is_dictionary(array.type):
         return array
     entries = array.dictionary
-    return entries.cast(_UNVIEWED.get(entries.type, entries.type)).take(array.indices)
+    return entries.cast(_VIEW_TO_PLAIN.get(entries.type, entries.type)).take(array.indices)
 
 
 def numbers_of(array: Column, dtype: Any = None) -> Numbers:
@@ -76,7 +76,7 @@ def dicts_of(names: Sequence[Any], columns: Sequence[list[Any]], count: int) -> 
     if not names:
         return [{} for _ in range(count)]
     rows = zip(*columns, strict=True)
-    if len(names) > _MOST_DISPLAYED:
+    if len(names) > _MAX_DISPLAY_NAMES:
         return list(map(dict, map(zip, repeat(names), rows)))
     return _dict_builder(len(names))(rows, *names)
 
@@ -176,7 +176,7 @@ def _without_nulls(array: Column, tuples: bool) -> list[Any]:
 
 
 def _with_nulls(array: Column, tuples: bool) -> list[Any]:
-    """What lies under a null may be anything, so it is never converted."""
+    """The storage of a null row may hold anything, so it is never converted."""
     kind = array.type
     if not pa.types.is_nested(kind) and not pa.types.is_temporal(kind):
         return list(array.to_pylist())

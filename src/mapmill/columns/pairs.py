@@ -11,6 +11,8 @@ from mapmill.spec.failure import Place, show
 
 @dataclass(slots=True)
 class Pairs:
+    """A batch of key-value pairs, as two columns of equal length."""
+
     keys: Column
     values: Column
 
@@ -35,7 +37,7 @@ class Pairs:
         return Place(show(self.pair(row)), source)
 
     def cut(self, limit_bytes: int) -> Iterator["Pairs"]:
-        """Pieces of about this size."""
+        """Split into batches of about this size."""
         if self.nbytes <= limit_bytes:
             yield self
             return

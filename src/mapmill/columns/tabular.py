@@ -1,4 +1,4 @@
-"""Records and pairs that have no schema, as the Arrow batches that batch mappers take.
+"""Convert records and pairs that have no schema to the Arrow batches that batch mappers take.
 
 A value's type never depends on the records around it, and so not on where a split begins: a batch
 ends where the type of a field changes. A null fits any type.
@@ -27,7 +27,7 @@ _SHAPES: dict[type, _Shape] = {
     str: ("str", ()),
     bool: ("bool", ()),
 }
-_CLASH = ("clash", ())
+_CONFLICT = ("conflict", ())
 
 
 @lru_cache(1024)
@@ -38,11 +38,11 @@ def _merged(left: _Shape, right: _Shape, widen: bool = False) -> _Shape:
     if widen and {left, right} <= {_INT, _HUGE, _FLOAT}:
         return _FLOAT if _FLOAT in (left, right) else _HUGE
     if left[0] != right[0]:
-        return _CLASH
+        return _CONFLICT
     parts = dict(left[1])
     for name, shape in right[1]:
         parts[name] = _merged(parts.get(name), shape, widen)
-    return _CLASH if _CLASH in parts.values() else (left[0], tuple(parts.items()))
+    return _CONFLICT if _CONFLICT in parts.values() else (left[0], tuple(parts.items()))
 
 
 def _shape_of_all(items: Any) -> _Shape:
@@ -65,7 +65,7 @@ def _shape(value: Any) -> _Shape:
 
 
 def _column_name(record: Any) -> str:
-    """Dicts have columns of their own."""
+    """Empty for a dict, whose keys name its columns."""
     return "" if isinstance(record, dict) else "line" if isinstance(record, str) else "value"
 
 
@@ -80,15 +80,15 @@ def _batch(records: list[Any], alike: bool = False) -> pa.RecordBatch:
     return pa.RecordBatch.from_struct_array(to_arrow(rows, alike=alike))
 
 
-def _halved(records: list[Any]) -> Iterator[Batch]:
+def _bisect_errors(records: list[Any]) -> Iterator[Batch]:
     try:
         yield _batch(records)
     except BadValue as error:
         if len(records) == 1:
             yield error
         else:
-            yield from _halved(records[: len(records) // 2])
-            yield from _halved(records[len(records) // 2 :])
+            yield from _bisect_errors(records[: len(records) // 2])
+            yield from _bisect_errors(records[len(records) // 2 :])
 
 
 def _runs(records: list[Any]) -> Iterator[tuple[_Shape, list[Any]]]:
@@ -96,7 +96,7 @@ def _runs(records: list[Any]) -> Iterator[tuple[_Shape, list[Any]]]:
     start, shape = 0, None
     for row, record in enumerate(records):
         own = _column_name(record), (("", _shape(record)),)
-        if (merged := _merged(shape, own)) == _CLASH:
+        if (merged := _merged(shape, own)) == _CONFLICT:
             yield shape, records[start:row]
             start, merged = row, own
         shape = merged
@@ -109,11 +109,11 @@ def _by_runs(records: list[Any]) -> Iterator[Batch]:
     alike: dict[_Shape, list[Any]] = {}
     for shape, run in runs:
         alike.setdefault(shape, []).extend(run)
-    batches = {shape: next(_halved(rows)) for shape, rows in alike.items()}
+    batches = {shape: next(_bisect_errors(rows)) for shape, rows in alike.items()}
     taken = dict.fromkeys(alike, 0)
     for shape, run in runs:
         if isinstance(batch := batches[shape], BadValue) or len(batch) < len(alike[shape]):
-            yield from _halved(run)
+            yield from _bisect_errors(run)
         else:
             yield batch.slice(taken[shape], len(run))
             taken[shape] += len(run)

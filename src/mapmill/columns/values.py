@@ -1,4 +1,4 @@
-"""Any Python values as one Arrow column that gives back exactly those values.
+"""Encode any Python values as one Arrow column that decodes to exactly those values.
 
 A column is one of:
 
@@ -232,12 +232,12 @@ def _mix(columns: Sequence[Column]) -> Column:
             [part if part.type == PICKLES else _pickle_each(decode(part)) for part in columns]
         )
     tags, spread = np.full(count, len(members), np.uint8), []
-    for tag, pieces in enumerate(members.values()):
-        rows = np.concatenate([rows for rows, _ in pieces])
+    for tag, parts in enumerate(members.values()):
+        rows = np.concatenate([rows for rows, _ in parts])
         tags[rows] = tag
         places = np.zeros(count, np.int64)
         places[rows] = np.arange(len(rows))
-        dense = pa.concat_arrays([member for _, member in pieces])
+        dense = pa.concat_arrays([member for _, member in parts])
         spread.append(dense.take(arrays.from_numpy(places, valid=tags == tag)))
     names = ["tag", *map(str, range(len(spread)))]
     return pa.StructArray.from_arrays([arrays.from_numpy(tags), *spread], names=names)
@@ -262,7 +262,7 @@ def size_of(column: Column) -> int:
 
 
 def is_constant(column: Column) -> bool:
-    """Only for the 1 or None that many jobs give with every key, so that it need not be moved."""
+    """Whether every row is the same integer, or None. Such values need no reordering."""
     if column.type != arrays.INT or not len(column):
         return bool(column.type == arrays.NONE)
     numbers = arrays.to_numpy(column)

@@ -1,6 +1,6 @@
-"""The entries of tar and zip archives, in the order in which they are stored.
+"""Read the entries of tar and zip archives, in the order in which they are stored.
 
-A damaged archive, or one that is cut short, is an error wherever that shows.
+A damaged or truncated archive is always an error.
 """
 
 import io
@@ -31,11 +31,11 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, OSError, EOFError
 
 @dataclass(slots=True)
 class ArchiveEntry:
-    """A file or a link. It can be read only until the next entry is asked for."""
+    """A file or link in an archive. It can be read only until the next entry is asked for."""
 
     name: str
     size: int
-    # Gives exactly so many of the next bytes.
+    # Reads exactly this many more bytes.
     read: Callable[[int], bytes]
     # Of a link: its target, and whether that is relative to the link's own folder.
     link: tuple[str, bool] | None = None
@@ -124,9 +124,8 @@ def tar_entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
             if header.issym() or header.islnk():
                 yield ArchiveEntry(header.name, 0, bytes, (header.linkname, header.issym()))
             elif header.isreg():
-                yield ArchiveEntry(
-                    header.name, header.size, partial(read, archive.extractfile(header))
-                )
+                member = archive.extractfile(header)
+                yield ArchiveEntry(header.name, header.size, partial(read, member))
             elif header.type == b"M":
                 raise tarfile.ReadError("it is one volume of several")
     except (tarfile.TarError, ValueError) as error:
@@ -201,9 +200,8 @@ def zip_entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
     for info in infos:
         if (name := _zip_name(info)).endswith("/"):
             continue
-        entry = ArchiveEntry(
-            name, info.file_size, partial(read, _ZipMember(archive, info, split.source))
-        )
+        member = _ZipMember(archive, info, split.source)
+        entry = ArchiveEntry(name, info.file_size, partial(read, member))
         if stat.S_ISLNK(info.external_attr >> 16) and 0 < entry.size <= 4 * KB:
             entry.link = entry.read(entry.size).decode(errors="backslashreplace"), True
         yield entry

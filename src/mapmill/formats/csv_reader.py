@@ -1,7 +1,4 @@
-"""Read the beginning of a CSV or TSV file, which with `--csv` decides its columns and dialect.
-
-Read the rows of a CSV or TSV file, or only find where they end.
-"""
+"""Read CSV and TSV: find the columns and dialect from the header and `--csv`, then the rows."""
 
 import csv
 import io
@@ -15,7 +12,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from mapmill.formats.records import BLANK, BadRecord, ReadContext, Records
-from mapmill.formats.text import Text, count_lines, decode, require_decoded
+from mapmill.formats.text import SplitText, count_lines, decode, require_decoded
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
@@ -23,7 +20,7 @@ from mapmill.spec.formats import MAX_LINE_BYTES
 from mapmill.spec.tasks import CsvHeader, Split
 from mapmill.spec.units import plural
 
-INSIDE_QUOTES = "unexpected end of data"
+_INSIDE_QUOTES = "unexpected end of data"
 _SEPARATORS = ",;\t|"
 # The line in which Excel names its separator.
 _EXCEL_LINE = re.compile(f"sep=(.)[{_SEPARATORS} \r\n]*")
@@ -33,15 +30,15 @@ NUMERIC = re.compile(r" *[-+]?\.?[0-9](?:[-+.,:/ ]?[0-9]|[eET][-+]?[0-9])*+[Z%.]
 _IF_TEXT = "if quotes are text in this file, pass --csv quote=none"
 
 
-def split_lines(text: str) -> list[str]:
+def _split_lines(text: str) -> list[str]:
     return io.StringIO(text, newline="").readlines()
 
 
-def join_lines(lines: Iterable[str]) -> bytes:
+def _join_lines(lines: Iterable[str]) -> bytes:
     return "".join(lines).encode("utf-8", "surrogateescape")
 
 
-def csv_reader(lines: Iterable[str], header: CsvHeader, strict: bool = True) -> Any:
+def _csv_reader(lines: Iterable[str], header: CsvHeader, strict: bool = True) -> Any:
     csv.field_size_limit(MAX_LINE_BYTES)
     return csv.reader(
         lines,
@@ -54,9 +51,9 @@ def csv_reader(lines: Iterable[str], header: CsvHeader, strict: bool = True) -> 
     )
 
 
-def unquoted_fields(line: str, header: CsvHeader) -> list[str]:
+def _unquoted_fields(line: str, header: CsvHeader) -> list[str]:
     """The fields of one line, if its quotes are text."""
-    return next(csv_reader([line], replace(header, quote=""), strict=False), [])
+    return next(_csv_reader([line], replace(header, quote=""), strict=False), [])
 
 
 def _without_trailing_blanks(fields: list[str], least: int = 1) -> list[str]:
@@ -66,16 +63,16 @@ def _without_trailing_blanks(fields: list[str], least: int = 1) -> list[str]:
 
 
 class HeaderReader:
-    """Finds a file's columns and dialect, and refuses a beginning that has two readings."""
+    """Finds a file's columns and dialect, and refuses a header that is ambiguous."""
 
-    def __init__(self, text: Text, reading: ReadContext, split: Split) -> None:
+    def __init__(self, text: SplitText, reading: ReadContext, split: Split) -> None:
         self._text, self._reading = text, reading
-        # Mapmill wrote it, so nothing about it is in doubt and `--csv` is not meant for it.
-        self._own = split.first_line is not None
-        self._options = options = CsvOptions() if self._own else reading.csv
-        self._usual = "\t" if split.format == "tsv" else ","
+        # Mapmill wrote it, so its dialect is known and `--csv` does not apply.
+        self._is_ours = split.first_line is not None
+        self._options = options = CsvOptions() if self._is_ours else reading.csv
+        self._usual_separator = "\t" if split.format == "tsv" else ","
         quote = '"' if options.quote is None else options.quote
-        self._dialect = CsvHeader((), self._usual, False, 0, quote, options.escape)
+        self._dialect = CsvHeader((), self._usual_separator, False, 0, quote, options.escape)
         self._separators = options.separator or "".join(
             each for each in _SEPARATORS if each not in (quote, options.escape)
         )
@@ -84,12 +81,12 @@ class HeaderReader:
         # How many lines of the file came before `_lines`.
         self._dropped = 0
 
-    def _from(self, start: int) -> Iterator[str]:
+    def _lines_from(self, start: int) -> Iterator[str]:
         for at in count(start):
             while at >= len(self._lines):
                 if (chunk := next(self._chunks, None)) is None:
                     return
-                self._lines += split_lines(decode(chunk, self._reading)[0])
+                self._lines += _split_lines(decode(chunk, self._reading)[0])
             yield self._lines[at]
 
     def _fail(self, message: str) -> NoReturn:
@@ -98,7 +95,7 @@ class HeaderReader:
 
     def _drop_preamble(self) -> bool:
         """Drop title lines and blank ones, and say whether any line is left."""
-        while next(self._from(0), None) is not None:
+        while next(self._lines_from(0), None) is not None:
             for at, line in enumerate(self._lines):
                 if self._dropped < (self._options.skip or 0):
                     pass
@@ -122,7 +119,7 @@ class HeaderReader:
             self._dialect,
             separator=separator,
             padded=spaced and separator not in ("\t " if self._options.columns else " "),
-            doubts_quotes=separator == "\t" and self._options.quote is None and not self._own,
+            doubts_quotes=separator == "\t" and self._options.quote is None and not self._is_ours,
         )
         if columns := self._options.columns:
             header, lines = replace(header, names=columns), 0
@@ -132,30 +129,30 @@ class HeaderReader:
                     f"leave that out, or pass --csv skip={self._dropped + 1} too"
                 )
         else:
-            header, lines = self._named(header)
-        self._text.seen = self._dropped + lines
-        return header, chain([join_lines(self._lines[lines:])], self._chunks)
+            header, lines = self._read_names(header)
+        self._text.lines_read = self._dropped + lines
+        return header, chain([_join_lines(self._lines[lines:])], self._chunks)
 
-    def _named(self, header: CsvHeader) -> tuple[CsvHeader, int]:
-        """With the names of the first row; and how many lines that has."""
-        reader, line = csv_reader(self._from(0), header), self._lines[0]
+    def _read_names(self, header: CsvHeader) -> tuple[CsvHeader, int]:
+        """The header with the names in the first row, and how many lines that row spans."""
+        reader, line = _csv_reader(self._lines_from(0), header), self._lines[0]
         try:
             require_decoded(line, self._reading)
             names = next(reader)
         except BadRecord as error:
             self._fail(str(error))
         except csv.Error as error:
-            if not header.doubts_quotes or reader.line_num > 1 or str(error) == INSIDE_QUOTES:
+            if not header.doubts_quotes or reader.line_num > 1 or str(error) == _INSIDE_QUOTES:
                 self._fail(
                     f"the header is not valid CSV ({error}): pass --csv quote=none if its quotes "
                     "are text, or --csv skip=N if it is a title of N lines"
                 )
-            names = unquoted_fields(line, header)
+            names = _unquoted_fields(line, header)
         else:
             # A file that quotes a name quotes its fields too.
-            if names != unquoted_fields(line, header) and reader.line_num == 1:
+            if names != _unquoted_fields(line, header) and reader.line_num == 1:
                 header = replace(header, doubts_quotes=False)
-        if self._own:
+        if self._is_ours:
             return replace(header, names=tuple(names), line=self._dropped + 1), reader.line_num
         names = _without_trailing_blanks(names)
         header = replace(header, names=tuple(names), line=self._dropped + 1)
@@ -166,22 +163,23 @@ class HeaderReader:
         return header, reader.line_num
 
     def _sample(self, header: CsvHeader, start: int = 0) -> list[list[str]]:
-        lines = islice(self._from(start), _SAMPLE_LINES)
-        return list(filter(any, csv_reader(lines, header, strict=False)))
+        lines = islice(self._lines_from(start), _SAMPLE_LINES)
+        return list(filter(any, _csv_reader(lines, header, strict=False)))
 
     def _separator(self) -> str:
         """Of those in the first row, the one by which most rows have a field for each column."""
         if len(self._separators) == 1:
             return self._separators
         quote, columns = re.escape(self._dialect.quote), self._options.columns
-        first = "".join(islice(self._from(0), _SAMPLE_LINES))
+        first = "".join(islice(self._lines_from(0), _SAMPLE_LINES))
         if quote:
             quoted = f"(?:^|(?<=[{_SEPARATORS}])) ?(?:{quote}[^{quote}]*{quote})+"
             first = re.sub(quoted, "", first)
         first = re.split("[\r\n]", first, maxsplit=1)[0]
         found = sorted(filter(first.count, self._separators), key=first.count, reverse=True)
-        if not found or (columns and len(columns) == 1) or self._usual == "\t" in found:
-            return self._usual if self._usual in self._separators else self._separators[0]
+        usual = self._usual_separator
+        if not found or (columns and len(columns) == 1) or (usual == "\t" and usual in found):
+            return usual if usual in self._separators else self._separators[0]
         fits = {separator: self._fitting_rows(separator) for separator in found}
         best = [separator for separator in found if fits[separator] == max(fits.values())]
         if best[1:] and (fits[best[0]] or first.count(best[0]) == first.count(best[1])):
@@ -206,7 +204,7 @@ class HeaderReader:
                 )
 
     def _refuse_title(self, header: CsvHeader, start: int) -> None:
-        """A title would pass for the header of one column, whatever stands below it."""
+        """Refuse a title line, which would otherwise be read as the header of one column."""
         for separator in "\t" if header.separator == "\t" else self._separators:
             widths = Counter(map(len, self._sample(replace(header, separator=separator), start)))
             for width, times in widths.items():
@@ -218,14 +216,14 @@ class HeaderReader:
                     )
 
     def _refuse_data(self, header: CsvHeader, start: int) -> None:
-        """A row of data would be lost as the header of a file that has none.
+        """Refuse a first row that looks like data, which would be lost if read as a header.
 
         It is data if it begins with a number, and has one wherever the rows below have only those.
         """
         names = header.names
         if self._options.skip == 0 or not NUMERIC.fullmatch(names[0]):
             return
-        below = [line for line in islice(self._from(start), _SAMPLE_LINES) if line.strip()]
+        below = [line for line in islice(self._lines_from(start), _SAMPLE_LINES) if line.strip()]
         if header.quote and self._lines[0].startswith(header.quote):  # noqa: SIM102
             # Quotes mark a name, unless every field has them.
             if not below or not all(line.startswith(header.quote) for line in below):
@@ -248,22 +246,24 @@ class HeaderReader:
 
 
 class CsvChunk:
-    """Whole lines that begin with a row. The last row may be unfinished."""
+    """A chunk of CSV lines that starts at the start of a row. The last row may be unfinished."""
 
-    def __init__(self, data: bytes, header: CsvHeader, text: Text, reading: ReadContext) -> None:
+    def __init__(
+        self, data: bytes, header: CsvHeader, text: SplitText, reading: ReadContext
+    ) -> None:
         self.data, self._header, self._text, self._reading = data, header, text, reading
-        self._first = text.seen
-        self._sound = True
+        self._first = text.lines_read
+        self._is_valid = True
 
     @cached_property
     def _lines(self) -> list[str]:
-        decoded, self._sound = decode(self.data, self._reading)
-        return split_lines(decoded)
+        decoded, self._is_valid = decode(self.data, self._reading)
+        return _split_lines(decoded)
 
     @cached_property
     def _parsed(self) -> tuple[list[Any], Sequence[int]]:
         """The finished rows or their errors; the line where each starts, and where they end."""
-        new_reader = partial(csv_reader, self._lines, self._header)
+        new_reader = partial(_csv_reader, self._lines, self._header)
         try:
             if len(rows := list(new_reader())) == len(self._lines):
                 return rows, range(len(rows) + 1)
@@ -274,7 +274,7 @@ class CsvChunk:
             try:
                 rows.append(next(reader))
             except csv.Error as error:
-                if str(error) == INSIDE_QUOTES:
+                if str(error) == _INSIDE_QUOTES:
                     break
                 if reader.line_num > starts[-1] + 1:
                     # Which of these lines were meant as rows is unknown, so none can be skipped.
@@ -282,13 +282,13 @@ class CsvChunk:
                         starts[-1], f"is not closed properly ({error})"
                     ) from None
                 as_text = header.doubts_quotes
-                rows.append(unquoted_fields(self._lines[starts[-1]], header) if as_text else error)
+                rows.append(_unquoted_fields(self._lines[starts[-1]], header) if as_text else error)
             if header.doubts_quotes and reader.line_num > starts[-1] + 1:
-                self._refuse_swallowed_rows(starts[-1], reader.line_num)
+                self._refuse_joined_rows(starts[-1], reader.line_num)
             starts.append(reader.line_num)
         return rows, starts
 
-    def _refuse_swallowed_rows(self, start: int, end: int) -> None:
+    def _refuse_joined_rows(self, start: int, end: int) -> None:
         """Much tab-separated text has no quoting, and two stray quotes would join its rows."""
         width = len(self._header.names)
         first, *others = (line.count("\t") + 1 >= width for line in self._lines[start:end])
@@ -313,8 +313,8 @@ class CsvChunk:
             return b""
         if (end := self._parsed[1][-1]) == len(self._lines):
             return b""
-        self.data = join_lines(self._lines[:end])
-        return join_lines(self._lines[end:])
+        self.data = _join_lines(self._lines[:end])
+        return _join_lines(self._lines[end:])
 
     def _place(self, row: int) -> Place:
         start, end = self._parsed[1][row], self._parsed[1][row + 1]
@@ -322,10 +322,11 @@ class CsvChunk:
 
     def records(self, source: str) -> Records:
         rows, names = self._parsed[0], self._header.names
-        regular = self._sound and set(map(type, rows)) == {list} and all(map(any, rows))
+        regular = self._is_valid and set(map(type, rows)) == {list} and all(map(any, rows))
         if regular and set(map(len, rows)) == {len(names)}:
             return Records(source, list(map(dict, map(zip, repeat(names), rows))), self._place)
-        return Records(source, range(len(rows)), self._place).sift(self._record, self._reading)
+        numbers = Records(source, range(len(rows)), self._place)
+        return numbers.convert_each(self._record, self._reading)
 
     def _record(self, number: int) -> Any:
         row, line = self._parsed[0][number], self._lines[self._parsed[1][number]]
@@ -343,7 +344,7 @@ class CsvChunk:
         if len(row) < len(names) or any(row[len(names) :]):
             header_line = self._header.line
             expected = (
-                f"the header on line {header_line} has {len(names)}: mend the row, "
+                f"the header on line {header_line} has {len(names)}: fix the row, "
                 f"or pass --csv skip={header_line} if that line is a title"
                 if header_line
                 else f"--csv columns= names {len(names)}"
@@ -353,9 +354,9 @@ class CsvChunk:
         return dict(zip(names, row, strict=False))
 
 
-def csv_pieces(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, int, CsvChunk]]:
-    """Pieces of whole rows, each with the header and the index of its first line."""
-    text = Text(reading, split)
+def csv_chunks(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, int, CsvChunk]]:
+    """Chunks of whole rows, each with the header and the index of its first line."""
+    text = SplitText(reading, split)
     header, chunks = split.header, text.chunks()
     if header is None:
         header, chunks = HeaderReader(text, reading, split).read()
@@ -366,13 +367,13 @@ def csv_pieces(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, 
         pending += chunk or b""
         if chunk is not None and len(pending) < min(enough_bytes, MAX_LINE_BYTES):
             continue
-        piece = CsvChunk(bytes(pending), header, text, reading)
-        pending[:] = piece.drop_unfinished()
+        rows = CsvChunk(bytes(pending), header, text, reading)
+        pending[:] = rows.drop_unfinished()
         # Waiting for four times as much keeps a very long row from being parsed over and over.
         enough_bytes = 4 * len(pending) + 1
-        if piece.data:
-            yield header, text.seen, piece
-            text.seen += count_lines(piece.data)
+        if rows.data:
+            yield header, text.lines_read, rows
+            text.lines_read += count_lines(rows.data)
         if len(pending) >= MAX_LINE_BYTES:
             raise text.too_long(bytes(pending[:1000]), f": is a quote left open? {_IF_TEXT}")
         if chunk is None and pending:
@@ -380,5 +381,5 @@ def csv_pieces(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, 
 
 
 def read_csv(reading: ReadContext, split: Split) -> Iterator[Records]:
-    for _, _, piece in csv_pieces(reading, split):
-        yield piece.records(split.source)
+    for _, _, rows in csv_chunks(reading, split):
+        yield rows.records(split.source)

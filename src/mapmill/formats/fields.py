@@ -1,4 +1,4 @@
-"""Lines of bytes as pairs, split at a tab as Hadoop Streaming splits them."""
+"""Split lines of bytes into keys and values at a tab, as Hadoop Streaming does."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ _TAB, _LINE_FEED = 9, 10
 
 
 def _spans(data: Numbers, starts: Numbers, ends: Numbers) -> Column:
-    """They ascend, and do not overlap."""
+    """The bytes of these ranges, which must ascend and not overlap."""
     offsets = np.empty(2 * len(starts) + 1, np.int64)
     offsets[0], offsets[1::2], offsets[2::2] = 0, starts, ends
     return arrays.take(arrays.from_offsets(data, offsets), np.arange(1, len(offsets) - 1, 2))

@@ -1,7 +1,7 @@
-"""Tell the text that a spreadsheet would compute from the ordinary text that begins like it.
+"""Detect text that a spreadsheet would run as a formula, to prevent CSV injection.
 
 All text that begins with `=` is a formula. After `+`, `-` or `@` it is one if it calls something,
-refers to a cell or does arithmetic. A number is not, nor are words, which only fail to be names.
+refers to a cell or does arithmetic. Numbers and plain words are not formulas.
 """
 
 import re
@@ -12,13 +12,13 @@ import numpy as np
 from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 
-_UNSEEN = r"\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff"
+_INVISIBLE = r"\x00-\x1f\x7f\u200b-\u200f\u2060\ufeff"
 # With the small and the full-width forms of the signs, which some spreadsheets take for them.
-_SIGNED = re.compile(rf"[\s{_UNSEEN}]*+[-=+@\ufe62\ufe63\ufe66\ufe6b\uff0b\uff0d\uff1d\uff20]")
+_SIGNED = re.compile(rf"[\s{_INVISIBLE}]*+[-=+@\ufe62\ufe63\ufe66\ufe6b\uff0b\uff0d\uff1d\uff20]")
 # The first bytes of all that `_SIGNED` matches, in UTF-8.
 _MAY_BEGIN = np.zeros(256, bool)
 _MAY_BEGIN[[*range(0x21), *b"-=+@\x7f\xc2\xe1\xe2\xe3\xef"]] = True
-_IGNORED = re.compile(f"[{_UNSEEN}]")
+_IGNORED = re.compile(f"[{_INVISIBLE}]")
 
 # The quantifiers are possessive, so that the time is linear in the length of any text.
 _NUMBER = r"[0-9.][0-9.,]*+(?:[eE][-+]?[0-9]++)?+"
@@ -62,7 +62,7 @@ def is_formula(text: str) -> bool:
 
 
 def first_bytes(cells: Column) -> Numbers:
-    """Of each string. An empty one gives 255, which UTF-8 never holds."""
+    """The first byte of each string. An empty one gives 255, which UTF-8 never holds."""
     offsets, data = arrays.offsets_of(cells), arrays.data_of(cells)
     if not len(data):
         return np.full(len(cells), 255, np.uint8)

@@ -1,4 +1,4 @@
-"""Values as compact JSON. What JSON cannot hold is an error, never a null."""
+"""Encode values as compact JSON. What JSON cannot hold is an error, never a null."""
 
 import dataclasses
 import datetime
@@ -25,7 +25,7 @@ _ADVICE: dict[type, str] = {
     frozenset: "sorted(...)",
     bytes: ".decode() or .hex()",
 }
-# Stands between values that are encoded in one call. It is random, so no data holds it.
+# Separates values that are encoded in one call. It is random, so no data holds it.
 _DIVIDER = os.urandom(12).hex()
 
 
@@ -47,19 +47,17 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_plain
 ).encode
-
-
 _encode_lines = msgspec.json.Encoder().encode_lines
-_SPELT_ALIKE = {str, int, bool, type(None)}
+_MATCHING_TYPES = {str, int, bool, type(None)}
 _CHECKED_DEPTH = 8
 
 
-def _spelt_alike(items: list[Any], depth: int = 0) -> bool:
+def _msgspec_matches(items: list[Any], depth: int = 0) -> bool:
     """Whether msgspec writes these as Python does. It would write NaN as null, bytes as base64,
     a set as a list, and very large and small floats with other exponents."""
     kinds = set(map(type, items))
     some: list[Any]
-    for kind in kinds - _SPELT_ALIKE:
+    for kind in kinds - _MATCHING_TYPES:
         some = items if len(kinds) == 1 else [item for item in items if type(item) is kind]
         if kind is float:
             sizes = np.abs(np.array(some))
@@ -71,7 +69,7 @@ def _spelt_alike(items: list[Any], depth: int = 0) -> bool:
         if kind is dict and set(map(type, chain.from_iterable(some))) - {str}:
             return False
         inner: list[Any] = reduce(iadd, map(dict.values, some) if kind is dict else some, [])
-        if not _spelt_alike(inner, depth + 1):
+        if not _msgspec_matches(inner, depth + 1):
             return False
     return True
 
@@ -79,7 +77,7 @@ def _spelt_alike(items: list[Any], depth: int = 0) -> bool:
 def to_json_lines_quickly(items: list[Any]) -> bytes | None:
     """Several times as fast as `to_json`, for the values that allow it."""
     try:
-        return _encode_lines(items) if _spelt_alike(items) else None
+        return _encode_lines(items) if _msgspec_matches(items) else None
     except (ValueError, OverflowError):  # A lone surrogate, or an integer too long to print.
         return None
 
@@ -105,5 +103,5 @@ def _escape_surrogates(text: str) -> str:
 
 def require_json(items: list[Any]) -> None:
     """Raise BadValue unless JSON can hold these, at less cost than writing them."""
-    if not _spelt_alike(items):
+    if not _msgspec_matches(items):
         to_json(items)

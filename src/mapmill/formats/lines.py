@@ -19,7 +19,7 @@ from mapmill.columns import arrays
 from mapmill.formats.records import BLANK, BadRecord, Lines, ReadContext, Records
 from mapmill.formats.text import (
     LONG_LINE_BYTES,
-    Text,
+    SplitText,
     decode,
     require_decoded,
     stored_bytes,
@@ -35,29 +35,33 @@ from mapmill.storage.local import os_errors
 _decode_json = msgspec.json.Decoder().decode
 
 
-def _line_place(text: Text, first: int, lines: Any, row: int) -> Place:
+def _line_place(text: SplitText, first: int, lines: Any, row: int) -> Place:
     return text.place(first + row, str(lines[row]))
 
 
 def _lines(reading: ReadContext, split: Split, as_table: bool) -> Iterator[Records]:
-    text = Text(reading, split)
+    text = SplitText(reading, split)
     for chunk in text.runs():
         if not isinstance(chunk, bytes):
             yield _long_line(reading, split, text, chunk, as_table)
-            text.seen += 1
+            text.lines_read += 1
             continue
         data = with_line_feeds(chunk)
         data = data if data.endswith(b"\n") else data + b"\n"
         if as_table and (data.isascii() or _is_utf8(data)):
-            lines, sound = _line_array(data), True
+            lines, is_valid = _line_array(data), True
             items = pa.RecordBatch.from_arrays([lines], ["line"])
         else:
-            decoded, sound = decode(data, reading)
+            decoded, is_valid = decode(data, reading)
             items = lines = decoded.split("\n")
             lines.pop()
-        records = Records(split.source, items, partial(_line_place, text, text.seen, lines))
-        text.seen += len(lines)
-        yield records if sound else records.sift(partial(require_decoded, reading=reading), reading)
+        records = Records(split.source, items, partial(_line_place, text, text.lines_read, lines))
+        text.lines_read += len(lines)
+        yield records if is_valid else _reject_undecoded(records, reading)
+
+
+def _reject_undecoded(records: Records, reading: ReadContext) -> Records:
+    return records.convert_each(partial(require_decoded, reading=reading), reading)
 
 
 def _without_end(parts: Iterable[bytes]) -> Iterator[bytes]:
@@ -72,7 +76,7 @@ def _joined(parts: Iterable[bytes]) -> bytes:
 
 
 def _long_line(
-    reading: ReadContext, split: Split, text: Text, parts: Iterable[bytes], as_table: bool
+    reading: ReadContext, split: Split, text: SplitText, parts: Iterable[bytes], as_table: bool
 ) -> Records:
     """One record, made while holding one copy of it."""
     errors = "surrogateescape" if reading.encoding_errors == "strict" else reading.encoding_errors
@@ -81,14 +85,12 @@ def _long_line(
         buffers = [None, pa.py_buffer(np.array([0, len(data)], np.int32)), pa.py_buffer(data)]
         column = pa.Array.from_buffers(pa.string(), 1, buffers)
         items = pa.RecordBatch.from_arrays([column], ["line"])
-        return Records(split.source, items, partial(_line_place, text, text.seen, column))
+        return Records(split.source, items, partial(_line_place, text, text.lines_read, column))
     line = ""
     for part in codecs.iterdecode([data] if as_table else parts, "utf-8", errors):
         line += part  # CPython grows the string in place.
-    records = Records(split.source, [line], partial(_line_place, text, text.seen, [line]))
-    if line.isascii():
-        return records
-    return records.sift(partial(require_decoded, reading=reading), reading)
+    records = Records(split.source, [line], partial(_line_place, text, text.lines_read, [line]))
+    return records if line.isascii() else _reject_undecoded(records, reading)
 
 
 def _line_array(data: bytes) -> arrays.Column:
@@ -108,7 +110,7 @@ def _undecoded_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
     def place(first: int, data: bytes, row: int) -> Place:
         return text.place(first + row, data.split(b"\n")[row].decode(errors="surrogateescape"))
 
-    text = Text(reading, split)
+    text = SplitText(reading, split)
     for chunk in text.runs():
         items: Lines | list[bytes]
         if isinstance(chunk, bytes):
@@ -119,8 +121,8 @@ def _undecoded_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
         else:
             data = _joined(chain(_without_end(chunk), [b"\n" * reading.wants_table]))
             items = Lines(data, 1) if reading.wants_table else [data]
-        yield Records(split.source, items, partial(place, text.seen, data))
-        text.seen += len(items)
+        yield Records(split.source, items, partial(place, text.lines_read, data))
+        text.lines_read += len(items)
         del data, items  # The next line may be as long.
 
 
@@ -131,7 +133,7 @@ def read_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
 
 
 def read_path(reading: ReadContext, split: Split) -> Iterator[Records]:
-    """A local copy of the file, unpacked, with its name's ending."""
+    """The path of a local, decompressed copy of the file, whose name ends as the file's does."""
     name = os.path.basename(split.source)[-50:]
     suffix = f"-{os.path.splitext(name)[0] if split.compression else name}"
     with (
@@ -160,17 +162,17 @@ def read_jsonl(reading: ReadContext, split: Split) -> Iterator[Records]:
     for records in _lines(reading, split, as_table=False):
         # msgspec would make one more copy of a string that has escapes.
         if len(records.items) == 1 and len(records.items[0]) > LONG_LINE_BYTES:
-            records = records.sift(_parse_json, reading)
+            records = records.convert_each(_parse_json, reading)
         else:
             try:
                 records.items = list(map(_decode_json, records.items))
             except (msgspec.DecodeError, RecursionError):
-                records = records.sift(_parse_json, reading)
+                records = records.convert_each(_parse_json, reading)
         yield records
         del records  # The next line may be as long.
 
 
-def _whole(split: Split, chunks: Iterable[bytes]) -> bytes:
+def _read_whole(split: Split, chunks: Iterable[bytes]) -> bytes:
     parts: list[bytes] = []
     size = 0 if split.compression else split.blob.size
     for chunk in chunks:
@@ -184,18 +186,18 @@ def _whole(split: Split, chunks: Iterable[bytes]) -> bytes:
 
 
 def read_bytes(reading: ReadContext, split: Split) -> Iterator[Records]:
-    data = _whole(split, stored_bytes(reading, split, 0, split.end))
+    data = _read_whole(split, stored_bytes(reading, split, 0, split.end))
     yield Records(
         split.source, [data], lambda _: Place(repr(data[:SHOWN_CHARACTERS]), split.source)
     )
 
 
 def read_file(reading: ReadContext, split: Split) -> Iterator[Records]:
-    text = Text(reading, split)
-    content, sound = decode(with_line_feeds(_whole(split, text.utf8())), reading)
+    text = SplitText(reading, split)
+    content, is_valid = decode(with_line_feeds(_read_whole(split, text.utf8())), reading)
     content = content.removeprefix("\ufeff")
     try:
-        for index, line in enumerate([] if sound else content.split("\n")):  # noqa: B007
+        for index, line in enumerate([] if is_valid else content.split("\n")):  # noqa: B007
             require_decoded(line, reading)
     except BadRecord as error:
         reading.reject(Failure(str(error), text.place(index, line), final=True))

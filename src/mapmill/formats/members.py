@@ -1,6 +1,6 @@
-"""The members of an archive as files that any reader can read, chosen by the rules of folders.
+"""Give an archive's members to the readers as files, chosen by the same rules as in a folder.
 
-A large archive is cut into blocks. Such a block holds members, or runs of a member's lines, end to
+A large archive is split into blocks. A block holds members, or runs of a member's lines, end to
 end; then a list of their splits; then that list's length.
 """
 
@@ -58,7 +58,7 @@ class _MemberStore:
         raise AssertionError("readers write nothing")
 
 
-def _in_sequence(entry: ArchiveEntry) -> _MemberStore:
+def _sequential_store(entry: ArchiveEntry) -> _MemberStore:
     position = 0
 
     def read(start: int, end: int) -> bytes:
@@ -97,7 +97,7 @@ def _bad_link(split: Split, path: str, target: str, problem: str) -> UsageError:
 
 
 def _link_target(split: Split, path: str, target: str, is_relative: bool) -> str:
-    """A link is not read, since what it leads to is. Refuse one for which that cannot hold."""
+    """A link is not read, because its target is. Refuse one whose target would not be read."""
     folder = posixpath.dirname(path)
     found = posixpath.normpath(posixpath.join(folder, target)) if is_relative else _path(target)
     if is_relative and found.startswith(("/", "../")):
@@ -118,7 +118,7 @@ def _check_targets(split: Split, paths: Collection[str], links: dict[str, str]) 
 
 
 def _chosen(reading: ReadContext, split: Split) -> Iterator[tuple[str, ArchiveEntry]]:
-    """Listing a tar means reading it, so names are checked at the end, unless one is in doubt."""
+    """Listing a tar means reading it, so names are checked at the end, or at the first odd one."""
     quiet = dataclasses.replace(reading, advance=lambda _: None)
     paths: dict[str, None] = {}
     links: dict[str, str] = {}
@@ -128,8 +128,8 @@ def _chosen(reading: ReadContext, split: Split) -> Iterator[tuple[str, ArchiveEn
         if is_hidden(path):
             paths[path] = None
             continue
-        in_doubt = split.member_format not in WHOLE_FILE_FORMATS and not looks_like_data(path)
-        if in_doubt and not is_checked:
+        is_odd = split.member_format not in WHOLE_FILE_FORMATS and not looks_like_data(path)
+        if is_odd and not is_checked:
             names = (each.name for each in _entries(quiet, split) if not each.link)
             _check_names(split, list(map(_path, names)))
             is_checked = True
@@ -158,7 +158,7 @@ def stored_members(reading: ReadContext, split: Split) -> Iterator[tuple[ReadCon
                 raise UsageError(f"{source} is an archive in an archive: unpack the outer one")
             format, compression = file_kind(source, split.member_format)
             member = Split(source, Blob(source, entry.size), format, compression, 0, entry.size)
-            store = _in_sequence(entry)
+            store = _sequential_store(entry)
             yield dataclasses.replace(reading, store=store, advance=lambda _: None), member
     except UsageError as error:
         raise TaskError(Failure(str(error), final=True, usage=True)) from None
@@ -176,16 +176,16 @@ def _block_members(reading: ReadContext, block: Blob) -> Iterator[tuple[ReadCont
         members = msgpack.decode(store.read(block, start, end), type=list[Split])
     except DecodeError:
         raise Damaged(block.location, "is corrupt") from None
-    request_bytes, held, held_at = store.request_bytes(block), b"", 0
+    request_bytes, cached, cached_at = store.request_bytes(block), b"", 0
 
     def read(offset: int, start: int, end: int) -> bytes:
         """One request serves many small members."""
-        nonlocal held, held_at
+        nonlocal cached, cached_at
         start, end = offset + start, offset + end
-        if not held_at <= start <= end <= held_at + len(held):
+        if not cached_at <= start <= end <= cached_at + len(cached):
             ahead = min(start + request_bytes, block.size)
-            held, held_at = store.read(block, start, max(end, ahead)), start
-        return held[start - held_at : end - held_at]
+            cached, cached_at = store.read(block, start, max(end, ahead)), start
+        return cached[start - cached_at : end - cached_at]
 
     offset = 0
     for member in members:
@@ -205,7 +205,7 @@ def _on_disk(reading: ReadContext, member: Split) -> Iterator[tuple[ReadContext,
 
 
 def members_of(reading: ReadContext, split: Split) -> Iterator[tuple[ReadContext, Split]]:
-    """The members of an archive or of a block cut from one, each with the way to read it."""
+    """The members of an archive or of one of its blocks, each with the context that reads it."""
     if split.first_line is not None:
         yield from _block_members(reading, split.blob)
         return

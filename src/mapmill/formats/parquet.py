@@ -13,7 +13,7 @@ import pyarrow as pa
 from mapmill.columns import objects
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.nanoseconds import total_ns, with_ns
-from mapmill.formats.parquet_groups import Batches, Footer, RowGroup, side_by_side
+from mapmill.formats.parquet_groups import Batches, Footer, RowGroup, zip_columns
 from mapmill.formats.records import ReadContext, Records
 from mapmill.formats.text import stored_bytes
 from mapmill.spec.blob import Blob
@@ -36,7 +36,7 @@ def read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
         if not split.compression or reading.store.read(split.blob, 0, min(size, 4)) == _MAGIC:
             yield from _row_groups(reading, split.source, split.blob, split.start, split.end)
         elif not split.start:
-            with _unpacked(reading, split) as blob:
+            with _decompressed(reading, split) as blob:
                 local = dataclasses.replace(
                     reading,
                     store=LocalStore(),
@@ -49,7 +49,7 @@ def read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
 
 
 @contextmanager
-def _unpacked(reading: ReadContext, split: Split) -> Iterator[Blob]:
+def _decompressed(reading: ReadContext, split: Split) -> Iterator[Blob]:
     quiet = dataclasses.replace(reading, advance=lambda _: None)
     with NamedTemporaryFile(dir=reading.scratch) as copy:
         with os_errors("unpack", split.source):
@@ -81,23 +81,23 @@ def _row_groups(
 
 
 def _batches(reading: ReadContext, footer: Footer, group: RowGroup) -> tuple[Batches, Convert]:
-    """INT96 times reach further than Arrow's nanoseconds, and are finer than its microseconds."""
+    """Read INT96 times in the unit that holds them, or in both if neither alone does."""
     leaves = range(len(footer.columns))
     rows = _MAX_TABLE_ROWS if reading.wants_table else _MAX_ROWS
     int96 = [leaf for leaf in leaves if footer.columns[leaf].physical_type == "INT96"]
-    is_fine = is_far = False
+    needs_ns = overflows_ns = False
     # Spark has only microseconds.
     if int96 and b"org.apache.spark.version" not in (footer.metadata.metadata or {}):
         for micros, nanos in _int96_ticks(group, int96):
-            is_fine |= bool((nanos - micros * 1000).any())
-            is_far |= bool((nanos // 1000 != micros).any())
-    if not (is_fine and is_far):
+            needs_ns |= bool((nanos - micros * 1000).any())
+            overflows_ns |= bool((nanos // 1000 != micros).any())
+    if not (needs_ns and overflows_ns):
         convert = _valid if reading.wants_table else objects.to_records
-        return group.batches(leaves, rows, "ns" if is_fine else "us"), convert
+        return group.batches(leaves, rows, "ns" if needs_ns else "us"), convert
     fields = {footer.fields[leaf] for leaf in int96}
-    twins = [leaf for leaf in leaves if footer.fields[leaf] in fields]
-    both = side_by_side([group.batches(leaves, rows, "us"), group.batches(twins, rows, "ns")])
-    return both, partial(_from_twins, len(footer.schema), reading.wants_table)
+    in_ns = [leaf for leaf in leaves if footer.fields[leaf] in fields]
+    both = zip_columns([group.batches(leaves, rows, "us"), group.batches(in_ns, rows, "ns")])
+    return both, partial(_from_both_units, len(footer.schema), reading.wants_table)
 
 
 def _leaf_ticks(array: Column) -> Iterator[Numbers]:
@@ -116,29 +116,29 @@ def _leaf_ticks(array: Column) -> Iterator[Numbers]:
 def _int96_ticks(group: RowGroup, leaves: list[int]) -> Iterator[tuple[Numbers, Numbers]]:
     """The same times in microseconds and in nanoseconds, which wrap round at 64 bits."""
     streams = [group.batches(leaves, _MAX_TABLE_ROWS, unit) for unit in ("us", "ns")]
-    for batch in side_by_side(streams):
+    for batch in zip_columns(streams):
         ticks = [found for column in batch.columns for found in _leaf_ticks(column)]
         yield from zip(ticks[: len(ticks) // 2], ticks[len(ticks) // 2 :], strict=True)
 
 
-def _refined(coarse: Any, wrapped: Any) -> Any:
-    """A value read in microseconds, with the further digits of the same read in nanoseconds."""
+def _with_ns_digits(coarse: Any, wrapped: Any) -> Any:
+    """A value read in microseconds, with the extra digits from its nanosecond copy."""
     if isinstance(coarse, datetime):
         return coarse if coarse == wrapped else with_ns(coarse, total_ns(wrapped - coarse) % 2**64)
     if isinstance(coarse, dict):
-        return type(coarse)(map(_refined, coarse.items(), wrapped.items()))
+        return type(coarse)(map(_with_ns_digits, coarse.items(), wrapped.items()))
     if isinstance(coarse, list | tuple):
-        return type(coarse)(map(_refined, coarse, wrapped))
+        return type(coarse)(map(_with_ns_digits, coarse, wrapped))
     return coarse
 
 
-def _from_twins(width: int, wants_table: bool, batch: pa.RecordBatch) -> Any:
+def _from_both_units(width: int, wants_table: bool, batch: pa.RecordBatch) -> Any:
     """The columns after the first `width` repeat those with INT96 times, in nanoseconds."""
-    coarse, twins = batch.select(range(width)), batch.select(range(width, batch.num_columns))
+    coarse, in_ns = batch.select(range(width)), batch.select(range(width, batch.num_columns))
     records = objects.to_records(coarse)
-    for record, twin in zip(records, objects.to_records(twins), strict=True):
-        for name, wrapped in twin.items():
-            exact = _refined(record[name], wrapped)
+    for record, ns_record in zip(records, objects.to_records(in_ns), strict=True):
+        for name, wrapped in ns_record.items():
+            exact = _with_ns_digits(record[name], wrapped)
             if wants_table and show(exact) != show(record[name]):
                 raise BadValue(
                     f"in {name!r}, no Arrow column holds both nanoseconds and years outside 1678 "

@@ -98,6 +98,8 @@ def _size_fields(*numbers: int) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class ParquetPage:
+    """The position, sizes and header fields of one page in a column chunk."""
+
     kind: int
     # Where its header begins in the file, where its content does, and where that ends.
     start: int
@@ -137,8 +139,8 @@ def pages_of(read: ReadRange, chunk: Any) -> Iterator[ParquetPage]:
         _require_counts(fields, 3)
         body, details = at + header.at, fields.get(_DETAILS.get(fields[1], 0), {})
         _require_counts(details, _COUNTS.get(fields[1], 0))
-        bare_bytes = details[5] + details[6] if fields[1] == _DATA_V2 else 0
-        if body + fields[3] > end or bare_bytes > min(fields[2], fields[3]):
+        raw_bytes = details[5] + details[6] if fields[1] == _DATA_V2 else 0
+        if body + fields[3] > end or raw_bytes > min(fields[2], fields[3]):
             raise ValueError("a page header is damaged")
         yield (page := ParquetPage(fields[1], at, body, body + fields[3], fields[2], details))
         at, values = page.end, values + page.values * (page.kind != DICTIONARY)
@@ -198,21 +200,21 @@ class LongStrings:
         return output
 
     def _rewrite_page(
-        self, page: ParquetPage, codec: str, bare_bytes: int, levels: int, output: IO[bytes]
+        self, page: ParquetPage, codec: str, raw_bytes: int, levels: int, output: IO[bytes]
     ) -> None:
-        """Before the values come `bare_bytes` that are never compressed, or runs of `levels`."""
-        start = page.body + bare_bytes
+        """Before the values come `raw_bytes` that are never compressed, or runs of `levels`."""
+        start = page.body + raw_bytes
         if codec:
             with self._temporary() as packed:
                 _copy(self._read, start, page.end, packed)
-                data = _unpack(packed, page.unpacked_bytes - bare_bytes, codec)
+                data = _unpack(packed, page.unpacked_bytes - raw_bytes, codec)
         else:
             data = self._read(start, page.end)
         body = self._with_references(memoryview(data).cast("B"), levels)
         stored = pa.compress(body, codec, asbytes=True) if codec else body
         header = _Thrift(head := self._read(page.start, start))
         header.fields(last=3)
-        sizes = _size_fields(page.kind, bare_bytes + len(body), bare_bytes + len(stored))
+        sizes = _size_fields(page.kind, raw_bytes + len(body), raw_bytes + len(stored))
         output.writelines([sizes, head[header.at :], stored])
 
     def _with_references(self, data: memoryview, levels: int) -> bytearray:

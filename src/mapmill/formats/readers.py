@@ -1,7 +1,4 @@
-"""Readers of Mapmill's own pairs.
-
-The reader of each input format.
-"""
+"""Choose the reader for a split's input format, and read Mapmill's own `pairs` format."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -33,7 +30,7 @@ def read_pairs(reading: ReadContext, split: Split) -> Iterator[Pairs]:
 
 
 def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:
-    """Records that were handed over in memory, and stored as the values of pairs."""
+    """Records that were passed in from Python, and stored as the values of pairs."""
     first = 0
     for pairs in read_pairs(reading, split):
         items = values.decode(pairs.values)
@@ -42,7 +39,7 @@ def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:
 
 
 def _read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
-    """Other jobs need not load Arrow's Parquet library."""
+    """Imported lazily, so that other jobs do not load Arrow's Parquet library."""
     from mapmill.formats.parquet import read_parquet
 
     return read_parquet(reading, split)
@@ -63,7 +60,7 @@ _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] =
 
 
 def files_of(reading: ReadContext, split: Split) -> Iterable[tuple[ReadContext, Split]]:
-    """The split itself, or each member of an archive, with the way to read it."""
+    """The split itself, or each member of an archive, with the context that reads it."""
     if split.format not in ARCHIVE_FORMATS:
         return [(reading, split)]
     from mapmill.formats.members import members_of
@@ -72,5 +69,5 @@ def files_of(reading: ReadContext, split: Split) -> Iterable[tuple[ReadContext, 
 
 
 def read(reading: ReadContext, split: Split) -> Iterator[Records | Pairs]:
-    """The batches of one of `files_of`."""
+    """Read one of the results of `files_of`, in batches."""
     return _READERS[split.format](reading, split)

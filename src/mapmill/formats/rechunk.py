@@ -6,9 +6,9 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from mapmill.formats.csv_reader import csv_pieces
+from mapmill.formats.csv_reader import csv_chunks
 from mapmill.formats.records import ReadContext
-from mapmill.formats.text import Text, count_lines
+from mapmill.formats.text import SplitText, count_lines
 from mapmill.spec.blob import Blob
 from mapmill.spec.formats import ARCHIVE_FORMATS, TEXT_FORMATS
 from mapmill.spec.tasks import Block, Split
@@ -16,42 +16,43 @@ from mapmill.spec.units import KB
 from mapmill.storage.attempt_files import AttemptFile, AttemptFiles
 from mapmill.storage.base import read_chunks
 
-# Not the worker's own batch size, which would make the cuts depend on its memory.
+# Not the worker's own batch size, which would make block boundaries depend on its memory.
 _CHUNK_BYTES = 256 * KB
 # What a member counts for in a block, apart from its content.
 _MEMBER_BYTES = KB
 
 # Bytes that must stay in one block, and how to read a block that begins with them.
-Piece = tuple[Split, Iterable[bytes]]
+Chunk = tuple[Split, Iterable[bytes]]
 
 
-def _text_pieces(reading: ReadContext, split: Split) -> Iterator[Piece]:
+def _text_chunks(reading: ReadContext, split: Split) -> Iterator[Chunk]:
     plain = replace(split, compression=None)
     if split.format in ("csv", "tsv"):
-        for header, index, piece in csv_pieces(reading, split):
-            yield replace(plain, first_line=index + 1, header=header), [piece.data]
+        for header, index, chunk in csv_chunks(reading, split):
+            yield replace(plain, first_line=index + 1, header=header), [chunk.data]
         return
-    text = Text(reading, split)
+    text = SplitText(reading, split)
     for run in text.runs():
-        yield replace(plain, first_line=text.seen + 1), [run] if isinstance(run, bytes) else run
-        text.seen += count_lines(run) if isinstance(run, bytes) else 1
+        parts = [run] if isinstance(run, bytes) else run
+        yield replace(plain, first_line=text.lines_read + 1), parts
+        text.lines_read += count_lines(run) if isinstance(run, bytes) else 1
 
 
-def _archive_pieces(reading: ReadContext, split: Split, block_bytes: int) -> Iterator[Piece]:
+def _archive_chunks(reading: ReadContext, split: Split, block_bytes: int) -> Iterator[Chunk]:
     from mapmill.formats.members import stored_members
 
     for inner, member in stored_members(reading, split):
         if member.format in TEXT_FORMATS and member.end > block_bytes:
-            yield from _text_pieces(inner, member)
+            yield from _text_chunks(inner, member)
         else:
             yield member, read_chunks(inner.store, member.blob, 0, member.end, _CHUNK_BYTES)
 
 
-def _fill(file: AttemptFile, pieces: Iterable[Piece], block_bytes: int) -> list[Split]:
-    """Write pieces until the block is full, and return a split for each file that they are of."""
+def _fill(file: AttemptFile, chunks: Iterable[Chunk], block_bytes: int) -> list[Split]:
+    """Write chunks until the block is full, and return a split for each file in it."""
     splits: list[Split] = []
     start = 0
-    for split, parts in pieces:
+    for split, parts in chunks:
         if splits and splits[-1].source == split.source:
             split = splits.pop()
         else:
@@ -67,8 +68,8 @@ def _fill(file: AttemptFile, pieces: Iterable[Piece], block_bytes: int) -> list[
 def rechunk(
     reading: ReadContext, split: Split, block_bytes: int, attempt_files: AttemptFiles
 ) -> Iterator[Block]:
-    """Every attempt cuts at the same places, so a retry can carry on from an earlier one."""
-    read_bytes = shared_bytes = 0
+    """Every attempt splits at the same places, so a retry can carry on from an earlier one."""
+    read_bytes = reported_bytes = 0
 
     def advance(done_bytes: int) -> None:
         nonlocal read_bytes
@@ -77,18 +78,18 @@ def rechunk(
     batch_bytes = min(_CHUNK_BYTES, block_bytes)
     reading = dataclasses.replace(reading, batch_bytes=batch_bytes, advance=advance)
     is_archive = split.format in ARCHIVE_FORMATS
-    pieces = (
-        _archive_pieces(reading, split, block_bytes) if is_archive else _text_pieces(reading, split)
+    chunks = (
+        _archive_chunks(reading, split, block_bytes) if is_archive else _text_chunks(reading, split)
     )
-    # A file with no records gives one empty block, and so a task, as it would uncut.
-    nothing: Piece = replace(split, format="lines", compression=None, first_line=1), []
-    for number, piece in enumerate(chain([next(pieces, nothing)], pieces)):
+    # A file with no records gives one empty block, and so a task, as it would if read directly.
+    empty: Chunk = replace(split, format="lines", compression=None, first_line=1), []
+    for number, chunk in enumerate(chain([next(chunks, empty)], chunks)):
         file = attempt_files.create("block")
-        splits = _fill(file, chain([piece], pieces), block_bytes)
+        splits = _fill(file, chain([chunk], chunks), block_bytes)
         if is_archive:
             from mapmill.formats.members import block_trailer
 
             file.write(block_trailer(splits))
-        share = (read_bytes - shared_bytes) / split.blob.size
+        share = (read_bytes - reported_bytes) / split.blob.size
         yield Block(number, file.commit(), splits[0].first_line or 1, share, splits[0].header)
-        shared_bytes = read_bytes
+        reported_bytes = read_bytes

@@ -20,22 +20,24 @@ class BadRecord(Exception):
 
 @dataclass
 class ReadContext:
+    """What a reader needs besides its split: the store, the run's options and callbacks."""
+
     store: Store
     encoding: str
     encoding_errors: str
     batch_bytes: int
     # Ends the attempt, unless bad records may be skipped.
     reject: Callable[[Failure], None]
-    # Told how many of the split's stored bytes have been read.
+    # Called with how many of the split's stored bytes have been read.
     advance: Callable[[int], None]
-    # A batch mapper is waiting, so give Arrow batches where that is cheaper than objects.
+    # The records go to a batch mapper, so give Arrow batches where that is cheaper than objects.
     wants_table: bool = False
     # Lines are wanted as bytes; with `wants_table`, as `Lines`.
     undecoded: bool = False
     scratch: str | None = None
     # The size of the worker's buffers, by which a Parquet reader judges how much it may hold.
     buffer_bytes: int = 128 * MB
-    # Told the size of a Parquet page that is larger than the worker's share of memory.
+    # Called with the size of a Parquet page that is larger than the worker's share of memory.
     note_page: Callable[[int], None] = lambda _: None
     csv: CsvOptions = field(default_factory=CsvOptions)
     # Called for each row of CSV that is skipped because it is empty.
@@ -44,7 +46,7 @@ class ReadContext:
 
 @dataclass(slots=True)
 class Lines:
-    """Each ends with LF."""
+    """A block of undecoded lines, each ending with LF."""
 
     data: bytes
     count: int
@@ -55,12 +57,14 @@ class Lines:
 
 @dataclass(slots=True)
 class Records:
+    """A batch of input records from one file."""
+
     source: str
     # A list, or a pyarrow.RecordBatch.
     items: Any
     # Where a row came from. Called only when something has gone wrong, so it may be slow.
     place: Callable[[int], Place]
-    # Reads the same batch anew.
+    # Reads the same batch again from the input.
     again: "Callable[[], Any] | None" = None
 
     def recall(self, row: int) -> tuple[str, Any]:
@@ -68,7 +72,7 @@ class Records:
         changeable = self.again and not isinstance(self.items[row], str | bytes)
         return self.source, (self.again() if self.again and changeable else self).items[row]
 
-    def sift(self, convert: Callable[[Any], Any], reading: ReadContext) -> "Records":
+    def convert_each(self, convert: Callable[[Any], Any], reading: ReadContext) -> "Records":
         """Convert one record at a time, leaving out the blank and the bad."""
         rows, items = [], []
         for row, item in enumerate(self.items):
@@ -82,5 +86,5 @@ class Records:
 
 
 def refuse(failure: Failure) -> NoReturn:
-    """For a reading that may skip no record."""
+    """A `ReadContext.reject` that skips no record."""
     raise TaskError(failure)

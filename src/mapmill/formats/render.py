@@ -1,4 +1,4 @@
-"""Pairs as the bytes of text, mr-out, JSON Lines and CSV, a column at a time."""
+"""Render pairs as text, mr-out, JSON Lines and CSV, a column at a time."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ def _json_of(items: list[Any]) -> Column:
 
 
 def _texts(items: Sequence[Any], breaking: str) -> Column:
-    """Strings as they are unless they hold a breaking character, and the rest as JSON."""
+    """Strings as they are unless they hold a character in `breaking`, and the rest as JSON."""
     breaks = re.compile(f"[{breaking}]" if breaking else "(?!)").search
     texts = [as_text(item) if isinstance(item, TEXTUAL) else item for item in items]
     rows = [row for row, text in enumerate(texts) if not isinstance(text, str) or breaks(text)]
@@ -81,7 +81,7 @@ def nones(column: Column) -> arrays.Numbers:
     return flags
 
 
-def _by_kind(
+def _render_by_kind(
     pairs: Pairs, line: Callable[[Column | None, Column | None], Column], null_keys: bool
 ) -> Column:
     """Render bare records, lone keys and whole pairs apart, then restore their order."""
@@ -138,18 +138,16 @@ _LINES = {
 def _null_as_json(keys: Column) -> Column:
     """The string "null" in quotes, to tell it from the null key."""
     items = values.decode(keys)
-    return (
-        values.encode(['"null"' if key == "null" else key for key in items])
-        if "null" in items
-        else keys
-    )
+    if "null" not in items:
+        return keys
+    return values.encode(['"null"' if key == "null" else key for key in items])
 
 
 def render_lines(format: str, pairs: Pairs, null_keys: bool = False) -> memoryview:
     """With `null_keys`, None is a key like any other, and does not mark a bare record."""
     if null_keys and format != "jsonl":
         pairs = Pairs(_null_as_json(pairs.keys), pairs.values)
-    return arrays.data_of(_by_kind(pairs, _LINES[format], null_keys)).data  # type: ignore[arg-type]
+    return arrays.data_of(_render_by_kind(pairs, _LINES[format], null_keys)).data  # type: ignore[arg-type]
 
 
 def _marks(mark: bytes, flags: arrays.Numbers) -> Column:
@@ -167,7 +165,7 @@ def _quoted(cells: Column, always: arrays.Numbers) -> Column:
 
 @dataclass
 class CsvRenderer:
-    """Renders rows of CSV or TSV, with an apostrophe before text that would be computed."""
+    """Renders rows of CSV or TSV, with an apostrophe before text that would be a formula."""
 
     separator: bytes
     exact: bool

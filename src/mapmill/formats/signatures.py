@@ -1,4 +1,4 @@
-"""Tell a binary file by its first bytes, so that it is refused and not read as text.
+"""Detect a binary file by its first bytes, so that it is refused and not read as text.
 
 Text may begin with "BM" or "PAR1". So a signature includes the fields that follow the magic number,
 and counts only if the bytes around it are not plain text.
@@ -18,11 +18,13 @@ HEAD_BYTES = 4 * KB
 
 
 class FileType(NamedTuple):
+    """A kind of binary file, and what to tell a user who gave one as text."""
+
     name: str
     advice: str = "leave it out, or pass --input-format bytes to get each file as one record"
 
 
-def _packed(name: str, extension: str) -> FileType:
+def _compressed(name: str, extension: str) -> FileType:
     return FileType(name, f"unpack it, or read it from a file whose name ends in {extension}")
 
 
@@ -34,20 +36,20 @@ def _table(name: str) -> FileType:
     return FileType(name, "export its data as CSV, JSON Lines or Parquet")
 
 
-_DEFLATE = _packed("deflate-compressed data", ".deflate")
+_DEFLATE = _compressed("deflate-compressed data", ".deflate")
 _PDF = FileType("a PDF document")
 _PDF_START = rb"%PDF-\d\.\d\s.*?\d \d+ obj"
 _SIGNATURES = {
-    rb"\x1f\x8b\x08": _packed("gzip-compressed data", ".gz"),
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": _packed("bz2-compressed data", ".bz2"),
-    rb"\xfd7zXZ\0": _packed("xz-compressed data", ".xz"),
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18..\0\0": _packed("zstd-compressed data", ".zst"),
+    rb"\x1f\x8b\x08": _compressed("gzip-compressed data", ".gz"),
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": _compressed("bz2-compressed data", ".bz2"),
+    rb"\xfd7zXZ\0": _compressed("xz-compressed data", ".xz"),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18..\0\0": _compressed("zstd-compressed data", ".zst"),
     rb"PK\x03\x04.{26}(xl/|mimetypeapplication/vnd.oasis.opendocument.spreadsheet"
     rb"|(\[Content_Types]|_rels/|docProps/).*xl/)": _table("a spreadsheet (.xlsx or .ods)"),
     rb"PK\x03\x04.{26}(\[Content_Types]|_rels/|docProps/|word/|mimetypeapplication/)"
     rb"|\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1": _table("an office document (such as .xls or .xlsx)"),
-    rb"PK(\x03\x04.\0|\x05\x06\0\0|\x07\x08PK)": _packed("a zip archive", ".zip"),
-    rb".{257}ustar(\x0000|  \0)|.{99}\0([0-7 ]{6}[0-7 \0][ \0]){3}": _packed(
+    rb"PK(\x03\x04.\0|\x05\x06\0\0|\x07\x08PK)": _compressed("a zip archive", ".zip"),
+    rb".{257}ustar(\x0000|  \0)|.{99}\0([0-7 ]{6}[0-7 \0][ \0]){3}": _compressed(
         "a tar archive", ".tar (or .tar.gz and the like, if it is compressed)"
     ),
     rb"\x04\x22\x4d\x18": _unsupported("lz4-compressed data"),
@@ -84,7 +86,7 @@ _SIGNATURES = {
     ),
     _PDF_START: _PDF,
 }
-# All but the control characters that text has no use for.
+# Every byte except the control characters that text does not use.
 _TEXT_BYTES = bytes([*b"\t\n\v\f\r\x1b", *range(32, 256)])
 
 
@@ -108,27 +110,27 @@ def _is_deflate(head: bytes) -> bool:
 
 def _is_wide_text(head: bytes, encoding: str) -> bool:
     text = head.decode(encoding, "replace")
-    is_sound = text.count("\ufffd") + text.count("\0") <= 1 + len(text) / 200
-    return is_sound and len(text.encode().translate(None, _TEXT_BYTES)) <= len(text) / 2
+    is_valid = text.count("\ufffd") + text.count("\0") <= 1 + len(text) / 200
+    return is_valid and len(text.encode().translate(None, _TEXT_BYTES)) <= len(text) / 2
 
 
-def _is_noise(head: bytes, controls: bytes) -> bool:
-    """Whether it is thick with control characters, and not for being UTF-16 or 32.
+def _looks_binary(head: bytes, controls: bytes) -> bool:
+    """Whether it has many control characters, and is not UTF-16 or UTF-32 text.
 
     Text may have a few kinds as separators, or a run of zeros that a crash left in a log.
     """
     kinds, zeros = len(set(controls)), head.count(0)
     if _is_utf8(head):
-        is_thick = kinds >= 10 and zeros > len(head) / 2
+        has_many = kinds >= 10 and zeros > len(head) / 2
     else:
-        is_thick = kinds > 1 and (len(controls) if kinds >= 10 else zeros) >= len(head) / 20
-    if not is_thick or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        has_many = kinds > 1 and (len(controls) if kinds >= 10 else zeros) >= len(head) / 20
+    if not has_many or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return False
     return not any(_is_wide_text(head, f"utf-{kind}") for kind in ("16le", "16be", "32le", "32be"))
 
 
 def identify(head: bytes, or_unknown: bool = False) -> FileType | None:
-    """The type of a binary file that begins so. `or_unknown` takes in those with no signature."""
+    """The type of a binary file, from its first bytes. With `or_unknown`, it needs no signature."""
     head = head[:HEAD_BYTES]
     controls = head.translate(None, _TEXT_BYTES)
     if not controls and _is_utf8(head):
@@ -138,7 +140,7 @@ def identify(head: bytes, or_unknown: bool = False) -> FileType | None:
             return found
     if _is_deflate(head):
         return _DEFLATE
-    return FileType("binary data") if or_unknown and _is_noise(head, controls) else None
+    return FileType("binary data") if or_unknown and _looks_binary(head, controls) else None
 
 
 def wrong_type(source: str, found: FileType, expected: str) -> TaskError:

@@ -1,4 +1,4 @@
-"""From a split's stored bytes to UTF-8 chunks that end where a line does.
+"""Read a split's stored bytes as UTF-8 chunks that end where a line does.
 
 A line ends at LF, CRLF or CR, as it does for Python's `open`. A split owns the lines that begin in
 it, so every line is read once whatever the split size.
@@ -40,7 +40,7 @@ def with_line_feeds(data: bytes) -> bytes:
 
 
 def decode(data: bytes, reading: ReadContext) -> tuple[str, bool]:
-    """The text, and whether it is sound. If not, `require_decoded` finds the lines at fault."""
+    """The text, and whether it is valid. If not, `require_decoded` finds the bad lines."""
     try:
         return data.decode("utf-8", reading.encoding_errors), True
     except UnicodeDecodeError:
@@ -91,17 +91,17 @@ def _with_crlf_whole(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield held
 
 
-class Text:
-    """The text of one split."""
+class SplitText:
+    """Reads the lines that one split owns, and knows their line numbers."""
 
     def __init__(self, reading: ReadContext, split: Split) -> None:
         self._reading, self._split = reading, split
         # Lines of this split so far. The consumer counts them, as it has to find them anyway.
-        self.seen = 0
+        self.lines_read = 0
         self._start, self._end = split.start, split.end
         self._is_partial = split.start > 0 or split.end < split.blob.size
         if self._is_partial:
-            # Every split looks, or whichever failed first would decide the message.
+            # Every split checks, or whichever failed first would decide the message.
             self._refuse_binary(reading.store.read(split.blob, 0, min(HEAD_BYTES, split.blob.size)))
         if split.start:
             self._start = self._line_start(split.start, split.end)
@@ -145,7 +145,7 @@ class Text:
 
     def too_long(self, beginning: bytes, advice: str = "") -> TaskError:
         message = f"a record is longer than the limit of {format_size(MAX_LINE_BYTES)}{advice}"
-        place = self.place(self.seen, beginning[:KB].decode(errors="replace"))
+        place = self.place(self.lines_read, beginning[:KB].decode(errors="replace"))
         return TaskError(Failure(message, place, final=True))
 
     def chunks(self) -> Iterator[bytes]:
@@ -153,7 +153,7 @@ class Text:
             yield run if isinstance(run, bytes) else b"".join(run)
 
     def runs(self) -> Iterator[bytes | Iterator[bytes]]:
-        """Chunks of whole lines, or the parts of one long line, which must all be taken."""
+        """Chunks of whole lines, or the parts of one long line, which must all be consumed."""
         chunks = self.utf8()
         if self._start == 0 and self._split.first_line is None:
             first = b""

@@ -1,5 +1,11 @@
-"""Write pairs into one file of an output format."""
+"""Write pairs into one file of an output format.
 
+All parts of a CSV or Parquet output share a layout, which is an Arrow schema. Each task surveys
+its own pairs, and the layouts are merged before any part is written, so that a column or type
+which turns up late is in every part.
+"""
+
+import dataclasses
 import gzip
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
@@ -9,10 +15,11 @@ from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
+from mapmill.columns import arrays, values
+from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import BlockWriter
-from mapmill.columns.inference import storable, to_arrow, transpose
+from mapmill.columns.inference import common_type, fields_of, storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
-from mapmill.formats import tables
 from mapmill.formats.json_text import to_json
 from mapmill.formats.render import CsvRenderer, render_lines, survey_csv
 from mapmill.spec.errors import BadValue, TaskError
@@ -24,14 +31,42 @@ from mapmill.spec.units import MB
 from mapmill.storage.attempt_files import AttemptFile
 
 T = TypeVar("T")
+Columns = dict[str, Column | list[Any]]
+_EMPTY_LAYOUT = pa.schema([("key", pa.null()), ("value", pa.null())])
 # Small enough to be the unit of splitting for whoever reads the file next.
 _ROW_GROUP_BYTES = 32 * MB
 
 
 class Writer(Protocol):
+    """Writes batches of pairs to one output file."""
+
     def write(self, pairs: Pairs) -> None: ...
 
     def close(self) -> None: ...
+
+
+def _bare_row(value: Any) -> dict[Any, Any]:
+    if dataclasses.is_dataclass(value):
+        return fields_of(value)
+    return value if isinstance(value, dict) else {"value": value}
+
+
+def _columns_of(pairs: Pairs, null_keys: bool = False) -> Columns:
+    """With `null_keys`, None is a key like any other, and does not mark a bare record."""
+    kind = pairs.keys.type
+    if null_keys or not (kind in (arrays.NONE, values.PICKLES) or values.is_mixed(pairs.keys)):
+        return {"key": pairs.keys, "value": pairs.values}
+    rows = [
+        _bare_row(value) if key is None else {"key": key, "value": value}
+        for key, value in zip(values.decode(pairs.keys), values.decode(pairs.values), strict=True)
+    ]
+    return dict(transpose(rows))
+
+
+def _layout_of(columns: Columns, format: str) -> pa.Schema:
+    if format != "parquet":
+        return pa.schema([(name, pa.null()) for name in columns])
+    return pa.schema([(name, to_arrow(column).type) for name, column in columns.items()])
 
 
 def cannot_hold(format: str, problem: object) -> str:
@@ -47,11 +82,11 @@ class UnwritablePairs(TaskError):
 
     def __init__(self, first: tuple[int, Failure], others: Iterator[tuple[int, Failure]]) -> None:
         super().__init__(first[1])
-        # Each one's row and failure. They are looked for only as they are asked for.
+        # Each one's row and failure. They are found lazily.
         self.faults = chain([first], others)
 
 
-def _faults(
+def _bisect_errors(
     format: str, convert: Callable[[Pairs], object], pairs: Pairs, start: int = 0
 ) -> Iterator[tuple[int, Failure]]:
     """Halve a batch that cannot be converted, until each pair at fault stands alone."""
@@ -62,8 +97,8 @@ def _faults(
     else:
         return
     if half := len(pairs) // 2:
-        yield from _faults(format, convert, pairs.slice(0, half), start)
-        yield from _faults(format, convert, pairs.slice(half, len(pairs)), start + half)
+        yield from _bisect_errors(format, convert, pairs.slice(0, half), start)
+        yield from _bisect_errors(format, convert, pairs.slice(half, len(pairs)), start + half)
     else:
         key, value = pairs.pair(0)
         yield start, Failure(problem, Place(f"{show(key)}, with {show(value)}"), final=True)
@@ -73,13 +108,13 @@ def _converted(
     format: str,
     convert: Callable[[Pairs], T],
     pairs: Pairs,
-    trial: Callable[[Pairs], object] | None = None,
+    dry_run: Callable[[Pairs], object] | None = None,
 ) -> T:
-    """`trial` stands in for a `convert` that counts what it does, in the search for faults."""
+    """`dry_run` replaces a `convert` that has side effects while bad pairs are searched for."""
     try:
         return convert(pairs)
     except BadValue as error:
-        faults = _faults(format, trial or convert, pairs)
+        faults = _bisect_errors(format, dry_run or convert, pairs)
         if first := next(faults, None):
             raise UnwritablePairs(first, faults) from None
         raise _unwritable(format, error) from None
@@ -90,9 +125,9 @@ def _surveyed(format: str, pairs: Pairs, null_keys: bool = False) -> tuple[pa.Sc
     if format not in TABLE_FORMATS:
         render_lines(format, pairs)
         return pa.schema([]), False
-    columns = tables.columns_of(pairs, null_keys)
+    columns = _columns_of(pairs, null_keys)
     breaks = [] if format == "parquet" else list(map(survey_csv, columns.values()))
-    return tables.layout_of(columns, format), any(breaks)
+    return _layout_of(columns, format), any(breaks)
 
 
 def require_writable(format: str, pairs: Pairs) -> None:
@@ -102,7 +137,7 @@ def require_writable(format: str, pairs: Pairs) -> None:
 
 def is_plainly_writable(format: str, key: Any, value: Any) -> bool:
     """A quick test of one pair. What does not pass it may still pass `require_writable`."""
-    row = tables.bare_row(value) if key is None else {"key": key, "value": value}
+    row = _bare_row(value) if key is None else {"key": key, "value": value}
     try:
         if format in TABLE_FORMATS:
             transpose([row])
@@ -122,15 +157,21 @@ def _is_plain_scalar(item: Any) -> bool:
     return item is None or type(item) in (bool, float, bytes)
 
 
-def _merged(format: str, layouts: Sequence[pa.Schema]) -> pa.Schema:
+def _merge_layouts(format: str, layouts: Sequence[pa.Schema]) -> pa.Schema:
+    if not (found := [layout for layout in layouts if len(layout)]):
+        return _EMPTY_LAYOUT
     try:
-        return tables.merge_layouts(layouts)
+        merged = pa.schema(common_type([pa.struct(layout) for layout in found]))
     except BadValue as error:
         raise _unwritable(format, error) from None
+    names = merged.names
+    if "key" in names and "value" in names[: names.index("key")]:
+        return merged.remove(names.index("key")).insert(0, merged.field("key"))
+    return merged
 
 
 class Survey:
-    """Learns the columns that the pairs of one task need, and finds those that do not fit."""
+    """Infers the layout of one task's pairs, and raises UnwritablePairs if some do not fit."""
 
     def __init__(self, format: str, null_keys: bool) -> None:
         self._format, self._null_keys = format, null_keys
@@ -146,7 +187,7 @@ class Survey:
     def result(self) -> bytes:
         if not any(map(len, self._layouts)):
             return b""
-        return bytes(_merged(self._format, list(self._layouts)).serialize())
+        return bytes(_merge_layouts(self._format, list(self._layouts)).serialize())
 
 
 class _StreamWriter:
@@ -186,12 +227,12 @@ class CsvWriter(_StreamWriter):
         self.stream.write(self.renderer.header(names, format == "tsv" and output.has_line_breaks))
 
     def _rows(self, renderer: CsvRenderer, pairs: Pairs) -> memoryview:
-        columns = tables.columns_of(pairs, self._null_keys)
+        columns = _columns_of(pairs, self._null_keys)
         return renderer.rows([columns.get(name, [None] * len(pairs)) for name in self._names])
 
     def write(self, pairs: Pairs) -> None:
-        trial = partial(self._rows, copy(self.renderer))
-        self.stream.write(_converted(self._format, self._render, pairs, trial))
+        dry_run = partial(self._rows, copy(self.renderer))
+        self.stream.write(_converted(self._format, self._render, pairs, dry_run))
 
 
 class _ParquetWriter:
@@ -215,7 +256,7 @@ class _ParquetWriter:
             raise _unwritable("parquet", error) from None
 
     def _batch(self, pairs: Pairs) -> pa.RecordBatch:
-        columns = tables.columns_of(pairs, self._null_keys)
+        columns = _columns_of(pairs, self._null_keys)
         converted = [
             to_arrow(columns.get(field.name, [None] * len(pairs)), field.type)
             for field in self._layout
@@ -239,6 +280,8 @@ class _ParquetWriter:
 
 
 class PairsWriter:
+    """Writes Mapmill's own `pairs` format."""
+
     def __init__(self, file: AttemptFile) -> None:
         self._blocks = BlockWriter(file)
 
@@ -257,7 +300,9 @@ def open_writer(
     if format not in TABLE_FORMATS:
         render = partial(render_lines, format, null_keys=output.null_keys)
         return _StreamWriter(file, format, run.compression, render)
-    layout = _merged(format, [pa.ipc.read_schema(pa.py_buffer(each)) for each in output.layouts])
+    layout = _merge_layouts(
+        format, [pa.ipc.read_schema(pa.py_buffer(each)) for each in output.layouts]
+    )
     if format == "parquet":
         return _ParquetWriter(file, run.compression, layout, buffer_bytes, output.null_keys)
     return CsvWriter(file, format, run, output, layout.names)

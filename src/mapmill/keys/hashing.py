@@ -1,7 +1,7 @@
-"""The partition of each key: the same in every process and on every architecture.
+"""Hash partitioning, which gives the same result in every process and on every architecture.
 
-What is hashed is a key's ordinal without its first and last byte, which for a string without NUL is
-the string itself. Shuffle files depend on this, so a change needs a new version of Mapmill.
+What is hashed is the normalized key without its first and last byte, which for a string without NUL
+is the string itself. Shuffle files depend on this, so a change needs a new version of Mapmill.
 """
 
 import numpy as np

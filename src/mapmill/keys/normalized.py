@@ -1,7 +1,7 @@
-"""Keys as byte strings, called ordinals, that compare exactly as the keys do.
+"""Normalized keys: byte strings that compare exactly as the keys do.
 
-Invariant: two keys have equal ordinals if and only if they are one key, and ordinals sort in key
-order, whatever kind of column each key came in. Grouping, sorting and hashing see only ordinals.
+Invariant: two keys normalize to equal bytes if and only if they are one key, and the bytes sort in
+key order, whatever kind of column each key came in. Grouping, sorting and hashing rely on this.
 
     None    01
     number  02, the largest float64 not above it in sortable form, then FF and the rest if any
@@ -32,7 +32,7 @@ def normalize(keys: Column, descending: bool = False) -> Column:
     encoded = _encode(keys)
     if not descending:
         return encoded
-    # With a terminator no ordinal is a prefix of another, so flipping the bits reverses the order.
+    # With a terminator no key is a prefix of another, so flipping the bits reverses the order.
     ended = arrays.join(encoded, _END)
     return arrays.from_offsets(~arrays.data_of(ended), arrays.offsets_of(ended))
 

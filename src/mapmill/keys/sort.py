@@ -1,7 +1,4 @@
-"""Number the distinct keys of a column by hashing.
-
-Sort ordinals, stably, and find the runs of equal ones.
-"""
+"""Find the distinct keys of a column by hashing, and sort keys stably."""
 
 import os
 
@@ -22,7 +19,7 @@ _WORTH_SAMPLING, _SAMPLED, _NEARLY_ALL = 8192, 2048, 2000
 
 
 def distinct(keys: Column) -> tuple[Column, Numbers]:
-    """The distinct keys, each spelt as it came first, and each row's number among them."""
+    """The distinct keys, each in its first form, and each row's number among them."""
     if keys.type in _EQUAL_AS_STORED:
         coded = keys.dictionary_encode()
         return coded.dictionary, arrays.to_numpy(coded.indices)
@@ -34,7 +31,7 @@ def distinct(keys: Column) -> tuple[Column, Numbers]:
 
 
 def sample_of(keys: Column, count: int) -> Column:
-    """Rows from all over, at no regular step that the data could share."""
+    """Rows from the whole column, at uneven steps so that periodic data cannot bias them."""
     return arrays.take(keys, (np.arange(count) * _GOLDEN_RATIO % 1 * len(keys)).astype(np.int64))
 
 
@@ -67,7 +64,7 @@ def distinct_of_many(keys: Column) -> tuple[Column, Numbers]:
 
 
 def sort_keys(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
-    """As `sort_ordinals`. Where a sample shows that keys repeat, only the distinct are sorted."""
+    """As `sort_normalized`. If a sample shows repeats, only the distinct keys are sorted."""
     if len(keys) < _WORTH_SAMPLING or len(distinct(sample_of(keys, _SAMPLED))[0]) > _NEARLY_ALL:
         return _sort_each(keys, descending)
     found, codes = distinct(keys)
@@ -76,7 +73,7 @@ def sort_keys(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
 
 
 def _sort_each(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
-    """Among themselves, strings and integers need no ordinals."""
+    """A column of only strings or only integers is sorted without normalizing it."""
     if keys.type == arrays.INT and len(keys):
         numbers = ~arrays.to_numpy(keys) if descending else arrays.to_numpy(keys)
         least = numbers.min()
@@ -99,12 +96,12 @@ def sort_normalized(strings: Column) -> tuple[Numbers, Numbers]:
     lengths = np.diff(arrays.offsets_of(strings)) - shared
     order, repeats = _sort_words(arrays.Words(strings).at(shared, lengths))
     if repeats.any():
-        _settle_ties(strings, order, repeats)
+        _break_ties(strings, order, repeats)
     return order, np.flatnonzero(~repeats)
 
 
 def _sort_words(words: Numbers) -> tuple[Numbers, Numbers]:
-    """By the bits that leave room for a row's number; and which places repeat the one before."""
+    """Sort by the high bits. Return the order, and which places tie with the one before."""
     count = len(words)
     row_mask = np.uint64((1 << count.bit_length()) - 1)
     words &= ~row_mask
@@ -117,7 +114,7 @@ def _sort_words(words: Numbers) -> tuple[Numbers, Numbers]:
     return order, repeats
 
 
-def _settle_ties(strings: Column, order: Numbers, repeats: Numbers) -> None:
+def _break_ties(strings: Column, order: Numbers, repeats: Numbers) -> None:
     tied = np.flatnonzero(repeats | np.roll(repeats, -1))
     rows = order[tied]
     coded = arrays.take(strings, rows).dictionary_encode()
@@ -125,6 +122,6 @@ def _settle_ties(strings: Column, order: Numbers, repeats: Numbers) -> None:
         return  # Every tie is between equal keys.
     places = arrays.inverse(arrays.to_numpy(pc.sort_indices(coded.dictionary)))
     ranks = places[arrays.to_numpy(coded.indices)]
-    settled = arrays.stable_order(ranks)
-    order[tied] = rows[settled]
-    repeats[tied[1:]] = np.diff(ranks[settled]) == 0
+    tie_order = arrays.stable_order(ranks)
+    order[tied] = rows[tie_order]
+    repeats[tied[1:]] = np.diff(ranks[tie_order]) == 0

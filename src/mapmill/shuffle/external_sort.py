@@ -1,19 +1,21 @@
-"""The reduce side: put a partition in key order, on disk if it does not fit in memory.
+"""The external merge sort: sort in memory, spill sorted runs to disk, and merge them.
+
+`SpilledRuns` spills and merges. `ExternalSorter` uses it to sort a partition by key, and
+`sorted_values` to sort one key's values by Python's own comparison.
 
 Invariant: every step is stable, so a key's values keep the order in which they were fetched.
-
-Order or thin out one key's values by Python's own rules, when they do not fit in memory.
 """
 
 import gc
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
+from functools import partial
 from itertools import chain, groupby, islice
 from operator import itemgetter
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -24,47 +26,58 @@ from mapmill.keys.normalized import normalize
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.limits import MERGE_FAN_IN, MemoryLimits
 
-Run = list[Spilled]
+T = TypeVar("T")
+Blocks = Iterator[list[Column]]
 Key = Callable[[Any], Any] | None
-_WEIGHED_ROWS = 3
+_SAMPLED_ROWS = 3
 # Values may turn large at any row, so only this many are encoded before their size is known.
 _ROWS_AT_ONCE = 256
 # A value's slots in the lists that sorting needs.
 _SLOT_BYTES = 64
 
 
-class _Cursor:
-    """The unread rest of a sorted run, one block at a time."""
+class SpilledRuns(Generic[T]):
+    """Sorted runs in a temporary file, merged in as many passes as their number needs."""
 
-    def __init__(self, file: SpillFile, run: Run, descending: bool) -> None:
-        self._blocks = map(file.read, run)
-        self._descending = descending
-        self.spent = False
-        self._advance()
+    def __init__(
+        self,
+        scratch: str,
+        to_blocks: Callable[[Iterable[T]], Iterable[list[Column]]],
+        merge: Callable[[Sequence[Blocks]], Iterator[T]],
+    ) -> None:
+        self._scratch, self._to_blocks, self._merge = scratch, to_blocks, merge
+        self._file: SpillFile | None = None
+        self._runs: list[list[Spilled]] = []
 
-    def _advance(self) -> None:
-        if (block := next(self._blocks, None)) is None:
-            self.spent = True
-            return
-        self._groups, self._start = Groups.from_block(block), 0
-        self._normalized = normalize(self._groups.keys, self._descending)
-        self.last: bytes = self._normalized[-1].as_py()
+    def __len__(self) -> int:
+        return len(self._runs)
 
-    def take_below(self, cutoff: bytes) -> Groups:
-        start = self._start
-        self._start = bisect_left(self._normalized, cutoff, start, key=lambda item: item.as_py())
-        return self._groups.slice(start, self._start)
+    def spill(self, items: Iterable[T], extends_last: bool = False) -> None:
+        """Write sorted items as a new run, or at the end of the last one."""
+        self._file = self._file or SpillFile(self._scratch)
+        if not (extends_last and self._runs):
+            self._runs.append([])
+        self._runs[-1] += [self._file.write(block) for block in self._to_blocks(items)]
 
-    def take_equal(self, cutoff: bytes) -> Iterator[Groups]:
-        while not self.spent and self._normalized[self._start].as_py() == cutoff:
-            yield self._groups.slice(self._start, self._start + 1)
-            self._start += 1
-            if self._start == len(self._groups):
-                self._advance()
+    def merged(self) -> Iterator[T]:
+        """All items in order. Each pass writes a new file, and deletes the one that it read."""
+        while file := self._file:
+            runs = [map(file.read, run) for run in self._runs]
+            self._file, self._runs = None, []
+            with closing(file):
+                if len(runs) <= MERGE_FAN_IN:
+                    yield from self._merge(runs)
+                    return
+                for at in range(0, len(runs), MERGE_FAN_IN):
+                    self.spill(self._merge(runs[at : at + MERGE_FAN_IN]))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 class ExternalSorter:
-    """Sorts fetched groups. In what it yields, a key may continue from one piece into the next."""
+    """Sorts one partition's groups by key. A key may continue from one batch into the next."""
 
     def __init__(self, limits: MemoryLimits, descending: bool) -> None:
         self._limits, self._descending = limits, descending
@@ -72,43 +85,26 @@ class ExternalSorter:
         self._last_spilled = b""
 
     def sort(self, fetched: Iterable[Groups]) -> Iterator[Groups]:
-        with ExitStack() as files:
-            buffer: list[Groups] = []
-            runs: list[Run] = []
-            file, buffered_bytes = None, 0
+        buffer: list[Groups] = []
+        buffered_bytes = 0
+        with closing(SpilledRuns(self._limits.scratch, self._to_blocks, self._merge)) as runs:
             for groups in fetched:
                 buffer.append(groups)
                 buffered_bytes += groups.weight_bytes
                 self.total_values += len(groups.values)
                 if buffered_bytes >= self._limits.buffer_bytes:
-                    file = file or files.enter_context(closing(SpillFile(self._limits.scratch)))
-                    self._add_run(file, runs, self._sort_and_clear(buffer))
+                    self._spill(runs, self._sort_and_clear(buffer))
                     buffered_bytes, self.spills = 0, self.spills + 1
-            if file is None:
-                if buffer:
-                    yield self._sort_and_clear(buffer)
-                return
-            if buffer:
-                self._add_run(file, runs, self._sort_and_clear(buffer))
-            while len(runs) > MERGE_FAN_IN:
-                merged = files.enter_context(closing(SpillFile(self._limits.scratch)))
-                runs = [
-                    self._spill(merged, self._merge(file, runs[at : at + MERGE_FAN_IN]))
-                    for at in range(0, len(runs), MERGE_FAN_IN)
-                ]
-                file.close()
-                file = merged
-            if runs[1:]:
-                yield from self._merge(file, runs)
-            else:
-                yield from map(Groups.from_block, map(file.read, runs[0]))
+            if buffer and runs:
+                self._spill(runs, self._sort_and_clear(buffer))
+            elif buffer:
+                yield self._sort_and_clear(buffer)
+            yield from runs.merged()
 
-    def _add_run(self, file: SpillFile, runs: list[Run], groups: Groups) -> None:
-        """What follows on from the last run, as one hot key does, needs no merging with it."""
+    def _spill(self, runs: SpilledRuns[Groups], groups: Groups) -> None:
+        """Groups that sort after the last run, as a hot key's do, extend it and save a merge."""
         first, last = groups.first_and_last(self._descending).to_pylist()
-        if not runs or first < self._last_spilled:
-            runs.append([])
-        runs[-1] += self._spill(file, [groups])
+        runs.spill([groups], extends_last=first >= self._last_spilled)
         self._last_spilled = last
 
     def _sort_and_clear(self, buffer: list[Groups]) -> Groups:
@@ -116,22 +112,22 @@ class ExternalSorter:
         buffer.clear()
         return groups.sorted(self._descending)
 
-    def _spill(self, file: SpillFile, pieces: Iterable[Groups]) -> Run:
-        return [
-            file.write(block.to_block())
-            for piece in pieces
-            for block in piece.cut(self._limits.block_bytes)
-        ]
+    def _to_blocks(self, batches: Iterable[Groups]) -> Blocks:
+        limit_bytes = self._limits.block_bytes
+        return (block.to_block() for groups in batches for block in groups.cut(limit_bytes))
 
-    def _merge(self, file: SpillFile, runs: Sequence[Run]) -> Iterator[Groups]:
-        """Merge a window at a time, so that Python's share is per block and not per key.
+    def _merge(self, runs: Sequence[Blocks]) -> Iterator[Groups]:
+        """Merge a window at a time, so that Python code runs once per block and not per key.
 
-        Keys below the smallest last key of the blocks in hand are complete, and are sorted
+        Keys below the smallest last key of the current blocks are complete, and are sorted
         together. That key itself may go on for any number of blocks, and is streamed run by run.
         """
-        cursors = [_Cursor(file, run, self._descending) for run in runs]
+        if len(runs) == 1:
+            yield from map(Groups.from_block, runs[0])
+            return
+        cursors = [_Cursor(run, self._descending) for run in runs]
         window: list[Groups] = []
-        while cursors := [cursor for cursor in cursors if not cursor.spent]:
+        while cursors := [cursor for cursor in cursors if not cursor.exhausted]:
             cutoff = min(cursor.last for cursor in cursors)
             window += filter(len, (cursor.take_below(cutoff) for cursor in cursors))
             added_bytes = 0
@@ -144,6 +140,120 @@ class ExternalSorter:
                         added_bytes = 0
             if window:
                 yield self._sort_and_clear(window)
+
+
+class _Cursor:
+    """The unread rest of a sorted run, one block at a time."""
+
+    def __init__(self, blocks: Blocks, descending: bool) -> None:
+        self._blocks, self._descending = blocks, descending
+        self.exhausted = False
+        self._advance()
+
+    def _advance(self) -> None:
+        if (block := next(self._blocks, None)) is None:
+            self.exhausted = True
+            return
+        self._groups, self._start = Groups.from_block(block), 0
+        self._normalized = normalize(self._groups.keys, self._descending)
+        self.last: bytes = self._normalized[-1].as_py()
+
+    def take_below(self, cutoff: bytes) -> Groups:
+        start = self._start
+        self._start = bisect_left(self._normalized, cutoff, start, key=lambda item: item.as_py())
+        return self._groups.slice(start, self._start)
+
+    def take_equal(self, cutoff: bytes) -> Iterator[Groups]:
+        while not self.exhausted and self._normalized[self._start].as_py() == cutoff:
+            yield self._groups.slice(self._start, self._start + 1)
+            self._start += 1
+            if self._start == len(self._groups):
+                self._advance()
+
+
+def sorted_values(columns: Iterable[Column], key: Key, limits: MemoryLimits) -> Iterator[Any]:
+    """What `sorted(values, key=key)` gives, for values that may not fit in memory."""
+
+    def to_blocks(items: Iterable[Any]) -> Blocks:
+        return ([column] for column in _batches(items, limits.batch_bytes))
+
+    buffer: list[Any] = []
+    keys: list[Any] = []
+    buffered_bytes = 0
+    with closing(SpilledRuns(limits.scratch, to_blocks, partial(_merge_values, key=key))) as runs:
+        for column in filter(len, columns):
+            items = values.decode(column)
+            new_keys = items if key is None else [key(item) for item in items]
+            buffer += items
+            keys += new_keys
+            buffered_bytes += _decoded_bytes(column, items, new_keys)
+            if buffered_bytes >= limits.buffer_bytes:
+                runs.spill(_in_order(buffer, keys))
+                buffer, keys, buffered_bytes = [], [], 0
+        if not runs:
+            yield from _in_order(buffer, keys)
+            return
+        runs.spill(_in_order(buffer, keys))
+        del buffer, keys
+        yield from runs.merged()
+
+
+def distinct_values(columns: Iterable[Column], limits: MemoryLimits) -> Iterator[Any]:
+    """What `dict.fromkeys(values)` gives: sort by hash, drop repeats, sort back by position."""
+
+    def numbered() -> Iterator[Column]:
+        seen = 0
+        for column in columns:
+            hashes = np.array([hash(value) for value in values.decode(column)], np.int64)
+            positions = np.arange(seen, seen + len(column))
+            yield values.from_items(
+                [arrays.from_numpy(hashes), arrays.from_numpy(positions), column]
+            )
+            seen += len(column)
+
+    def firsts() -> Iterator[tuple[int, Any]]:
+        for _, same_hash in groupby(
+            sorted_values(numbered(), itemgetter(0), limits), itemgetter(0)
+        ):
+            positions: dict[Any, int] = {}
+            for _, position, value in same_hash:
+                positions.setdefault(value, position)
+            yield from ((position, value) for value, position in positions.items())
+
+    in_order = sorted_values(_batches(firsts(), limits.batch_bytes), itemgetter(0), limits)
+    return map(itemgetter(1), in_order)
+
+
+def _in_order(items: list[Any], keys: list[Any]) -> Iterator[Any]:
+    return map(items.__getitem__, sorted(range(len(keys)), key=keys.__getitem__))
+
+
+def _merge_values(runs: Sequence[Blocks], key: Key) -> Iterator[Any]:
+    """A stable merge. `heapq.merge` would take a StopIteration from the user's code for the end
+    of a run, and keeps ties in order only if they also compare equal."""
+
+    def items(run: Blocks) -> Iterator[Any]:
+        return chain.from_iterable(values.decode(column) for (column,) in run)
+
+    # Each run's next value, in order, and the keys of those values.
+    heads: list[tuple[int, Any, Iterator[Any]]] = []
+    keys: list[Any] = []
+    unread = list(enumerate(map(items, runs)))
+    while unread or heads:
+        if unread:
+            number, rest = unread.pop()
+        else:
+            number, value, rest = heads.pop(0)
+            del keys[0]
+            yield value
+        for value in rest:
+            value_key = value if key is None else key(value)
+            at = bisect_left(keys, value_key)
+            while at < len(heads) and heads[at][0] < number and not value_key < keys[at]:
+                at += 1
+            heads.insert(at, (number, value, rest))
+            keys.insert(at, value_key)
+            break
 
 
 def _object_bytes(root: object) -> int:
@@ -167,7 +277,7 @@ def _decoded_bytes(column: Column, *lists: Sequence[Any]) -> int:
     """
     sizes = values.row_bytes(column)
     totals = np.cumsum(sizes)
-    rows = np.searchsorted(totals, (np.arange(_WEIGHED_ROWS) + 0.5) * totals[-1] / _WEIGHED_ROWS)
+    rows = np.searchsorted(totals, (np.arange(_SAMPLED_ROWS) + 0.5) * totals[-1] / _SAMPLED_ROWS)
     ratios = [_object_bytes([items[row] for items in lists]) / sizes[row] for row in rows]
     return int(totals[-1] * max(np.mean(ratios), 1)) + _SLOT_BYTES * len(column)
 
@@ -187,96 +297,3 @@ def _batches(items: Iterable[Any], limit_bytes: int) -> Iterator[Column]:
             parts, size, ratio = [], 0, 0.0
     if parts:
         yield values.concat(parts)
-
-
-def _spill(file: SpillFile, items: Iterable[Any], limits: MemoryLimits) -> list[Spilled]:
-    return [file.write([column]) for column in _batches(items, limits.batch_bytes)]
-
-
-def _merged(file: SpillFile, runs: Sequence[list[Spilled]], key: Key) -> Iterator[Any]:
-    """Not `heapq.merge`, which takes a StopIteration from the user's code for the end of a run,
-    and keeps ties in order only if they also compare equal."""
-
-    def items(run: list[Spilled]) -> Iterator[Any]:
-        return chain.from_iterable(values.decode(file.read(block)[0]) for block in run)
-
-    # Each run's next value, in order, and the keys of those values.
-    heads: list[tuple[int, Any, Iterator[Any]]] = []
-    keys: list[Any] = []
-    unread = list(enumerate(map(items, runs)))
-    while unread or heads:
-        if unread:
-            number, rest = unread.pop()
-        else:
-            number, value, rest = heads.pop(0)
-            del keys[0]
-            yield value
-        for value in rest:
-            own = value if key is None else key(value)
-            at = bisect_left(keys, own)
-            while at < len(heads) and heads[at][0] < number and not own < keys[at]:
-                at += 1
-            heads.insert(at, (number, value, rest))
-            keys.insert(at, own)
-            break
-
-
-def _in_order(items: list[Any], keys: list[Any]) -> Iterator[Any]:
-    return map(items.__getitem__, sorted(range(len(keys)), key=keys.__getitem__))
-
-
-def sorted_values(pieces: Iterable[Column], key: Key, limits: MemoryLimits) -> Iterator[Any]:
-    """What `sorted(values, key=key)` gives."""
-    with ExitStack() as files:
-        held: list[Any] = []
-        keys: list[Any] = []
-        runs: list[list[Spilled]] = []
-        file, held_bytes = None, 0
-        for piece in filter(len, pieces):
-            items = values.decode(piece)
-            new_keys = items if key is None else [key(item) for item in items]
-            held += items
-            keys += new_keys
-            held_bytes += _decoded_bytes(piece, items, new_keys)
-            if held_bytes >= limits.buffer_bytes:
-                file = file or files.enter_context(closing(SpillFile(limits.scratch)))
-                runs.append(_spill(file, _in_order(held, keys), limits))
-                held, keys, held_bytes = [], [], 0
-        if file is None:
-            yield from _in_order(held, keys)
-            return
-        runs.append(_spill(file, _in_order(held, keys), limits))
-        del held, keys
-        while len(runs) > MERGE_FAN_IN:
-            merged = files.enter_context(closing(SpillFile(limits.scratch)))
-            runs = [
-                _spill(merged, _merged(file, runs[at : at + MERGE_FAN_IN], key), limits)
-                for at in range(0, len(runs), MERGE_FAN_IN)
-            ]
-            file.close()
-            file = merged
-        yield from _merged(file, runs, key)
-
-
-def distinct_values(pieces: Iterable[Column], limits: MemoryLimits) -> Iterator[Any]:
-    """What `dict.fromkeys(values)` gives: sort by hash, drop repeats, sort back by position."""
-
-    def numbered() -> Iterator[Column]:
-        seen = 0
-        for piece in pieces:
-            hashes = np.array([hash(value) for value in values.decode(piece)], np.int64)
-            positions = np.arange(seen, seen + len(piece))
-            yield values.from_items(
-                [arrays.from_numpy(hashes), arrays.from_numpy(positions), piece]
-            )
-            seen += len(piece)
-
-    def firsts() -> Iterator[tuple[int, Any]]:
-        for _, alike in groupby(sorted_values(numbered(), itemgetter(0), limits), itemgetter(0)):
-            positions: dict[Any, int] = {}
-            for _, position, value in alike:
-                positions.setdefault(value, position)
-            yield from ((position, value) for value, position in positions.items())
-
-    in_order = sorted_values(_batches(firsts(), limits.batch_bytes), itemgetter(0), limits)
-    return map(itemgetter(1), in_order)

@@ -1,4 +1,4 @@
-"""Pairs gathered by key, in the two forms that the shuffle works on."""
+"""Pairs grouped by key, in the two forms that the shuffle uses: `Groups` and `DictEncoded`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Groups:
 
     @staticmethod
     def of(pairs: Pairs) -> "Groups":
-        """One for each pair."""
+        """One group for each pair."""
         return Groups(pairs.keys, np.arange(len(pairs) + 1), pairs.values)
 
     @staticmethod
@@ -69,14 +69,14 @@ class Groups:
         )
 
     def first_and_last(self, descending: bool) -> Column:
-        """The ordinals of those two keys."""
+        """The first and the last key, normalized."""
         return normalize(arrays.take(self.keys, np.array([0, len(self) - 1])), descending)
 
     def key_numbers(self) -> Numbers:
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def to_pairs(self, limit_bytes: int) -> Iterator[Pairs]:
-        """In pieces, since a long key repeated for each of its values may be far larger."""
+        """In batches, since a long key repeated for each of its values may be far larger."""
         if self.one_value_each:
             yield Pairs(self.keys, self.values)
             return
@@ -85,7 +85,7 @@ class Groups:
             yield Pairs(arrays.take(self.keys, numbers[start:end]), self.values[start:end])
 
     def sorted(self, descending: bool) -> "Groups":
-        """In key order, each key once and spelt as it came first, its values in their old order."""
+        """In key order, each key once and in its first form, its values in their old order."""
         order, firsts = sort_keys(self.keys, descending)
         if len(firsts) == 1:
             return Groups(self.keys[:1], self.offsets[[0, -1]], self.values)
@@ -102,7 +102,7 @@ class Groups:
             arrays.take(self.values, rows),
         )
 
-    def _cuts(self, limit_bytes: int) -> Numbers:
+    def _split_points(self, limit_bytes: int) -> Numbers:
         key_bytes = values.row_bytes(self.keys) + ROW_OVERHEAD_BYTES
         if self.values.type in (arrays.INT, arrays.FLOAT) and not self.one_value_each:
             each_bytes = 8 if values.is_constant(self.values) else 8 + ROW_OVERHEAD_BYTES
@@ -114,15 +114,15 @@ class Groups:
         return np.array([end for _, end in arrays.spans(sizes, limit_bytes)])
 
     def cut(self, limit_bytes: int) -> Iterator["Groups"]:
-        """Pieces of about this size. A key whose values span pieces stands in each of them."""
+        """Split into batches of about this size. A key is in every batch that has its values."""
         if self.weight_bytes <= limit_bytes:
             yield self
             return
-        cuts = self._cuts(limit_bytes)
-        # A key that has only just begun is left to the next piece, which spares streaming it.
-        begins = self.offsets[np.searchsorted(self.offsets, cuts, "right") - 1]
-        cuts = np.where(4 * (cuts - begins) < np.diff(cuts, prepend=0), begins, cuts)
-        for start, end in pairwise(dict.fromkeys([0, *cuts.tolist(), len(self.values)])):
+        ends = self._split_points(limit_bytes)
+        # A key that has only just begun moves to the next batch, so that it need not be streamed.
+        begins = self.offsets[np.searchsorted(self.offsets, ends, "right") - 1]
+        ends = np.where(4 * (ends - begins) < np.diff(ends, prepend=0), begins, ends)
+        for start, end in pairwise(dict.fromkeys([0, *ends.tolist(), len(self.values)])):
             first = int(np.searchsorted(self.offsets, start, "right")) - 1
             last = int(np.searchsorted(self.offsets, end, "left"))
             offsets = np.clip(self.offsets[first : last + 1], start, end) - start
@@ -131,7 +131,7 @@ class Groups:
 
 @dataclass(slots=True)
 class DictEncoded:
-    """Values in their original order, each with the number of its key among the distinct keys."""
+    """Pairs with dictionary-encoded keys: `values[i]` belongs to `keys[codes[i]]`."""
 
     keys: Column
     codes: Numbers
@@ -143,7 +143,7 @@ class DictEncoded:
 
     @staticmethod
     def merge(parts: Sequence["DictEncoded"]) -> "DictEncoded":
-        """Parts that were coded apart, as one. Within a part, a key may stand more than once."""
+        """Join parts that were encoded separately. A part may list a key more than once."""
         keys, numbers = _renumbered(parts)
         codes = [new[part.codes] for new, part in zip(numbers, parts, strict=True)]
         return DictEncoded(
@@ -176,7 +176,7 @@ def _renumbered(parts: Sequence[DictEncoded]) -> tuple[Column, list[Numbers]]:
 
 
 def group(parts: Sequence[DictEncoded]) -> Groups:
-    """Where all values are the same, they are only counted."""
+    """Group the parts by key. Where all values are the same, they are only counted."""
     firsts = values.concat([part.values[:1] for part in parts])
     if not all(map(values.is_constant, [firsts, *(part.values for part in parts)])):
         return DictEncoded.merge(parts).to_groups()

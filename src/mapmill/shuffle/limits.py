@@ -10,9 +10,11 @@ MERGE_FAN_IN = 16
 
 @dataclass(frozen=True)
 class MemoryLimits:
+    """The sizes of a task's buffers, and where it spills what does not fit."""
+
     # What a task gathers before it sorts and writes. Working on it takes a few times as much.
     buffer_bytes: int
-    # Where an attempt may set data aside.
+    # The folder for spill files.
     scratch: str
 
     @property

@@ -1,9 +1,8 @@
-"""Key ranges for a total order.
+"""Read shuffle files on the reduce side: fetch one partition, and give each key once.
 
-Map outputs are sorted blocks plus each block's first and last key. Bounds are quantiles of those
-keys, so they reflect all the data and no user code runs twice to sample it.
-
-Tell the keys whose values are all at hand from those that must be streamed.
+With hash partitioning, a partition is the blocks that are tagged with its number. With range
+partitioning, a shuffle file holds sorted blocks and an index of each block's first and last key.
+The bounds are quantiles of those keys, so no user code runs twice to sample the data.
 """
 
 from bisect import bisect_right
@@ -27,9 +26,9 @@ from mapmill.spec.tasks import Reduce
 from mapmill.storage.base import Store, prefetch_chain, read_listing
 
 _INDEX_TAG = 2**63
-# Edges are clipped, so huge keys cost no memory. Keys that agree this far share a partition.
-_EDGE_BYTES = 256
-_ABOVE_ALL = b"\xff" * (_EDGE_BYTES + 1)
+# The index holds only a prefix of each key. Keys with the same prefix share a partition.
+_PREFIX_BYTES = 256
+_ABOVE_ALL = b"\xff" * (_PREFIX_BYTES + 1)
 
 
 def fetch_partition(
@@ -43,7 +42,7 @@ def fetch_partition(
         if bounds is None:
             yield from map(Groups.from_block, file.tagged(work.partition))
         else:
-            yield from read_range(file, bounds, work.partition, descending)
+            yield from _read_key_range(file, bounds, work.partition, descending)
 
     blobs = read_listing(store, work.manifest)
     if not blobs or (request_bytes := store.request_bytes(blobs[0])) == 1:
@@ -53,11 +52,13 @@ def fetch_partition(
     return prefetch_chain(map(groups_in, blobs), at_once)
 
 
-def _edge(ordinal: pa.Scalar) -> bytes:
-    return bytes(ordinal.as_py()[:_EDGE_BYTES])
+def _prefix(normalized: pa.Scalar) -> bytes:
+    return bytes(normalized.as_py()[:_PREFIX_BYTES])
 
 
 class RangeIndex:
+    """The first and last key of each block in a range-partitioned shuffle file."""
+
     def __init__(self, descending: bool) -> None:
         self._descending = descending
         self._firsts: list[bytes] = []
@@ -65,23 +66,23 @@ class RangeIndex:
 
     def add(self, block: Groups) -> None:
         first, last = block.first_and_last(self._descending)
-        self._firsts.append(_edge(first))
-        self._lasts.append(_edge(last))
+        self._firsts.append(_prefix(first))
+        self._lasts.append(_prefix(last))
 
     def write(self, file: BlockWriter) -> None:
         file.write([arrays.from_bytes(self._firsts), arrays.from_bytes(self._lasts)], _INDEX_TAG)
 
 
 def choose_bounds(store: Store, outputs: Sequence[Blob], partitions: int) -> Column:
-    """The last edge of each partition."""
-    edges, sizes = [], []
+    """The upper bound of each partition, chosen so that they hold about equal bytes."""
+    last_keys, sizes = [], []
     for blob in outputs:
         file = BlockReader(store, blob)
-        edges.append(next(file.tagged(_INDEX_TAG))[1])
+        last_keys.append(next(file.tagged(_INDEX_TAG))[1])
         sizes.append(file.index["length"][:-1])
     bounds = [_ABOVE_ALL] * partitions
-    if sum(map(len, edges)):
-        lasts = values.concat(edges)
+    if sum(map(len, last_keys)):
+        lasts = values.concat(last_keys)
         order, _ = sort_normalized(lasts)
         totals = np.cumsum(np.concatenate(sizes)[order])
         shares = np.arange(1, partitions) * (totals[-1] / partitions)
@@ -89,7 +90,7 @@ def choose_bounds(store: Store, outputs: Sequence[Blob], partitions: int) -> Col
     return arrays.from_bytes(bounds)
 
 
-def read_range(
+def _read_key_range(
     file: BlockReader, bounds: Column, partition: int, descending: bool
 ) -> Iterator[Groups]:
     """The groups of one map output that lie above the previous bound, up to this partition's."""
@@ -102,7 +103,7 @@ def read_range(
         if firsts[at] <= low or lasts[at] > high:
             found = normalize(groups.keys, descending)
             groups = groups.slice(
-                bisect_right(found, low, key=_edge), bisect_right(found, high, key=_edge)
+                bisect_right(found, low, key=_prefix), bisect_right(found, high, key=_prefix)
             )
         if len(groups):
             yield groups
@@ -110,7 +111,7 @@ def read_range(
 
 @dataclass
 class LongGroup:
-    """One key, as a column of one row, and its values in as many pieces as it takes."""
+    """One key whose values span several batches, and so are streamed. `key` has one row."""
 
     key: Column
     pieces: Iterator[Column]
@@ -122,16 +123,18 @@ def _continues(before: Groups, after: Groups | None) -> bool:
     )
 
 
-class _Stream:
-    def __init__(self, pieces: Iterator[Groups]) -> None:
-        self._pieces = pieces
+class _KeyStream:
+    """Looks one batch ahead, to find the keys that continue into the next."""
+
+    def __init__(self, batches: Iterator[Groups]) -> None:
+        self._batches = batches
         self._error: BaseException | None = None
-        self._current = next(pieces, None)
-        self._following = next(pieces, None)
+        self._current = next(batches, None)
+        self._following = next(batches, None)
 
     def _advance(self) -> None:
         try:
-            self._current, self._following = self._following, next(self._pieces, None)
+            self._current, self._following = self._following, next(self._batches, None)
         except BaseException as error:
             self._error = error
             raise
@@ -155,25 +158,25 @@ class _Stream:
             last = current.slice(len(current) - 1, len(current))
             if len(current) > 1:
                 yield current.slice(0, len(current) - 1)
-            pieces = self._long_values(last.values)
-            yield LongGroup(last.keys, pieces)
-            for _ in pieces:  # The reducer need not have read to the end.
+            batches = self._long_values(last.values)
+            yield LongGroup(last.keys, batches)
+            for _ in batches:  # The reducer need not have read to the end.
                 pass
             # Our error surfaced inside the reducer, which may have swallowed it.
             if self._error:
                 raise self._error
 
 
-def whole_keys(pieces: Iterable[Groups]) -> Iterator[Groups | LongGroup]:
-    """Regroup pieces in which a key may continue, so that every key comes up exactly once."""
-    yield from _Stream(iter(pieces))
+def whole_keys(batches: Iterable[Groups]) -> Iterator[Groups | LongGroup]:
+    """Regroup sorted batches in which a key may continue, so that each key comes exactly once."""
+    yield from _KeyStream(iter(batches))
 
 
-def with_first_key_form(pieces: Iterable[Groups]) -> Iterator[Groups]:
-    """The same pieces, in which a key that continues keeps its first spelling, such as 1.0 or 1."""
-    for item in whole_keys(pieces):
+def with_first_key_form(batches: Iterable[Groups]) -> Iterator[Groups]:
+    """The same batches, in which a key that continues keeps its first form, such as 1.0 or 1."""
+    for item in whole_keys(batches):
         if isinstance(item, Groups):
             yield item
             continue
-        for piece in item.pieces:
-            yield Groups(item.key, np.array([0, len(piece)]), piece)
+        for column in item.pieces:
+            yield Groups(item.key, np.array([0, len(column)]), column)

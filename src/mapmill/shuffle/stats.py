@@ -31,6 +31,8 @@ def _may_be_hot(keys: Column, least_pairs: float) -> bool:
 
 
 class ShuffleStats:
+    """Counts the pairs, hot keys and bytes per partition of one shuffle file."""
+
     def __init__(self, reducers: int) -> None:
         self._reducers, self._hot = reducers, Counter[str]()
         self._bins: list[int] = []
@@ -41,7 +43,7 @@ class ShuffleStats:
         if not groups.one_value_each:
             self._count_hot(groups.keys, np.diff(groups.offsets), len(groups.values))
 
-    def count_share(self, keys: Column, sizes: Numbers, partition: int) -> None:
+    def count_partition(self, keys: Column, sizes: Numbers, partition: int) -> None:
         """One partition's ungrouped keys. Counts the largest, and any that may hold a hot key."""
         self.pairs += len(keys)
         largest, pairs = partition == int(sizes.argmax()), int(sizes.sum())

@@ -1,8 +1,7 @@
-"""Deal pairs out to their partitions ungrouped, while they are still in the CPU's cache.
+"""Write a shuffle file: the output of one map attempt, with every partition in one file.
 
-Where few keys repeat, grouping them on the map side saves little and misses the cache at every row.
-
-The map side: buffer pairs, combine them, and write them by partition into one file.
+`ShuffleWriter` buffers pairs, combines them and writes them by partition, in the file format of
+`columns/blocks.py`. `reader.py` reads them back on the reduce side.
 
 A full buffer becomes a run of blocks at the end of the file; runs are never merged here. A
 partition's blocks, read in file order, therefore give each key's values in input order.
@@ -26,28 +25,55 @@ from mapmill.shuffle.stats import ShuffleStats
 from mapmill.spec.tasks import WrittenFile
 from mapmill.spec.units import MB
 
-# For each partition. Fewer would spend the time on slicing.
+# Rows per partition to gather before partitioning. With fewer, slicing takes most of the time.
 _ROWS_AT_ONCE = 1024
 # Measured: hashing this much at a time costs half as much a row as hashing a full buffer.
 _CACHED_BYTES = 24 * MB
 _PROBED_BYTES = MB
 
 
+class Combining(Protocol):
+    """The combiner, as the shuffle writer calls it."""
+
+    def fold(self, encoded: DictEncoded) -> DictEncoded | None:
+        """Combine without making Python objects, if that is possible."""
+
+    def combine(self, parts: Sequence[DictEncoded]) -> DictEncoded: ...
+
+
+@dataclass
+class Partitioning:
+    """How keys are assigned to partitions: by a function, or by key range."""
+
+    count: int
+    # The partition of each key, or None for key ranges that are chosen after the map stage.
+    assign: Callable[[Column], Numbers] | None
+    descending: bool = False
+    # Converts keys to the form in which they are sorted, if that differs.
+    spell: Callable[[Column], Column] | None = None
+    # Whether `assign` is our own hash, which is even, and cheap enough for every pair.
+    hashed: bool = False
+
+
+def _has_many_repeats(encoded: DictEncoded) -> bool:
+    return 2 * len(encoded.keys) <= len(encoded.codes)
+
+
 class HashPartitionBuffer:
     def __init__(self, count: int, assign: Callable[[Column], Numbers]) -> None:
         self._assign = assign
-        self._fresh: list[Pairs] = []
-        self._fresh_rows = 0
+        self._pending: list[Pairs] = []
+        self._pending_rows = 0
         self._partitions: list[list[Pairs]] = [[] for _ in range(count)]
 
     def add(self, pairs: Pairs) -> None:
-        self._fresh.append(pairs)
-        self._fresh_rows += len(pairs)
-        if self._fresh_rows >= _ROWS_AT_ONCE * len(self._partitions):
-            self._deal()
+        self._pending.append(pairs)
+        self._pending_rows += len(pairs)
+        if self._pending_rows >= _ROWS_AT_ONCE * len(self._partitions):
+            self._partition_pending()
 
-    def _deal(self) -> None:
-        pairs, self._fresh, self._fresh_rows = Pairs.concat(self._fresh), [], 0
+    def _partition_pending(self) -> None:
+        pairs, self._pending, self._pending_rows = Pairs.concat(self._pending), [], 0
         partitions = self._assign(pairs.keys)
         pairs = pairs.take(arrays.stable_order(partitions))
         for partition, start, end in arrays.runs_of(partitions):
@@ -55,8 +81,8 @@ class HashPartitionBuffer:
 
     def sizes(self) -> Numbers:
         """The pairs of each partition."""
-        if self._fresh:
-            self._deal()
+        if self._pending:
+            self._partition_pending()
         return np.array([sum(map(len, batches)) for batches in self._partitions])
 
     def drain(self) -> Iterator[tuple[int, Groups]]:
@@ -67,30 +93,9 @@ class HashPartitionBuffer:
                 yield partition, Groups.of(Pairs.concat(batches))
 
 
-class Combining(Protocol):
-    def fold(self, encoded: DictEncoded) -> DictEncoded | None:
-        """Combine without making Python objects, if that is possible."""
-
-    def combine(self, parts: Sequence[DictEncoded]) -> DictEncoded: ...
-
-
-@dataclass
-class Partitioning:
-    count: int
-    # The partition of each key, or None for key ranges that are chosen after the map stage.
-    assign: Callable[[Column], Numbers] | None
-    descending: bool = False
-    # The keys as they are to be sorted, if not as they came.
-    spell: Callable[[Column], Column] | None = None
-    # Whether `assign` is our own hash, which is even, and cheap enough for every pair.
-    hashed: bool = False
-
-
-def _repeat(encoded: DictEncoded) -> bool:
-    return 2 * len(encoded.keys) <= len(encoded.codes)
-
-
 class ShuffleWriter:
+    """Writes one map attempt's shuffle file: `add` each batch of pairs, then `commit`."""
+
     def __init__(
         self,
         file: BlockWriter,
@@ -100,40 +105,31 @@ class ShuffleWriter:
     ) -> None:
         self._file, self._partitioning = file, partitioning
         self._combiner, self._limits = combiner, limits
-        self._fresh: list[Pairs] = []
+        self._pending: list[Pairs] = []
         self._buffer: list[DictEncoded] = []
-        self._fresh_bytes = self._buffered_bytes = 0
+        self._pending_bytes = self._buffered_bytes = 0
         self.stats = ShuffleStats(partitioning.count)
         self._sorts_only = not (partitioning.assign or partitioning.spell or combiner)
         self._keys_repeat = True
-        # Whether the first pairs are yet to show if dealing would pay.
+        # True until the first pairs have shown whether to use a HashPartitionBuffer.
         self._probing = partitioning.hashed and partitioning.count > 1 and not combiner
         self._partition_buffer: HashPartitionBuffer | None = None
         self._ranges = RangeIndex(partitioning.descending)
         self.key_kinds: set[str] = set()
 
     def add(self, pairs: Pairs) -> None:
-        self._fresh_bytes += weigh(pairs.keys, pairs.values)
+        self._pending_bytes += weigh(pairs.keys, pairs.values)
         if self._partition_buffer:
             self._partition_buffer.add(pairs)
         else:
-            self._fresh.append(pairs)
-        if self._probing and self._fresh_bytes >= min(_PROBED_BYTES, self._limits.buffer_bytes):
+            self._pending.append(pairs)
+        if self._probing and self._pending_bytes >= min(_PROBED_BYTES, self._limits.buffer_bytes):
             self._probe()
         cached_bytes = min(_CACHED_BYTES, self._limits.buffer_bytes)
-        if self._fresh and self._fresh_bytes >= cached_bytes and not self._sorts_only:
-            self._buffer_fresh()
-        if self._buffered_bytes + self._fresh_bytes >= self._limits.buffer_bytes:
+        if self._pending and self._pending_bytes >= cached_bytes and not self._sorts_only:
+            self._buffer_pending()
+        if self._buffered_bytes + self._pending_bytes >= self._limits.buffer_bytes:
             self._write_run()
-
-    def _probe(self) -> None:
-        pairs, self._probing = Pairs.concat(self._fresh), False
-        if (assign := self._partitioning.assign) and not _repeat(DictEncoded.of(pairs)):
-            self._partition_buffer, self._fresh = (
-                HashPartitionBuffer(self._partitioning.count, assign),
-                [],
-            )
-            self._partition_buffer.add(pairs)
 
     def commit(self) -> WrittenFile:
         self._write_run()
@@ -141,16 +137,23 @@ class ShuffleWriter:
             self._ranges.write(self._file)
         return self._file.commit(self.stats.pairs)
 
-    def _take_fresh(self) -> Pairs:
-        pairs, self._fresh, self._fresh_bytes = Pairs.concat(self._fresh), [], 0
+    def _probe(self) -> None:
+        pairs, self._probing = Pairs.concat(self._pending), False
+        if (assign := self._partitioning.assign) and not _has_many_repeats(DictEncoded.of(pairs)):
+            self._partition_buffer = HashPartitionBuffer(self._partitioning.count, assign)
+            self._pending = []
+            self._partition_buffer.add(pairs)
+
+    def _take_pending(self) -> Pairs:
+        pairs, self._pending, self._pending_bytes = Pairs.concat(self._pending), [], 0
         return pairs
 
-    def _buffer_fresh(self, last: bool = False) -> None:
-        """Hash keys while their table fits the CPU's cache, as long as that thins them out."""
-        pairs = self._take_fresh()
+    def _buffer_pending(self, last: bool = False) -> None:
+        """Group keys while their hash table fits the CPU's cache, as long as they repeat."""
+        pairs = self._take_pending()
         if self._keys_repeat and not last:
             encoded = DictEncoded.of(pairs)
-            self._keys_repeat = _repeat(encoded)
+            self._keys_repeat = _has_many_repeats(encoded)
             encoded = (self._combiner and self._combiner.fold(encoded)) or encoded
         else:
             encoded = DictEncoded(pairs.keys, np.arange(len(pairs), dtype=np.int32), pairs.values)
@@ -163,23 +166,23 @@ class ShuffleWriter:
 
     def _write_run(self) -> None:
         if self._partition_buffer:
-            self._write_dealt(self._partition_buffer)
-        elif self._fresh and self._sorts_only:
-            self._write_ranges(Groups.of(self._take_fresh()))
-        elif self._fresh or self._buffer:
+            self._write_ungrouped(self._partition_buffer)
+        elif self._pending and self._sorts_only:
+            self._write_ranges(Groups.of(self._take_pending()))
+        elif self._pending or self._buffer:
             self._write_grouped()
 
-    def _write_dealt(self, partition_buffer: HashPartitionBuffer) -> None:
-        sizes, self._fresh_bytes = partition_buffer.sizes(), 0
+    def _write_ungrouped(self, partition_buffer: HashPartitionBuffer) -> None:
+        sizes, self._pending_bytes = partition_buffer.sizes(), 0
         self._partition_buffer, self._probing = None, True
-        for partition, share in partition_buffer.drain():
-            self.key_kinds |= kinds_of(share.keys)
-            self.stats.count_share(share.keys, sizes, partition)
-            self._write_share(partition, share)
+        for partition, groups in partition_buffer.drain():
+            self.key_kinds |= kinds_of(groups.keys)
+            self.stats.count_partition(groups.keys, sizes, partition)
+            self._write_partition(partition, groups)
 
     def _write_grouped(self) -> None:
-        if self._fresh:
-            self._buffer_fresh(last=True)
+        if self._pending:
+            self._buffer_pending(last=True)
         encoded = (self._combiner.combine if self._combiner else DictEncoded.merge)(self._drain())
         if not len(encoded.keys):
             return
@@ -192,24 +195,24 @@ class ShuffleWriter:
 
     def _write_partitions(self, encoded: DictEncoded, partitions: Numbers) -> None:
         groups = encoded.reorder_keys(arrays.stable_order(partitions)).to_groups()
-        self._account(groups)
+        self._record_stats(groups)
         for partition, start, end in arrays.runs_of(partitions):
-            self._write_share(partition, groups.slice(start, end))
+            self._write_partition(partition, groups.slice(start, end))
 
-    def _write_share(self, partition: int, share: Groups) -> None:
-        for piece in share.cut(self._limits.block_bytes):
-            self.stats.count_bytes(partition, self._file.write(piece.to_block(), partition))
+    def _write_partition(self, partition: int, groups: Groups) -> None:
+        for block in groups.cut(self._limits.block_bytes):
+            self.stats.count_bytes(partition, self._file.write(block.to_block(), partition))
 
     def _write_ranges(self, groups: Groups) -> None:
         groups = groups.sorted(self._partitioning.descending)
-        self._account(groups)
+        self._record_stats(groups)
         # A reducer also reads the blocks that straddle its bounds, so give it several of its own.
         count = self._partitioning.count
         blocks = min(4 * count, max(count, 256))
-        for piece in groups.cut(min(groups.weight_bytes // blocks + 1, self._limits.block_bytes)):
-            self._file.write(piece.to_block())
-            self._ranges.add(piece)
+        for block in groups.cut(min(groups.weight_bytes // blocks + 1, self._limits.block_bytes)):
+            self._file.write(block.to_block())
+            self._ranges.add(block)
 
-    def _account(self, groups: Groups) -> None:
+    def _record_stats(self, groups: Groups) -> None:
         self.key_kinds |= kinds_of(groups.keys)
         self.stats.count_run(groups)
