@@ -1,27 +1,28 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 # Arguments for the benchmark or the cluster tests, as in: make bench ARGS="sort --runs 1"
 ARGS ?=
 
 .PHONY: demo test test-slow test-cluster lint services bench lock
 
-demo: .venv/base.installed
+demo: $(VENV)/base.installed
 	$(BIN)/mr run examples/wordcount.py examples/data/books -o out --overwrite
 	$(BIN)/mr results out
 
 # More processes than a small machine has cores, since the fault tests mostly wait.
-test: .venv/dev.installed
+test: $(VENV)/dev.installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 4 --dist worksteal -ra -m "not slow and not cluster"
 
-test-slow: .venv/dev.installed
+test-slow: $(VENV)/dev.installed
 	$(BIN)/pytest -n 4 --dist worksteal -ra -m slow
 
 # Kubernetes and Ray, one test at a time. Needs root, and `make services` first.
-test-cluster: .venv/dev.installed
+test-cluster: $(VENV)/dev.installed
 	MAPMILL_TEST_NO_SKIPS=1 $(BIN)/pytest -ra -m cluster $(ARGS)
 
-lint: .venv/dev.installed
+lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -38,7 +39,7 @@ services:
 	npm ci --silent --prefix tests/realm
 	tests/k8s/install.sh
 
-bench: .venv/bench.installed
+bench: $(VENV)/bench.installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m benchmarks $(or $(ARGS),--chart docs/speed.svg)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.scheduling)
@@ -52,12 +53,12 @@ lock:
 		--all-extras pyproject.toml -o requirements.lock
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/base.installed: pyproject.toml requirements.lock | $(BIN)/pip
+$(VENV)/base.installed: pyproject.toml requirements.lock | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.lock -e .
 	touch $@
 
-.venv/%.installed: pyproject.toml requirements.lock | $(BIN)/pip
+$(VENV)/%.installed: pyproject.toml requirements.lock | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.lock -e '.[$*]'
 	touch $@

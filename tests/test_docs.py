@@ -41,7 +41,7 @@ def test_the_tutorial():
 def test_the_readme():
     os.symlink(ROOT / "examples", "examples")
     assert follow(ROOT / "README.md") == 2
-    demo = subprocess.check_output(["make", "-nsC", ROOT, "demo"], text=True)
+    demo = subprocess.check_output(["make", "-nsC", ROOT, "demo", "VENV=.venv"], text=True)
     for command in re.findall(r"^\.venv/bin/mr (.*)", demo, re.M):
         shown = cli(*shlex.split(command)).stdout
     assert re.match(r"the +\d+ +█+\n", shown)
