@@ -11,6 +11,7 @@ from contextlib import suppress
 from mapmill.server.db.database import OUTAGE_ERRORS, reason_of
 from mapmill.server.errors import LeadershipLost
 from mapmill.spec.errors import StorageError
+from mapmill.storage.retry import backoff
 
 # These environment variables may hold the server's credentials, which jobs must not see.
 _SECRET_PREFIXES = ("MAPMILL_", "AWS_", "PG", "KUBE")
@@ -32,14 +33,20 @@ class PeriodicTask:
         threading.Thread(target=self._repeat, args=(work,), name=self._name, daemon=True).start()
 
     def _repeat(self, work: Callable[[], None]) -> None:
+        with suppress(LeadershipLost):
+            while True:
+                self._run_with_retries(work)
+                self._due.wait(self._interval_s)
+
+    def _run_with_retries(self, work: Callable[[], None]) -> None:
         outage, extra = "", {"periodic_task": self._name}
-        while True:
+        for _ in backoff(1, 1, sleep=self._due.wait):
             self._due.clear()
             try:
                 work()
-                outage = ""
-            except LeadershipLost:
                 return
+            except LeadershipLost:
+                raise
             except (*OUTAGE_ERRORS, StorageError) as error:
                 reason = str(error) if isinstance(error, StorageError) else reason_of(error)
                 if not outage:
@@ -47,7 +54,8 @@ class PeriodicTask:
                 outage = reason
             except Exception:
                 _log.exception("a periodic task failed", extra=extra)
-            self._due.wait(1 if outage else self._interval_s)
+                if not outage:
+                    return
 
 
 class LocalWorkers:

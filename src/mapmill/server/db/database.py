@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -34,6 +33,7 @@ from mapmill.server.db.schema import server
 from mapmill.server.errors import LeadershipLost
 from mapmill.spec.api import Page
 from mapmill.spec.errors import StorageError, UsageError
+from mapmill.storage.retry import backoff
 
 T = TypeVar("T")
 # What a database that is down, full or overloaded raises.
@@ -156,7 +156,7 @@ class Leadership:
     def acquire(self) -> None:
         try_lock = self._try_file_lock if self._database.is_sqlite else self._try_advisory_lock
         logged = ""
-        while True:
+        for _ in backoff(0.5, 0.5):
             try:
                 if self._lock_connection or try_lock():
                     self._database.take_over()
@@ -171,7 +171,6 @@ class Leadership:
                 raise StorageError(f"cannot use the database: {reason_of(error)}") from None
             if why != logged:
                 _log.warning("waiting", extra={"reason": (logged := why)})
-            time.sleep(0.5)
 
     def _release(self) -> None:
         if self._lock_connection:

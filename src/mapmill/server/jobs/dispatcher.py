@@ -32,6 +32,7 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.protocol import PYTHON, JoinedJob, State
 from mapmill.spec.units import plural
 from mapmill.spec.version import VERSION
+from mapmill.storage.retry import backoff
 
 # Each try has already waited two minutes for the storage.
 _STORAGE_TRIES = 5
@@ -130,7 +131,7 @@ def _run_once(context: ServerContext, job_store: SqlJobStore) -> None:
 
 
 def _run_with_retries(context: ServerContext, job_store: SqlJobStore) -> Failure | None:
-    for tries_left in reversed(range(_STORAGE_TRIES)):
+    for tries_left, _ in zip(reversed(range(_STORAGE_TRIES)), backoff(1, 1), strict=False):
         try:
             _run_once(context, job_store)
             break
@@ -142,7 +143,6 @@ def _run_with_retries(context: ServerContext, job_store: SqlJobStore) -> Failure
             _log.warning("storage failed", extra={"job": job_store.id, "reason": str(error)})
             if not tries_left:
                 return Failure(str(error))
-            time.sleep(1)
         except (JobCancelled, LeadershipLost):
             raise
         except Exception:

@@ -33,6 +33,7 @@ from mapmill.spec.errors import JobFailed
 from mapmill.spec.failure import Failure, printable, shorten
 from mapmill.spec.manifest import REJECTED_NAME
 from mapmill.spec.summary import Fault, Progress, StageRecord, Summary
+from mapmill.storage.retry import backoff, retry
 
 T = TypeVar("T")
 _SAVE_EVERY_S = 0.5
@@ -67,7 +68,9 @@ class SqlJobStore:
         `work` must be idempotent, since a commit can succeed without our hearing of it.
         """
         logged = False
-        while True:
+
+        def write() -> T:
+            nonlocal logged
             try:
                 with self._database.write() as connection:
                     return work(connection)
@@ -75,7 +78,9 @@ class SqlJobStore:
                 if not logged:
                     _log.warning("waiting", extra={"job": self.id, "reason": reason_of(error)})
                 logged = True
-            time.sleep(0.5)
+                raise
+
+        return retry(write, OUTAGE_ERRORS, backoff(0.5, 0.5))
 
     def open(self) -> Submission:
         return self._write(self._open).under(self._root)

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from urllib3.exceptions import HTTPError
 
 from mapmill.server.kubernetes.manifests import Object
 from mapmill.spec.errors import UsageError, needing
+from mapmill.storage.retry import backoff
 
 with needing("kubernetes", "--pod-image"):
     from kubernetes import client, config
@@ -109,7 +109,7 @@ class KubernetesApi:
 
     def _list_and_watch(self, kind: str, lister: Any, changed: Callable[[], None]) -> None:
         """Keep `jobs` or `pods` up to date, listing again whenever a watch ends or breaks."""
-        while True:
+        for _ in backoff(1, 1):
             try:
                 listing = self._call(lister, label_selector=self._selector)
                 items = {item["metadata"]["name"]: item for item in listing["items"]}
@@ -135,4 +135,3 @@ class KubernetesApi:
                 if reason != self.watch_error:
                     _log.warning("cannot watch Kubernetes", extra={"kind": kind, "reason": reason})
                 self._watch_errors[kind] = reason
-            time.sleep(1)
