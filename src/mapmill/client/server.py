@@ -14,7 +14,7 @@ from mapmill.spec import api, wire
 from mapmill.spec.api import ABOUT_PATH, ID_PATTERN, MAX_PAGE, PREFIX, UNFINISHED, Page
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.summary import AttemptRecord
-from mapmill.storage.http import PATIENCE_S, persist, send
+from mapmill.storage.http import PATIENCE_S, retry_request, send
 
 T = TypeVar("T")
 # The first request is retried only briefly, so that a wrong address fails fast.
@@ -59,9 +59,9 @@ class Client:
                 own["Authorization"] = f"Bearer {self._credentials.token()}"
             return send(method, self.url + path, data, headers | own)
 
-        response = persist("reach the server", request, self._patience_s)
+        response = retry_request("reach the server", request, self._patience_s)
         if response.status == 401 and self._credentials.renew():
-            response = persist("reach the server", request, self._patience_s)
+            response = retry_request("reach the server", request, self._patience_s)
         self._patience_s = PATIENCE_S
         return response
 

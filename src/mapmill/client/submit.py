@@ -25,7 +25,7 @@ from mapmill.spec.summary import UPLOADING, Progress
 from mapmill.spec.units import MB
 from mapmill.storage.archives import write_zip
 from mapmill.storage.base import read_chunks
-from mapmill.storage.http import persist
+from mapmill.storage.http import retry_request
 from mapmill.storage.local import blob_at
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.signed import put_to
@@ -114,7 +114,7 @@ class Uploader:
             data = self._store.read(blob, part.offset, part.offset + part.size)
         except Damaged:
             raise StorageError(f"{blob.location} changed while it was being uploaded") from None
-        persist(f"upload {blob.location}", lambda: put_to(part.url, [data], blob.location))
+        retry_request(f"upload {blob.location}", lambda: put_to(part.url, [data], blob.location))
         return part.size
 
 

@@ -28,10 +28,10 @@ class TaskBroker:
     def __init__(
         self,
         tickets: dict[str, AttemptLease],
-        takes_back: Callable[["TaskBroker", str, bool], bool] = lambda *_: False,
+        reclaim_slot: Callable[["TaskBroker", str, bool], bool] = lambda *_: False,
     ) -> None:
-        """`takes_back(broker, slot, between_tasks)` says whether a slot must leave this run."""
-        self._by_ticket, self._takes_back = tickets, takes_back
+        """`reclaim_slot(broker, slot, between_tasks)` says whether a slot must leave this run."""
+        self._by_ticket, self._reclaim_slot = tickets, reclaim_slot
         self.run, self.waiting_tasks = "", 0
         # None only wakes the driver.
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
@@ -54,7 +54,7 @@ class TaskBroker:
         """How many slots the run could keep busy now."""
         return self.waiting_tasks + len(self._by_attempt)
 
-    def parked(self) -> dict[str, float]:
+    def idle_slots(self) -> dict[str, float]:
         """The slots that wait for a task, each with the time of its claim."""
         with self._lock:
             return {slot: self._last_seen_s.get(slot, 0) for slot in self._claims}
@@ -128,14 +128,14 @@ class TaskBroker:
             # A slot that claims holds nothing, so an attempt still in its name never reached it.
             undelivered = [HandedBack(lease.task.attempt)] if report.claim else []
             self._forward(lease, [*report.events, *undelivered])
-        taken_back = self._takes_back(self, report.slot, report.claim and lease is not None)
+        reclaimed = self._reclaim_slot(self, report.slot, report.claim and lease is not None)
         with self._lock:
             if report.slot not in self._last_seen_s and len(self._last_seen_s) >= _MAX_SLOTS:
                 self._forget_silent()
             self._last_seen_s[report.slot] = time.monotonic()
             if self._state != "running":
                 self._dismiss(report.slot, answer, self._state)
-            elif taken_back:
+            elif reclaimed:
                 self._dismiss(report.slot, answer, "released")
             elif report.claim:
                 self._withdraw(report.slot)

@@ -111,16 +111,16 @@ class FairSharePool:
     def planned_slots(self) -> int:
         return max(len(self.slots()), FEWEST_PLANNED_WORKERS)
 
-    def tend(self, broker: TaskBroker) -> str:
+    def update_demand(self, broker: TaskBroker) -> str:
         self.balance()
         return "" if self._free or self.slots() else "no worker is connected"
 
-    def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None:
+    def add_job(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None:
         with self._lock:
             # A negative time that grows: new jobs come before all that were served, oldest first.
             self._jobs[broker] = _PooledJob(broker, token, JobShare(owner, -1 / time.monotonic()))
 
-    def dismiss(self, broker: TaskBroker) -> None:
+    def remove_job(self, broker: TaskBroker) -> None:
         with self._lock:
             self._jobs.pop(broker, None)
 
@@ -144,11 +144,11 @@ class FairSharePool:
     def _shares(self, now_s: float) -> dict[JobShare, _PooledJob]:
         for job in self._jobs.values():
             broker, share = job.broker, job.share
-            since_s, parked = now_s - 2 - 3 * broker.beat_s, broker.parked()
+            since_s, idle = now_s - 2 - 3 * broker.beat_s, broker.idle_slots()
             job.assignments = {
                 slot: assignment
                 for slot, assignment in job.assignments.items()
-                if assignment.seen_s > since_s or slot in parked
+                if assignment.seen_s > since_s or slot in idle
             }
             share.holds = len(job.assignments)
             share.wants = broker.demand - share.holds
@@ -165,7 +165,7 @@ class FairSharePool:
                 self._free.pop(slot).set_result(shares[share].token)
             if next_to_serve(shares):
                 for job in shares.values():
-                    for slot, since_s in job.broker.parked().items():
+                    for slot, since_s in job.broker.idle_slots().items():
                         if now_s - since_s > _IDLE_S:
                             job.broker.release(slot)
             if (largest := job_to_preempt(shares)) is None:
@@ -174,7 +174,7 @@ class FairSharePool:
                 self._unstarved_s = now_s
                 shares[largest].broker.preempt_newest()
 
-    def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool:
+    def reclaim_slot(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool:
         """Note a heartbeat, and return whether the slot must leave this job for another."""
         with self._lock:
             now_s, job = time.monotonic(), self._jobs.get(broker)

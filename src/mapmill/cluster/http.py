@@ -203,7 +203,7 @@ async def _write(request: Request, lease: AttemptLease, asked: WriteRequest) -> 
                     raise Forbidden("this part is longer than was said")
                 file.write(chunk)
 
-            await pour(request, write)
+            await receive_body(request, write)
     return Response()
 
 
@@ -290,7 +290,7 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
             super().on_body(body)
 
 
-async def pour(request: Request, write: Callable[[bytes], object]) -> None:
+async def receive_body(request: Request, write: Callable[[bytes], object]) -> None:
     """Give the request's body to `write`, chunk by chunk, and raise what that raises."""
     connection, errors = request.scope["state"][_CONNECTION], list[Exception]()
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from mapmill.spec.api import Provider
 from mapmill.spec.errors import StorageError, UsageError
-from mapmill.storage.http import persist, send
+from mapmill.storage.http import retry_request, send
 
 _RETRY_FOR_S = 1
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
@@ -32,7 +32,7 @@ def _request_json(
     url: str, body: bytes | None = None, **headers: str
 ) -> tuple[int, dict[str, Any]]:
     method = "POST" if body else "GET"
-    response = persist(
+    response = retry_request(
         "reach the OIDC provider", lambda: send(method, url, body, headers), _RETRY_FOR_S
     )
     try:

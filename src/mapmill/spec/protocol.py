@@ -40,7 +40,7 @@ class JoinedJob(Struct, frozen=True, tag="Welcome"):
     run: str
     # Its paths are relative, as those of the artifacts are.
     spec: RunSpec
-    parcels: tuple[Artifact, ...]
+    artifacts: tuple[Artifact, ...]
     memory_bytes: int | None
 
 

@@ -25,7 +25,7 @@ class Transient(Exception):
     """An error after which the same request may work in a moment."""
 
 
-def persist(what: str, request: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
+def retry_request(what: str, request: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
     """Retry a request after `Transient` errors, and in the end raise "cannot {what}: ..."."""
     try:
         return retry(request, Transient, backoff(0.05, 2, patience_s))

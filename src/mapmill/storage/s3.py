@@ -15,7 +15,7 @@ from mapmill.storage.http import (
     READ_TIMEOUT_S,
     TRANSIENT_STATUSES,
     Transient,
-    persist,
+    retry_request,
 )
 from mapmill.storage.signed import URL_LIFE_S, SignedStore
 
@@ -134,7 +134,7 @@ class S3:
     ) -> Any:
         bucket, key = split_url(location)
         what, names = f"{action} {location}", {"Bucket": bucket, "Key": key}
-        return persist(
+        return retry_request(
             what,
             partial(_attempt, what, lambda: request(self._client(bucket), names)),
             self.patience_s,

@@ -21,7 +21,7 @@ from mapmill.spec.job import Access
 from mapmill.spec.protocol import CompleteRequest, ReadRequest, UrlRequest, WriteRequest
 from mapmill.spec.units import KB, MB
 from mapmill.storage.base import Bytes, SmallObjectPrefetcher
-from mapmill.storage.http import Transient, persist, send
+from mapmill.storage.http import Transient, retry_request, send
 
 URL_LIFE_S = 3600
 # S3 takes at most 10,000 parts, so they double every 1,000: 8 GB in the first, 8 TB in all.
@@ -81,7 +81,7 @@ def _read_range(url: str, blob: Blob, start: int, end: int, ca_file: str | None)
 
 
 def read_url(url: str, blob: Blob, start: int, end: int) -> bytes:
-    return persist(f"read {blob.location}", lambda: _read_range(url, blob, start, end, None))
+    return retry_request(f"read {blob.location}", lambda: _read_range(url, blob, start, end, None))
 
 
 class SignedUpload:
@@ -124,9 +124,9 @@ class SignedUpload:
 
         self._await_part()
         if last:
-            self._tags.append(persist(f"write {self._location}", put))
+            self._tags.append(retry_request(f"write {self._location}", put))
         else:
-            self._in_flight = _SENDER.submit(persist, f"write {self._location}", put)
+            self._in_flight = _SENDER.submit(retry_request, f"write {self._location}", put)
 
     def _await_part(self) -> None:
         if self._in_flight:
@@ -203,7 +203,9 @@ class SignedStore:
             at = listing.positions.get(blob.location)
             if at is not None and end - start == blob.size and listing.blobs[at] == blob:
                 data = self._small.take(listing.blobs, at)
-            data = data or persist(f"read {blob.location}", lambda: self._read(blob, start, end))
+            data = data or retry_request(
+                f"read {blob.location}", lambda: self._read(blob, start, end)
+            )
             if len(data) <= _SMALL_READ_BYTES and listing.read_bytes < _CACHED_BYTES:
                 listing.reads[blob, start, end] = data
                 listing.read_bytes += len(data)
@@ -228,7 +230,7 @@ class RemoteSigner:
 
     def _post(self, request: UrlRequest) -> list[str]:
         base, body = self._access.url, wire.encode(request)
-        response = persist(
+        response = retry_request(
             "reach the coordinator",
             lambda: send("POST", f"{base}/v1/urls", body, self._headers, self._access.ca_file),
         )

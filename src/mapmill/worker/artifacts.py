@@ -33,7 +33,7 @@ class JobArtifacts:
 
     def _download(self, client: CoordinatorClient, joined: JoinedJob) -> RunSpec | None:
         download = f"{self.folder}/download"
-        for number, artifact in enumerate(joined.parcels):
+        for number, artifact in enumerate(joined.artifacts):
             if not client.download_artifact(number, download):
                 return None
             path = f"{self.folder}/{artifact.path}"

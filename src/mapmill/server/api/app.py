@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from mapmill.cluster.http import blob_response, pour
+from mapmill.cluster.http import blob_response, receive_body
 from mapmill.server.api import routes
 from mapmill.server.api.middleware import (
     RateLimiter,
@@ -65,7 +65,7 @@ async def write(request: Request, signed: str) -> Response:
         file.write(chunk)
 
     with file_store.writing(claims.location, claims.part, claims.offset) as file:
-        await pour(request, put)
+        await receive_body(request, put)
         file.flush()
         await run_in_threadpool(os.fsync, file.fileno())
     return Response()

@@ -44,14 +44,14 @@ class WorkerProvisioner(Protocol):
 
     def planned_slots(self) -> int: ...
 
-    def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None: ...
+    def add_job(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None: ...
 
-    def tend(self, broker: TaskBroker) -> str:
+    def update_demand(self, broker: TaskBroker) -> str:
         """React to a change in the job's demand. Return why it lacks workers, if that is known."""
 
-    def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool: ...
+    def reclaim_slot(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool: ...
 
-    def dismiss(self, broker: TaskBroker) -> None: ...
+    def remove_job(self, broker: TaskBroker) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class _ServerExecutor(RemoteExecutor):
     def __init__(
         self, context: ServerContext, job_store: SqlJobStore, submission: Submission
     ) -> None:
-        broker = TaskBroker(context.endpoint.tickets, context.provisioner.takes_back)
+        broker = TaskBroker(context.endpoint.tickets, context.provisioner.reclaim_slot)
         super().__init__(broker, None, job_store.limits)
         self._context, self._job_store, self._submission = context, job_store, submission
 
@@ -90,15 +90,15 @@ class _ServerExecutor(RemoteExecutor):
             JoinedJob(job_store.id, run_context.spec, artifacts, None), blobs, run_context.store
         )
         context.endpoint.brokers[token_digest(token)] = self.broker
-        context.provisioner.enrol(self.broker, job_store.owner, token, self._submission.image)
+        context.provisioner.add_job(self.broker, job_store.owner, token, self._submission.image)
 
     def wait(self, waiting_tasks: int) -> list[Event]:
         self.broker.waiting_tasks = waiting_tasks
-        self._job_store.pending_reason = self._context.provisioner.tend(self.broker)
+        self._job_store.pending_reason = self._context.provisioner.update_demand(self.broker)
         return super().wait(waiting_tasks)
 
     def conclude(self, state: State) -> None:
-        self._context.provisioner.dismiss(self.broker)
+        self._context.provisioner.remove_job(self.broker)
         self.broker.conclude(state, "")
 
 

@@ -49,16 +49,16 @@ class PodProvisioner:
         groups = list(self._groups.items())
         return {w.pod: id for id, group in groups for w in list(group.workers.values()) if w.pod}
 
-    def enrol(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None:
+    def add_job(self, broker: TaskBroker, owner: str, token: str, image: str | None) -> None:
         self._groups[broker.run] = PodGroup(
             broker, token, image or self._settings.image, JobShare(owner, 0)
         )
 
-    def dismiss(self, broker: TaskBroker) -> None:
+    def remove_job(self, broker: TaskBroker) -> None:
         self._groups.pop(broker.run, None)
         self._reconcile_task.trigger()
 
-    def tend(self, broker: TaskBroker) -> str:
+    def update_demand(self, broker: TaskBroker) -> str:
         group = self._groups[broker.run]
         if group.fatal_error:
             raise JobFailed(Failure(group.fatal_error))
@@ -68,7 +68,7 @@ class PodProvisioner:
             return f"a user may have {plural(self._settings.max_pods, 'pod')}"
         return ""
 
-    def takes_back(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool:
+    def reclaim_slot(self, broker: TaskBroker, slot: str, between_tasks: bool) -> bool:
         if not (group := self._groups.get(broker.run)) or not (found := group.pod_of(slot)):
             return False
         name, worker = found
@@ -178,7 +178,7 @@ class PodProvisioner:
         self._ensure_secret(group, worker, created)
 
     def _release_idle(self, group: PodGroup, idle_s: float) -> None:
-        for slot, since_s in group.broker.parked().items():
+        for slot, since_s in group.broker.idle_slots().items():
             if found := group.pod_of(slot):
                 worker = found[1]
                 if (
