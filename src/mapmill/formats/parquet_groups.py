@@ -8,7 +8,6 @@ column's do not fit, the workers of a machine take turns.
 import fcntl
 import os
 import tempfile
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.units import KB, MB
 from mapmill.storage.base import BlobFile, Store
 from mapmill.storage.local import os_errors
+from mapmill.storage.retry import backoff, retry
 
 # Arrow's pages may take this many times the worker's buffer size.
 _PAGE_BUFFERS = 3
@@ -93,14 +93,10 @@ def _machine_lock(scratch: str | None) -> Iterator[None]:
     with ExitStack() as stack:
         if scratch:
             stack.callback(os.close, folder := os.open(scratch, os.O_RDONLY))
-            deadline_s = time.monotonic() + _LONGEST_WAIT_S
+            lock = partial(fcntl.flock, folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A file system without locks leaves every worker to go ahead.
             with suppress(OSError):
-                while time.monotonic() < deadline_s:
-                    with suppress(BlockingIOError):
-                        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        break
-                    time.sleep(0.01)
+                retry(lock, BlockingIOError, backoff(0.01, 0.01, _LONGEST_WAIT_S))
         yield
 
 
