@@ -16,7 +16,7 @@ from support import ROOT, cli, pairs_of, run_inline, tree, write
 
 import mapmill as mr
 from mapmill.columns import values
-from mapmill.formats.fields import split_lines
+from mapmill.formats.lines import split_lines
 
 BOOKS = ROOT / "examples/data/books"
 MAP = '{ for (i = 1; i <= NF; i++) print $i "\\t" 1 }'

@@ -36,7 +36,7 @@ class Pairs:
     def place(self, source: str, row: int) -> Place:
         return Place(show(self.pair(row)), source)
 
-    def cut(self, limit_bytes: int) -> Iterator["Pairs"]:
+    def split(self, limit_bytes: int) -> Iterator["Pairs"]:
         """Split into batches of about this size."""
         if self.nbytes <= limit_bytes:
             yield self

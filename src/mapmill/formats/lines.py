@@ -1,4 +1,4 @@
-"""Readers of lines, JSON Lines and whole files."""
+"""Read lines, JSON Lines and whole files, and split lines at a tab as Hadoop Streaming does."""
 
 import codecs
 import io
@@ -15,7 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mapmill.columns import arrays
+from mapmill.columns import arrays, values
+from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.pairs import Pairs
 from mapmill.formats.records import BLANK, BadRecord, Lines, ReadContext, Records
 from mapmill.formats.text import (
     LONG_LINE_BYTES,
@@ -32,6 +34,7 @@ from mapmill.spec.tasks import Split
 from mapmill.spec.units import format_size
 from mapmill.storage.local import os_errors
 
+_TAB, _LINE_FEED = 9, 10
 _decode_json = msgspec.json.Decoder().decode
 
 
@@ -93,7 +96,7 @@ def _long_line(
     return records if line.isascii() else _reject_undecoded(records, reading)
 
 
-def _line_array(data: bytes) -> arrays.Column:
+def _line_array(data: bytes) -> Column:
     whole = arrays.from_offsets(data, np.array([0, len(data) - 1]), arrays.STR)
     return pc.split_pattern(whole.cast(pa.string()), "\n").values
 
@@ -205,3 +208,37 @@ def read_file(reading: ReadContext, split: Split) -> Iterator[Records]:
     yield Records(
         split.source, [content], lambda _: Place(content[:SHOWN_CHARACTERS], split.source)
     )
+
+
+def _spans(data: Numbers, starts: Numbers, ends: Numbers) -> Column:
+    """The bytes of these ranges, which must ascend and not overlap."""
+    offsets = np.empty(2 * len(starts) + 1, np.int64)
+    offsets[0], offsets[1::2], offsets[2::2] = 0, starts, ends
+    return arrays.take(arrays.from_offsets(data, offsets), np.arange(1, len(offsets) - 1, 2))
+
+
+def _key_ends(data: Numbers, starts: Numbers, ends: Numbers, fields: int) -> Numbers:
+    """Each line's n-th tab, or its end if it has fewer."""
+    tabs = np.flatnonzero(data == _TAB)
+    if fields == 1 and len(tabs) == len(ends) and ((starts <= tabs) & (tabs < ends)).all():
+        return tabs
+    wanted = np.minimum(np.searchsorted(tabs, starts) + fields - 1, len(tabs))
+    return np.minimum(np.append(tabs, len(data))[wanted], ends)  # type: ignore[no-any-return]
+
+
+def split_lines(lines: bytes | memoryview, key_fields: int) -> Pairs:
+    """Each line ends with LF. One that has only a key has the value None."""
+    data = np.frombuffer(lines, np.uint8)
+    ends = np.flatnonzero(data == _LINE_FEED)
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    middles = _key_ends(data, starts, ends, key_fields)
+    rows = [np.flatnonzero(middles < ends), np.flatnonzero(middles == ends)]
+    kinds = [_spans(data, middles[rows[0]] + 1, ends[rows[0]]), pa.nulls(len(rows[1]))]
+    items = values.interleave(kinds, rows) if all(map(len, rows)) else max(kinds, key=len)
+    return Pairs(_spans(data, starts, middles), items)
+
+
+def leading_fields(keys: Column, fields: int) -> Column:
+    offsets = arrays.offsets_of(keys)
+    data, offsets = arrays.data_of(keys), offsets - offsets[0]
+    return _spans(data, offsets[:-1], _key_ends(data, offsets[:-1], offsets[1:], fields))

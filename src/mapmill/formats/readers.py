@@ -26,7 +26,7 @@ def read_pairs(reading: ReadContext, split: Split) -> Iterator[Pairs]:
     entries = file.index[(file.index["offset"] >= split.start) & (file.index["offset"] < split.end)]
     for offset, block in zip(entries["offset"].tolist(), file.read(entries), strict=True):
         reading.advance(offset - split.start)
-        yield from Pairs(*block).cut(reading.batch_bytes)
+        yield from Pairs(*block).split(reading.batch_bytes)
 
 
 def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:

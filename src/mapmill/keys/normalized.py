@@ -1,4 +1,4 @@
-"""Normalized keys: byte strings that compare exactly as the keys do.
+"""Which values may be keys, and normalized keys: bytes that compare exactly as the keys do.
 
 Invariant: two keys normalize to equal bytes if and only if they are one key, and the bytes sort in
 key order, whatever kind of column each key came in. Grouping, sorting and hashing rely on this.
@@ -22,10 +22,47 @@ import pyarrow.compute as pc
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.values import SCALARS
+from mapmill.spec.errors import BadValue
 
+MAX_DEPTH = 16
 _NONE, _NUMBER, _STR, _BYTES, _TUPLE, _END = b"\1", b"\2", b"\3", b"\4", b"\5", b"\0"
 _INT64 = range(-(2**63), 2**63)
 _SIGN = np.uint64(1 << 63)
+
+
+def plain_key(key: Any, depth: int = 0) -> Any:
+    """The key in built-in types only: subclasses and numpy scalars count as their plain value."""
+    if type(key) in SCALARS:
+        return key
+    if isinstance(key, tuple):
+        if depth == MAX_DEPTH:
+            raise BadValue(f"a key may nest tuples {MAX_DEPTH} deep, and no more")
+        return tuple(
+            [item if type(item) in SCALARS else plain_key(item, depth + 1) for item in key]
+        )
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, np.bool_):
+        return bool(key)
+    if isinstance(key, int | np.integer) and not isinstance(key, np.timedelta64):
+        return int(key)
+    if isinstance(key, float | np.floating):
+        return float(key)
+    if isinstance(key, bytes):
+        return bytes(key)
+    hint = ": use tuple(...)" if isinstance(key, list) else ""
+    raise BadValue(
+        "a key must be None, bool, int, float, str, bytes or a tuple of these, "
+        f"not {type(key).__name__}{hint}"
+    )
+
+
+def same_key(left: Any, right: Any) -> bool:
+    """Equality of plain keys: as in a dict, except that all NaNs are one key."""
+    if type(left) is tuple and type(right) is tuple:
+        return len(left) == len(right) and all(map(same_key, left, right))
+    return bool(left == right or (left != left and right != right))
 
 
 def normalize(keys: Column, descending: bool = False) -> Column:

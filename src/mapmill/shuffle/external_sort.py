@@ -114,7 +114,7 @@ class ExternalSorter:
 
     def _to_blocks(self, batches: Iterable[Groups]) -> Blocks:
         limit_bytes = self._limits.block_bytes
-        return (block.to_block() for groups in batches for block in groups.cut(limit_bytes))
+        return (block.to_block() for groups in batches for block in groups.split(limit_bytes))
 
     def _merge(self, runs: Sequence[Blocks]) -> Iterator[Groups]:
         """Merge a window at a time, so that Python code runs once per block and not per key.

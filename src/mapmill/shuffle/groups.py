@@ -113,7 +113,7 @@ class Groups:
         sizes[self.offsets[:-1]] += key_bytes
         return np.array([end for _, end in arrays.spans(sizes, limit_bytes)])
 
-    def cut(self, limit_bytes: int) -> Iterator["Groups"]:
+    def split(self, limit_bytes: int) -> Iterator["Groups"]:
         """Split into batches of about this size. A key is in every batch that has its values."""
         if self.weight_bytes <= limit_bytes:
             yield self

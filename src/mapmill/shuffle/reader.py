@@ -16,8 +16,7 @@ import pyarrow as pa
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import BlockReader, BlockWriter
-from mapmill.keys.check import same_key
-from mapmill.keys.normalized import normalize
+from mapmill.keys.normalized import normalize, same_key
 from mapmill.keys.sort import sort_normalized
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.limits import MemoryLimits
@@ -114,7 +113,7 @@ class LongGroup:
     """One key whose values span several batches, and so are streamed. `key` has one row."""
 
     key: Column
-    pieces: Iterator[Column]
+    value_batches: Iterator[Column]
 
 
 def _continues(before: Groups, after: Groups | None) -> bool:
@@ -178,5 +177,5 @@ def with_first_key_form(batches: Iterable[Groups]) -> Iterator[Groups]:
         if isinstance(item, Groups):
             yield item
             continue
-        for column in item.pieces:
+        for column in item.value_batches:
             yield Groups(item.key, np.array([0, len(column)]), column)

@@ -200,7 +200,7 @@ class ShuffleWriter:
             self._write_partition(partition, groups.slice(start, end))
 
     def _write_partition(self, partition: int, groups: Groups) -> None:
-        for block in groups.cut(self._limits.block_bytes):
+        for block in groups.split(self._limits.block_bytes):
             self.stats.count_bytes(partition, self._file.write(block.to_block(), partition))
 
     def _write_ranges(self, groups: Groups) -> None:
@@ -209,7 +209,7 @@ class ShuffleWriter:
         # A reducer also reads the blocks that straddle its bounds, so give it several of its own.
         count = self._partitioning.count
         blocks = min(4 * count, max(count, 256))
-        for block in groups.cut(min(groups.weight_bytes // blocks + 1, self._limits.block_bytes)):
+        for block in groups.split(min(groups.weight_bytes // blocks + 1, self._limits.block_bytes)):
             self._file.write(block.to_block())
             self._ranges.add(block)
 

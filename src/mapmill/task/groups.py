@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
-from mapmill.keys.check import same_key
+from mapmill.keys.normalized import same_key
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.reader import LongGroup
 from mapmill.spec.errors import BadValue
@@ -100,7 +100,7 @@ def _call_for_long_group(
 
     def chunks() -> Iterator[Column]:
         # Not `yield from`, which would close the stream if the user drops this one unfinished.
-        for chunk in group.pieces:  # noqa: UP028
+        for chunk in group.value_batches:  # noqa: UP028
             yield chunk
         if call_ended:
             raise BadValue("a key's values were read after its call: keep them with list(values)")

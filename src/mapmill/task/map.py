@@ -13,7 +13,7 @@ from mapmill.columns.pairs import Pairs
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import ReadContext, Records
 from mapmill.job.model import Function, Step, is_batch
-from mapmill.keys.check import plain_key
+from mapmill.keys.normalized import plain_key
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.tasks import Split
@@ -122,7 +122,7 @@ class _RecordMapper:
         self._runner.call_each(keys, items, records.place, partial(origin.recall, records))
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
-        for chunk in pairs.cut(self._batch_bytes):
+        for chunk in pairs.split(self._batch_bytes):
             keys, items = iter(values.decode(chunk.keys)), values.decode(chunk.values)
             self._runner.call_each(keys, items, partial(chunk.place, source), chunk.pair)
 

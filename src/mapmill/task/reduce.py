@@ -62,12 +62,12 @@ class ReduceTask:
     def read_groups(self) -> Iterator[Groups]:
         ctx = self._ctx
         for groups in fetch_partition(ctx.store, self._work, self._step.descending, ctx.limits):
-            yield from groups.cut(self._ctx.limits.batch_bytes)
+            yield from groups.split(self._ctx.limits.batch_bytes)
 
     def _with_progress(self, chunks: Iterable[Groups]) -> Iterator[Groups]:
         """Report progress, in chunks small enough to be turned into Python objects."""
         for chunk in chunks:
-            for part in chunk.cut(self._ctx.limits.batch_bytes):
+            for part in chunk.split(self._ctx.limits.batch_bytes):
                 yield part
                 self._done_values += len(part.values)
                 self._ctx.status.set_fraction(self._done_values / self._sorter.total_values)

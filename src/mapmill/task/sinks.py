@@ -100,7 +100,7 @@ class FileSink:
             self._survey = Survey(format, sink.null_keys) if sink.survey else None
 
     def add(self, pairs: Pairs) -> None:
-        for chunk in pairs.cut(2 * self._ctx.limits.batch_bytes):
+        for chunk in pairs.split(2 * self._ctx.limits.batch_bytes):
             try:
                 self._write(chunk)
             except UnwritablePairs as error:
@@ -161,7 +161,7 @@ class FolderSink:
         self._buffered_bytes = 0
 
     def add(self, pairs: Pairs) -> None:
-        for chunk in pairs.cut(self._ctx.limits.batch_bytes):
+        for chunk in pairs.split(self._ctx.limits.batch_bytes):
             folders = values.encode(self._folders(chunk))
             self._buffer.append(Pairs(folders, values.from_items([chunk.keys, chunk.values])))
             self._buffered_bytes += self._buffer[-1].nbytes
@@ -186,7 +186,7 @@ class FolderSink:
         groups = DictEncoded.of(Pairs.concat(self._buffer)).to_groups()
         self._buffer, self._buffered_bytes = [], 0
         for at, folder in enumerate(values.decode(groups.keys)):
-            for chunk in groups.slice(at, at + 1).cut(self._ctx.limits.block_bytes):
+            for chunk in groups.slice(at, at + 1).split(self._ctx.limits.block_bytes):
                 self._blocks.setdefault(folder, []).append(self._spill.write([chunk.values]))
 
     def commit(self) -> TaskResult:

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.fields import leading_fields, split_lines
+from mapmill.formats.lines import leading_fields, split_lines
 from mapmill.formats.records import Lines, Records
 from mapmill.formats.render import render_lines
 from mapmill.job.adapters.command import Command, paths_in, task_folder, task_variables
@@ -319,7 +319,7 @@ class CommandCombiner:
             pipe = Pipe(
                 ctx, self._command, self._who, _CombinedLineParser(printed, self._key_fields)
             )
-            for groups in encoded.to_groups().sorted(descending=False).cut(limit_bytes):
+            for groups in encoded.to_groups().sorted(descending=False).split(limit_bytes):
                 for pairs in groups.to_pairs(limit_bytes):
                     pipe.feed(_shuffled_lines(self._command, pairs))
             pipe.close()

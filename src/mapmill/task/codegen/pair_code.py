@@ -29,7 +29,7 @@ from typing import Any
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
 from mapmill.columns.values import MAX_TUPLE_DEPTH, MAX_TUPLE_ITEMS, SCALARS, Pickled
-from mapmill.keys.check import plain_key
+from mapmill.keys.normalized import plain_key
 
 # Below this, a limit on rows bounds a batch and strings and integers need not be added up.
 SHORT = 128
