@@ -1,6 +1,6 @@
 """The batch in which pairs move between the parts of a task."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,3 @@ class Pairs:
             values.concat([batch.keys for batch in batches]),
             values.concat([batch.values for batch in batches]),
         )
-
-
-Emit = Callable[[Pairs], None]

@@ -64,13 +64,6 @@ class Records:
     items: Any
     # Where a row came from. Called only when something has gone wrong, so it may be slow.
     place: Callable[[int], Place]
-    # Reads the same batch again from the input.
-    again: "Callable[[], Any] | None" = None
-
-    def recall(self, row: int) -> tuple[str, Any]:
-        """A record as it was before user code could change it."""
-        changeable = self.again and not isinstance(self.items[row], str | bytes)
-        return self.source, (self.again() if self.again and changeable else self).items[row]
 
     def convert_each(self, convert: Callable[[Any], Any], reading: ReadContext) -> "Records":
         """Convert one record at a time, leaving out the blank and the bad."""
