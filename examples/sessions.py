@@ -1,4 +1,4 @@
-"""Turn clicks (JSON Lines: user, ts, url) into sessions, filed by the day on which they began.
+"""Turn clicks (JSON Lines: user, ts, url) into sessions, written to a folder for each start day.
 
 mr run examples/sessions.py clicks/ -o sessions --output-format jsonl --param gap=1800
 """
