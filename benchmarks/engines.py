@@ -61,6 +61,9 @@ FLOOR = Engine("floor", _peer("floor"), writes_output=False)
 DASK = Engine("dask", _peer("dask_bag"), package="dask")
 MRJOB = Engine("mrjob", _mrjob, package="mrjob")
 STREAMING = Engine("streaming", _streaming, package="mapmill")
+TUNED = Engine("tuned", _peer("tuned"), package="orjson")
+POLARS = Engine("polars", _peer("polars_udf"), package="polars")
+DATATROVE = Engine("datatrove", _peer("trove"), package="datatrove")
 PIPELINE = Engine("pipeline", _peer("pipeline"))
 
 ENGINES = {each.name: each for each in list(globals().values()) if isinstance(each, Engine)}

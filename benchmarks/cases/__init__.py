@@ -5,6 +5,7 @@ import os
 from benchmarks.cases import (
     adapters,
     cluster,
+    everyday,
     headline,
     incremental,
     memory,
@@ -13,7 +14,7 @@ from benchmarks.cases import (
     width,
 )
 
-GROUPS = (headline.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
+GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
 GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

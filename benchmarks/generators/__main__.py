@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.generators import records, tables, texts
+from benchmarks.generators import everyday, records, tables, texts
 
 GENERATORS = {
     "books": texts.books,
@@ -22,6 +22,10 @@ GENERATORS = {
     "clicks": records.clicks,
     "shop": records.shop,
     "edges": records.edges,
+    "web-corpus": everyday.web_corpus,
+    "web-logs": everyday.web_logs,
+    "orders": everyday.orders,
+    "sales": everyday.sales,
     "daily-logs": tables.daily_logs,
     **{f"edges-{ending}": partial(tables.edges_as, ending) for ending in tables.ENDINGS},
 }
