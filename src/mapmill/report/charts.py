@@ -55,12 +55,8 @@ def _marks(
         left, right = (each.started_s - start_s) * scale, (ended_s - start_s) * scale
         last = marks[-1] if marks else None
         plain = each.state == "succeeded" and not each.backup
-        last_is_plain = last and (last.state, last.backup, last.stage) == (
-            "succeeded",
-            False,
-            each.stage,
-        )
-        if last and plain and last_is_plain and max(right - left, left - last.right) < _MIN_WIDTH:
+        same = last and last.state == "succeeded" and not last.backup and last.stage == each.stage
+        if last and plain and same and max(right - left, left - last.right) < _MIN_WIDTH:
             last.right, last.count = right, last.count + 1
             last.title = f"{label}: {last.count:,} short tasks"
             continue

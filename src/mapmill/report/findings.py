@@ -18,10 +18,8 @@ def _of_shuffle(shuffled: ShuffleMetrics) -> Iterator[tuple[str, str]]:
             yield "hot", f"one key holds {share:.0%} of the shuffle, all for one reducer: {key}"
     if (factor := shuffled.pairs / (shuffled.combined_pairs or shuffled.pairs)) >= _COMBINER_FACTOR:
         about = f"{float(f'{factor:.2g}'):,.0f}×"
-        yield (
-            "combiner",
-            f"a combiner would shrink this shuffle about {about}, if the reducer allows one",
-        )
+        text = f"a combiner would shrink this shuffle about {about}, if the reducer allows one"
+        yield "combiner", text
 
 
 def _of_job(metrics: TaskMetrics) -> Iterator[str]:

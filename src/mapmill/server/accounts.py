@@ -14,10 +14,10 @@ from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
 from mapmill.identity.oauth import discover, get_json
 from mapmill.server.db.database import Database
-from mapmill.server.db.schema import files, jobs, users
+from mapmill.server.db.schema import files, is_unfinished, jobs, users
 from mapmill.server.errors import ApiError, over_limit, unauthorized, unavailable
 from mapmill.server.settings import OidcSettings, Quota
-from mapmill.spec.api import UNFINISHED, Account, Page
+from mapmill.spec.api import Account, Page
 from mapmill.spec.errors import StorageError
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.units import format_size
@@ -188,26 +188,16 @@ class Accounts:
     def _accounts(
         self, caller: Caller, *where: ColumnElement[bool], skip: int, limit: int
     ) -> list[Account]:
-        unfinished = select(func.count()).where(
-            jobs.c.owner == users.c.id, jobs.c.state.in_(UNFINISHED)
-        )
-        query = select(
-            users.c.id, users.c.name, _stored_bytes(users.c.id), unfinished.scalar_subquery()
-        )
+        count = select(func.count()).where(jobs.c.owner == users.c.id, is_unfinished)
+        usage = _stored_bytes(users.c.id), count.scalar_subquery()
+        query = select(users.c.id, users.c.name, *usage)
         query = query.where(*where).order_by(users.c.name, users.c.id).offset(skip).limit(limit)
-        quota = self._quota
+        max_bytes, max_jobs = self._quota.stored_bytes, self._quota.running_jobs
+        admin_id = caller.id if caller.admin else None
         with self._database.read() as connection:
             return [
-                Account(
-                    id,
-                    name,
-                    caller.admin and id == caller.id,
-                    int(stored),
-                    quota.stored_bytes,
-                    count,
-                    quota.running_jobs,
-                )
-                for id, name, stored, count in connection.execute(query)
+                Account(id, name, id == admin_id, int(stored), max_bytes, unfinished, max_jobs)
+                for id, name, stored, unfinished in connection.execute(query)
             ]
 
     def own(self, caller: Caller) -> Account:

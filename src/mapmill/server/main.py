@@ -18,7 +18,7 @@ from mapmill.server.console.pages import mount_console
 from mapmill.server.db.database import Database, Leadership
 from mapmill.server.errors import LeadershipLost
 from mapmill.server.files import storage_gc
-from mapmill.server.files.store import FileStore, LocalFileStore, S3FileStore
+from mapmill.server.files.store import LocalFileStore, S3FileStore
 from mapmill.server.files.uploads import Files
 from mapmill.server.jobs.dispatcher import Dispatcher, ServerContext
 from mapmill.server.jobs.queries import Jobs
@@ -97,9 +97,7 @@ class Server:
 
     def _start_services(self, stack: ExitStack) -> Service:
         settings, database, quota = self._settings, self._database, self._settings.quota
-        file_store: FileStore = self._s3_store or LocalFileStore(
-            settings.data / "storage", database.secret
-        )
+        file_store = self._s3_store or LocalFileStore(settings.data / "storage", database.secret)
         dispatch_task, gc_task = PeriodicTask("dispatch", 5), PeriodicTask("sweep", 60)
 
         def changed() -> None:
@@ -112,9 +110,8 @@ class Server:
 
         pod_provisioner = self._pod_provisioner()
         provisioner = pod_provisioner or self._pool
-        dispatcher = Dispatcher(
-            ServerContext(database, file_store, quota, self._endpoint, provisioner), ended
-        )
+        context = ServerContext(database, file_store, quota, self._endpoint, provisioner)
+        dispatcher = Dispatcher(context, ended)
         # Dispatch before serving workers, so that a resumed job's workers are not rejected.
         dispatcher.dispatch()
         if pod_provisioner:

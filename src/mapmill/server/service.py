@@ -8,7 +8,7 @@ from starlette.types import Scope
 
 from mapmill.server.accounts import Accounts
 from mapmill.server.db.database import Database
-from mapmill.server.db.schema import jobs
+from mapmill.server.db.schema import is_unfinished, jobs
 from mapmill.server.errors import unavailable
 from mapmill.server.files.store import FileStore
 from mapmill.server.files.uploads import Files
@@ -30,7 +30,7 @@ class Service:
 
     def unfinished(self) -> dict[str, int]:
         """Count the unfinished jobs by state."""
-        query = select(jobs.c.state, func.count()).where(jobs.c.state.in_(UNFINISHED))
+        query = select(jobs.c.state, func.count()).where(is_unfinished)
         with self.database.read() as connection:
             counts = connection.execute(query.group_by(jobs.c.state)).all()
         return dict.fromkeys(UNFINISHED, 0) | {row[0]: row[1] for row in counts}

@@ -42,10 +42,8 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case RequestValidationError():
-            problems = (
-                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
-            )
-            return invalid(next(problems))
+            first = error.errors()[0]
+            return invalid(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
         case UsageError():
             return invalid(str(error))
         case HTTPException(status_code=status) if isinstance(cause := error.__cause__, ApiError):
@@ -122,9 +120,8 @@ class RequestMiddleware:
         scheme, _, token = Headers(scope=scope).get("Authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         try:
-            caller = accounts.cached_caller(token) or await run_in_threadpool(
-                accounts.identify, token
-            )
+            cached = accounts.cached_caller(token)
+            caller = cached or await run_in_threadpool(accounts.identify, token)
         except ApiError:
             self._rate_limiter.charge(f"from {(scope['client'] or [''])[0]}")
             raise
@@ -138,10 +135,8 @@ class RequestMiddleware:
         async def sending(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status, message["headers"] = (
-                    message["status"],
-                    [*message["headers"], *_COMMON_HEADERS],
-                )
+                status = message["status"]
+                message["headers"] = [*message["headers"], *_COMMON_HEADERS]
             await send(message)
 
         try:

@@ -40,11 +40,8 @@ Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Text = Annotated[str | None, Query(max_length=200, pattern=r"^[^\x00]*$")]
 Key = Annotated[str | None, Header(max_length=200, pattern="^[!-~]+$")]
 
-_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
-    status: {"model": api.Refusal, "description": "The error and its cause"}
-    for status in ("4XX", 503)
-}
-router = APIRouter(prefix=PREFIX, responses=_ERROR_RESPONSES)
+_ERROR = {"model": api.Refusal, "description": "The error and its cause"}
+router = APIRouter(prefix=PREFIX, responses={"4XX": _ERROR, 503: _ERROR})
 
 
 @router.get("/me", response_model=api.Account)
@@ -69,9 +66,8 @@ def list_workers(call: CurrentCall) -> Response:
 def begin_uploads(call: CurrentCall, body: api.NewFiles) -> Response:
     """Begin or resume uploads. PUT each part to its URL, and ask again until none is missing."""
     uploads = call.service.files.begin(call.caller, body.files)
-    return json_response(
-        [replace(u, parts=list(map(call.with_absolute_url, u.parts))) for u in uploads]
-    )
+    absolute = call.with_absolute_url
+    return json_response([replace(u, parts=list(map(absolute, u.parts))) for u in uploads])
 
 
 @router.post("/uploads/complete", response_model=list[api.File])
@@ -155,9 +151,8 @@ def list_results(call: CurrentCall, id: Id, cursor: Cursor = None, limit: Limit 
 def get_replay(call: CurrentCall, id: Id) -> Response:
     """The job's code and its failing call, for `mr debug`."""
     found, absolute = call.service.jobs.replay(call.caller, id), call.with_absolute_url
-    return json_response(
-        replace(found, parcels=list(map(absolute, found.parcels)), capsule=absolute(found.capsule))
-    )
+    artifacts = list(map(absolute, found.parcels))
+    return json_response(replace(found, parcels=artifacts, capsule=absolute(found.capsule)))
 
 
 @router.post("/jobs/{id}/cancel", response_model=api.Job)

@@ -26,8 +26,9 @@ from mapmill.spec.units import MB
 from mapmill.storage.base import read_chunks
 
 router = APIRouter()
-_JOBS_PER_PAGE, _FILES_PER_PAGE = 25, 50
+_SHOWN_JOBS, _SHOWN_FILES = 25, 50
 _SHOWN_ATTEMPTS, _LINKED_PARTS = 50_000, 100
+_FORM_OPTIONS = ("reducers", "input_format", "output_format")
 _NEW_JOB = TypeAdapter(api.NewJob)
 
 
@@ -41,9 +42,7 @@ def list_jobs(
 ) -> Response:
     if call.signed_in is None:
         return sign_in.sign_in_page(call)
-    found = call.service.jobs.all(
-        call.caller, cursor, _JOBS_PER_PAGE, state or None, name, everyone
-    )
+    found = call.service.jobs.all(call.caller, cursor, _SHOWN_JOBS, state or None, name, everyone)
     query: dict[str, Any] = {"state": state, "name": name or "", "everyone": everyone}
     states = get_args(api.JobState)
     return call.page(
@@ -62,7 +61,7 @@ def _submit_page(call: ConsoleRequest, problem: str = "") -> Response:
         form=call.form,
         key=secrets.token_hex(16),
         files=files,
-        jobs=service.jobs.all(caller, None, _JOBS_PER_PAGE, "succeeded").items,
+        jobs=service.jobs.all(caller, None, _SHOWN_JOBS, "succeeded").items,
         formats=(INPUT_FORMATS, list(OUTPUT_EXTENSIONS)),
     )
 
@@ -77,9 +76,7 @@ def _job_from_form(call: ConsoleRequest) -> api.NewJob:
     lines = [line for line in form.get("params", "").splitlines() if line.strip()]
     if any(line.find("=") < 1 for line in lines):
         raise invalid("write each parameter as NAME=VALUE")
-    options = {
-        name: form[name] for name in ("reducers", "input_format", "output_format") if name in form
-    }
+    options = {name: form[name] for name in _FORM_OPTIONS if name in form}
     sides = [
         (files.get(call.caller, id[:12]).name, id) for id in form.getlist("side") if id.isalnum()
     ]
@@ -128,9 +125,8 @@ def show_job(call: CurrentRequest, id: Id) -> Response:
 
 @router.get("/jobs/{id}/logs")
 def show_logs(call: CurrentRequest, id: Id, cursor: Cursor = None) -> Response:
-    return call.page(
-        "logs.html", id=id, found=call.service.jobs.logs(call.caller, id, cursor, SHOWN_LOGS)
-    )
+    found = call.service.jobs.logs(call.caller, id, cursor, SHOWN_LOGS)
+    return call.page("logs.html", id=id, found=found)
 
 
 @router.get("/jobs/{id}/download")
@@ -160,7 +156,7 @@ def delete_job(call: CurrentRequest, id: Id) -> Response:
 
 @router.get("/files")
 def list_files(call: CurrentRequest, cursor: Cursor = None) -> Response:
-    found = call.service.files.all(call.caller, cursor, _FILES_PER_PAGE)
+    found = call.service.files.all(call.caller, cursor, _SHOWN_FILES)
     return call.page("files.html", found=found, account=call.service.accounts.own(call.caller))
 
 

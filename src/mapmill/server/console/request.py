@@ -64,34 +64,25 @@ class Sessions:
         """Start a session and return its cookie."""
         self._accounts.identify(login.access_token)
         cookie, now_s = secrets.token_urlsafe(), time.time()
-        row = {
-            "id": _session_id(cookie),
-            "login": _encrypt(cookie, login),
-            "ends_s": now_s + SESSION_S,
-        }
+        row = {"id": _session_id(cookie), "login": _encrypt(cookie, login)}
         with self._database.write() as connection:
             connection.execute(delete(sessions).where(sessions.c.ends_s < now_s))
-            connection.execute(insert(sessions).values(row))
+            connection.execute(insert(sessions).values(**row, ends_s=now_s + SESSION_S))
         return cookie
 
     def _login(self, cookie: str) -> Login | None:
         this = (sessions.c.id == _session_id(cookie), sessions.c.ends_s > time.time())
         with self._database.read() as connection:
-            encrypted = connection.scalar(select(sessions.c.login).where(*this))
-        return (
-            msgspec.json.decode(_cipher(cookie).decrypt(encrypted), type=Login)
-            if encrypted
-            else None
-        )
+            data = connection.scalar(select(sessions.c.login).where(*this))
+        return msgspec.json.decode(_cipher(cookie).decrypt(data), type=Login) if data else None
 
     def _renewed(self, cookie: str, stale: Login) -> Login | None:
+        this = sessions.c.id == _session_id(cookie)
         with _renewal_lock:
             if (login := self._login(cookie)) == stale:
                 values = {"login": _encrypt(cookie, login := oauth.renew(stale))}
                 with self._database.write() as connection:
-                    connection.execute(
-                        update(sessions).where(sessions.c.id == _session_id(cookie)), values
-                    )
+                    connection.execute(update(sessions).where(this), values)
             return login
 
     def caller(self, cookie: str) -> Caller | None:
@@ -183,9 +174,8 @@ async def _console_request(request: Request) -> ConsoleRequest:
     call = ConsoleRequest(request, service_of(request.scope), await _form_of(request))
     call.signed_in = caller = await run_in_threadpool(call.sessions.caller, call.cookie("session"))
     request.state.caller = caller
-    request.app.state.rate_limiter.charge(
-        caller.id if caller else f"from {request.client and request.client.host}"
-    )
+    address = request.client and request.client.host
+    request.app.state.rate_limiter.charge(caller.id if caller else f"from {address}")
     if request.method != "GET":
         given = request.headers.get("X-CSRF-Token") or call.form.get("csrf") or ""
         expected = call.csrf_token(call.cookie("visitor"))

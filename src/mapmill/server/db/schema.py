@@ -20,6 +20,8 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
+from mapmill.spec.api import UNFINISHED
+
 metadata = MetaData()
 # SQLite auto-increments only a column whose type is INTEGER.
 Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -107,6 +109,7 @@ jobs = Table(
     Index("jobs_by_owner", "owner", "seq"),
     Index("jobs_by_state", "state", "owner"),
 )
+is_unfinished = jobs.c.state.in_(UNFINISHED)
 
 # Each job's `Submission`, as JSON.
 submissions = Table("orders", metadata, _job(), Column("content", Text, nullable=False))

@@ -19,10 +19,9 @@ def sweep(database: Database, file_store: FileStore, running_jobs: Container[str
     for entry in entries:
         if entry.job in running_jobs:
             continue
+        locations = select(results.c.location).where(results.c.job == entry.job)
         with database.read() as connection:
-            kept = set(
-                connection.scalars(select(results.c.location).where(results.c.job == entry.job))
-            )
+            kept = set(connection.scalars(locations))
         file_store.sweep(entry.prefix, kept)
         with database.write() as connection:
             connection.execute(delete(garbage).where(garbage.c.seq == entry.seq))

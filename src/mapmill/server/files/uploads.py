@@ -19,6 +19,7 @@ from mapmill.server.files.store import FileStore, file_location
 from mapmill.server.settings import Quota
 from mapmill.spec import wire
 from mapmill.spec.api import MAX_BODY_BYTES, Download, File, NewFile, Page, Part, Upload
+from mapmill.spec.blob import Blob
 from mapmill.spec.formats import MAX_CODE_BYTES
 from mapmill.spec.units import format_size
 
@@ -35,6 +36,12 @@ def _file(row: Any) -> File:
 
 def location_of(row: Any) -> str:
     return file_location(row.owner, row.kind, row.id)
+
+
+def uploaded_blob(row: Any) -> Blob:
+    if not row.ready:
+        raise conflict(f"the upload of file {row.id} is not complete")
+    return Blob(location_of(row), row.size)
 
 
 def _part_ranges(size: int) -> dict[int, range]:
@@ -87,9 +94,8 @@ class Files:
             if new:
                 self._insert(connection, caller, new)
             rows = connection.execute(query).all()
-        uploads = dict(
-            zip((row.identity for row in rows), self._threads.map(self._upload, rows), strict=True)
-        )
+        started = self._threads.map(self._upload, rows)
+        uploads = {row.identity: upload for row, upload in zip(rows, started, strict=True)}
         return [uploads[identity] for identity in identities]
 
     def _insert(self, connection: Connection, caller: Caller, new: dict[str, NewFile]) -> None:
@@ -115,11 +121,7 @@ class Files:
             if upload and file_store.size(location) == row.size:
                 return Upload(_file(row), 0, [])
             upload, received = self._save_upload_id(row, file_store.begin(location)), {}
-        missing = {
-            number: span
-            for number, span in _part_ranges(row.size).items()
-            if number not in received
-        }
+        missing = {at: span for at, span in _part_ranges(row.size).items() if at not in received}
         parts = [
             Part(span.start, len(span), file_store.part_url(location, upload, number, span))
             for number, span in islice(missing.items(), _URLS_AT_ONCE)
@@ -131,9 +133,8 @@ class Files:
         this = files.c.id == row.id
         with self._database.write() as connection:
             unchanged = files.c.upload.is_not_distinct_from(row.upload)
-            connection.execute(
-                update(files).where(this, unchanged).values(upload=upload, ready=False)
-            )
+            first = update(files).where(this, unchanged)
+            connection.execute(first.values(upload=upload, ready=False))
             return connection.scalar(select(files.c.upload).where(this)) or upload
 
     def put_part(self, caller: Caller, id: str, offset: int, data: bytes) -> None:
@@ -175,9 +176,8 @@ class Files:
         return _file(self._row(caller, id))
 
     def download(self, caller: Caller, id: str) -> Download:
-        if not (row := self._row(caller, id)).ready:
-            raise conflict(f"the upload of file {id} is not complete")
-        url = self._file_store.download_url(location_of(row), row.name, row.size)
+        row = self._row(caller, id)
+        url = self._file_store.download_url(uploaded_blob(row).location, row.name, row.size)
         return Download(row.name, row.size, url)
 
     def delete(self, caller: Caller, id: str) -> None:

@@ -19,13 +19,12 @@ from mapmill.driver.driver import Driver, RunContext
 from mapmill.driver.journal import Journal
 from mapmill.executors.remote import RemoteExecutor
 from mapmill.server.db.database import Database
-from mapmill.server.db.schema import jobs
+from mapmill.server.db.schema import is_unfinished, jobs
 from mapmill.server.errors import LeadershipLost
 from mapmill.server.files.store import FileStore
 from mapmill.server.jobs.store import JobCancelled, SqlJobStore
 from mapmill.server.jobs.submission import Submission
 from mapmill.server.settings import Quota
-from mapmill.spec.api import UNFINISHED
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
@@ -174,7 +173,7 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         context, running = self._context, dict(self.running)
-        query = select(*jobs.c["id", "owner", "state"]).where(jobs.c.state.in_(UNFINISHED))
+        query = select(*jobs.c["id", "owner", "state"]).where(is_unfinished)
         with context.database.read() as connection:
             unfinished = connection.execute(query.order_by(jobs.c.seq)).all()
         for id in running.keys() - {job.id for job in unfinished}:

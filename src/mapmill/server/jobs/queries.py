@@ -7,41 +7,20 @@ from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from msgspec.structs import astuple
 from sqlalchemy import Connection, case, delete, func, insert, select, update
 
 from mapmill.server.accounts import Caller, lock_user, new_id, require_admin
+from mapmill.server.db import schema
 from mapmill.server.db.database import Database, page
-from mapmill.server.db.schema import (
-    attempts,
-    dependencies,
-    garbage,
-    jobs,
-    journals,
-    results,
-    submissions,
-    users,
-)
+from mapmill.server.db.schema import attempts, is_unfinished, jobs, results, submissions, users
 from mapmill.server.errors import conflict, invalid, not_found, over_limit
 from mapmill.server.files.store import FileStore, job_folder
 from mapmill.server.files.uploads import require_unused
 from mapmill.server.jobs.submission import ResultFormat, Submission, resolve
 from mapmill.server.settings import Quota
-from mapmill.spec import wire
-from mapmill.spec.api import (
-    UNFINISHED,
-    Download,
-    Job,
-    JobBrief,
-    JobState,
-    Log,
-    NewJob,
-    Page,
-    Replay,
-    ReplayFile,
-    ResultFile,
-    Results,
-    Task,
-)
+from mapmill.spec import api, wire
+from mapmill.spec.api import UNFINISHED, Job, JobBrief, JobState, Log, NewJob, Page, Task
 from mapmill.spec.blob import Blob
 from mapmill.spec.summary import AttemptRecord, AttemptState, Fault, StageRecord, StepNode, Summary
 
@@ -64,13 +43,11 @@ def to_json(value: object) -> str:
 
 def end_job(connection: Connection, id: str, owner: str, state: JobState, **values: Any) -> bool:
     """Move a job to a final state and clean up after it. Return False if it had already ended."""
-    ending = update(jobs).where(jobs.c.id == id, jobs.c.state.in_(UNFINISHED))
-    now_s = time.time()
-    if not connection.execute(
-        ending.values(state=state, activity="", ended_s=now_s, **values)
-    ).rowcount:
+    ending = update(jobs).where(jobs.c.id == id, is_unfinished)
+    ending = ending.values(state=state, activity="", ended_s=time.time(), **values)
+    if not connection.execute(ending).rowcount:
         return False
-    for table in (dependencies, journals):
+    for table in (schema.dependencies, schema.journals):
         connection.execute(delete(table).where(table.c.job == id))
     stop_attempts(connection, id, "the run ended")
     _mark_as_garbage(connection, owner, id)
@@ -78,7 +55,7 @@ def end_job(connection: Connection, id: str, owner: str, state: JobState, **valu
 
 
 def _mark_as_garbage(connection: Connection, owner: str, id: str) -> None:
-    connection.execute(insert(garbage).values(prefix=f"{job_folder(owner, id)}/", job=id))
+    connection.execute(insert(schema.garbage).values(prefix=f"{job_folder(owner, id)}/", job=id))
 
 
 def stop_attempts(connection: Connection, id: str, why: str) -> None:
@@ -134,14 +111,12 @@ class Jobs:
         digest, mine = hashlib.sha256(wire.encode(job)).hexdigest(), jobs.c.owner == caller.id
         with self._database.write() as connection:
             lock_user(connection, caller.id)
-            same = select(jobs.c.id, jobs.c.request_digest).where(
-                mine, jobs.c.idempotency_key == key
-            )
+            same = select(jobs).where(mine, jobs.c.idempotency_key == key)
             if key and (earlier := connection.execute(same).first()):
                 if earlier.request_digest != digest:
                     raise conflict("this Idempotency-Key was used for another request")
                 return _job(_visible_job(connection, caller, earlier.id), caller)
-            unfinished = select(func.count()).where(mine, jobs.c.state.in_(UNFINISHED))
+            unfinished = select(func.count()).where(mine, is_unfinished)
             if (connection.scalar(unfinished) or 0) >= self._quota.unfinished_jobs:
                 raise over_limit(f"a user may have {self._quota.unfinished_jobs:,} unfinished jobs")
             id = self._insert(connection, caller, job, idempotency_key=key, request_digest=digest)
@@ -158,7 +133,9 @@ class Jobs:
         connection.execute(insert(submissions).values(job=id, content=to_json(submission)))
         needed = {job.code, *(side.file for side in job.files)}
         needed |= {each.file or each.job or "" for each in job.inputs}
-        connection.execute(insert(dependencies), [{"job": id, "id": each} for each in needed])
+        connection.execute(
+            insert(schema.dependencies), [{"job": id, "id": each} for each in needed]
+        )
         return id
 
     def all(
@@ -186,7 +163,7 @@ class Jobs:
         with self._database.read() as connection:
             return _job(_visible_job(connection, caller, id), caller)
 
-    def _page_of_job(self, caller: Caller, id: str, *paging: Any) -> Page[Any]:
+    def _job_page(self, caller: Caller, id: str, *paging: Any) -> Page[Any]:
         with self._database.read() as connection:
             _visible_job(connection, caller, id)
             return page(connection, *paging)
@@ -198,9 +175,7 @@ class Jobs:
             return AttemptRecord(*row[:-1])
 
         query = select(*_ATTEMPT).where(attempts.c.job == id)
-        return self._page_of_job(
-            caller, id, query, attempts.c.seq, cursor, limit, make, newest_first
-        )
+        return self._job_page(caller, id, query, attempts.c.seq, cursor, limit, make, newest_first)
 
     def tasks(self, caller: Caller, id: str, cursor: int | None, limit: int) -> Page[Task]:
         rank = case({state: at for at, state in enumerate(_TASK_STATES)}, value=attempts.c.state)
@@ -215,7 +190,7 @@ class Jobs:
         def make(row: Any) -> Task:
             return Task(row[0], row[1], _TASK_STATES[row[2]], row[3])
 
-        return self._page_of_job(caller, id, select(tasks), tasks.c.first, cursor, limit, make)
+        return self._job_page(caller, id, select(tasks), tasks.c.first, cursor, limit, make)
 
     def logs(
         self, caller: Caller, id: str, cursor: int | None, limit: int, attempt: str | None = None
@@ -228,54 +203,41 @@ class Jobs:
         def make(row: Any) -> Log:
             return Log(row.name, row.stage, row.task, row.state, row.log.decode())
 
-        return self._page_of_job(caller, id, query, attempts.c.seq, cursor, limit, make)
+        return self._job_page(caller, id, query, attempts.c.seq, cursor, limit, make)
 
-    def results(self, caller: Caller, id: str, cursor: int | None, limit: int) -> Results:
-        def make(row: Any) -> ResultFile:
+    def results(self, caller: Caller, id: str, cursor: int | None, limit: int) -> api.Results:
+        def make(row: Any) -> api.ResultFile:
             url = self._file_store.download_url(row.location, row.name, row.size)
-            return ResultFile(row.name, row.size, url, row.pairs, row.rejected)
+            return api.ResultFile(row.name, row.size, url, row.pairs, row.rejected)
 
         with self._database.read() as connection:
             format = _result_format(connection, caller, id)
             query = select(results).where(results.c.job == id)
             found = page(connection, query, results.c.seq, cursor, limit, make)
-        return Results(
-            found.items, found.next, format.mapmill, format.output_format, format.compression
-        )
+        return api.Results(found.items, found.next, *astuple(format))
 
-    def replay(self, caller: Caller, id: str) -> Replay:
+    def replay(self, caller: Caller, id: str) -> api.Replay:
         with self._database.read() as connection:
             failed = _visible_job(connection, caller, id, to_admins=False).state == "failed"
             kept = connection.execute(select(results).where(results.c.job == id).limit(1)).first()
-            content = connection.scalar(
-                select(submissions.c.content).where(submissions.c.job == id)
-            )
-        if not (failed and kept and content):
+            saved = connection.execute(select(submissions).where(submissions.c.job == id)).first()
+        if not (failed and kept and saved):
             raise conflict(f"job {id} did not fail on a record or key")
-        submission, url = wire.decode(content, Submission), self._file_store.download_url
+        submission, url = wire.decode(saved.content, Submission), self._file_store.download_url
         artifacts = [
-            ReplayFile(artifact.path, blob.size, url(blob.location, "", blob.size), artifact.unpack)
-            for artifact, blob in submission.artifacts
+            api.ReplayFile(each.path, blob.size, url(blob.location, "", blob.size), each.unpack)
+            for each, blob in submission.artifacts
         ]
-        snapshot = Download(kept.name, kept.size, url(kept.location, kept.name, kept.size))
-        options = submission.job_options
-        return Replay(
-            submission.code,
-            submission.files,
-            options.params,
-            options.arguments,
-            artifacts,
-            snapshot,
-        )
+        snapshot = api.Download(kept.name, kept.size, url(kept.location, kept.name, kept.size))
+        code, files, options = submission.code, submission.files, submission.job_options
+        return api.Replay(code, files, options.params, options.arguments, artifacts, snapshot)
 
     def parts(self, caller: Caller, id: str) -> tuple[ResultFormat, list[Blob]]:
         query = select(results).where(results.c.job == id, ~results.c.rejected)
         with self._database.read() as connection:
             format = _result_format(connection, caller, id)
-            rows = connection.execute(query.order_by(results.c.seq))
-            return format, [
-                Blob(f"{self._file_store.root}/{row.location}", row.size) for row in rows
-            ]
+            rows, root = connection.execute(query.order_by(results.c.seq)), self._file_store.root
+            return format, [Blob(f"{root}/{row.location}", row.size) for row in rows]
 
     def cancel(self, caller: Caller, id: str) -> Job:
         with self._database.write() as connection:

@@ -20,7 +20,7 @@ from mapmill.driver.journal import Journal
 from mapmill.driver.work_files import sync_all
 from mapmill.server.accounts import lock_user, require_quota
 from mapmill.server.db.database import OUTAGE_ERRORS, Database, reason_of
-from mapmill.server.db.schema import attempts, jobs, journals, results, submissions
+from mapmill.server.db.schema import attempts, is_unfinished, jobs, journals, results, submissions
 from mapmill.server.errors import ApiError
 from mapmill.server.files.store import job_folder
 from mapmill.server.jobs.queries import end_job, stop_attempts, to_json
@@ -93,10 +93,9 @@ class SqlJobStore:
         self.started_s = job.started_s
         self.history = RunHistory(wire.decode(job.stages, list[StageRecord]))
         stop_attempts(connection, self.id, "the server restarted")
-        self._seq_by_attempt: dict[str, int] = {}
-        self._earlier_attempts = (
-            connection.scalar(select(func.count()).where(attempts.c.job == self.id)) or 0
-        )
+        self._seqs: dict[str, int] = {}
+        count = select(func.count()).where(attempts.c.job == self.id)
+        self._earlier_attempts = connection.scalar(count) or 0
         segments = select(journals.c.data).where(journals.c.job == self.id)
         journal = connection.scalars(segments.order_by(journals.c.number)).all()
         self._journal, self._segments = b"".join(journal), len(journal)
@@ -162,9 +161,7 @@ class SqlJobStore:
         rows, history = [], self.history
         for name in sorted(history.changed, key=lambda each: history.attempts[each].started_s):
             record, log = history.attempts[name], history.logs.get(name)
-            seq = self._seq_by_attempt.setdefault(
-                name, self._earlier_attempts + len(self._seq_by_attempt)
-            )
+            seq = self._seqs.setdefault(name, self._earlier_attempts + len(self._seqs))
             texts = {"worker": printable(record.worker), "message": printable(record.message)}
             log_bytes = log and log.encode(errors="backslashreplace")
             rows.append(asdict(record) | texts | {"job": self.id, "seq": seq, "log": log_bytes})
@@ -188,7 +185,7 @@ class SqlJobStore:
     def _write_status(
         self, connection: Connection, status: dict[str, Any], rows: list[Any]
     ) -> None:
-        unfinished = update(jobs).where(self._is_this_job, jobs.c.state.in_(UNFINISHED))
+        unfinished = update(jobs).where(self._is_this_job, is_unfinished)
         if not connection.execute(unfinished.values(status)).rowcount:
             raise JobCancelled
         if rows:
@@ -248,8 +245,7 @@ class SqlJobStore:
             size = snapshot.size if snapshot else 0
             end_job(connection, self.id, self.owner, "failed", error=error, result_bytes=size)
             if snapshot:
-                connection.execute(
-                    insert(results), self._result_rows([("capsule", 0, False)], [snapshot])
-                )
+                rows = self._result_rows([("capsule", 0, False)], [snapshot])
+                connection.execute(insert(results), rows)
 
         self._write(fail)

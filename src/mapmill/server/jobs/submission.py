@@ -2,7 +2,6 @@
 
 import posixpath
 from dataclasses import asdict
-from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from sqlalchemy import Connection, select
 from mapmill.driver.options import Options, require_job_name
 from mapmill.server.db.schema import jobs, results
 from mapmill.server.errors import conflict, invalid, not_found
-from mapmill.server.files.uploads import location_of, owned_files
+from mapmill.server.files.uploads import owned_files, uploaded_blob
 from mapmill.spec import wire
 from mapmill.spec.api import MAX_INPUTS, Input, JobOptions, NewJob
 from mapmill.spec.blob import Blob
@@ -64,12 +63,6 @@ def _file_name(name: str) -> str:
     return name if name.strip(".") else "file"
 
 
-def _blob(row: Any) -> Blob:
-    if not row.ready:
-        raise conflict(f"the upload of file {row.id} is not complete")
-    return Blob(location_of(row), row.size)
-
-
 def _results_of(connection: Connection, owner: str, id: str) -> list[InputFile]:
     query = select(jobs.c.written_as).where(jobs.c.id == id, jobs.c.owner == owner)
     if (job := connection.execute(query).first()) is None:
@@ -92,7 +85,8 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
     found: list[InputFile] = []
     for each in given:
         if each.file:
-            found.append(InputFile(rows[each.file].name, _blob(rows[each.file]), each.format))
+            row = rows[each.file]
+            found.append(InputFile(row.name, uploaded_blob(row), each.format))
         found += of_jobs.get(each.job or "", ())
         if len(found) > MAX_INPUTS:
             raise invalid(f"a job may read {MAX_INPUTS:,} files")
@@ -106,21 +100,14 @@ def resolve(connection: Connection, owner: str, job: NewJob) -> tuple[Submission
     if not name.endswith(PICKLED_JOB):
         require_job_name(name)
     code = "code" if job.entry == "." else f"code/{name}"
-    artifacts = [(Artifact("code" if job.entry else code, bool(job.entry)), _blob(rows[job.code]))]
-    files = {}
+    code_artifact = Artifact("code" if job.entry else code, bool(job.entry))
+    artifacts, files = [(code_artifact, uploaded_blob(rows[job.code]))], {}
     for at, side in enumerate(job.files):
         files[side.name] = f"files/{at}/{_file_name(side.name)}"
-        artifacts.append((Artifact(files[side.name], side.unpack), _blob(rows[side.file])))
+        artifacts.append((Artifact(files[side.name], side.unpack), uploaded_blob(rows[side.file])))
     if len(files) < len(job.files):
         raise invalid("two side files have the same name")
-    submission = Submission(
-        _inputs(connection, owner, job.inputs),
-        artifacts,
-        code,
-        files,
-        job.options,
-        job.single,
-        job.image,
-    )
+    inputs = _inputs(connection, owner, job.inputs)
+    submission = Submission(inputs, artifacts, code, files, job.options, job.single, job.image)
     submission.options()  # Validates them.
     return submission, job.name or (rows[job.code].name if job.entry == "." else name)

@@ -50,9 +50,8 @@ def termination_of(pod: Object) -> PodTermination | None:
     status, ended = pod.get("status", {}), _state(pod, "terminated")
     disruption = _condition(pod, "DisruptionTarget")
     if disruption or status.get("reason") == "Evicted":
-        return PodTermination(
-            f"was evicted: {status.get('message') or (disruption or {}).get('message')}"
-        )
+        message = status.get("message") or (disruption or {}).get("message")
+        return PodTermination(f"was evicted: {message}")
     if "deletionTimestamp" in pod["metadata"]:
         return DELETED
     # Not every runtime marks a container that the kernel killed.
@@ -123,10 +122,8 @@ class PodGroup:
 
     def pod_of(self, slot: str) -> tuple[str, WorkerPod] | None:
         """Find a slot's worker. Names nest: a slot's starts with its pod's, and so its Job's."""
-        return next(
-            (each for each in list(self.workers.items()) if slot.startswith(f"{each[0]}-")),
-            None,
-        )
+        workers = list(self.workers.items())
+        return next((each for each in workers if slot.startswith(f"{each[0]}-")), None)
 
     @property
     def pending_reason(self) -> PendingReason | None:
@@ -140,19 +137,17 @@ class PodGroup:
             # A pod may report before the watch has seen it.
             worker.pod_seen |= worker.pod in pods
             if worker.pod in pods:
-                termination = termination_of(pods[worker.pod])
+                ended = termination_of(pods[worker.pod])
             else:
-                termination = DELETED if worker.pod_seen else None
+                ended = DELETED if worker.pod_seen else None
             if time.monotonic() - worker.reported_s > LEASE_S:
-                termination = termination or PodTermination(f"was silent for {LEASE_S} s")
-            if termination:
-                self.broker.lose(
-                    f"{worker.pod}-", f"pod {termination.how}", termination.out_of_memory
-                )
-            return termination is not None
+                ended = ended or PodTermination(f"was silent for {LEASE_S} s")
+            if ended:
+                self.broker.lose(f"{worker.pod}-", f"pod {ended.how}", ended.out_of_memory)
+            return ended is not None
         for pod in sorted(pods.values(), key=lambda each: each["metadata"]["creationTimestamp"]):
-            if termination := termination_of(pod):
-                worker.pending_reason = PendingReason(f"a pod {termination.how}")
+            if ended := termination_of(pod):
+                worker.pending_reason = PendingReason(f"a pod {ended.how}")
             else:
                 worker.pending_reason = pending_reason_of(pod) or (
                     worker.pending_reason if len(pods) > 1 else None
