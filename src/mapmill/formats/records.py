@@ -42,6 +42,9 @@ class ReadContext:
     csv: CsvOptions = field(default_factory=CsvOptions)
     # Called for each row of CSV that is skipped because it is empty.
     count_empty_row: Callable[[], None] = lambda: None
+    # The only columns that the job reads, or None for whole records. A reader may give more, and
+    # leaves out those that the file lacks. `Records.place` still shows the whole record.
+    columns: tuple[str, ...] | None = None
 
 
 @dataclass(slots=True)
