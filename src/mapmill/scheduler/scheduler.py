@@ -284,6 +284,7 @@ class Scheduler:
         else:
             failure = retries.lost(event, self._policy.max_attempts)
         if failure:
+            # The attempt's folder stays if it holds a failure snapshot for `mr debug`.
             return ([] if failure.capsule else effects) + self._abort(failure)
         self.retries += 1
         self._task_set.requeue(task)

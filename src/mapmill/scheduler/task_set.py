@@ -44,14 +44,15 @@ class RetryState:
         tries = max_attempts or _LOST_TRIES
         self.losses += 1
         self.out_of_memory += event.out_of_memory
-        # Noting each record is slow, so one kill from outside does not turn it on.
+        # A watched attempt notes each record before its call, to name the one that crashes it.
+        # That is slow, so a single kill from outside does not turn it on.
         self.watch |= event.crashed or self.losses >= min(2, tries - 1)
         if event.call and event.skippable and not event.out_of_memory:
             self.deaths[event.call] += 1
-            # One crash may be chance, and a kill may well come from outside. Halving a batch
-            # loses nothing, so one crash is enough for that.
-            proof = min(2, tries) if event.crashed else max(tries, FAILED_TRIES)
-            if self.deaths[event.call] >= (1 if event.call.count > 1 else proof):
+            # One crash may be chance, and a kill may well come from outside. A crashed batch is
+            # only retried in halves, which drops no record, so there one crash is enough.
+            needed = min(2, tries) if event.crashed else max(tries, FAILED_TRIES)
+            if self.deaths[event.call] >= (1 if event.call.count > 1 else needed):
                 self.skip += (event.call,)
                 self.losses = 0
                 return None

@@ -86,7 +86,7 @@ class HashPartitionBuffer:
         return np.array([sum(map(len, batches)) for batches in self._partitions])
 
     def drain(self) -> Iterator[tuple[int, Groups]]:
-        """After `sizes`, which deals what is left."""
+        """Call `sizes` first, since it partitions the pairs that are still pending."""
         for partition, batches in enumerate(self._partitions):
             if batches:
                 self._partitions[partition] = []
