@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import pairs_of, write
+from support import pairs_of, run_inline, tree, write
 from test_reading_lines import failure, records
 
 import mapmill as mr
 from mapmill.formats.compression import decompress
-from mapmill.spec.errors import TaskError
+from mapmill.spec.errors import TaskError, UsageError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -133,3 +133,37 @@ def test_unsupported_compression_is_refused_before_any_work(ending):
 def test_parquet_named_after_its_inner_compression(name):
     pq.write_table(pa.table({"a": [1]}), name)
     assert records(name) == [{"a": 1}]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
+@pytest.mark.parametrize(("compression", "highest"), [("gzip", 9), ("zstd", 19)])
+def test_a_higher_level_gives_the_same_in_fewer_bytes(format, compression, highest):
+    rng = random.Random(1)
+    words = [f"{rng.getrandbits(24):x}" for _ in range(200)]
+    lines = write("in.txt", "".join(" ".join(rng.choices(words, k=9)) + "\n" for _ in range(900)))
+    step, sizes, contents = mr.Step(lambda _, line: [(None, {"line": line})]), [], []
+    for level in (1, highest):
+        options = {"output_format": format, "compression": compression, "compression_level": level}
+        run_inline(step, lines, level, **options)
+        [data] = [data for name, data in tree(str(level)).items() if name.startswith("part")]
+        sizes.append(len(data))
+        if format == "parquet":
+            contents.append(pq.read_table(pa.BufferReader(data)))
+        else:
+            contents.append((gzip if compression == "gzip" else zstd).decompress(data))
+    assert sizes[1] < sizes[0] and contents[0] == contents[1] and len(contents[0]) >= 900
+
+
+@pytest.mark.parametrize(
+    ("output", "level", "said"),
+    [
+        ("out.txt.gz", 10, "for gzip must be a whole number from 1 to 9, not 10"),
+        ("out.txt.gz", 0, "from 1 to 9, not 0"),
+        ("out.txt.zst", 20, "for zstd must be a whole number from 1 to 19"),
+        ("out.txt.zst", "3", "from 1 to 19, not '3'"),
+        ("out.parquet", 3, "--compress-level goes with --compress"),
+    ],
+)
+def test_a_level_out_of_range_is_refused(output, level, said):
+    with pytest.raises(UsageError, match=said):
+        mr.run("job.py", "in.txt", output, compress_level=level)

@@ -12,7 +12,7 @@ from support import pairs_of, run_inline, write
 from test_reading_lines import failure, records
 
 import mapmill as mr
-from mapmill.formats import lines, text
+from mapmill.formats import text
 
 SMALL = {"buffer_bytes": 48}
 
@@ -21,7 +21,6 @@ SMALL = {"buffer_bytes": 48}
 def five_bytes_are_long():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "LONG_LINE_BYTES", 4)
-        patch.setattr(lines, "LONG_LINE_BYTES", 4)
         yield
 
 

@@ -114,8 +114,15 @@ _RUNNING = (
     click.option(
         "--compress",
         "compression",
-        type=click.Choice(OUTPUT_COMPRESSIONS),
+        type=click.Choice(list(OUTPUT_COMPRESSIONS)),
         help="Compress the output.",
+    ),
+    click.option(
+        "--compress-level",
+        "compression_level",
+        type=int,
+        metavar="N",
+        help="1 to 9 for gzip, 1 to 19 for zstd. Higher is smaller and slower.",
     ),
     click.option(
         "--exact-csv", is_flag=True, help="Put no apostrophe before formulas in CSV and TSV output."

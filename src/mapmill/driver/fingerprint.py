@@ -58,6 +58,7 @@ def settings_fingerprint(code: JobCode, snapshot: RunSnapshot, options: Options)
         "--exact-csv": options.exact_csv,
         "--output-format": options.format,
         "--compress": options.compression,
+        "--compress-level": options.compression_level,
         "--incremental": options.incremental,
         **{f"--param {name}": value for name, value in options.params.items()},
     }

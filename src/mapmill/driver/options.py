@@ -58,6 +58,7 @@ class Options:
     exact_csv: bool = False
     output_format: str | None = None
     compression: str | None = None
+    compression_level: int | None = None
     params: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     # Those of the files that commands name, which count as code.
@@ -124,6 +125,7 @@ class Options:
             tuple(self.arguments),
             csv=self.csv,
             exact_csv=self.exact_csv,
+            compression_level=self.compression_level,
         )
 
     def _resolve_format(self) -> None:
@@ -145,6 +147,11 @@ class Options:
             self.compression = self.compression or suffix_codec
         if self.compression and self.format == "pairs":
             raise UsageError("the pairs format cannot be compressed")
+        if self.compression:
+            option = f"--compress-level for {self.compression}"
+            _check_count(option, self.compression_level, 1, OUTPUT_COMPRESSIONS[self.compression])
+        elif self.compression_level is not None:
+            raise UsageError("--compress-level goes with --compress gzip or zstd")
 
 
 def require_job_name(path: str) -> None:

@@ -1,13 +1,12 @@
-"""Decompress gzip, deflate, bz2, xz and zstd, accounting for every byte of the file.
+"""Compress with gzip and zstd; decompress those, deflate, bz2 and xz, accounting for every byte.
 
 A file is one or more streams, with perhaps zeros after each. Anything else is an error. The
 libraries' own file classes will not do: some take a damaged stream, or padding, for the end.
 """
 
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from mapmill.formats.signatures import identify, wrong_type
 from mapmill.spec.errors import TaskError
@@ -18,17 +17,45 @@ from mapmill.spec.units import KB
 _INPUT_BYTES = 64 * KB
 # 2 GB, the most that `zstd --long` writes.
 _ZSTD_WINDOW_LOG = 31
+# zlib-ng's level 3 gives files at most a ninth larger than zlib's usual 6, in a third of the time.
+_DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
+_WINDOW_BITS = {"deflate": 15, "gzip": 31}
+
+
+class Compressor(Protocol):
+    """Compresses one stream, which `flush` ends."""
+
+    def compress(self, data: Any, /) -> bytes: ...
+
+    def flush(self) -> bytes: ...
+
+
+def _zstd() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
+def compressor(compression: str, level: int | None) -> Compressor:
+    level = level or _DEFAULT_LEVELS[compression]
+    if compression == "zstd":
+        return _zstd().ZstdCompressor(level)  # type: ignore[no-any-return]
+    from zlib_ng import zlib_ng
+
+    return zlib_ng.compressobj(level, wbits=_WINDOW_BITS["gzip"])
 
 
 class _Inflater:
     """zlib's decompressor with the interface that the other three share."""
 
-    def __init__(self, window_bits: int) -> None:
-        self._zlib = zlib.decompressobj(window_bits)
+    def __init__(self, stream: Any) -> None:
+        self._zlib = stream
         self.eof, self.needs_input, self.unused_data = False, True, b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:
-        output = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
+        output: bytes = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
         self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
         self.needs_input = len(output) < max_length
         return output
@@ -36,8 +63,11 @@ class _Inflater:
 
 def _decompressor(compression: str) -> tuple[Any, type[Exception]]:
     """A decompressor for one stream, and the error that it raises."""
-    if compression in ("gzip", "deflate"):
-        return _Inflater(zlib.MAX_WBITS + 16 * (compression == "gzip")), zlib.error
+    if compression in _WINDOW_BITS:
+        from zlib_ng import zlib_ng
+
+        inflater = _Inflater(zlib_ng.decompressobj(_WINDOW_BITS[compression]))
+        return inflater, zlib_ng.error  # type: ignore[return-value]
     if compression == "bz2":
         import bz2
 
@@ -46,11 +76,7 @@ def _decompressor(compression: str) -> tuple[Any, type[Exception]]:
         import lzma
 
         return lzma.LZMADecompressor(), lzma.LZMAError
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
+    zstd = _zstd()
     options: dict[int, int] = {zstd.DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}
     return zstd.ZstdDecompressor(options=options), zstd.ZstdError
 

@@ -20,7 +20,6 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.records import BLANK, BadRecord, Lines, ReadContext, Records
 from mapmill.formats.text import (
-    LONG_LINE_BYTES,
     SplitText,
     decode,
     require_decoded,
@@ -42,25 +41,37 @@ def _line_place(text: SplitText, first: int, lines: Any, row: int) -> Place:
     return text.place(first + row, str(lines[row]))
 
 
-def _lines(reading: ReadContext, split: Split, as_table: bool) -> Iterator[Records]:
-    text = SplitText(reading, split)
-    for chunk in text.runs():
-        if not isinstance(chunk, bytes):
-            yield _long_line(reading, split, text, chunk, as_table)
-            text.lines_read += 1
-            continue
-        data = with_line_feeds(chunk)
-        data = data if data.endswith(b"\n") else data + b"\n"
-        if as_table and (data.isascii() or _is_utf8(data)):
-            lines, is_valid = _line_array(data), True
-            items = pa.RecordBatch.from_arrays([lines], ["line"])
-        else:
-            decoded, is_valid = decode(data, reading)
-            items = lines = decoded.split("\n")
-            lines.pop()
-        records = Records(split.source, items, partial(_line_place, text, text.lines_read, lines))
-        text.lines_read += len(lines)
-        yield records if is_valid else _reject_undecoded(records, reading)
+def _block_place(text: SplitText, first: int, data: bytes, row: int) -> Place:
+    return text.place(first + row, data.split(b"\n")[row].decode(errors="surrogateescape"))
+
+
+def _ending_in_line_feeds(chunk: bytes) -> bytes:
+    data = with_line_feeds(chunk)
+    return data if data.endswith(b"\n") else data + b"\n"
+
+
+def _lines(
+    reading: ReadContext,
+    split: Split,
+    text: SplitText,
+    chunk: bytes | Iterator[bytes],
+    as_table: bool,
+) -> Records:
+    if not isinstance(chunk, bytes):
+        records = _long_line(reading, split, text, chunk, as_table)
+        text.lines_read += 1
+        return records
+    data = _ending_in_line_feeds(chunk)
+    if as_table and (data.isascii() or _is_utf8(data)):
+        lines, is_valid = _line_array(data), True
+        items = pa.RecordBatch.from_arrays([lines], ["line"])
+    else:
+        decoded, is_valid = decode(data, reading)
+        items = lines = decoded.split("\n")
+        lines.pop()
+    records = Records(split.source, items, partial(_line_place, text, text.lines_read, lines))
+    text.lines_read += len(lines)
+    return records if is_valid else _reject_undecoded(records, reading)
 
 
 def _reject_undecoded(records: Records, reading: ReadContext) -> Records:
@@ -110,21 +121,17 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def _undecoded_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
-    def place(first: int, data: bytes, row: int) -> Place:
-        return text.place(first + row, data.split(b"\n")[row].decode(errors="surrogateescape"))
-
     text = SplitText(reading, split)
     for chunk in text.runs():
         items: Lines | list[bytes]
         if isinstance(chunk, bytes):
-            data = with_line_feeds(chunk)
-            data = data if data.endswith(b"\n") else data + b"\n"
+            data = _ending_in_line_feeds(chunk)
             wants_block = reading.wants_table
             items = Lines(data, data.count(b"\n")) if wants_block else data.split(b"\n")[:-1]
         else:
             data = _joined(chain(_without_end(chunk), [b"\n" * reading.wants_table]))
             items = Lines(data, 1) if reading.wants_table else [data]
-        yield Records(split.source, items, partial(place, text.lines_read, data))
+        yield Records(split.source, items, partial(_block_place, text, text.lines_read, data))
         text.lines_read += len(items)
         del data, items  # The next line may be as long.
 
@@ -132,7 +139,8 @@ def _undecoded_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
 def read_lines(reading: ReadContext, split: Split) -> Iterator[Records]:
     if reading.undecoded:
         return _undecoded_lines(reading, split)
-    return _lines(reading, split, reading.wants_table)
+    text = SplitText(reading, split)
+    return (_lines(reading, split, text, chunk, reading.wants_table) for chunk in text.runs())
 
 
 def read_path(reading: ReadContext, split: Split) -> Iterator[Records]:
@@ -161,16 +169,29 @@ def _parse_json(line: str) -> Any:
     )
 
 
+def _json_records(split: Split, text: SplitText, chunk: bytes) -> Records | None:
+    """The records straight from the bytes, or None unless every line is plainly valid.
+
+    msgspec checks that a string is UTF-8 only when it builds that string.
+    """
+    data = with_line_feeds(chunk)
+    try:
+        # A file object finds the ends of lines several times as fast as `split` does.
+        items = list(map(_decode_json, io.BytesIO(data)))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    place = partial(_block_place, text, text.lines_read, data)
+    text.lines_read += len(items)
+    return Records(split.source, items, place)
+
+
 def read_jsonl(reading: ReadContext, split: Split) -> Iterator[Records]:
-    for records in _lines(reading, split, as_table=False):
-        # msgspec would make one more copy of a string that has escapes.
-        if len(records.items) == 1 and len(records.items[0]) > LONG_LINE_BYTES:
-            records = records.convert_each(_parse_json, reading)
-        else:
-            try:
-                records.items = list(map(_decode_json, records.items))
-            except (msgspec.DecodeError, RecursionError):
-                records = records.convert_each(_parse_json, reading)
+    text = SplitText(reading, split)
+    for chunk in text.runs():
+        # Of a long line, msgspec would make one more copy if it has escapes.
+        records = _json_records(split, text, chunk) if isinstance(chunk, bytes) else None
+        if records is None:
+            records = _lines(reading, split, text, chunk, False).convert_each(_parse_json, reading)
         yield records
         del records  # The next line may be as long.
 

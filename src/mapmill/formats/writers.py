@@ -6,7 +6,6 @@ which turns up late is in every part.
 """
 
 import dataclasses
-import gzip
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import partial
@@ -20,6 +19,7 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.inference import common_type, fields_of, storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
+from mapmill.formats.compression import compressor
 from mapmill.formats.json_text import to_json
 from mapmill.formats.render import CsvRenderer, render_lines, survey_csv
 from mapmill.spec.errors import BadValue, TaskError
@@ -192,24 +192,22 @@ class Survey:
 
 class _StreamWriter:
     def __init__(
-        self,
-        file: AttemptFile,
-        format: str,
-        compression: str | None,
-        render: Callable[[Pairs], Any],
+        self, file: AttemptFile, format: str, run: RunSpec, render: Callable[[Pairs], Any]
     ) -> None:
-        self._format, self._render = format, render
-        self.stream: Any = file
-        if compression == "gzip":
-            self.stream = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
-        elif compression:
-            self.stream = pa.CompressedOutputStream(pa.PythonFile(file, "w"), compression)
+        self._file, self._format, self._render = file, format, render
+        self._compressor = (
+            compressor(run.compression, run.compression_level) if run.compression else None
+        )
+
+    def _put(self, data: memoryview) -> None:
+        self._file.write(self._compressor.compress(data) if self._compressor else data)
 
     def write(self, pairs: Pairs) -> None:
-        self.stream.write(_converted(self._format, self._render, pairs))
+        self._put(_converted(self._format, self._render, pairs))
 
     def close(self) -> None:
-        self.stream.close()
+        if self._compressor:
+            self._file.write(self._compressor.flush())
 
 
 class CsvWriter(_StreamWriter):
@@ -222,9 +220,9 @@ class CsvWriter(_StreamWriter):
         self.renderer = CsvRenderer(
             b"," if format == "csv" else b"\t", run.exact_csv, output.null_keys
         )
-        super().__init__(file, format, run.compression, partial(self._rows, self.renderer))
+        super().__init__(file, format, run, partial(self._rows, self.renderer))
         # Much TSV has no quoting. Quoted names tell a reader that a quote here may span lines.
-        self.stream.write(self.renderer.header(names, format == "tsv" and output.has_line_breaks))
+        self._put(self.renderer.header(names, format == "tsv" and output.has_line_breaks))
 
     def _rows(self, renderer: CsvRenderer, pairs: Pairs) -> memoryview:
         columns = _columns_of(pairs, self._null_keys)
@@ -232,14 +230,14 @@ class CsvWriter(_StreamWriter):
 
     def write(self, pairs: Pairs) -> None:
         dry_run = partial(self._rows, copy(self.renderer))
-        self.stream.write(_converted(self._format, self._render, pairs, dry_run))
+        self._put(_converted(self._format, self._render, pairs, dry_run))
 
 
 class _ParquetWriter:
     def __init__(
         self,
         file: AttemptFile,
-        compression: str | None,
+        run: RunSpec,
         layout: pa.Schema,
         buffer_bytes: int,
         null_keys: bool,
@@ -251,7 +249,12 @@ class _ParquetWriter:
         self._batches: list[pa.RecordBatch] = []
         self._buffered_bytes, self._null_keys = 0, null_keys
         try:
-            self._writer = pq.ParquetWriter(file, layout, compression=compression or "snappy")
+            self._writer = pq.ParquetWriter(
+                file,
+                layout,
+                compression=run.compression or "snappy",
+                compression_level=run.compression_level,
+            )
         except pa.ArrowNotImplementedError as error:
             raise _unwritable("parquet", error) from None
 
@@ -299,10 +302,10 @@ def open_writer(
         return PairsWriter(file)
     if format not in TABLE_FORMATS:
         render = partial(render_lines, format, null_keys=output.null_keys)
-        return _StreamWriter(file, format, run.compression, render)
+        return _StreamWriter(file, format, run, render)
     layout = _merge_layouts(
         format, [pa.ipc.read_schema(pa.py_buffer(each)) for each in output.layouts]
     )
     if format == "parquet":
-        return _ParquetWriter(file, run.compression, layout, buffer_bytes, output.null_keys)
+        return _ParquetWriter(file, run, layout, buffer_bytes, output.null_keys)
     return CsvWriter(file, format, run, output, layout.names)

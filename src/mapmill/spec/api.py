@@ -206,6 +206,7 @@ class JobOptions(_Request):
     task_timeout_s: float | None = _given({"gt": 0, "le": 1e9}, default=None)
     csv: dict[str, str] = _given({"max_length": 10}, default_factory=dict)
     exact_csv: bool = False
+    compression_level: int | None = None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ OUTPUT_EXTENSIONS = {
     "mr-out": "",
 }
 COMPRESSION_EXTENSIONS = {"gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".zst"}
-OUTPUT_COMPRESSIONS = ("gzip", "zstd")
+# Each with its highest level. Above 19, zstd takes hundreds of megabytes for each part.
+OUTPUT_COMPRESSIONS = {"gzip": 9, "zstd": 19}
 
 # Inputs whose records are lines, or begin where lines do.
 TEXT_FORMATS = ("lines", "jsonl", "csv", "tsv")

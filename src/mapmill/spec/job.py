@@ -107,6 +107,7 @@ class RunSpec(Struct, frozen=True):
     # The settings of `--csv`, which override the job's own.
     csv: dict[str, str] = {}
     exact_csv: bool = False
+    compression_level: int | None = None
 
     def under(self, folder: str) -> "RunSpec":
         """With its relative paths placed in a worker's folder."""
