@@ -17,12 +17,13 @@ from itertools import count
 from mapmill.scheduler.planner import Planner, PlanSettings
 from mapmill.scheduler.scheduler import Abort, Free, Policy, Publish, Save, Scheduler, Write
 from mapmill.scheduler.splits import Splitting
-from mapmill.spec.blob import Blob, decode_listing
+from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
 from mapmill.spec.events import BlockWritten, Failed, Finished, HandedBack, Lost, Progressed
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
 from mapmill.spec.journal import Accepted, Dropped
+from mapmill.spec.manifest import decode_listing
 from mapmill.spec.tasks import (
     Block,
     Describe,

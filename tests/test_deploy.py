@@ -12,7 +12,7 @@ from k8s.tools import CHART, call, installed, program
 from services import require
 from support import ROOT, write
 
-from mapmill.cli.server import server
+from mapmill.cli.run import server
 
 pytestmark = pytest.mark.slow
 LEAST = {"image": "mapmill:1", "secret": "credentials", "storage": {"url": "s3://bucket/folder"}}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from mrjob.protocol import StandardJSONProtocol
 from support import cli, job_file, write
 
-from mapmill.job.adapters.mrjob_tasks import _json_line, _round_trip
+from mapmill.job.adapters.mrjob import _json_line, _round_trip
 
 HEAD = """
 import os

@@ -13,7 +13,7 @@ import mapmill as mr
 from mapmill.client.inline import InlineExecutor
 from mapmill.driver.options import Options
 from mapmill.driver.run import Run
-from mapmill.report import charts
+from mapmill.report import page
 from mapmill.spec.job import JobCode
 from mapmill.spec.summary import AttemptRecord
 
@@ -113,7 +113,7 @@ def test_a_timeline_of_many_attempts_is_small_and_keeps_what_went_wrong():
         for n in range(10_000)
     ]
     attempts[5000].state, attempts[7001].backup = "lost", True
-    marks = [mark for lane in charts.timeline(attempts, [], 0).lanes.values() for mark in lane]
+    marks = [mark for lane in page.timeline(attempts, [], 0).lanes.values() for mark in lane]
     assert sum(mark.count for mark in marks) == 10_000 and len(marks) == 6
     assert [mark.state for mark in marks].count("lost") == 1 and sum(
         mark.backup for mark in marks

@@ -1,35 +1,111 @@
-"""The `mr` command: its subcommands, and the message and exit status for each kind of error."""
+"""The `mr` command: its subcommands, its interactive shell, and each error's exit status."""
 
 import gc
 import os
+import shlex
 import signal
+import subprocess
 import sys
 import time
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import click
 
-from mapmill.cli.account import login, logout, whoami
+from mapmill.cli import remote
 from mapmill.cli.debug import cache, check, debug
-from mapmill.cli.jobs import cancel, delete, files, jobs, logs, status, submit, upload
+from mapmill.cli.output import say
 from mapmill.cli.results import results
-from mapmill.cli.run import coordinator, run, worker
-from mapmill.cli.server import server
-from mapmill.cli.shell import shell
+from mapmill.cli.run import coordinator, run, server, worker
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
+from mapmill.spec.failure import printable
 from mapmill.spec.version import VERSION
 
+_BUILT_INS = ("cd", "exit", "help")
 FAILED, USAGE_ERROR, INTERRUPTED = 1, 2, 130
 _CLEAN_UP_S = 2
 _interrupted_s: list[float] = []
 
 
+def _completer(root: click.Command) -> Any:
+    from click.shell_completion import ShellComplete, split_arg_string
+    from prompt_toolkit.completion import Completer, Completion, PathCompleter
+    from prompt_toolkit.document import Document
+
+    class Commands(Completer):
+        def get_completions(self, document: Document, event: Any) -> Iterator[Completion]:
+            words = split_arg_string(text := document.text_before_cursor)
+            prefix = words.pop() if words and not text.endswith(" ") else ""
+            items = ShellComplete(root, {}, "mr", "").get_completions(words, prefix)
+            found = [item.value for item in items if item.type == "plain"]
+            if not words:
+                found += [each for each in _BUILT_INS if each.startswith(prefix)]
+            elif words[0] == "cd":
+                found = []
+            yield from (Completion(each, -len(prefix)) for each in found)
+            if words and not found:
+                yield from PathCompleter(expanduser=True).get_completions(Document(prefix), event)
+
+    return Commands()
+
+
+def _execute(words: list[str]) -> None:
+    if words[0] == "cd":
+        try:
+            os.chdir(words[1] if words[1:] else os.path.expanduser("~"))
+        except OSError as error:
+            say(f"cd: {error.strerror}")
+        return
+    if words[0] == "help":
+        words = [*words[1:], "--help"]
+    # A child process runs the command, so that Ctrl-C ends it and not the shell.
+    before = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        subprocess.call([sys.executable, "-P", "-m", "mapmill", *words])
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@click.command(short_help="Type commands, with history and completion.")
+@click.pass_context
+def shell(context: click.Context) -> None:
+    """Type `mr` commands without the `mr`. Tab completes; `exit` or Ctrl-D leaves."""
+    from platformdirs import user_state_path
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory
+
+    from mapmill.storage.local import os_errors
+
+    history = user_state_path("mapmill") / "history"
+    with os_errors("write", str(history)):
+        history.parent.mkdir(0o700, parents=True, exist_ok=True)
+        history.touch(0o600)
+    completer = _completer(context.find_root().command)
+    session = PromptSession[str](
+        "mr> ", history=FileHistory(history), completer=completer, complete_while_typing=False
+    )
+    say("Type help to list the commands, and exit to leave.")
+    with suppress(EOFError):
+        while True:
+            try:
+                words = list(map(os.path.expanduser, shlex.split(session.prompt())))
+            except KeyboardInterrupt:
+                continue
+            except ValueError as error:
+                say(f"mr: {error}")
+                continue
+            if (words := words[words[:1] == ["mr"] :]) in (["exit"], ["quit"]):
+                return
+            if words:
+                _execute(words)
+
+
 @click.group(
     commands=[
         *(run, check, debug, cache, results, coordinator, worker, server, shell),
-        *(login, logout, whoami),
-        *(upload, files, submit, jobs, status, logs, cancel, delete),
+        *(remote.login, remote.logout, remote.whoami, remote.upload, remote.files),
+        *(remote.submit, remote.jobs, remote.status, remote.logs, remote.cancel, remote.delete),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -54,8 +130,6 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def _print_error(message: str, code: int, error: BaseException) -> int:
-    from mapmill.spec.failure import printable
-
     click.echo(f"mr: {printable(message, one_line=code == USAGE_ERROR)}", err=True)
     for note in getattr(error, "__notes__", ()):
         click.echo(f"\n{printable(note, one_line=False)}", err=True)

@@ -72,7 +72,7 @@ def _jsonable(value: Any) -> Any:
 
 
 def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str:
-    from mapmill.client.download import download_results, summary_of
+    from mapmill.client.remote import download_results, summary_of
     from mapmill.client.server import Client
     from mapmill.driver.options import Options
 

@@ -23,7 +23,7 @@ from mapmill.task.groups import Values
 
 
 def fetch_from_server(job: str, scratch: str) -> tuple[RunSpec, Path]:
-    from mapmill.client.download import fetch
+    from mapmill.client.remote import fetch
     from mapmill.client.server import Client
 
     replay = Client().replay(job)

@@ -41,7 +41,7 @@ def launch(
 
         check_report(options, inputs)
     if options.on == "server":
-        from mapmill.client.download import run_on_server
+        from mapmill.client.remote import run_on_server
 
         return run_on_server(code, inputs, options, watch)
     executor = coordinator or _executor(inputs, options, last)

@@ -12,11 +12,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from mapmill.driver.commit.base import Output, RunStore, name_parts
+from mapmill.driver.commit.base import Output, RunStore, first_damaged, name_parts
 from mapmill.driver.history import RunHistory
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
-from mapmill.driver.work_files import first_damaged
 from mapmill.report.findings import findings
 from mapmill.scheduler.planner import Planner, PlanSettings
 from mapmill.scheduler.scheduler import (

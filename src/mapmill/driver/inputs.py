@@ -1,4 +1,4 @@
-"""List the files that a run's input arguments name, in the order in which they are read."""
+"""List the local files and S3 objects that a run's inputs name, in the order they are read."""
 
 import errno
 import glob
@@ -28,7 +28,7 @@ from mapmill.spec.listing import (
     table_markers_above,
     wildcard_matches,
 )
-from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME
 from mapmill.spec.units import MB
 from mapmill.storage.local import os_errors, version_of
 from mapmill.storage.routing import RoutingStore
@@ -37,6 +37,8 @@ from mapmill.storage.routing import RoutingStore
 Identity = int
 _PER_PROCESS = ("/dev/std", "/dev/fd/", "/proc/")
 _URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.I)
+# Each folder's name with its slash, and then the object's.
+_names_of = re.compile(r"[^/]*/|[^/]+").findall
 
 
 def identity(status: os.stat_result) -> Identity:
@@ -168,6 +170,66 @@ def _spool(name: str, stream: BinaryIO, path: str) -> InputFile:
     return InputFile(name, Blob(path, os.path.getsize(path)))
 
 
+def _matches(pattern: Pattern, names: Sequence[str], inside: bool) -> bool:
+    """Whether the pattern names this path or, with `inside`, a folder in which it is visible."""
+    if not pattern:
+        return not names or (inside and not is_hidden("".join(names)))
+    if not names:
+        return pattern == ("**",)
+    if pattern[0] == "**" and _matches(pattern[1:], names, inside):
+        return True
+    rest = pattern if pattern[0] == "**" else pattern[1:]
+    return wildcard_matches(pattern[0], names[0]) and _matches(rest, names[1:], inside)
+
+
+def _select(listed: list[Blob], folder: str, pattern: Pattern, inside: bool) -> list[Blob]:
+    return [
+        blob
+        for blob in listed
+        if not blob.location.endswith("/")
+        and _matches(pattern, _names_of(blob.location.removeprefix(folder)), inside)
+    ]
+
+
+def _refuse_unpublished(argument: str, chosen: list[Blob], locations: set[str]) -> None:
+    for marker in (each for each in locations if each.endswith(f"/{PUBLISHING_NAME}")):
+        output = marker.removesuffix(PUBLISHING_NAME)
+        if output + MANIFEST_NAME not in locations and any(
+            b.location.startswith(output) for b in chosen
+        ):
+            raise UsageError(
+                f"input {argument}: {output} is only partly published; finish its run with --resume"
+            )
+
+
+def _objects_of(store: RoutingStore, argument: str) -> tuple[list[Blob], list[str]]:
+    """The objects in order, and the locations of those that no wildcard matched themselves."""
+    from mapmill.storage.s3 import S3Error, split_url  # Lazily, since it loads boto3.
+
+    s3, key = store.s3, split_url(argument)[1]
+    if key and not key.endswith("/") and (blob := s3.stat(argument)):
+        return [blob], []
+    folder, pattern = argument.rstrip("/") + "/", Pattern()
+    if not (listed := list(s3.under(folder))) and glob.has_magic(key):
+        folder, pattern = split_glob(argument)
+        listed = list(s3.under(folder))
+    chosen = sorted(_select(listed, folder, pattern, inside=True), key=lambda blob: blob.location)
+    locations = {blob.location for blob in listed}
+    _refuse_unpublished(argument, chosen, locations)
+    if not chosen and folder + MANIFEST_NAME not in locations:
+        raise UsageError(f"input {argument} matches no objects")
+    for log in (each for each in table_markers_above(folder) if is_s3(each)):
+        # The user may have rights to the input's own prefix only.
+        with suppress(S3Error):
+            locations.update(blob.location for blob in s3.under(log))
+    names = [blob.location for blob in chosen]
+    for name in names:
+        split_url(name)
+    refuse_tables(argument, names, locations)
+    matched = {blob.location for blob in _select(chosen, folder, pattern, inside=False)}
+    return chosen, [name for name in names if name not in matched]
+
+
 class InputListing:
     """The files that a run's input arguments name, local and on S3."""
 
@@ -199,11 +261,8 @@ class InputListing:
         return any(isinstance(entry, str) for entry in self._entries)
 
     def _add_objects(self, argument: str, store: RoutingStore) -> None:
-        s3 = store.s3
-        from mapmill.driver.s3_inputs import objects_of
-
         try:
-            blobs, unmatched = objects_of(s3, argument)
+            blobs, unmatched = _objects_of(store, argument)
         except StorageError as error:
             raise UsageError(str(error)) from None
         self._add([InputFile(blob.location, blob) for blob in blobs], argument, unmatched)

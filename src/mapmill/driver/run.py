@@ -8,8 +8,7 @@ from msgspec import structs
 
 from mapmill.driver.code_bundle import RunSnapshot, source_files
 from mapmill.driver.commit.base import OutputCommitter
-from mapmill.driver.commit.local import LocalCommitter
-from mapmill.driver.commit.stdout import StdoutCommitter
+from mapmill.driver.commit.local import LocalCommitter, StdoutCommitter
 from mapmill.driver.driver import Driver, Executor, ProgressListener, RunContext, make_scheduler
 from mapmill.driver.failure_snapshots import forget_failure, keep_failure
 from mapmill.driver.fingerprint import inputs_fingerprint, settings_fingerprint

@@ -36,7 +36,7 @@ def _from_names(names: Mapping[str, Any], where: str) -> Job:
         if isinstance(value, Job):
             raise UsageError(f"{where} calls its mr.Job {name!r}: name it 'job'")
     if kind := _mrjob_class(names, where):
-        from mapmill.job.adapters.mrjob_steps import adapt
+        from mapmill.job.adapters.mrjob import adapt
 
         return adapt(kind)
     _refuse_misnamed(names, where)

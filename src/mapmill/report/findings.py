@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from mapmill.spec.metrics import ShuffleMetrics, TaskMetrics, merge
-from mapmill.spec.summary import Progress
+from mapmill.spec.summary import Progress, ShuffleMetrics, TaskMetrics, merge
 
 # Smaller shuffles and shorter jobs get no findings.
 _MIN_PAIRS, _MIN_S = 100_000, 20

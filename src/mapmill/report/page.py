@@ -1,9 +1,13 @@
-"""Renders HTML with Jinja. Every value is escaped, and unprintable characters are made visible."""
+"""Lays out a job's charts, and renders its page with Jinja.
+
+Every value is escaped, and unprintable characters are made visible.
+"""
 
 import base64
 import hashlib
 import time
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,16 +16,140 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from mapmill.report import charts
 from mapmill.report.findings import findings
 from mapmill.spec.api import UNFINISHED, Job, Log
 from mapmill.spec.failure import printable, shorten
-from mapmill.spec.metrics import merge
-from mapmill.spec.summary import AttemptRecord
+from mapmill.spec.formats import JOB_INPUT
+from mapmill.spec.summary import AttemptRecord, StageRecord, StepNode, merge
 from mapmill.spec.units import format_seconds, format_size, plural
 
+_MAX_LANES, _MAX_MARKS = 48, 3000
+# Successful attempts that would each be narrower than this are drawn as one bar.
+_MIN_WIDTH = 0.4
+# A worker may be given its next task just before the end of its previous one is recorded.
+_OVERLAP_S = 0.1
 STATIC = Path(__file__).with_name("static")
 SHOWN_LOGS = 50
+
+
+@dataclass
+class Mark:
+    """A bar on the timeline, for one attempt or several short ones. Positions are in percent."""
+
+    left: float
+    right: float
+    state: str
+    backup: bool
+    stage: int
+    title: str
+    count: int = 1
+
+
+def _lanes(attempts: Sequence[AttemptRecord], now_s: float) -> dict[str, list[AttemptRecord]]:
+    """Group attempts into rows: one for each worker, or more if its attempts overlap."""
+    by_worker = defaultdict[str, list[list[AttemptRecord]]](list)
+    for attempt in attempts:
+        lanes = by_worker[attempt.worker]
+        free = (
+            lane for lane in lanes if (lane[-1].ended_s or now_s) <= attempt.started_s + _OVERLAP_S
+        )
+        if (lane := next(free, None)) is None and len(lanes) < _MAX_LANES:
+            lanes.append(lane := [])
+        (lanes[-1] if lane is None else lane).append(attempt)
+    return {
+        worker + (f" {at}" if lanes[1:] else ""): lane
+        for worker, lanes in by_worker.items()
+        for at, lane in enumerate(lanes, 1)
+    }
+
+
+def _marks(
+    lane: list[AttemptRecord], labels: dict[int, str], start_s: float, end_s: float
+) -> list[Mark]:
+    marks, scale = list[Mark](), 100 / max(end_s - start_s, 1e-3)
+    for each in lane:
+        ended_s, label = each.ended_s or end_s, labels.get(each.stage, "planning")
+        left, right = (each.started_s - start_s) * scale, (ended_s - start_s) * scale
+        last = marks[-1] if marks else None
+        plain = each.state == "succeeded" and not each.backup
+        same = last and last.state == "succeeded" and not last.backup and last.stage == each.stage
+        if last and plain and same and max(right - left, left - last.right) < _MIN_WIDTH:
+            last.right, last.count = right, last.count + 1
+            last.title = f"{label}: {last.count:,} short tasks"
+            continue
+        title = f"{label}, task {each.task}{', backup' * each.backup}: {each.state}"
+        title += f", {format_seconds(ended_s - each.started_s)}. {each.message}"
+        marks.append(Mark(left, right, each.state, each.backup, each.stage, title))
+    return marks
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A Gantt chart of a job's attempts, by worker."""
+
+    lanes: dict[str, list[Mark]]
+    seconds: float
+    hidden_lanes: int
+
+
+def timeline(
+    attempts: Sequence[AttemptRecord], stages: Sequence[StageRecord], now_s: float
+) -> Timeline:
+    start_s = min(each.started_s for each in attempts)
+    end_s = max(each.ended_s or now_s for each in attempts)
+    labels = {stage.progress.stage: stage.progress.label for stage in stages}
+    lanes = _lanes(sorted(attempts, key=lambda each: each.started_s), now_s)
+    with_failures = [
+        name for name, lane in lanes.items() if any(a.state in ("failed", "lost") for a in lane)
+    ]
+    shown, room = {}, _MAX_MARKS
+    for name in list(dict.fromkeys([*with_failures, *lanes]))[:_MAX_LANES]:
+        if room > 0:
+            shown[name] = _marks(lanes[name], labels, start_s, end_s)[-_MAX_MARKS:]
+            room -= len(shown[name])
+    return Timeline(dict(sorted(shown.items())), end_s - start_s, len(lanes) - len(shown))
+
+
+@dataclass(frozen=True)
+class Node:
+    """A step's box in the graph of steps."""
+
+    step: StepNode
+    column: int
+    row: int
+    # From 0 to 1; None if it has not begun.
+    done: float | None
+
+
+def _share_done(step: StepNode, stages: Sequence[StageRecord]) -> float | None:
+    """Return a step's progress in its latest round, or None if it has not started."""
+    own = [stage.progress for stage in stages if step.name in stage.progress.steps]
+    stages_per_round = 2 if step.shuffles else 1
+    return ((len(own) - 1) % stages_per_round + own[-1].share) / stages_per_round if own else None
+
+
+def graph(
+    steps: Sequence[StepNode], stages: Sequence[StageRecord]
+) -> tuple[list[Node], list[tuple[Node, Node, bool]]]:
+    """Return the nodes, and the edges as (source, target, is a side input)."""
+    nodes = [Node(StepNode(JOB_INPUT, (), (), False, False), 0, 0, None)]
+    by_name, rows, edges = {JOB_INPUT: nodes[0]}, Counter([0]), []
+    for step in steps:
+        sources = [(by_name[name], False) for name in step.inputs] or [(nodes[-1], False)]
+        sources += [(by_name[name], True) for name in step.sides]
+        column = 1 + max(node.column for node, _ in sources)
+        nodes.append(node := Node(step, column, rows[column], _share_done(step, stages)))
+        by_name[step.name], rows[column] = node, rows[column] + 1
+        edges += [(source, node, side) for source, side in sources]
+    return nodes, edges
+
+
+def bins(sizes: Sequence[int], reducers: int) -> Iterator[tuple[str, int]]:
+    """Label each bar of the partition histogram with the partitions that it covers."""
+    firsts = [-(-at * reducers // len(sizes)) for at in range(len(sizes) + 1)]
+    for first, end, size in zip(firsts, firsts[1:], sizes, strict=False):
+        name = f"partition {first}" if end - first < 2 else f"partitions {first} to {end - 1}"
+        yield name, size
 
 
 @dataclass(frozen=True)
@@ -36,15 +164,14 @@ class JobReport:
         job, now_s = self.job, self.job.ended_s or time.time()
         progress = [stage.progress for stage in job.stages]
         logs = sorted(self.logs, key=lambda log: log.state not in ("failed", "lost"))
-        timeline = charts.timeline(self.attempts, job.stages, now_s) if self.attempts else None
         return {
             "job": job,
             "now_s": now_s,
             "live": job.state in UNFINISHED,
             "findings": job.summary.findings if job.summary else findings(progress),
             "total": merge([each.figures for each in progress if each.figures]),
-            "graph": charts.graph(job.steps, job.stages) if job.steps else None,
-            "timeline": timeline,
+            "graph": graph(job.steps, job.stages) if job.steps else None,
+            "timeline": timeline(self.attempts, job.stages, now_s) if self.attempts else None,
             "attempts": self.attempts,
             "failed_attempts": [each for each in self.attempts if each.state in ("failed", "lost")],
             "logs": logs[:SHOWN_LOGS],
@@ -84,7 +211,7 @@ def templates(*more_folders: Path) -> Environment:
         timestamp=_timestamp,
         number=_number,
         shorten=shorten,
-        bins=charts.bins,
+        bins=bins,
     )
     return environment
 

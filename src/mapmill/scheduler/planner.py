@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from mapmill.scheduler.splits import InputSource, Splitting, TaskInput, default_reducers, source_of
-from mapmill.spec.blob import Blob, encode_listing
+from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.formats import JOB_INPUT, LINE_FORMATS, TABLE_FORMATS
 from mapmill.spec.job import InputFile, LoopSpec, StepSpec, steps_of
+from mapmill.spec.manifest import encode_listing
 from mapmill.spec.tasks import (
     Describe,
     FindBounds,

@@ -10,7 +10,7 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.keys.sort import distinct, sample_of
 from mapmill.shuffle.groups import Groups
 from mapmill.spec.failure import shorten, show
-from mapmill.spec.metrics import HOT_KEYS, PARTITION_BINS, SHOWN_CHARACTERS, ShuffleMetrics
+from mapmill.spec.summary import HOT_KEYS, PARTITION_BINS, SHOWN_CHARACTERS, ShuffleMetrics
 
 # A key with less than this share of a run is not hot.
 _LEAST_SHARE = 1 / 200

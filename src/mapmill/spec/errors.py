@@ -1,13 +1,10 @@
 """The exceptions that one package raises and another catches."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mapmill.spec.failure import Failure
+from mapmill.spec.failure import Failure
 
 
 class UsageError(ValueError):

@@ -1,11 +1,18 @@
-"""The `_SUCCESS` file of an output folder. Every later release must read what this one writes."""
+"""Manifests, which list the files of an output or of a stage.
 
+An output's is its `_SUCCESS` file. Every later release must read what this one writes there.
+"""
+
+import hashlib
+import posixpath
 import re
+from collections.abc import Iterable
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
-from mapmill.spec.errors import UsageError
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import Damaged, UsageError
 from mapmill.spec.listing import is_hidden
 
 MANIFEST_NAME = "_SUCCESS"
@@ -80,3 +87,25 @@ def is_part_name(path: str) -> bool:
     folder, slash, name = path.rpartition("/")
     fits = bool(folder) == bool(slash) and not subfolder_problem(folder)
     return fits and bool(_PART.match(name)) and not _UNFIT.search(name)
+
+
+def _manifest_name(data: bytes) -> str:
+    return f"manifest-{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def encode_listing(blobs: Iterable[Blob], folder: str) -> tuple[Blob, bytes]:
+    """A stage's manifest: the files that it wrote, relative to its folder.
+
+    It is named by its content, so one name never means two lists, and damage shows.
+    """
+    names = [(blob.location.removeprefix(f"{folder}/"), blob.size) for blob in blobs]
+    data = msgpack.encode(names)
+    return Blob(f"{folder}/{_manifest_name(data)}", len(data)), data
+
+
+def decode_listing(data: bytes, manifest: Blob) -> list[Blob]:
+    folder, name = posixpath.split(manifest.location)
+    if name != _manifest_name(data):
+        raise Damaged(manifest.location, "is corrupt: its checksum does not match")
+    listed = msgpack.decode(data, type=list[tuple[str, int]])
+    return [Blob(f"{folder}/{name}", size) for name, size in listed]

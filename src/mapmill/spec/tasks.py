@@ -5,7 +5,7 @@ from msgspec import Struct
 from mapmill.spec.blob import Blob
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import JobSpec
-from mapmill.spec.metrics import TaskMetrics
+from mapmill.spec.summary import TaskMetrics
 
 
 class CsvHeader(Struct, frozen=True):

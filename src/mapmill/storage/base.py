@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from xxhash import xxh3_64
 
-from mapmill.spec.blob import Blob, decode_listing
+from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
+from mapmill.spec.manifest import decode_listing
 from mapmill.spec.units import KB, MB
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.pairs import Pairs
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import escape_surrogates, shorten
-from mapmill.spec.metrics import (
+from mapmill.spec.summary import (
     SHOWN_CHARACTERS,
     SHOWN_PAIRS,
     Preview,

@@ -1,22 +1,32 @@
-"""Publish a run's output on a local disk."""
+"""Publish a run's output on a local disk or, when it has no `-o`, to standard output."""
 
 import os
 import shutil
 import stat
+import sys
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mapmill.driver.commit.base import Output, check_target, gone_while_publishing, rejected_beside
+from mapmill.driver.commit.base import (
+    Output,
+    WorkFolder,
+    check_target,
+    gone_while_publishing,
+    lock,
+    rejected_beside,
+    sync_all,
+    work_folder_of,
+)
 from mapmill.driver.inputs import Identity
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
-from mapmill.driver.work_files import WorkFolder, lock, sync_all, work_folder_of
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import UsageError
+from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
-from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME
 from mapmill.spec.units import MB
 from mapmill.storage.local import exchange, os_errors, remove, sync
 
@@ -147,3 +157,44 @@ class LocalCommitter(WorkFolder):
                 self.clear()
             os.rmdir(self.work_folder)
         os.close(self._lock)
+
+
+class StdoutCommitter(WorkFolder):
+    """Works in a temporary folder, and prints the parts in order."""
+
+    def __init__(self) -> None:
+        self._rejected_path = ""
+
+    def check(self) -> None:
+        pass
+
+    def open(self) -> None:
+        with os_errors("write in", tempfile.gettempdir()):
+            super().__init__(tempfile.mkdtemp(prefix="mapmill-"))
+        self.reset_scratch()
+
+    def append_journal(self, data: bytes, sync: bool) -> None:
+        """No journal is kept, since this run cannot be resumed."""
+
+    def has_output(self) -> bool:
+        return False
+
+    def rejected_path(self) -> str:
+        return self._rejected_path
+
+    def publish(self, output: Output, journal: Journal) -> None:
+        try:
+            # Not sys.stdout, whose writes may be partial under PYTHONUNBUFFERED.
+            with open(sys.stdout.fileno(), "wb", closefd=False) as sink:
+                concatenate(output.parts, sink)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise StorageError(f"cannot write to standard output: {error.strerror}") from error
+        if output.rejected:
+            descriptor, self._rejected_path = tempfile.mkstemp(REJECTED_NAME, "mapmill-")
+            with os_errors("write", self._rejected_path), open(descriptor, "wb") as sink:
+                concatenate(output.rejected, sink)
+
+    def close(self, keep: bool, in_a_hurry: bool) -> None:
+        remove(self.work_folder)

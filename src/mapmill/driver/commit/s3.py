@@ -24,16 +24,19 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from mapmill.driver.commit.base import (
+    JOURNAL_NAME,
     Output,
+    first_damaged,
     gone_while_publishing,
+    lock,
     refuse_existing,
     refuse_foreign,
     refuse_overlap,
     rejected_beside,
+    work_folder_of,
 )
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
-from mapmill.driver.work_files import JOURNAL_NAME, first_damaged, lock, work_folder_of
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing

@@ -14,10 +14,9 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from mapmill.cluster.leases import MAX_COUNTERS, JobLimits
-from mapmill.driver.commit.base import Output
+from mapmill.driver.commit.base import Output, sync_all
 from mapmill.driver.history import RunHistory
 from mapmill.driver.journal import Journal
-from mapmill.driver.work_files import sync_all
 from mapmill.server.accounts import lock_user, require_quota
 from mapmill.server.db.database import OUTAGE_ERRORS, Database, reason_of
 from mapmill.server.db.schema import attempts, is_unfinished, jobs, journals, results, submissions

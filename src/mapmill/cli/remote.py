@@ -1,9 +1,11 @@
-"""The commands for a server's jobs and files, from `mr submit` to `mr delete`."""
+"""The commands that call a server, from `mr login` and `mr submit` to `mr delete`."""
 
+import os
 import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -20,21 +22,101 @@ from mapmill.cli.output import (
     show_table,
     summary_text,
 )
+from mapmill.spec.addresses import TOKEN_VARIABLE, checked_token, read_token
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable
 from mapmill.spec.units import format_size, plural
 
 if TYPE_CHECKING:
     from mapmill.client.server import Client
+    from mapmill.identity.oauth import Login
     from mapmill.spec.api import File, Job, JobBrief
 
 _STATES = ("initializing", "queued", "running", "succeeded", "failed", "cancelled")
 
 
-def _client() -> "Client":
+def _client(url: str | None = None, token: str | None = None) -> "Client":
     from mapmill.client.server import Client  # Lazily, to keep `mr run` quick to start.
 
-    return Client()
+    return Client(url, token)
+
+
+def _secret(prompt: str) -> str:
+    return str(click.prompt(prompt, hide_input=True, err=True))
+
+
+def _log_in(client: "Client", password: bool, client_id: str | None) -> "Login":
+    from mapmill.identity import oauth
+
+    if (provider := client.about().oidc) is None:
+        if password or client_id:
+            raise UsageError(f"{client.url} has one user, with a token: leave out the options")
+        return oauth.Login(read_token() or checked_token(_secret("Token"), "a token") or "")
+    if client_id:
+        secret = os.environ.get("MAPMILL_CLIENT_SECRET") or _secret("Client secret")
+        return oauth.by_client_secret(provider, client_id, secret)
+    if password:
+        username = click.prompt(f"Username at {printable(provider.issuer)}", err=True)
+        return oauth.by_password(provider, username, _secret("Password"))
+    return oauth.by_device(
+        provider, lambda url, code: say(f"Open {url}\nand confirm the code {code}")
+    )
+
+
+def _show_account(client: "Client", as_json: bool) -> None:
+    me = client.account()
+    if as_json:
+        show_json({"server": client.url, **asdict(me)})
+        return
+    show(f"{me.name}{' (admin)' * me.admin} on {client.url}")
+    show(
+        f"{format_size(me.stored_bytes)} of {format_size(me.max_stored_bytes)} stored; "
+        f"{plural(me.unfinished_jobs, 'unfinished job')}, of which {me.max_running_jobs} may run"
+    )
+
+
+@click.command(short_help="Log in to a server.")
+@click.argument("url", required=False)
+@click.option("--password", is_flag=True, help="Ask for a username and password, not a browser.")
+@click.option("--client-id", metavar="NAME", help="As a script, with MAPMILL_CLIENT_SECRET.")
+@json_option
+def login(url: str | None, password: bool, client_id: str | None, as_json: bool) -> None:
+    """Log in to the server at URL, and use it from now on."""
+    from mapmill.client.server import remember
+
+    client = _client(url)
+    granted = _log_in(client, password, client_id)
+    _show_account(_client(client.url, granted.access_token), as_json)
+    remember(client.url, granted)
+    if read_token() not in (None, granted.access_token):
+        say(f"{TOKEN_VARIABLE} is set, and is used instead of this login until you unset it.")
+
+
+@click.command(short_help="Forget the login to a server.")
+@click.argument("url", required=False)
+@json_option
+def logout(url: str | None, as_json: bool) -> None:
+    """Forget the login to the server at URL, and have its provider revoke it."""
+    from mapmill.client.server import forget, server_url
+    from mapmill.identity import oauth
+
+    forgotten = forget(url := server_url(url))
+    try:
+        if forgotten:
+            oauth.revoke(forgotten)
+    except (StorageError, UsageError) as error:
+        say(f"The login is forgotten here, but its provider has not revoked it: {error}")
+    if as_json:
+        show_json({"server": url, "logged_out": forgotten is not None})
+    else:
+        say(f"Logged out of {url}." if forgotten else f"You were not logged in to {url}.")
+
+
+@click.command(short_help="Show who you are on the server.")
+@json_option
+def whoami(as_json: bool) -> None:
+    """Show who you are on the server, and how much of your limits you use."""
+    _show_account(_client(), as_json)
 
 
 def recent_jobs(context: click.Context, parameter: click.Parameter, prefix: str) -> list[str]:
@@ -57,8 +139,7 @@ _job_id = click.argument("id", metavar="JOB_ID", shell_complete=recent_jobs, cal
 @click.option("--key", metavar="TEXT", help="Submitting again with this key gives the same job.")
 def submit(name: str | None, key: str | None, **given: Any) -> None:
     """Start JOB on the server, and print its ID. An INPUT may also be file:ID or job:ID."""
-    from mapmill.client.submit import JobSubmitter
-    from mapmill.spec.addresses import checked_token
+    from mapmill.client.remote import JobSubmitter
 
     call, key = JobCall(output="results", on="server", **given), checked_token(key or "", "--key")
     submission = JobSubmitter(call.code, call.inputs, call.options)
@@ -119,7 +200,7 @@ def _show_job(job: "Job") -> None:
 @json_option
 def status(id: str, watch: bool, attempts: bool, as_json: bool) -> None:
     """Show a job's state and progress, and at the end its counters or why it failed."""
-    from mapmill.client.download import follow
+    from mapmill.client.remote import follow
 
     client = _client()
     with progress_display() as display:
@@ -193,7 +274,7 @@ def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
 
     Parts that the server already has are not sent again, so this also resumes an upload.
     """
-    from mapmill.client.submit import PendingUpload, Uploader
+    from mapmill.client.remote import PendingUpload, Uploader
     from mapmill.driver.inputs import InputListing
     from mapmill.storage.routing import RoutingStore
 
