@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
+from mapmill.columns import objects
+from mapmill.formats.csv_arrow import parse_regular, regular_rows
 from mapmill.formats.records import BLANK, BadRecord, ReadContext, Records
 from mapmill.formats.text import SplitText, count_lines, decode, require_decoded
 from mapmill.spec.csv_options import CsvOptions
@@ -254,6 +256,12 @@ class CsvChunk:
         self.data, self._header, self._text, self._reading = data, header, text, reading
         self._first = text.lines_read
         self._is_valid = True
+        self._regular = regular_rows(data, header)
+
+    @cached_property
+    def line_count(self) -> int:
+        """After `drop_unfinished`."""
+        return self._regular.lines if self._regular else count_lines(self.data)
 
     @cached_property
     def _lines(self) -> list[str]:
@@ -308,6 +316,10 @@ class CsvChunk:
 
     def drop_unfinished(self) -> bytes:
         """Remove and return a last row that goes on, in open quotes or after an escape."""
+        if self._regular:
+            end = self._regular.size_bytes
+            self.data, rest = self.data[:end], self.data[end:]
+            return rest
         marks = self._header.quote + self._header.escape
         if not any(mark.encode() in self.data for mark in marks):
             return b""
@@ -321,12 +333,17 @@ class CsvChunk:
         return self._text.place(self._first + start, "".join(self._lines[start:end]).rstrip("\r\n"))
 
     def records(self, source: str) -> Records:
+        reading = self._reading
+        if self._regular and not self._regular.has_short_row:  # noqa: SIM102
+            if batch := parse_regular(self.data, self._header, reading.columns):
+                items = batch if reading.wants_table else objects.to_records(batch)
+                return Records(source, items, self._place)
         rows, names = self._parsed[0], self._header.names
         regular = self._is_valid and set(map(type, rows)) == {list} and all(map(any, rows))
         if regular and set(map(len, rows)) == {len(names)}:
             return Records(source, list(map(dict, map(zip, repeat(names), rows))), self._place)
         numbers = Records(source, range(len(rows)), self._place)
-        return numbers.convert_each(self._record, self._reading)
+        return numbers.convert_each(self._record, reading)
 
     def _record(self, number: int) -> Any:
         row, line = self._parsed[0][number], self._lines[self._parsed[1][number]]
@@ -373,7 +390,7 @@ def csv_chunks(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, 
         enough_bytes = 4 * len(pending) + 1
         if rows.data:
             yield header, text.lines_read, rows
-            text.lines_read += count_lines(rows.data)
+            text.lines_read += rows.line_count
         if len(pending) >= MAX_LINE_BYTES:
             raise text.too_long(bytes(pending[:1000]), f": is a quote left open? {_IF_TEXT}")
         if chunk is None and pending:
