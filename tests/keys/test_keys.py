@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import key_order, listed, pairs_of, run_inline, write
 
 import mapmill as mr
 from mapmill.columns import values
 from mapmill.keys.hashing import hash_partitions
-from mapmill.keys.sort import distinct_of_many
+from mapmill.keys.sort import distinct, distinct_of_many
 
 Tagged = collections.namedtuple("Tagged", "tag number")
 
@@ -182,6 +184,27 @@ def test_many_keys_are_numbered_like_a_few(key_of):
     found = values.decode(found)
     assert len(found) == len(set(found))
     assert [found[code] for code in codes] == keys[1:]
+
+
+ITEMS = [
+    ["", "a", "a\0", "\0"],
+    [0, 1, -1],
+    [0.0, -0.0, math.nan, -math.nan],
+    [None],
+    [True, 1, 1.0, "1", b"1", None, 2**70, "\ud800", ()],
+    [("a", 1), ("a", 1.0), ("b", 1)],
+]
+
+
+@given(st.lists(st.sampled_from(ITEMS), min_size=1, max_size=4), st.randoms())
+def test_tuples_are_numbered_as_a_dict_would_number_them(choices, random):
+    keys = [tuple(map(random.choice, choices)) for _ in range(random.randint(2, 12))]
+    firsts = {}
+    for key in keys[1:]:
+        firsts.setdefault(key_order(key), key)
+    found, codes = distinct(values.encode(keys)[1:])
+    assert repr(values.decode(found)) == repr(list(firsts.values()))
+    assert codes.tolist() == [list(firsts).index(key_order(key)) for key in keys[1:]]
 
 
 @pytest.mark.parametrize("first, later", [(1.0, 1), (True, 1.0), ((0, 2.0), (False, 2))])

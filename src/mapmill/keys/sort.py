@@ -23,11 +23,26 @@ def distinct(keys: Column) -> tuple[Column, Numbers]:
     if keys.type in _EQUAL_AS_STORED:
         coded = keys.dictionary_encode()
         return coded.dictionary, arrays.to_numpy(coded.indices)
-    coded = normalize(keys).dictionary_encode()
-    codes = arrays.to_numpy(coded.indices)
-    firsts = np.full(len(coded.dictionary), len(codes))
+    count, codes = _numbered(keys)
+    firsts = np.full(count, len(codes))
     np.minimum.at(firsts, codes, np.arange(len(codes)))
     return arrays.take(keys, firsts), codes
+
+
+def _numbered(keys: Column) -> tuple[int, Numbers]:
+    """How many keys differ, and each row's number among them, in order of first appearance."""
+    if not values.is_tuples(keys):
+        found, codes = distinct(keys if keys.type in _EQUAL_AS_STORED else normalize(keys))
+        return len(found), codes
+    # Hashing item by item is several times as fast as joining the items into normalized keys.
+    first, *others = values.fields(keys)
+    count, codes = _numbered(first)
+    for items in others:
+        if count < len(keys):
+            item_count, item_codes = _numbered(items)
+            both = codes.astype(np.int64) * item_count + item_codes
+            count, codes = _numbered(arrays.from_numpy(both))
+    return count, codes
 
 
 def sample_of(keys: Column, count: int) -> Column:
