@@ -17,7 +17,7 @@ from mapmill.client.inline import InlineExecutor
 from mapmill.client.output_reader import OutputReader
 from mapmill.driver.options import Options
 from mapmill.driver.run import Run
-from mapmill.job.namespace import as_job
+from mapmill.job.loader import as_job
 from mapmill.spec.job import JobCode
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -18,9 +18,8 @@ from mapmill.driver.code_bundle import source_files
 from mapmill.driver.options import Options, job_at, name_files
 from mapmill.driver.run import Run
 from mapmill.job.context import UserContext
-from mapmill.job.loader import Imports, load
+from mapmill.job.loader import Imports, as_job, load
 from mapmill.job.model import Job, Step
-from mapmill.job.namespace import as_job
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import BadValue, JobFailed, UsageError

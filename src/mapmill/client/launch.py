@@ -1,18 +1,79 @@
-"""Run a job where `--on` says, or on a given executor."""
+"""Run a job where `--on` says, or on a given executor, and write its `--report`."""
 
-from collections.abc import Sequence
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mapmill.driver.options import Options
-from mapmill.spec.errors import UsageError
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.listing import is_hidden
+from mapmill.spec.summary import Fault, Summary
+from mapmill.storage.local import os_errors
 
+_OUR_MARK = b'<meta name="generator" content="Mapmill">'
 if TYPE_CHECKING:
     from mapmill.driver.driver import Executor, ProgressListener
+    from mapmill.driver.history import RunHistory
     from mapmill.driver.run import HowToResume
     from mapmill.executors.remote import Coordinator
     from mapmill.spec.manifest import Manifest
-    from mapmill.spec.summary import Summary
+
+
+def check_report(options: Options, inputs: Iterable[object]) -> None:
+    path = Path(options.report or "").resolve()
+    if options.output and path.is_relative_to(os.path.realpath(options.output)):
+        raise UsageError("--report must be outside the output")
+    for folder in (each for each in inputs if isinstance(each, str) and os.path.isdir(each)):
+        if path.is_relative_to(os.path.realpath(folder)) and not is_hidden(path.name):
+            raise UsageError(f"--report must be outside {folder}, or the next run would read it")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"cannot write the report {options.report}: name a file in a folder")
+    if path.exists():
+        with os_errors("read", str(path)), path.open("rb") as file:
+            if (head := file.read(500)) and _OUR_MARK not in head:
+                raise UsageError(f"{options.report} exists, and is not a report: not replacing it")
+
+
+def write_report(path: str, page: str) -> None:
+    with os_errors("write", path):
+        Path(path).write_text(page, "utf-8")
+
+
+class RunReporter:
+    """Renders a run's history as the job page, during the run or after it."""
+
+    def __init__(self, code: JobCode, history: "RunHistory") -> None:
+        self._name, self._started_s = os.path.basename(code.path) or "job", time.time()
+        self._history = history
+        self.ending: Summary | BaseException | None = None
+
+    def page(self) -> str:
+        from mapmill.report.page import JobReport, standalone
+        from mapmill.spec import api
+
+        history, ending = self._history, self.ending
+        state: api.JobState = "running" if ending is None else "cancelled"
+        summary, fault = None, None
+        if isinstance(ending, Summary):
+            state, summary = "succeeded", ending
+        elif isinstance(ending, Exception):
+            failure = ending.failure if isinstance(ending, JobFailed) else Failure(str(ending))
+            state, fault = "failed", Fault.of(failure)
+        times = self._started_s, self._started_s, None if ending is None else time.time()
+        stages, attempts = history.labelled_stages(), dict(history.attempts)
+        job = api.Job(
+            "", self._name, "", "", state, "", *times, False, history.steps, stages, summary, fault
+        )
+        logs = [
+            api.Log(name, each.stage, each.task, each.state, history.logs[name])
+            for name, each in attempts.items()
+            if name in history.logs
+        ]
+        return standalone(JobReport(job, list(attempts.values()), logs))
 
 
 def _executor(inputs: Sequence[str | InputFile], options: Options, last: bool) -> "Executor":
@@ -37,8 +98,6 @@ def launch(
     if options.incremental and (coordinator or options.on != "local"):
         raise UsageError("--incremental is for local runs: other workers' packages cannot be seen")
     if options.report:
-        from mapmill.client.report import check_report
-
         check_report(options, inputs)
     if options.on == "server":
         from mapmill.client.remote import run_on_server
@@ -52,8 +111,6 @@ def launch(
     run.debug_name = (how_to_resume and options.output) or ""
     if not (options.report or coordinator):
         return run.on(executor)
-    from mapmill.client.report import RunReporter, write_report
-
     reporter = RunReporter(code, run.history)
     if coordinator:
         coordinator.page = reporter.page

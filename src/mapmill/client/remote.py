@@ -350,7 +350,7 @@ def _echo_logs(client: Client, job: api.Job, watch: ProgressListener | None) -> 
 
 
 def _report(client: Client, job: api.Job, path: str) -> None:
-    from mapmill.client.report import write_report
+    from mapmill.client.launch import write_report
     from mapmill.report.page import JobReport, standalone
 
     job_report = JobReport(job, list(client.attempts(job.id)), list(client.logs(job.id)))

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from mapmill.driver.driver import Executor, RunContext
-from mapmill.driver.fingerprint import changed_modules, digest, input_version
+from mapmill.driver.journal import changed_modules, digest, input_version
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, StorageError

@@ -11,7 +11,6 @@ from mapmill.driver.commit.base import OutputCommitter
 from mapmill.driver.commit.local import LocalCommitter, StdoutCommitter
 from mapmill.driver.driver import Driver, Executor, ProgressListener, RunContext, make_scheduler
 from mapmill.driver.failure_snapshots import forget_failure, keep_failure
-from mapmill.driver.fingerprint import inputs_fingerprint, settings_fingerprint
 from mapmill.driver.history import RunHistory
 from mapmill.driver.incremental import (
     DEFAULT_LIMIT_BYTES,
@@ -20,7 +19,7 @@ from mapmill.driver.incremental import (
     default_cache,
 )
 from mapmill.driver.inputs import InputListing
-from mapmill.driver.journal import Journal
+from mapmill.driver.journal import Journal, inputs_fingerprint, settings_fingerprint
 from mapmill.driver.options import Options
 from mapmill.scheduler.scheduler import Scheduler
 from mapmill.spec.blob import is_s3

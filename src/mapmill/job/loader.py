@@ -1,25 +1,47 @@
 """Loads a `Job` from a file, folder, zip, wheel or pickle, in the process that will run it."""
 
+import difflib
 import importlib
 import io
 import os
 import pickle
 import sys
 import tempfile
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from mapmill.job import importing
-from mapmill.job.model import Job
-from mapmill.job.namespace import as_job
+from mapmill.job.builtins import Builtin
+from mapmill.job.context import UserContext, current
+from mapmill.job.model import Job, Step
 from mapmill.spec.errors import UsageError, needing
 from mapmill.spec.job import PICKLED_JOB, JobCode
-from mapmill.storage.snapshot import CODE_SUFFIXES, imported, is_own, module_files, names_in
+from mapmill.storage.snapshot import (
+    CODE_SUFFIXES,
+    Snapshot,
+    imported,
+    is_own,
+    module_files,
+    names_in,
+)
 
 ENTRY_POINT_GROUP = "mapmill.jobs"
 # The last job's pickle, if it holds functions or classes of a script's `__main__`.
 pickled_script = b""
+_ROLES = ("mapper", "combiner", "reducer")
+_OPTIONS = ("partitioner", "sort_values", "total_order", "descending", "reducers")
+_WRONG_NAMES = {
+    f"{verb}{suffix}": role
+    for verb, role in (("map", "mapper"), ("combine", "combiner"), ("reduce", "reducer"))
+    for suffix in ("", "f", "fn", "_fn", "_func")
+}
+# The child has no sys.path yet, and may need ours to find Mapmill.
+_BOOT = "import sys; sys.path[:] = path; from mapmill.job.loader import set_up; set_up(state)"
+# A child's context lasts as long as the child.
+_entered: list[object] = []
 
 
 def load(code: JobCode, scratch: str, install: bool = False) -> Job:
@@ -171,3 +193,123 @@ class Imports:
 
     def __exit__(self, *_: object) -> None:
         self.roots, self._modules = importing.job_roots.copy(), importing.job_modules()
+
+
+def as_job(found: object) -> Job:
+    if isinstance(found, ModuleType):
+        return _from_names(vars(found), getattr(found, "__file__", None) or found.__name__)
+    if isinstance(found, Step):
+        return Job(found)
+    if isinstance(found, Job):
+        return found
+    raise UsageError(f"a job must be an mr.Job, not {type(found).__name__}")
+
+
+def _from_names(names: Mapping[str, Any], where: str) -> Job:
+    if isinstance(names.get("job"), Job | Step):
+        return as_job(names["job"])
+    for name, value in names.items():
+        if isinstance(value, Job):
+            raise UsageError(f"{where} calls its mr.Job {name!r}: name it 'job'")
+    if kind := _mrjob_class(names, where):
+        from mapmill.job.adapters.mrjob import adapt
+
+        return adapt(kind)
+    _refuse_misnamed(names, where)
+    if not any(role in names for role in _ROLES):
+        raise UsageError(f"{where} defines no mapper, reducer or job = mr.Job(...)")
+    step = Step(**{name: names[name] for name in (*_ROLES, *_OPTIONS) if _is_set(names, name)})
+    extras = {name: names[name] for name in ("input_format", "output_folder") if name in names}
+    # The name is also that of a module, and a natural one for a path or a text.
+    if isinstance(names.get("csv"), Mapping):
+        extras["csv"] = names["csv"]
+    return Job(step, **extras)
+
+
+def _mrjob_class(names: Mapping[str, Any], where: str) -> type | None:
+    """The file's own subclass of MRJob that no other of them extends."""
+    if (module := sys.modules.get("mrjob.job")) is None:
+        return None
+    classes = {each for each in names.values() if isinstance(each, type)}
+    own = [k for k in classes if issubclass(k, module.MRJob) and k.__module__ == names["__name__"]]
+    last = [kind for kind in own if sum(issubclass(other, kind) for other in own) == 1]
+    if last[1:]:
+        listed = " and ".join(sorted(kind.__name__ for kind in last))
+        raise UsageError(f"{where} defines {listed}: keep one MRJob in a file")
+    return next(iter(last), None)
+
+
+def _is_set(names: Mapping[str, Any], name: str) -> bool:
+    return name in names and not isinstance(names[name], ModuleType)
+
+
+def _used_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _used_names(constant)
+
+
+def _refuse_misnamed(names: Mapping[str, Any], where: str) -> None:
+    """A missing function passes pairs through, so a misspelt one would fail silently."""
+    own = {
+        name: value
+        for name, value in names.items()
+        if isinstance(value, Builtin)
+        or (callable(value) and getattr(value, "__module__", None) == names["__name__"])
+    }
+    members = [
+        member
+        for value in own.values()
+        for member in (vars(value).values() if isinstance(value, type) else [value])
+    ]
+    used = {
+        name for each in members if hasattr(each, "__code__") for name in _used_names(each.__code__)
+    }
+    in_roles = [names[role] for role in _ROLES if role in names]
+    for name, value in own.items():
+        if name in used or any(value is function for function in in_roles):
+            continue
+        close = difflib.get_close_matches(name.lower(), _ROLES, 1, 0.8)
+        role = _WRONG_NAMES.get(name.lower()) or next(iter(close), None)
+        if role and role not in names:
+            raise UsageError(f"{where} defines {name!r} but no {role!r}: did you mean {role!r}?")
+
+
+class _SetUp:
+    """Lets the children of `spawn` and `forkserver` pools import the job, as its worker has it.
+
+    multiprocessing sends each new child some data to prepare itself with, before any function.
+    This is added there, and its unpickling sets the child up. The job is imported only if needed.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        context = current()
+        given = dict(context.params), dict(context.files), context.arguments, context.scratch
+        state = pickle.dumps((given, importing.renamed, pickled_script))
+        return exec, (_BOOT, {"path": sys.path, "state": state})
+
+
+def set_up(state: bytes) -> None:
+    given, renamed, pickled_script = pickle.loads(state)
+    context = UserContext(*given)
+    _entered.append(active := context.active())
+    active.__enter__()
+    importing.install(Snapshot(context.scratch) if context.scratch else None)
+    importing.renamed.update(renamed)
+    support_spawning()
+    if pickled_script:
+        unpickle(pickled_script)
+
+
+@cache
+def support_spawning() -> None:
+    """Children that are started outside a task are left as they are."""
+    from multiprocessing import spawn
+
+    plain = spawn.get_preparation_data
+
+    def with_job(name: str) -> dict[str, Any]:
+        return plain(name) | ({"mapmill": _SetUp()} if current().scratch else {})
+
+    spawn.get_preparation_data = with_job

@@ -13,16 +13,15 @@ from mapmill.cluster.http import Listener, WorkerEndpoint, token_digest
 from mapmill.identity.token_files import announce_local_server, secret_in
 from mapmill.server.accounts import Accounts, TokenVerifier
 from mapmill.server.api.app import make_app
+from mapmill.server.api.routes import Service
 from mapmill.server.background import LocalWorkers, PeriodicTask
 from mapmill.server.console.pages import mount_console
 from mapmill.server.db.database import Database, Leadership
 from mapmill.server.errors import LeadershipLost
-from mapmill.server.files import storage_gc
 from mapmill.server.files.store import LocalFileStore, S3FileStore
-from mapmill.server.files.uploads import Files
+from mapmill.server.files.uploads import Files, expire_uploads, sweep
 from mapmill.server.jobs.dispatcher import Dispatcher, ServerContext
 from mapmill.server.jobs.queries import Jobs
-from mapmill.server.service import Service
 from mapmill.server.settings import ServerSettings
 from mapmill.server.telemetry import ServerMetrics, log_to_standard_error
 from mapmill.spec.addresses import is_loopback
@@ -117,8 +116,8 @@ class Server:
         if pod_provisioner:
             pod_provisioner.start(dispatcher.running)
         dispatch_task.start(dispatcher.dispatch)
-        gc_task.start(partial(storage_gc.sweep, database, file_store, dispatcher.running))
-        PeriodicTask("expire uploads", 3600).start(partial(storage_gc.expire_uploads, database))
+        gc_task.start(partial(sweep, database, file_store, dispatcher.running))
+        PeriodicTask("expire uploads", 3600).start(partial(expire_uploads, database))
         self._serve_workers(stack)
         return Service(
             database,

@@ -14,9 +14,8 @@ from mapmill.job import importing
 from mapmill.job.adapters.scripts import pin_scripts
 from mapmill.job.context import SideTable, UserContext
 from mapmill.job.importing import LoadedModules
-from mapmill.job.loader import load
+from mapmill.job.loader import load, support_spawning
 from mapmill.job.model import Job
-from mapmill.job.spawning import support_spawning
 from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError

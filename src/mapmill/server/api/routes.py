@@ -1,16 +1,49 @@
-"""The JSON API's routes for accounts, files and jobs. All need a bearer token."""
+"""The JSON API's routes, which all need a bearer token, and the services that they call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
+from sqlalchemy import func, select
+from starlette.types import Scope
 
-from mapmill.server.accounts import Caller, require_admin
-from mapmill.server.api.middleware import json_response
-from mapmill.server.service import Service, service_of
-from mapmill.spec import api
-from mapmill.spec.api import ID_PATTERN, MAX_PAGE, PREFIX, Page
+from mapmill.server.accounts import Accounts, Caller, require_admin
+from mapmill.server.db.database import Database
+from mapmill.server.db.schema import is_unfinished, jobs
+from mapmill.server.errors import unavailable
+from mapmill.server.files.store import FileStore
+from mapmill.server.files.uploads import Files
+from mapmill.server.jobs.queries import Jobs
+from mapmill.spec import api, wire
+from mapmill.spec.api import ID_PATTERN, MAX_PAGE, PREFIX, UNFINISHED, Page
 from mapmill.spec.summary import AttemptRecord
+
+
+@dataclass(frozen=True)
+class Service:
+    """The database, file store and services of a server that is the leader."""
+
+    database: Database
+    file_store: FileStore
+    accounts: Accounts
+    files: Files
+    jobs: Jobs
+    # Maps each worker slot to the job that it serves.
+    slots: Callable[[], dict[str, str | None]]
+
+    def unfinished(self) -> dict[str, int]:
+        """Count the unfinished jobs by state."""
+        query = select(jobs.c.state, func.count()).where(is_unfinished)
+        with self.database.read() as connection:
+            counts = connection.execute(query.group_by(jobs.c.state)).all()
+        return dict.fromkeys(UNFINISHED, 0) | {row[0]: row[1] for row in counts}
+
+
+def service_of(scope: Scope) -> Service:
+    if (service := getattr(scope["app"].state, "service", None)) is None:
+        raise unavailable("this server is starting, or is on standby for another")
+    return service  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -23,6 +56,10 @@ class ApiCall:
 
     def with_absolute_url(self, item: Any) -> Any:
         return replace(item, url=self.base_url + item.url) if item.url.startswith("/") else item
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(wire.encode(value), status, media_type="application/json")
 
 
 def base_url_of(request: Request) -> str:

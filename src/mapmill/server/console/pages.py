@@ -1,5 +1,9 @@
-"""The console's pages for jobs, files and admins, and the actions on them."""
+"""The console's pages for sign-in, jobs, files and admins, and the actions on them.
 
+Sign-in is by OIDC authorization code with PKCE, or by a single-user server's token.
+"""
+
+import hmac
 import secrets
 from dataclasses import replace
 from itertools import chain
@@ -12,12 +16,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 from starlette.staticfiles import StaticFiles
 
+from mapmill.identity import oauth
+from mapmill.identity.oauth import Login, pkce
 from mapmill.report.page import SHOWN_LOGS, STATIC, JobReport
-from mapmill.server.api.middleware import json_response
-from mapmill.server.api.routes import Cursor, Id, Text
-from mapmill.server.console import sign_in
+from mapmill.server.accounts import TokenVerifier
+from mapmill.server.api.routes import Cursor, Id, Text, base_url_of, json_response
 from mapmill.server.console.request import ConsoleRequest, CurrentRequest, redirect, render
-from mapmill.server.errors import ApiError, conflict, invalid
+from mapmill.server.errors import ApiError, conflict, invalid, not_found, unavailable
 from mapmill.server.files.store import download_headers
 from mapmill.spec import api
 from mapmill.spec.errors import UsageError
@@ -32,6 +37,63 @@ _FORM_OPTIONS = ("reducers", "input_format", "output_format")
 _NEW_JOB = TypeAdapter(api.NewJob)
 
 
+def sign_in_page(call: ConsoleRequest, problem: str = "") -> Response:
+    by_token = isinstance(call.service.accounts.authority, str)
+    return call.page("sign_in.html", 401 if problem else 200, by_token=by_token, problem=problem)
+
+
+def _start_session(call: ConsoleRequest, login: Login) -> Response:
+    try:
+        return call.set_cookie(redirect("/"), "session", call.sessions.open(login))
+    except ApiError as error:
+        return sign_in_page(call, str(error))
+
+
+def _provider(call: ConsoleRequest) -> TokenVerifier:
+    if not isinstance(provider := call.service.accounts.authority, TokenVerifier):
+        raise not_found("page")
+    if not provider.endpoints:
+        provider.refresh()
+    if not provider.endpoints:
+        raise unavailable("the OIDC provider cannot be reached")
+    return provider
+
+
+def _redirect_uri(call: ConsoleRequest) -> str:
+    return f"{base_url_of(call.request)}/sign-in/done"
+
+
+@router.post("/sign-in")
+def by_token(call: CurrentRequest) -> Response:
+    return _start_session(call, Login(call.form.get("token", "").strip()))
+
+
+@router.get("/sign-in")
+def begin(call: CurrentRequest) -> Response:
+    provider, state, (verifier, challenge) = _provider(call), secrets.token_urlsafe(), pkce()
+    query = {"response_type": "code", "redirect_uri": _redirect_uri(call), "state": state}
+    query |= {"client_id": provider.settings.console_id, "scope": provider.settings.scope}
+    url = provider.endpoints["authorization_endpoint"]
+    response = redirect(f"{url}{'&' if '?' in url else '?'}{urlencode(query | challenge)}")
+    return call.set_cookie(response, "sign-in", f"{state}.{verifier}")
+
+
+@router.get("/sign-in/done")
+def finish(call: CurrentRequest, state: str = "", code: str = "") -> Response:
+    provider, (expected, _, verifier) = _provider(call), call.cookie("sign-in").partition(".")
+    if not (code and expected and hmac.compare_digest(state.encode(), expected.encode())):
+        return sign_in_page(call, "that sign-in was not completed, or began in another browser")
+    endpoint, client = provider.endpoints["token_endpoint"], provider.settings.console_id
+    login = oauth.by_code(endpoint, client, code, verifier, _redirect_uri(call))
+    return call.set_cookie(_start_session(call, login), "sign-in", "")
+
+
+@router.post("/sign-out")
+def sign_out(call: CurrentRequest) -> Response:
+    call.sessions.close(call.cookie("session"))
+    return call.set_cookie(redirect("/"), "session", "")
+
+
 @router.get("/")
 def list_jobs(
     call: CurrentRequest,
@@ -41,7 +103,7 @@ def list_jobs(
     everyone: bool = False,
 ) -> Response:
     if call.signed_in is None:
-        return sign_in.sign_in_page(call)
+        return sign_in_page(call)
     found = call.service.jobs.all(call.caller, cursor, _SHOWN_JOBS, state or None, name, everyone)
     query: dict[str, Any] = {"state": state, "name": name or "", "everyone": everyone}
     states = get_args(api.JobState)
@@ -204,7 +266,6 @@ def _error_page(error: ApiError) -> Response:
 
 
 def mount_console(app: FastAPI) -> None:
-    for each in (sign_in.router, router):
-        app.include_router(each, include_in_schema=False)
+    app.include_router(router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))
     app.state.error_page = _error_page

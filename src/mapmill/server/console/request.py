@@ -23,11 +23,10 @@ from mapmill.identity import oauth
 from mapmill.identity.oauth import Login
 from mapmill.report.page import templates
 from mapmill.server.accounts import Accounts, Caller
-from mapmill.server.api.routes import base_url_of
+from mapmill.server.api.routes import Service, base_url_of, service_of
 from mapmill.server.db.database import Database
 from mapmill.server.db.schema import sessions
 from mapmill.server.errors import ApiError, invalid, unauthorized
-from mapmill.server.service import Service, service_of
 from mapmill.spec.errors import UsageError
 
 SESSION_S = 12 * 3600

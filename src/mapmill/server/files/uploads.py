@@ -1,8 +1,8 @@
-"""Users' files: multipart uploads that go straight to storage, listing and deletion."""
+"""Users' files: uploads that go straight to storage, listing, deletion and garbage collection."""
 
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
@@ -13,7 +13,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from mapmill.server.accounts import Caller, lock_user, new_id, require_quota
 from mapmill.server.db.database import Database, page
-from mapmill.server.db.schema import dependencies, files, garbage
+from mapmill.server.db.schema import dependencies, files, garbage, results
 from mapmill.server.errors import conflict, not_found, over_limit
 from mapmill.server.files.store import FileStore, file_location
 from mapmill.server.settings import Quota
@@ -28,6 +28,7 @@ _PART_BYTES, _MAX_PARTS = MAX_BODY_BYTES, 10_000
 _URLS_AT_ONCE = 16
 # SQLite and PostgreSQL both limit a statement's parameters.
 _IDS_AT_ONCE = 5_000
+_UPLOAD_LIFE_S = 7 * 24 * 3600
 
 
 def _file(row: Any) -> File:
@@ -187,3 +188,24 @@ class Files:
             require_unused(connection, id)
             discard(connection, row)
         self._deleted()
+
+
+def sweep(database: Database, file_store: FileStore, running_jobs: Container[str]) -> None:
+    with database.read() as connection:
+        entries = connection.execute(select(garbage).order_by(garbage.c.seq)).all()
+    for entry in entries:
+        if entry.job in running_jobs:
+            continue
+        locations = select(results.c.location).where(results.c.job == entry.job)
+        with database.read() as connection:
+            kept = set(connection.scalars(locations))
+        file_store.sweep(entry.prefix, kept)
+        with database.write() as connection:
+            connection.execute(delete(garbage).where(garbage.c.seq == entry.seq))
+
+
+def expire_uploads(database: Database) -> None:
+    stale = select(files).where(~files.c.ready, files.c.created_s < time.time() - _UPLOAD_LIFE_S)
+    with database.write() as connection:
+        for row in connection.execute(stale.with_for_update()).all():
+            discard(connection, row)

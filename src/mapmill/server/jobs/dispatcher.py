@@ -22,8 +22,8 @@ from mapmill.server.db.database import Database
 from mapmill.server.db.schema import is_unfinished, jobs
 from mapmill.server.errors import LeadershipLost
 from mapmill.server.files.store import FileStore
+from mapmill.server.jobs.queries import Submission
 from mapmill.server.jobs.store import JobCancelled, SqlJobStore
-from mapmill.server.jobs.submission import Submission
 from mapmill.server.settings import Quota
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.events import Event

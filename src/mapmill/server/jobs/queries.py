@@ -1,27 +1,43 @@
-"""Users' jobs: submitting, reading, cancelling and deleting."""
+"""Users' jobs: validating and submitting, reading, cancelling and deleting."""
 
 import hashlib
+import posixpath
 import time
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from msgspec.structs import astuple
+from msgspec import Struct, field, structs
 from sqlalchemy import Connection, case, delete, func, insert, select, update
 
+from mapmill.driver.options import Options, require_job_name
 from mapmill.server.accounts import Caller, lock_user, new_id, require_admin
 from mapmill.server.db import schema
 from mapmill.server.db.database import Database, page
 from mapmill.server.db.schema import attempts, is_unfinished, jobs, results, submissions, users
 from mapmill.server.errors import conflict, invalid, not_found, over_limit
 from mapmill.server.files.store import FileStore, job_folder
-from mapmill.server.files.uploads import require_unused
-from mapmill.server.jobs.submission import ResultFormat, Submission, resolve
+from mapmill.server.files.uploads import owned_files, require_unused, uploaded_blob
 from mapmill.server.settings import Quota
 from mapmill.spec import api, wire
-from mapmill.spec.api import UNFINISHED, Job, JobBrief, JobState, Log, NewJob, Page, Task
+from mapmill.spec.api import (
+    MAX_INPUTS,
+    UNFINISHED,
+    Input,
+    Job,
+    JobBrief,
+    JobOptions,
+    JobState,
+    Log,
+    NewJob,
+    Page,
+    Task,
+)
 from mapmill.spec.blob import Blob
+from mapmill.spec.formats import READ_AS
+from mapmill.spec.job import PICKLED_JOB, InputFile, JobCode, RunSpec
+from mapmill.spec.protocol import Artifact
 from mapmill.spec.summary import AttemptRecord, AttemptState, Fault, StageRecord, StepNode, Summary
 
 _BRIEF = [
@@ -35,6 +51,100 @@ _DETAILS = _BRIEFS.add_columns(
 _ATTEMPT = [attempts.c[each.name] for each in fields(AttemptRecord)]
 # A task's state is the first of these that any of its attempts has.
 _TASK_STATES: tuple[AttemptState, ...] = ("succeeded", "running", "failed", "lost", "stopped")
+
+
+class ResultFormat(Struct, frozen=True):
+    """The Mapmill version, format and compression that a job's results were written with."""
+
+    mapmill: str
+    output_format: str
+    compression: str | None
+
+
+class Submission(Struct, frozen=True):
+    """Everything that is needed to run a submitted job, as saved in the database.
+
+    Locations are relative to the file store's root, and paths to a worker's folder for the job.
+    """
+
+    inputs: list[InputFile]
+    artifacts: list[tuple[Artifact, Blob]] = field(name="parcels")
+    code: str
+    files: dict[str, str]
+    job_options: JobOptions = field(name="given")
+    single: bool
+    image: str | None
+
+    def options(self) -> Options:
+        output = None if self.single else "results"
+        return Options(output, files=self.files, **asdict(self.job_options))
+
+    def spec(self) -> RunSpec:
+        return self.options().run_spec(JobCode(self.code))
+
+    def under(self, root: str) -> "Submission":
+        def absolute(blob: Blob) -> Blob:
+            return Blob(f"{root}/{blob.location}", blob.size)
+
+        inputs = [structs.replace(file, blob=absolute(file.blob)) for file in self.inputs]
+        artifacts = [(artifact, absolute(blob)) for artifact, blob in self.artifacts]
+        return structs.replace(self, inputs=inputs, artifacts=artifacts)
+
+
+def _file_name(name: str) -> str:
+    """Return a base name that any worker can create, keeping the extension."""
+    name = posixpath.basename(name).encode()[-200:].decode(errors="ignore")
+    return name if name.strip(".") else "file"
+
+
+def _results_of(connection: Connection, owner: str, id: str) -> list[InputFile]:
+    query = select(jobs.c.written_as).where(jobs.c.id == id, jobs.c.owner == owner)
+    if (job := connection.execute(query).first()) is None:
+        raise not_found(f"job: {id}")
+    if job.written_as is None:
+        raise conflict(f"job {id} has no results")
+    format = wire.decode(job.written_as, ResultFormat).output_format
+    parts = select(results).where(results.c.job == id, ~results.c.rejected).order_by(results.c.seq)
+    return [
+        InputFile(f"{id}/{row.name}", Blob(row.location, row.size), READ_AS.get(format, format))
+        for row in connection.execute(parts)
+    ]
+
+
+def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[InputFile]:
+    if any((each.file is None) == (each.job is None) for each in given):
+        raise invalid("an input names either a file or a job")
+    rows = owned_files(connection, owner, [each.file for each in given if each.file])
+    of_jobs = {id: _results_of(connection, owner, id) for id in {e.job for e in given} if id}
+    found: list[InputFile] = []
+    for each in given:
+        if each.file:
+            row = rows[each.file]
+            found.append(InputFile(row.name, uploaded_blob(row), each.format))
+        found += of_jobs.get(each.job or "", ())
+        if len(found) > MAX_INPUTS:
+            raise invalid(f"a job may read {MAX_INPUTS:,} files")
+    return found
+
+
+def resolve(connection: Connection, owner: str, job: NewJob) -> tuple[Submission, str]:
+    """Return the submission and the job's name. Raise UsageError if the options are invalid."""
+    rows = owned_files(connection, owner, [job.code, *(side.file for side in job.files)])
+    name = _file_name(job.entry or rows[job.code].name)
+    if not name.endswith(PICKLED_JOB):
+        require_job_name(name)
+    code = "code" if job.entry == "." else f"code/{name}"
+    code_artifact = Artifact("code" if job.entry else code, bool(job.entry))
+    artifacts, files = [(code_artifact, uploaded_blob(rows[job.code]))], {}
+    for at, side in enumerate(job.files):
+        files[side.name] = f"files/{at}/{_file_name(side.name)}"
+        artifacts.append((Artifact(files[side.name], side.unpack), uploaded_blob(rows[side.file])))
+    if len(files) < len(job.files):
+        raise invalid("two side files have the same name")
+    inputs = _inputs(connection, owner, job.inputs)
+    submission = Submission(inputs, artifacts, code, files, job.options, job.single, job.image)
+    submission.options()  # Validates them.
+    return submission, job.name or (rows[job.code].name if job.entry == "." else name)
 
 
 def to_json(value: object) -> str:
@@ -133,9 +243,8 @@ class Jobs:
         connection.execute(insert(submissions).values(job=id, content=to_json(submission)))
         needed = {job.code, *(side.file for side in job.files)}
         needed |= {each.file or each.job or "" for each in job.inputs}
-        connection.execute(
-            insert(schema.dependencies), [{"job": id, "id": each} for each in needed]
-        )
+        rows = [{"job": id, "id": each} for each in needed]
+        connection.execute(insert(schema.dependencies), rows)
         return id
 
     def all(
@@ -214,7 +323,7 @@ class Jobs:
             format = _result_format(connection, caller, id)
             query = select(results).where(results.c.job == id)
             found = page(connection, query, results.c.seq, cursor, limit, make)
-        return api.Results(found.items, found.next, *astuple(format))
+        return api.Results(found.items, found.next, *structs.astuple(format))
 
     def replay(self, caller: Caller, id: str) -> api.Replay:
         with self._database.read() as connection:

@@ -1,34 +1,179 @@
-"""Scales each job's worker pods to its demand, within its user's limit."""
+"""Tracks each job's worker pods, and scales them to its demand, within its user's limit."""
 
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Container
+from dataclasses import dataclass, field
 from math import ceil
 
 from mapmill.cluster.broker import TaskBroker
 from mapmill.cluster.fair_share import JobShare, must_yield, next_to_serve
+from mapmill.scheduler.scheduler import LEASE_S
 from mapmill.server.background import PeriodicTask
-from mapmill.server.kubernetes import manifests, pod_state
-from mapmill.server.kubernetes.api import KubernetesApi, KubernetesError
-from mapmill.server.kubernetes.manifests import JOB_LABEL, SERVER_LABEL, Object
-from mapmill.server.kubernetes.pod_state import MAX_FAILED_STARTS, PodGroup, WorkerPod
+from mapmill.server.kubernetes import api
+from mapmill.server.kubernetes.api import KubernetesApi, KubernetesError, Object
 from mapmill.server.settings import PodSettings
 from mapmill.spec.errors import JobFailed
 from mapmill.spec.failure import Failure
 from mapmill.spec.units import plural
 
+_STARTING_REASONS = ("ContainerCreating", "PodInitializing")
+_SIGKILL_EXIT_CODE = 137
+# A job fails after this many Kubernetes Jobs in a row whose pods all died before reporting.
+MAX_FAILED_STARTS = 2
 # A pod takes seconds to start, so it may idle for a while and gets a longer time slice.
 _IDLE_S, _TIME_SLICE_FACTOR = 20, 12
 _UNSEEN_S, _READ_EVENTS_EVERY_S = 30, 3
+
+
+@dataclass(frozen=True)
+class PodTermination:
+    """How a pod ended."""
+
+    # Completes a sentence that begins with "pod".
+    how: str
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class PendingReason:
+    """Why a pod has not started, as shown in the job's status."""
+
+    text: str
+    # Whether it may be resolved when other pods end.
+    no_capacity: bool = False
+
+
+DELETED = PodTermination("was deleted")
+
+
+def _state(pod: Object, name: str) -> Object:
+    statuses = pod.get("status", {}).get("containerStatuses", ())
+    worker: Object = next((each for each in statuses if each["name"] == "worker"), {})
+    return dict(worker.get("state", {}).get(name, {}))
+
+
+def _condition(item: Object, name: str, status: str = "True") -> Object | None:
+    conditions = item.get("status", {}).get("conditions", ())
+    return next((c for c in conditions if (c["type"], c["status"]) == (name, status)), None)
+
+
+def termination_of(pod: Object) -> PodTermination | None:
+    status, ended = pod.get("status", {}), _state(pod, "terminated")
+    disruption = _condition(pod, "DisruptionTarget")
+    if disruption or status.get("reason") == "Evicted":
+        message = status.get("message") or (disruption or {}).get("message")
+        return PodTermination(f"was evicted: {message}")
+    if "deletionTimestamp" in pod["metadata"]:
+        return DELETED
+    # Not every runtime marks a container that the kernel killed.
+    if ended.get("reason") == "OOMKilled" or ended.get("exitCode") == _SIGKILL_EXIT_CODE:
+        return PodTermination("ran out of memory", out_of_memory=True)
+    if ended.get("exitCode") or status.get("phase") == "Failed":
+        message = ended.get("message") or status.get("message") or ""
+        code, last_line = ended.get("exitCode", "unknown"), message.strip().rpartition("\n")[2]
+        return PodTermination(f"exited with status {code}: {last_line}".rstrip(": "))
+    return None
+
+
+def pending_reason_of(pod: Object) -> PendingReason | None:
+    if unscheduled := _condition(pod, "PodScheduled", "False"):
+        return PendingReason(
+            f"a pod cannot be placed: {unscheduled.get('message')}", no_capacity=True
+        )
+    waiting = _state(pod, "waiting")
+    if (reason := waiting.get("reason")) and reason not in _STARTING_REASONS:
+        what = "a pod's image cannot be pulled" if "Image" in reason else "a pod cannot start"
+        return PendingReason(f"{what}: {waiting.get('message') or reason}")
+    return None
+
+
+def rejection(message: str) -> PendingReason:
+    return PendingReason(f"Kubernetes refuses a pod: {message}", "exceeded quota" in message)
+
+
+def has_ended(job: Object) -> bool:
+    ended = any(_condition(job, name) for name in ("Complete", "Failed"))
+    return ended or "deletionTimestamp" in job["metadata"]
+
+
+@dataclass
+class WorkerPod:
+    """One worker: a Kubernetes Job, which has one pod at a time."""
+
+    since_s: float = field(default_factory=time.monotonic)
+    seen: bool = False
+    has_secret: bool = False
+    # The name of its pod, once that has reported to the server.
+    pod: str = ""
+    pod_seen: bool = False
+    reported_s: float = 0
+    # It gets no further task.
+    draining: bool = False
+    pending_reason: PendingReason | None = None
+    events_read_s: float = 0
+
+
+@dataclass
+class PodGroup:
+    """The worker pods of one Mapmill job."""
+
+    broker: TaskBroker
+    token: str
+    image: str
+    share: JobShare
+    workers: dict[str, WorkerPod] = field(default_factory=dict)
+    # Why the last pod could not be created or started.
+    start_error: PendingReason | None = None
+    # The Kubernetes API's error in the latest reconcile pass.
+    api_error: PendingReason | None = None
+    failed_starts: int = 0
+    # Since when the job has needed a pod and had none that works.
+    stuck_since_s: float | None = None
+    fatal_error: str = ""
+
+    def pod_of(self, slot: str) -> tuple[str, WorkerPod] | None:
+        """Find a slot's worker. Names nest: a slot's starts with its pod's, and so its Job's."""
+        workers = list(self.workers.items())
+        return next((each for each in workers if slot.startswith(f"{each[0]}-")), None)
+
+    @property
+    def pending_reason(self) -> PendingReason | None:
+        found = (worker.pending_reason for worker in list(self.workers.values()))
+        return next(filter(None, found), self.api_error or self.start_error)
+
+    def check_pod(self, worker: WorkerPod, pods: dict[str, Object]) -> bool:
+        """Update a worker from its Job's pods. Return whether a pod that had reported has died."""
+        if worker.pod:
+            worker.pending_reason = None
+            # A pod may report before the watch has seen it.
+            worker.pod_seen |= worker.pod in pods
+            if worker.pod in pods:
+                ended = termination_of(pods[worker.pod])
+            else:
+                ended = DELETED if worker.pod_seen else None
+            if time.monotonic() - worker.reported_s > LEASE_S:
+                ended = ended or PodTermination(f"was silent for {LEASE_S} s")
+            if ended:
+                self.broker.lose(f"{worker.pod}-", f"pod {ended.how}", ended.out_of_memory)
+            return ended is not None
+        for pod in sorted(pods.values(), key=lambda each: each["metadata"]["creationTimestamp"]):
+            if ended := termination_of(pod):
+                worker.pending_reason = PendingReason(f"a pod {ended.how}")
+            else:
+                worker.pending_reason = pending_reason_of(pod) or (
+                    worker.pending_reason if len(pods) > 1 else None
+                )
+        return False
 
 
 class PodProvisioner:
     """A WorkerProvisioner that creates and deletes Kubernetes Jobs in a reconcile loop."""
 
     def __init__(self, settings: PodSettings, server_id: str) -> None:
-        self._settings, self._labels = settings, {SERVER_LABEL: server_id}
-        self._kubernetes = KubernetesApi(settings.namespace, f"{SERVER_LABEL}={server_id}")
+        self._settings, self._labels = settings, {api.SERVER_LABEL: server_id}
+        self._kubernetes = KubernetesApi(settings.namespace, f"{api.SERVER_LABEL}={server_id}")
         self._slots_per_pod = 1 if settings.per_task else settings.cpu
         self._groups: dict[str, PodGroup] = {}
         self._deleted: set[str] = set()
@@ -93,7 +238,7 @@ class PodProvisioner:
         jobs, pods = self._kubernetes.jobs, self._kubernetes.pods
         watch_error = self._kubernetes.watch_error
         for group in groups:
-            group.api_error = pod_state.rejection(watch_error) if watch_error else None
+            group.api_error = rejection(watch_error) if watch_error else None
         if not watch_error and jobs is not None and pods is not None:
             self._sync_workers(dict(jobs), dict(pods))
             for owner in {group.share.owner for group in groups}:
@@ -106,7 +251,7 @@ class PodProvisioner:
             pods_of[name.rpartition("-")[0]][name] = pod
         self._deleted &= jobs.keys()
         for name in jobs.keys() - self._deleted:
-            id = jobs[name]["metadata"]["labels"].get(JOB_LABEL)
+            id = jobs[name]["metadata"]["labels"].get(api.JOB_LABEL)
             group = self._groups.get(id)
             try:
                 if group:
@@ -115,7 +260,7 @@ class PodProvisioner:
                     self._delete(name)
             except KubernetesError as error:
                 if group:
-                    group.api_error = pod_state.rejection(str(error))
+                    group.api_error = rejection(str(error))
         for group in list(self._groups.values()):
             for name, worker in list(group.workers.items()):
                 if name not in jobs and (
@@ -127,7 +272,7 @@ class PodProvisioner:
         # An unknown Job was created before the server restarted, and is adopted.
         worker = group.workers.setdefault(name := job["metadata"]["name"], WorkerPod())
         worker.seen, now_s = True, time.monotonic()
-        if group.check_pod(worker, pods) or pod_state.has_ended(job):
+        if group.check_pod(worker, pods) or has_ended(job):
             if not worker.pod and worker.pending_reason:
                 group.failed_starts += 1
                 group.start_error = worker.pending_reason
@@ -137,11 +282,11 @@ class PodProvisioner:
         self._ensure_secret(group, worker, job)
         if not pods and now_s - max(worker.since_s, worker.events_read_s) > _READ_EVENTS_EVERY_S:
             worker.events_read_s, message = now_s, self._kubernetes.creation_error(name)
-            worker.pending_reason = pod_state.rejection(message) if message else None
+            worker.pending_reason = rejection(message) if message else None
 
     def _ensure_secret(self, group: PodGroup, worker: WorkerPod, job: Object) -> None:
         if not worker.has_secret:
-            self._kubernetes.create_secret(manifests.secret_of(job, group.token))
+            self._kubernetes.create_secret(api.secret_of(job, group.token))
             worker.has_secret = True
 
     def _delete(self, name: str) -> None:
@@ -164,14 +309,14 @@ class PodProvisioner:
                 room, chosen.wants = room - 1, chosen.wants - 1
                 chosen.holds, chosen.served_s = chosen.holds + 1, now_s
             except KubernetesError as error:
-                by_share[chosen].start_error, chosen.wants = pod_state.rejection(str(error)), 0
+                by_share[chosen].start_error, chosen.wants = rejection(str(error)), 0
         for group in groups:
             self._release_idle(group, 1 if next_to_serve(by_share, group.share) else _IDLE_S)
 
     def _launch(self, group: PodGroup) -> None:
         name = f"mapmill-{group.broker.run}-{secrets.token_hex(4)}"
-        labels = {JOB_LABEL: group.broker.run}
-        job = manifests.job_of(self._settings, name, group.image, self._labels | labels)
+        labels = {api.JOB_LABEL: group.broker.run}
+        job = api.job_of(self._settings, name, group.image, self._labels | labels)
         created = self._kubernetes.create_job(job)
         group.workers[name] = worker = WorkerPod()
         group.start_error = group.start_error if group.failed_starts else None
