@@ -216,10 +216,10 @@ class JobLimits:
             yield "a counter is too large"
         counts = [result.records, result.rejected.count if result.rejected else 0]
         counts += [result.empty_rows, result.page_bytes, result.escaped_cells]
-        counts += (number for file in result.files for number in (file.pairs, file.size))
+        counts += (number for file in result.written() for number in (file.pairs, file.size))
         if not all(0 <= count < _LARGEST for count in counts):
             yield "a count is out of range"
-        if any(len(file.subfolder) > _NAME_CHARACTERS for file in result.files):
+        if any(len(file.subfolder) > _NAME_CHARACTERS for file in result.written()):
             yield f"an output folder may have {_NAME_CHARACTERS:,} characters"
         texts = len(result.layout) + len(result.modules) * MB + len(str(result.key_kinds)) * 1000
         if texts > MB or len(str(result.rejected)) > MB:

@@ -1,8 +1,9 @@
 """Write pairs into one file of an output format.
 
 All parts of a CSV or Parquet output share a layout, which is an Arrow schema. Each task surveys
-its own pairs, and the layouts are merged before any part is written, so that a column or type
-which turns up late is in every part.
+its own pairs, and writes them as a draft in their own layout. If tasks find different layouts,
+these are merged and the parts written again, so that a column or type which turns up late is in
+every part.
 """
 
 import dataclasses
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
@@ -26,7 +27,7 @@ from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import SURROGATE, Failure, Place, show
 from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import RunSpec
-from mapmill.spec.tasks import ToOutput
+from mapmill.spec.tasks import ToOutput, WrittenFile
 from mapmill.spec.units import MB
 from mapmill.storage.attempt_files import AttemptFile
 
@@ -61,12 +62,6 @@ def _columns_of(pairs: Pairs, null_keys: bool = False) -> Columns:
         for key, value in zip(values.decode(pairs.keys), values.decode(pairs.values), strict=True)
     ]
     return dict(transpose(rows))
-
-
-def _layout_of(columns: Columns, format: str) -> pa.Schema:
-    if format != "parquet":
-        return pa.schema([(name, pa.null()) for name in columns])
-    return pa.schema([(name, to_arrow(column).type) for name, column in columns.items()])
 
 
 def cannot_hold(format: str, problem: object) -> str:
@@ -120,14 +115,27 @@ def _converted(
         raise _unwritable(format, error) from None
 
 
-def _surveyed(format: str, pairs: Pairs, null_keys: bool = False) -> tuple[pa.Schema, bool]:
-    """The layout of these pairs, and whether a cell of CSV or TSV has a line break."""
+class Surveyed(NamedTuple):
+    """A batch of pairs as the columns of a table."""
+
+    layout: pa.Schema
+    columns: Columns
+    # For Parquet: the same columns, each in its own Arrow type.
+    typed: dict[str, Column]
+    # For CSV and TSV: some cell holds one.
+    has_line_breaks: bool = False
+
+
+def _surveyed(format: str, pairs: Pairs, null_keys: bool = False) -> Surveyed:
     if format not in TABLE_FORMATS:
         render_lines(format, pairs)
-        return pa.schema([]), False
+        return Surveyed(pa.schema([]), {}, {})
     columns = _columns_of(pairs, null_keys)
-    breaks = [] if format == "parquet" else list(map(survey_csv, columns.values()))
-    return _layout_of(columns, format), any(breaks)
+    if format == "parquet":
+        typed = {name: to_arrow(column) for name, column in columns.items()}
+        return Surveyed(pa.schema([(name, typed[name].type) for name in typed]), columns, typed)
+    breaks = list(map(survey_csv, columns.values()))
+    return Surveyed(pa.schema([(name, pa.null()) for name in columns]), columns, {}, any(breaks))
 
 
 def require_writable(format: str, pairs: Pairs) -> None:
@@ -178,11 +186,12 @@ class Survey:
         self._layouts: dict[pa.Schema, None] = {}
         self.has_line_breaks = False
 
-    def add(self, pairs: Pairs) -> None:
+    def add(self, pairs: Pairs) -> Surveyed:
         survey = partial(_surveyed, self._format, null_keys=self._null_keys)
-        layout, breaks = _converted(self._format, survey, pairs)
-        self._layouts[layout] = None
-        self.has_line_breaks |= breaks
+        found = _converted(self._format, survey, pairs)
+        self._layouts[found.layout] = None
+        self.has_line_breaks |= found.has_line_breaks
+        return found
 
     def result(self) -> bytes:
         if not any(map(len, self._layouts)):
@@ -224,13 +233,18 @@ class CsvWriter(_StreamWriter):
         # Much TSV has no quoting. Quoted names tell a reader that a quote here may span lines.
         self._put(self.renderer.header(names, format == "tsv" and output.has_line_breaks))
 
-    def _rows(self, renderer: CsvRenderer, pairs: Pairs) -> memoryview:
-        columns = _columns_of(pairs, self._null_keys)
+    def _rows(
+        self, renderer: CsvRenderer, pairs: Pairs, found: Surveyed | None = None
+    ) -> memoryview:
+        columns = found.columns if found else _columns_of(pairs, self._null_keys)
         return renderer.rows([columns.get(name, [None] * len(pairs)) for name in self._names])
 
     def write(self, pairs: Pairs) -> None:
         dry_run = partial(self._rows, copy(self.renderer))
         self._put(_converted(self._format, self._render, pairs, dry_run))
+
+    def write_surveyed(self, pairs: Pairs, found: Surveyed) -> None:
+        self._put(self._rows(self.renderer, pairs, found))
 
 
 class _ParquetWriter:
@@ -258,17 +272,26 @@ class _ParquetWriter:
         except pa.ArrowNotImplementedError as error:
             raise _unwritable("parquet", error) from None
 
-    def _batch(self, pairs: Pairs) -> pa.RecordBatch:
-        columns = _columns_of(pairs, self._null_keys)
+    def _batch(self, pairs: Pairs, found: Surveyed | None = None) -> pa.RecordBatch:
+        columns = found.columns if found else _columns_of(pairs, self._null_keys)
+        typed = found.typed if found else {}
         converted = [
-            to_arrow(columns.get(field.name, [None] * len(pairs)), field.type)
+            typed[field.name]
+            if field.name in typed and typed[field.name].type == field.type
+            else to_arrow(columns.get(field.name, [None] * len(pairs)), field.type)
             for field in self._layout
         ]
         return pa.RecordBatch.from_arrays(converted, schema=self._layout)
 
     def write(self, pairs: Pairs) -> None:
-        self._batches.append(_converted("parquet", self._batch, pairs))
-        self._buffered_bytes += self._batches[-1].nbytes
+        self._add(_converted("parquet", self._batch, pairs))
+
+    def write_surveyed(self, pairs: Pairs, found: Surveyed) -> None:
+        self._add(self._batch(pairs, found))
+
+    def _add(self, batch: pa.RecordBatch) -> None:
+        self._batches.append(batch)
+        self._buffered_bytes += batch.nbytes
         if self._buffered_bytes >= self._limit_bytes:
             self._write_row_group()
 
@@ -306,6 +329,64 @@ def open_writer(
     layout = _merge_layouts(
         format, [pa.ipc.read_schema(pa.py_buffer(each)) for each in output.layouts]
     )
+    return _table_writer(file, format, run, output, layout, buffer_bytes)
+
+
+def _table_writer(
+    file: AttemptFile,
+    format: str,
+    run: RunSpec,
+    output: ToOutput,
+    layout: pa.Schema,
+    buffer_bytes: int,
+) -> CsvWriter | _ParquetWriter:
     if format == "parquet":
         return _ParquetWriter(file, run, layout, buffer_bytes, output.null_keys)
     return CsvWriter(file, format, run, output, layout.names)
+
+
+class Draft:
+    """A part of a table, written in the layout of its first batch for as long as that holds.
+
+    It is given up at a batch that does not fit. The stage that then writes the part reports errors.
+    """
+
+    def __init__(
+        self, file: AttemptFile, format: str, run: RunSpec, null_keys: bool, buffer_bytes: int
+    ) -> None:
+        self._file, self._format, self._null_keys = file, format, null_keys
+        self._open = partial(_table_writer, file, format, run, buffer_bytes=buffer_bytes)
+        self._layout: pa.Schema | None = None
+        self._has_line_breaks = False
+        self.writer: CsvWriter | _ParquetWriter | None = None
+
+    def add(self, pairs: Pairs, found: Surveyed) -> None:
+        try:
+            if self._layout is None:
+                self._layout = _merge_layouts(self._format, [found.layout])
+                self._has_line_breaks = found.has_line_breaks
+                output = ToOutput((), self._null_keys, found.has_line_breaks)
+                self.writer = self._open(output, self._layout)
+            if self.writer and self._fits(found):
+                self.writer.write_surveyed(pairs, found)
+                return
+        except (BadValue, TaskError):
+            pass
+        self._give_up()
+
+    def _give_up(self) -> None:
+        self._file.discard()
+        self.writer = None
+
+    def _fits(self, found: Surveyed) -> bool:
+        if self._format == "tsv" and found.has_line_breaks > self._has_line_breaks:
+            return False
+        return bool(_merge_layouts(self._format, [self._layout, found.layout]) == self._layout)
+
+    def commit(self, pairs: int, layout: bytes) -> WrittenFile | None:
+        """Keep the file if it has the layout that the survey of all its pairs has found."""
+        if self.writer and self._layout and bytes(self._layout.serialize()) == layout:
+            self.writer.close()
+            return self._file.commit(pairs)
+        self._give_up()
+        return None

@@ -10,6 +10,8 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from msgspec import structs
+
 from mapmill.scheduler.splits import InputSource, Splitting, TaskInput, default_reducers, source_of
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError
@@ -60,6 +62,12 @@ class TaskOutput:
 
     def blobs(self) -> Iterator[Blob]:
         return (file.blob(self.folder) for file in self.result.files)
+
+    def as_part(self) -> "TaskOutput | None":
+        """With its draft in place of its pairs, if it has one."""
+        if not (draft := self.result.draft):
+            return None
+        return TaskOutput(self.folder, structs.replace(self.result, files=(draft,)))
 
 
 @dataclass(frozen=True)
@@ -124,7 +132,7 @@ class Planner:
         self._manifests: dict[str, bytes] = {}
         self._stages = 0
         self._round = ""
-        self._input_read = self._one_step = False
+        self._input_read = self._one_step = self._has_folders = False
         # A shuffle has had None beside other keys, so None may be a key in the output too.
         self._null_group = False
         self._reducers = 1
@@ -138,7 +146,7 @@ class Planner:
         self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
         if job.has_output_folder and self._settings.single:
             raise UsageError("this job has an output_folder, so -o must name a folder")
-        self._one_step = len(job.steps()) == 1
+        self._one_step, self._has_folders = len(job.steps()) == 1, job.has_output_folder
         self._sources = [
             source_of(file, self._settings.input_format or job.input_format)
             for file in self._inputs
@@ -165,7 +173,8 @@ class Planner:
         """The output itself, if tasks can write their parts without knowing of each other's."""
         format, null_keys = self._settings.output_format, self._result.null_keys
         if format in TABLE_FORMATS or self._writes_as_one:
-            return ToPairs(survey=format != "pairs", null_keys=null_keys)
+            draft = not (self._writes_as_one or self._has_folders)
+            return ToPairs(survey=format != "pairs", null_keys=null_keys, draft=draft)
         return ToOutput(null_keys=null_keys)
 
     def _write(self, stored: bool) -> Planning[None]:
@@ -178,18 +187,36 @@ class Planner:
         sink = self._output_sink()
         if stored:
             yield from self._rewrite("survey" if isinstance(sink, ToPairs) else "write", sink)
-        if isinstance(sink, ToPairs):
-            results = [done.result for done in self._last.tasks]
-            layouts = tuple(dict.fromkeys(result.layout for result in results if result.layout))
-            breaks = any(result.has_line_breaks for result in results)
-            output = ToOutput(layouts, outcome.null_keys, breaks)
-            yield from self._rewrite("write", output, self._writes_as_one)
         outcome.parts = self._last.tasks
+        if isinstance(sink, ToPairs):
+            outcome.parts = yield from self._parts_of(self._last)
         if escaped := sum(done.result.escaped_cells for done in outcome.parts):
             self._note(
                 f"put an apostrophe before {plural(escaped, 'cell')} that a spreadsheet would "
                 "compute; --exact-csv changes none"
             )
+
+    def _parts_of(self, surveyed: StageOutput) -> Planning[Sequence[TaskOutput]]:
+        """Keep the drafts if all tasks have found the same layout, and write the other parts."""
+        tasks = surveyed.tasks
+        layouts = tuple(dict.fromkeys(done.result.layout for done in tasks if done.result.layout))
+        breaks = any(done.result.has_line_breaks for done in tasks)
+        # A line break in any part of a TSV changes the header of all.
+        quoted = breaks and self._settings.output_format == "tsv"
+        drafts = [
+            done.as_part() if len(layouts) == 1 and quoted <= done.result.has_line_breaks else None
+            for done in tasks
+        ]
+        if drafts and all(drafts):
+            return list(filter(None, drafts))
+        rest = [done for done, draft in zip(tasks, drafts, strict=True) if not draft]
+        self._last = replace(surveyed, tasks=rest)
+        output = ToOutput(layouts, self._result.null_keys, breaks)
+        yield from self._rewrite("write", output, self._writes_as_one)
+        if not any(drafts):
+            return self._last.tasks
+        written = iter(self._last.tasks)
+        return [draft or next(written) for draft in drafts]
 
     def _items(self, items: Sequence[StepSpec | LoopSpec]) -> Planning[None]:
         straight: list[StepSpec] = []

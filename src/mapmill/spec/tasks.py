@@ -98,6 +98,8 @@ class ToPairs(Struct, frozen=True, tag="ToPairs"):
     # These pairs are the output: check that they fit its format, and report a table's columns.
     survey: bool = False
     null_keys: bool = False
+    # Also write them as a draft: a part with only their own columns.
+    draft: bool = False
 
 
 class ToOutput(Struct, frozen=True, tag="ToOutput"):
@@ -201,6 +203,8 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     key_kinds: tuple[str, ...] = ()
     rejected: Rejected | None = None
     layout: bytes = b""
+    # The same pairs as a part of the output. It is used if the whole output has this layout.
+    draft: WrittenFile | None = None
     # Of pairs for a later stage: some key is not None; a surveyed cell holds a line break.
     has_keys: bool = False
     has_line_breaks: bool = False
@@ -219,4 +223,5 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
 
     def written(self) -> list[WrittenFile]:
         rejected = [self.rejected.file] if self.rejected else []
-        return [*self.files, *(block.file for block in self.blocks), *rejected]
+        draft = [self.draft] if self.draft else []
+        return [*self.files, *draft, *(block.file for block in self.blocks), *rejected]

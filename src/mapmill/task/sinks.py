@@ -15,13 +15,21 @@ from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter, Spilled, SpillFile
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.render import nones
-from mapmill.formats.writers import CsvWriter, PairsWriter, Survey, UnwritablePairs, open_writer
+from mapmill.formats.writers import (
+    CsvWriter,
+    Draft,
+    PairsWriter,
+    Survey,
+    UnwritablePairs,
+    open_writer,
+)
 from mapmill.job.model import Step
 from mapmill.keys.hashing import hash_partitions
 from mapmill.shuffle.groups import DictEncoded
 from mapmill.shuffle.writer import Partitioning, ShuffleWriter
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import Place, show
+from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.manifest import subfolder_problem
 from mapmill.spec.tasks import TaskResult, ToOutput, ToPairs
 from mapmill.task import aggregates
@@ -92,12 +100,18 @@ class FileSink:
         self._ctx, self._subfolder = ctx, subfolder
         self._is_output, format = isinstance(sink, ToOutput), ctx.output_format
         self._file = ctx.attempt_files.create("part", durable=self._is_output)
-        self._survey, self._pairs, self._has_keys = None, 0, False
+        self._survey, self._draft, self._pairs, self._has_keys = None, None, 0, False
+        is_table, buffer_bytes = format in TABLE_FORMATS, ctx.limits.buffer_bytes
+        # A table is previewed where it is surveyed, since its parts may not be written again.
+        self._previews = not is_table if isinstance(sink, ToOutput) else is_table and sink.survey
         if isinstance(sink, ToOutput):
-            self._writer = open_writer(self._file, format, ctx.run, sink, ctx.limits.buffer_bytes)
+            self._writer = open_writer(self._file, format, ctx.run, sink, buffer_bytes)
         else:
             self._writer = PairsWriter(self._file)
             self._survey = Survey(format, sink.null_keys) if sink.survey else None
+            if sink.draft:
+                file = ctx.attempt_files.create("part", durable=True)
+                self._draft = Draft(file, format, ctx.run, sink.null_keys, buffer_bytes)
 
     def add(self, pairs: Pairs) -> None:
         for chunk in pairs.split(2 * self._ctx.limits.batch_bytes):
@@ -116,21 +130,26 @@ class FileSink:
 
     def _write(self, pairs: Pairs) -> None:
         if self._survey:
-            self._survey.add(pairs)
+            found = self._survey.add(pairs)
+            if self._draft:
+                self._draft.add(pairs, found)
         self._writer.write(pairs)
         self._pairs += len(pairs)
-        if self._is_output:
+        if self._previews:
             self._ctx.metrics.see_output(pairs)
-        else:
+        if not self._is_output:
             self._has_keys = self._has_keys or not nones(pairs.keys).all()
 
     def commit(self) -> TaskResult:
-        writer, survey = self._writer, self._survey
-        writer.close()
+        self._writer.close()
+        survey = self._survey
         layout = survey.result() if survey else b""
+        draft = self._draft.commit(self._pairs, layout) if self._draft else None
+        writer = self._draft.writer if self._draft else self._writer
         return TaskResult(
             (self._file.commit(self._pairs, self._subfolder),),
             layout=layout,
+            draft=draft,
             has_keys=self._has_keys,
             has_line_breaks=bool(survey and survey.has_line_breaks),
             escaped_cells=writer.renderer.escaped_cells if isinstance(writer, CsvWriter) else 0,
