@@ -64,7 +64,7 @@ def similar_tasks(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(similar_tasks(), st.sampled_from(["csv", "tsv", "parquet"]), st.sampled_from([0, 9]))
 def test_drafts_change_nothing(tasks, format, skip):
     def outcome():

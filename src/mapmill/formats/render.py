@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mapmill.columns import arrays, values
@@ -143,10 +144,19 @@ def _null_as_json(keys: Column) -> Column:
     return values.encode(['"null"' if key == "null" else key for key in items])
 
 
+def _is_bare_objects(pairs: Pairs) -> bool:
+    """Whether each line is a value that has to be encoded from Python, and nothing else."""
+    is_nested = pa.types.is_struct(pairs.values.type) and not values.is_tuples(pairs.values)
+    return bool(is_nested and pairs.keys.type == arrays.NONE)
+
+
 def render_lines(format: str, pairs: Pairs, null_keys: bool = False) -> memoryview:
     """With `null_keys`, None is a key like any other, and does not mark a bare record."""
     if null_keys and format != "jsonl":
         pairs = Pairs(_null_as_json(pairs.keys), pairs.values)
+    if format == "jsonl" and not null_keys and _is_bare_objects(pairs):
+        items = values.decode(pairs.values)
+        return memoryview(to_json_lines_quickly(items) or "\n".join([*to_json(items), ""]).encode())
     return arrays.data_of(_render_by_kind(pairs, _LINES[format], null_keys)).data  # type: ignore[arg-type]
 
 

@@ -203,7 +203,7 @@ class SplitText:
         while (chunk := rest or next(chunks, None)) is not None:
             end, rest = chunk.rfind(b"\n") + 1, b""
             if end := max(chunk.rfind(b"\r", end) + 1, end):
-                data = b"".join([*pending, chunk[:end]])
+                data = b"".join([*pending, memoryview(chunk)[:end]])
                 pending, pending_bytes = [], 0
                 yield data
             if end < len(chunk):
