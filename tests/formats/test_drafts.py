@@ -1,6 +1,7 @@
 """A task's own draft of a CSV or Parquet part is the part that a later stage would have written."""
 
 import datetime
+import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import run_inline, tree, write
+from support import cli, job_file, run_inline, tree, write
 
 import mapmill as mr
 from mapmill.formats.writers import Draft
@@ -78,3 +79,28 @@ def test_drafts_change_nothing(tasks, format, skip):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Draft, "add", lambda *_: None)
         assert outcome() == with_drafts
+
+
+@pytest.mark.slow
+def test_drafts_are_resumed_made_again_if_damaged_and_cached():
+    job = job_file("""
+        import os
+
+        def mapper(_, line):
+            assert line != "2" or os.path.exists("mended")
+            yield None, {"n": int(line)}
+    """)
+    call = ["run", job, *(write(f"in/{at}.txt", f"{at}\n") for at in range(3)), "--workers", 1]
+    call += ["--output-format", "csv"]
+    cli(*call, "-o", "out", status=1)
+    [draft] = [path for path in Path().rglob("part-*") if path.read_bytes() == b"n\n0\n"]
+    draft.write_bytes(b"n\n7\n"), write("mended", "")
+    assert json.loads(cli(*call, "-o", "out", "--resume", "--json").stdout)["resumed_tasks"]
+    assert [tree("out")[f"part-0000{at}.csv"] for at in range(3)] == [
+        b"n\n0\n",
+        b"n\n1\n",
+        b"n\n2\n",
+    ]
+    for name, reused in (("first", 0), ("second", 3)):
+        done = cli(*call, "-o", name, "--incremental", "--cache", "cache", "--json")
+        assert json.loads(done.stdout)["reused_tasks"] == reused and tree(name) == tree("out")
