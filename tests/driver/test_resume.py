@@ -100,7 +100,7 @@ def test_a_journal_of_another_format_is_refused_and_a_fresh_run_replaces_it(stop
 
 def test_resume_with_nothing_to_resume():
     Gated()
-    assert "began afresh" in cli(*RUN, "--resume").stderr
+    assert "started from the beginning" in cli(*RUN, "--resume").stderr
     assert "exists" in cli(*RUN, "--resume", status=2).stderr and not leftovers()
 
 

@@ -1,19 +1,22 @@
 """The options shared by the commands that run a job, and the run that they describe."""
 
+import json
 import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import asdict
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mapmill.cli import output
-from mapmill.cli.output import json_option, progress_display
+from mapmill.cli.output import json_option, summary_text
+from mapmill.client.progress import ProgressDisplay
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
+from mapmill.spec.summary import Fault
 from mapmill.spec.units import parse_size
 
 if TYPE_CHECKING:
@@ -282,14 +285,15 @@ class JobCall:
         with suppress(BrokenPipeError):
             to_stderr = self.options.output is None
             try:
-                with progress_display() as watch:
+                with closing(ProgressDisplay()) as watch:
                     arguments = self.code, self.inputs, self.options, watch, _resume_command
                     summary, _ = launch(*arguments, coordinator, last=True)
             except JobFailed as error:
                 if self.as_json:
-                    click.echo(output.failure_json(error.failure), err=to_stderr)
+                    fault = asdict(Fault.of(error.failure))
+                    click.echo(json.dumps({"state": "failed", "error": fault}), err=to_stderr)
                 raise
             if self.as_json:
-                click.echo(output.summary_json(summary), err=to_stderr)
+                click.echo(json.dumps({"state": "succeeded", **asdict(summary)}), err=to_stderr)
             else:
-                click.echo(output.summary_text(summary), err=True)
+                click.echo(summary_text(summary), err=True)

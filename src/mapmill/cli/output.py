@@ -2,19 +2,14 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import click
 
-from mapmill.spec.failure import Failure, printable
-from mapmill.spec.summary import Fault, Summary
+from mapmill.spec.failure import printable
+from mapmill.spec.summary import Summary
 from mapmill.spec.units import format_size, plural
-
-if TYPE_CHECKING:
-    from mapmill.driver.driver import ProgressListener
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 _SHOWN_COUNTERS = 20
@@ -49,25 +44,6 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def format_time(time_s: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(time_s))
-
-
-@contextmanager
-def progress_display() -> "Iterator[ProgressListener | None]":
-    from mapmill.client.progress import ProgressDisplay, can_show_progress
-
-    display = ProgressDisplay()
-    try:
-        yield display if can_show_progress() else None
-    finally:
-        display.close()
-
-
-def summary_json(summary: Summary) -> str:
-    return json.dumps({"state": "succeeded", **asdict(summary)})
-
-
-def failure_json(failure: Failure) -> str:
-    return json.dumps({"state": "failed", "error": asdict(Fault.of(failure))})
 
 
 def summary_text(summary: Summary) -> str:

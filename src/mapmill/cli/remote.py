@@ -4,8 +4,9 @@ import os
 import tempfile
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +16,13 @@ from mapmill.cli.job_options import JobCall, JobCommand, image_option, job_optio
 from mapmill.cli.output import (
     format_time,
     json_option,
-    progress_display,
     say,
     show,
     show_json,
     show_table,
     summary_text,
 )
+from mapmill.client.progress import ProgressDisplay
 from mapmill.spec.addresses import TOKEN_VARIABLE, checked_token, read_token
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure, printable
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from mapmill.identity.oauth import Login
     from mapmill.spec.api import File, Job, JobBrief
 
+_scratch = partial(tempfile.TemporaryDirectory, prefix="mapmill-")
 _STATES = ("initializing", "queued", "running", "succeeded", "failed", "cancelled")
 
 
@@ -143,7 +145,7 @@ def submit(name: str | None, key: str | None, **given: Any) -> None:
 
     call, key = JobCall(output="results", on="server", **given), checked_token(key or "", "--key")
     submission = JobSubmitter(call.code, call.inputs, call.options)
-    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, progress_display() as watch:
+    with _scratch() as scratch, closing(ProgressDisplay()) as watch:
         job = submission.submit(_client(), scratch, watch, False, name, key)
     show_json(job) if call.as_json else show(job.id)
 
@@ -165,20 +167,11 @@ def jobs(state: Any, everyone: bool, limit: int, as_json: bool) -> None:
     if as_json:
         show_json(found)
         return
-    show_table(
-        ("ID", "STATE", "SUBMITTED", "TOOK", *["OWNER"] * everyone, "NAME"),
-        (
-            (
-                j.id,
-                j.state,
-                format_time(j.created_s),
-                _duration(j),
-                *[j.owner_name] * everyone,
-                j.name,
-            )
-            for j in found
-        ),
-    )
+    rows = [
+        (j.id, j.state, format_time(j.created_s), _duration(j), *[j.owner_name] * everyone, j.name)
+        for j in found
+    ]
+    show_table(("ID", "STATE", "SUBMITTED", "TOOK", *["OWNER"] * everyone, "NAME"), rows)
 
 
 def _show_job(job: "Job") -> None:
@@ -203,7 +196,7 @@ def status(id: str, watch: bool, attempts: bool, as_json: bool) -> None:
     from mapmill.client.remote import follow
 
     client = _client()
-    with progress_display() as display:
+    with closing(ProgressDisplay()) as display:
         job = follow(client, id, display) if watch else client.job(id)
     if as_json:
         show_json(list(client.attempts(id)) if attempts else job)
@@ -252,16 +245,10 @@ def _show_files(found: Iterable["File"], as_json: bool) -> None:
     if as_json:
         show_json(list(found))
         return
-    rows = (
-        (
-            f.id,
-            f.kind,
-            format_size(f.size),
-            format_time(f.created_s) if f.ready else "incomplete",
-            f.name,
-        )
-        for f in found
-    )
+    rows = []
+    for file in found:
+        uploaded = format_time(file.created_s) if file.ready else "incomplete"
+        rows.append((file.id, file.kind, format_size(file.size), uploaded, file.name))
     show_table(("ID", "KIND", "SIZE", "UPLOADED", "NAME"), rows)
 
 
@@ -279,7 +266,7 @@ def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
     from mapmill.storage.routing import RoutingStore
 
     store = RoutingStore()
-    with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch, progress_display() as watch:
+    with _scratch() as scratch, closing(ProgressDisplay()) as watch:
         listed = InputListing(paths, store).files(scratch)
         uploader = Uploader(_client(), store, watch)
         done = uploader.upload(

@@ -6,13 +6,15 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from itertools import chain, islice
 from math import isfinite
 from typing import Any
 
 import click
 
-from mapmill.cli.output import json_option, progress_display, show
+from mapmill.cli.output import json_option, show
+from mapmill.client.progress import ProgressDisplay
 from mapmill.spec import failure
 from mapmill.spec.addresses import id_in
 from mapmill.spec.errors import BadValue, UsageError
@@ -90,7 +92,7 @@ def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str
     )
     if options.single and not job.single and how.output_format not in LINE_FORMATS:
         raise UsageError(f"these results are {how.output_format} parts: -o must name a folder")
-    with progress_display() as watch:
+    with closing(ProgressDisplay()) as watch:
         download_results(client, job, options, watch)
     return output
 

@@ -1,6 +1,5 @@
 """The commands that run jobs: `mr run`, `mr coordinator`, `mr worker` and `mr server`."""
 
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -61,16 +60,15 @@ def coordinator(listen: str, tls_cert: str | None, tls_key: str | None, **given:
     """Run JOB on each INPUT with workers that `mr worker` starts, on any machine."""
     with needing("server", "mr coordinator"):
         from mapmill.cluster.http import Listener
-        from mapmill.executors.remote import Coordinator, Token
+        from mapmill.executors.remote import Coordinator
 
-    call, (host, port), given_token = JobCall(**given), address(listen, "--listen"), read_token()
+    call, (host, port), token = JobCall(**given), address(listen, "--listen"), read_token()
     if call.options.output is None:
         raise UsageError("mr coordinator needs an output: pass -o OUT")
     listener = Listener(host, port, tls_cert, tls_key)
-    token = Token(given_token or secrets.token_urlsafe(24), not given_token)
 
     def announce() -> None:
-        shown = f"{TOKEN_VARIABLE}={token.text} " if token.is_new else ""
+        shown = "" if token else f"{TOKEN_VARIABLE}={executor.token} "
         say(f"Listening on {listener.url}. Start workers with:\n  {shown}mr worker {listener.url}")
         say(f"Watch the job at {listener.url}{executor.page_path}")
         if not tls_cert and not is_loopback(host):

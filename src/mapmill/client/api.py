@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +14,7 @@ from typing import Any, TypeAlias
 from mapmill.client.launch import launch
 from mapmill.client.output_reader import OutputReader
 from mapmill.client.pack import pack_job
-from mapmill.client.progress import ProgressDisplay, can_show_progress
+from mapmill.client.progress import ProgressDisplay
 from mapmill.driver.code_bundle import source_files
 from mapmill.driver.options import Options, job_at, name_files
 from mapmill.driver.run import Run
@@ -23,7 +24,7 @@ from mapmill.job.model import Job, Step
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import BadValue, JobFailed, UsageError
-from mapmill.spec.job import InputFile, JobCode, RunSpec
+from mapmill.spec.job import InputFile, JobCode
 from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size, plural
@@ -55,17 +56,22 @@ class Result:
 
     def __init__(
         self,
-        path: str,
-        stored: OutputReader,
+        options: Options,
+        manifest: Manifest,
         summary: Summary,
-        spec: RunSpec,
+        code: JobCode,
         classes: list[type],
         temporary: TemporaryFolder | None,
     ) -> None:
+        path = normalize(options.output or "")
         self.path: Path | str = path if is_s3(path) else Path(path)
         self.summary = summary
         self.counters: dict[str, int | float] = summary.counters
-        self._stored, self._spec, self._classes, self._temporary = stored, spec, classes, temporary
+        self._spec, self._classes, self._temporary = options.run_spec(code), classes, temporary
+        self._stored = OutputReader.of_folder(path, manifest)
+        if options.single:
+            whole = Blob(path, sum(part.size for part in manifest.parts))
+            self._stored = replace(self._stored, blobs=[whole])
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         """Yield the output's pairs in order. Only the pairs format keeps every type exactly."""
@@ -127,14 +133,6 @@ def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]
             raise UsageError(
                 f"an input is a path or a Result, not {type(each).__name__}: see mr.test"
             )
-
-
-def _stored(options: Options, manifest: Manifest) -> tuple[str, OutputReader]:
-    path = normalize(options.output or "")
-    if not options.single:
-        return path, OutputReader.of_folder(path, manifest)
-    whole = Blob(path, sum(part.size for part in manifest.parts))
-    return path, OutputReader(options.format, options.compression, [whole], manifest.null_keys)
 
 
 def _how_to_resume(step: str | None) -> str:
@@ -220,10 +218,9 @@ def run(
         code = job_at(os.fspath(job))
     else:
         code, classes = pack_job(as_job(job), classes, resumable=incremental or not temporary)
-    display = ProgressDisplay() if (can_show_progress() if progress is None else progress) else None
-    advice = None if temporary else _how_to_resume
+    display, advice = ProgressDisplay(progress), None if temporary else _how_to_resume
     summary, manifest = launch(code, list(_arguments(given)), options, display, advice)
-    return Result(*_stored(options, manifest), summary, options.run_spec(code), classes, temporary)
+    return Result(options, manifest, summary, code, classes, temporary)
 
 
 def test(
@@ -257,7 +254,7 @@ def test(
         summary, manifest = Run(code, inputs, options).on(executor)
     except JobFailed as error:
         raise error from (executor.runner.last_error if executor.runner else None)
-    return Result(*_stored(options, manifest), summary, options.run_spec(code), [], temporary)
+    return Result(options, manifest, summary, code, [], temporary)
 
 
 # pytest must not take this for a test where a test module imports it by name.

@@ -38,11 +38,6 @@ def check_report(options: Options, inputs: Iterable[object]) -> None:
                 raise UsageError(f"{options.report} exists, and is not a report: not replacing it")
 
 
-def write_report(path: str, page: str) -> None:
-    with os_errors("write", path):
-        Path(path).write_text(page, "utf-8")
-
-
 class RunReporter:
     """Renders a run's history as the job page, during the run or after it."""
 
@@ -90,7 +85,7 @@ def launch(
     code: JobCode,
     inputs: Sequence[str | InputFile],
     options: Options,
-    watch: "ProgressListener | None",
+    watch: "ProgressListener",
     how_to_resume: "HowToResume | None",
     coordinator: "Coordinator | None" = None,
     last: bool = False,
@@ -123,4 +118,6 @@ def launch(
         raise
     finally:
         if options.report and (run.history.attempts or run.history.stages):
+            from mapmill.report.page import write_report
+
             write_report(options.report, reporter.page())

@@ -18,10 +18,6 @@ def in_notebook() -> bool:
     return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
-def can_show_progress() -> bool:
-    return in_notebook() or bool(sys.stderr and sys.stderr.isatty())
-
-
 def _clock(seconds: float) -> str:
     minutes, whole = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{whole:02}".removeprefix("0:")
@@ -89,7 +85,11 @@ class _Notebook:
 class ProgressDisplay:
     """A progress listener that draws the latest stages."""
 
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool | None = None) -> None:
+        """By default it draws only in a notebook or on a terminal."""
+        if enabled is None:
+            enabled = in_notebook() or bool(sys.stderr and sys.stderr.isatty())
+        self._enabled = enabled
         self._rows: list[_Row] = []
         self._shown_s = 0.0
         self._screen: _Terminal | _Notebook | None = None
@@ -102,7 +102,7 @@ class ProgressDisplay:
             last.ended_s = now_s
         if progress.label and (not last or last.progress.stage != progress.stage):
             self._rows = [*self._rows[1 - _ROWS :], _Row(progress, now_s)]
-        if not self._rows:
+        if not (self._enabled and self._rows):
             return
         if finished := progress.done_tasks == progress.total_tasks:
             self._rows[-1].ended_s = now_s

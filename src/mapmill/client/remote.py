@@ -52,7 +52,7 @@ class PendingUpload:
 class Uploader:
     """Sends files straight to a server's storage, skipping the parts that it already has."""
 
-    def __init__(self, client: Client, store: RoutingStore, watch: ProgressListener | None) -> None:
+    def __init__(self, client: Client, store: RoutingStore, watch: ProgressListener) -> None:
         self._client, self._store, self._watch = client, store, watch
         self.sent_bytes = 0
 
@@ -78,11 +78,9 @@ class Uploader:
 
     def _advance(self, size: int) -> None:
         self._done_bytes += size
-        if self._watch:
-            (total_bytes, total), done = self._total, self._done_files
-            self._watch.update(
-                Progress(UPLOADING, "upload", self._done_bytes, total_bytes, done, total)
-            )
+        (total_bytes, total), done = self._total, self._done_files
+        progress = Progress(UPLOADING, "upload", self._done_bytes, total_bytes, done, total)
+        self._watch.update(progress)
 
     def _describe(self, file: PendingUpload) -> api.NewFile:
         blob, digest = file.blob, xxh3_128()
@@ -173,7 +171,7 @@ class JobSubmitter:
         self,
         client: Client,
         scratch: str,
-        watch: ProgressListener | None,
+        watch: ProgressListener,
         single: bool,
         name: str | None = None,
         key: str | None = None,
@@ -189,11 +187,8 @@ class JobSubmitter:
         if len(data) > api.MAX_INPUTS:
             raise UsageError(f"a server's job may read {api.MAX_INPUTS:,} files")
         code, entry = self._packed_code(scratch, data)
-        outgoing = [
-            code,
-            *self._packed_sides(scratch),
-            *(PendingUpload(f.name, f.blob) for f in data),
-        ]
+        outgoing = [code, *self._packed_sides(scratch)]
+        outgoing += [PendingUpload(file.name, file.blob) for file in data]
         ids = (file.id for file in Uploader(client, self.store, watch).upload(outgoing))
         code_id = next(ids)
         sides = [api.SideFile(n, next(ids), os.path.isdir(p)) for n, p in options.files.items()]
@@ -211,14 +206,14 @@ class JobSubmitter:
 _THREADS, _REQUEST_BYTES = 4, 8 * MB
 
 
-def follow(client: Client, job: str, watch: ProgressListener | None) -> api.Job:
+def follow(client: Client, job: str, watch: ProgressListener) -> api.Job:
     """Report a job's progress until it ends."""
     shown = -1
 
     def show(found: api.Job) -> None:
         nonlocal shown
         for stage in found.stages:
-            if watch and stage.progress.stage >= shown:
+            if stage.progress.stage >= shown:
                 watch.update(stage.progress)
                 shown = stage.progress.stage
 
@@ -276,31 +271,25 @@ def _result_files(client: Client, job: api.Job, rejected: bool) -> Iterator[api.
 
 
 def _download(
-    client: Client,
-    job: api.Job,
-    committer: OutputCommitter,
-    single: bool,
-    watch: ProgressListener | None,
-) -> Output:
+    client: Client, job: api.Job, out: OutputCommitter, options: Options, watch: ProgressListener
+) -> tuple[Summary, Manifest]:
     summary, get = summary_of(job), partial(fetch, RoutingStore())
     files, blobs = list[api.ResultFile](), list[Blob]()
     with ThreadPoolExecutor(_THREADS) as pool:
         for page in client.results(job.id):
-            wanted = [] if single else [[file] for file in page.items if not file.rejected]
-            places = [f"{committer.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
+            wanted = [] if options.single else [[file] for file in page.items if not file.rejected]
+            places = [f"{out.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
             files += page.items
             for blob in pool.map(get, places, wanted):
                 blobs.append(blob)
-                if watch:
-                    sizes = sum(each.size for each in blobs), summary.output_bytes
-                    watch.update(
-                        Progress(DOWNLOADING, "download", *sizes, len(blobs), summary.output_parts)
-                    )
+                sizes = sum(each.size for each in blobs), summary.output_bytes
+                counts = len(blobs), summary.output_parts
+                watch.update(Progress(DOWNLOADING, "download", *sizes, *counts))
     parts = [file for file in files if not file.rejected]
     if not all(is_part_name(part.name) for part in parts):
         raise StorageError("the server lists a result whose name is not a part's")
-    if single:
-        blobs = [get(f"{committer.work_folder}/whole", _result_files(client, job, rejected=False))]
+    if options.single:
+        blobs = [get(f"{out.work_folder}/whole", _result_files(client, job, rejected=False))]
     rejected = _result_files(client, job, rejected=True) if len(parts) < len(files) else None
     manifest = Manifest(
         page.mapmill,
@@ -312,56 +301,30 @@ def _download(
         summary.rejected,
         summary.null_keys,
     )
-    lists = [get(f"{committer.work_folder}/rejected", rejected)] if rejected else []
-    return Output(manifest, blobs, lists)
-
-
-def _publish(
-    client: Client,
-    job: api.Job,
-    committer: OutputCommitter,
-    options: Options,
-    watch: ProgressListener | None,
-) -> tuple[Summary, Manifest]:
-    try:
-        output = _download(client, job, committer, options.single, watch)
-    finally:
-        if watch:
-            watch.close()
-    committer.publish(output, Journal(committer))
-    rejected_file = committer.rejected_path() if output.rejected else None
-    summary = replace(summary_of(job), output=options.output, rejected_file=rejected_file)
-    return summary, output.manifest
+    lists = [get(f"{out.work_folder}/rejected", rejected)] if rejected else []
+    watch.close()
+    out.publish(Output(manifest, blobs, lists), Journal(out))
+    rejected_file = out.rejected_path() if lists else None
+    return replace(summary, output=options.output, rejected_file=rejected_file), manifest
 
 
 def download_results(
-    client: Client, job: api.Job, options: Options, watch: ProgressListener | None
-) -> Summary:
+    client: Client, job: api.Job, options: Options, watch: ProgressListener
+) -> None:
     store = RoutingStore()
     with _open_output(options, InputListing([], store), store) as committer:
-        return _publish(client, job, committer, options, watch)[0]
-
-
-def _echo_logs(client: Client, job: api.Job, watch: ProgressListener | None) -> None:
-    for log in client.logs(job.id):
-        if watch:
-            watch.close()
-        sys.stderr.write(printable(log.text, one_line=False))
+        _download(client, job, committer, options, watch)
 
 
 def _report(client: Client, job: api.Job, path: str) -> None:
-    from mapmill.client.launch import write_report
-    from mapmill.report.page import JobReport, standalone
+    from mapmill.report.page import JobReport, standalone, write_report
 
     job_report = JobReport(job, list(client.attempts(job.id)), list(client.logs(job.id)))
     write_report(path, standalone(job_report))
 
 
 def run_on_server(
-    code: JobCode,
-    inputs: Sequence[str | InputFile],
-    options: Options,
-    watch: ProgressListener | None,
+    code: JobCode, inputs: Sequence[str | InputFile], options: Options, watch: ProgressListener
 ) -> tuple[Summary, Manifest]:
     started_s, client, submission = time.monotonic(), Client(), JobSubmitter(code, inputs, options)
     job: api.Job | None = None
@@ -369,10 +332,12 @@ def run_on_server(
         try:
             job = submission.submit(client, committer.scratch, watch, options.single)
             job = follow(client, job.id, watch)
-            _echo_logs(client, job, watch)
+            for log in client.logs(job.id):
+                watch.close()
+                sys.stderr.write(printable(log.text, one_line=False))
             if options.report:
                 _report(client, job, options.report)
-            summary, manifest = _publish(client, job, committer, options, watch)
+            summary, manifest = _download(client, job, committer, options, watch)
         except KeyboardInterrupt as error:
             if job and error.args == (signal.SIGHUP,):
                 error.add_note(f"The job keeps running: see mr status {job.id}")
@@ -386,7 +351,6 @@ def run_on_server(
                 failed.add_note(f"The job stays on the server: see mr status {job.id}")
             raise failed from None
         finally:
-            if watch:
-                watch.close()
+            watch.close()
     notes = [*summary.notes, f"its results also stay on the server, until `mr delete {job.id}`"]
     return replace(summary, seconds=round(time.monotonic() - started_s, 3), notes=notes), manifest

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -163,10 +163,10 @@ class Client:
         self._patience_s = PATIENCE_S
         return response
 
-    def _decoded(self, response: BaseHTTPResponse, kind: Any) -> Any:
+    def _decoded(self, response: BaseHTTPResponse, kind: type[T]) -> T:
         try:
             if response.status < 300:
-                return wire.decode(response.data or b"null", kind)
+                return cast(T, wire.decode(response.data or b"null", kind))
             problem = wire.decode(response.data, api.Refusal).error
         except ValueError:
             raise StorageError(
@@ -177,7 +177,7 @@ class Client:
             problem = api.Problem(problem.code, f"{self.url}: {problem.message}; {advice}")
         raise ServerRefused(response.status, problem)
 
-    def _call(self, method: str, path: str, kind: Any, body: object = None, **headers: str) -> Any:
+    def _call(self, method: str, path: str, kind: type[T], body: Any = None, **headers: str) -> T:
         return self._decoded(self._send(method, PREFIX + path, body, headers), kind)
 
     def _pages(self, path: str, kind: Any, limit: int = MAX_PAGE, **query: object) -> Iterator[Any]:
@@ -194,35 +194,32 @@ class Client:
         for page in self._pages(path, Page[kind], limit, **query):  # type: ignore[valid-type]
             yield from page.items
 
-    def _get(self, path: str, kind: type[T]) -> T:
-        return self._call("GET", path, kind)  # type: ignore[no-any-return]
-
     def about(self) -> api.About:
-        return self._decoded(self._send("GET", ABOUT_PATH, None, {}), api.About)  # type: ignore[no-any-return]
+        return self._decoded(self._send("GET", ABOUT_PATH, None, {}), api.About)
 
     def account(self) -> api.Account:
-        return self._get("/me", api.Account)
+        return self._call("GET", "/me", api.Account)
 
     def begin_uploads(self, files: Sequence[api.NewFile]) -> list[api.Upload]:
-        return list(self._call("POST", "/uploads", list[api.Upload], api.NewFiles(list(files))))
+        return self._call("POST", "/uploads", list[api.Upload], api.NewFiles(list(files)))
 
     def complete_uploads(self, ids: Sequence[str]) -> list[api.File]:
         body = api.FileIds(list(map(api.FileId, ids)))
-        return list(self._call("POST", "/uploads/complete", list[api.File], body))
+        return self._call("POST", "/uploads/complete", list[api.File], body)
 
     def files(self) -> Iterator[api.File]:
         return self._items("/files", api.File)
 
     def download(self, file: str) -> api.Download:
-        return self._get(f"{_path('files', file)}/download", api.Download)
+        return self._call("GET", f"{_path('files', file)}/download", api.Download)
 
     def delete_file(self, file: str) -> None:
-        self._call("DELETE", _path("files", file), None)
+        self._call("DELETE", _path("files", file), type(None))
 
     def submit(self, job: api.NewJob, key: str | None = None) -> api.Job:
         """Submit a job. A second call with the same key returns the first call's job."""
         headers = {"Idempotency-Key": key or secrets.token_hex(16)}
-        return self._call("POST", "/jobs", api.Job, job, **headers)  # type: ignore[no-any-return]
+        return self._call("POST", "/jobs", api.Job, job, **headers)
 
     def jobs(
         self, state: api.JobState | None = None, everyone: bool = False
@@ -230,7 +227,7 @@ class Client:
         return self._items("/jobs", api.JobBrief, 100, state=state, everyone=everyone)
 
     def job(self, job: str) -> api.Job:
-        return self._get(_path("jobs", job), api.Job)
+        return self._call("GET", _path("jobs", job), api.Job)
 
     def wait(self, job: str, watch: Callable[[api.Job], None] = lambda _: None) -> api.Job:
         """Poll until the job ends, whether or not it succeeds."""
@@ -256,10 +253,10 @@ class Client:
         return self._pages(f"{_path('jobs', job)}/results", api.Results, 100)
 
     def replay(self, job: str) -> api.Replay:
-        return self._get(f"{_path('jobs', job)}/replay", api.Replay)
+        return self._call("GET", f"{_path('jobs', job)}/replay", api.Replay)
 
     def cancel(self, job: str) -> api.Job:
-        return self._call("POST", f"{_path('jobs', job)}/cancel", api.Job)  # type: ignore[no-any-return]
+        return self._call("POST", f"{_path('jobs', job)}/cancel", api.Job)
 
     def delete_job(self, job: str) -> None:
-        self._call("DELETE", _path("jobs", job), None)
+        self._call("DELETE", _path("jobs", job), type(None))

@@ -93,15 +93,11 @@ def sendable(
 
 
 def write_bundle(
-    spec: RunSpec,
-    sources: Mapping[str, Path],
-    scratch: str,
-    location: str,
-    secret: str | None = None,
-) -> RunSpec:
+    spec: RunSpec, sources: Mapping[str, Path], scratch: str, secret: str | None = None
+) -> tuple[RunSpec, str]:
     """Zip the code and side files, except the file `secret`, for workers on other machines.
 
-    Return the spec with its paths relative to the bundle.
+    Return the spec with its paths relative to the bundle, and the bundle's path.
     """
     from mapmill.storage.archives import write_zip
 
@@ -113,8 +109,8 @@ def write_bundle(
             members.append((f"{files[name]}/{inner}".removesuffix("/."), path))
     if secret:  # By content, since a member may be the run's copy of it.
         members = [each for each in members if not filecmp.cmp(each[1], secret, shallow=False)]
-    write_zip(location, members)
-    return replace(spec, code=JobCode(f"code/{entry_of(spec.code)}"), files=files)
+    write_zip(location := f"{scratch}/job.zip", members)
+    return replace(spec, code=JobCode(f"code/{entry_of(spec.code)}"), files=files), location
 
 
 class RunSnapshot:

@@ -92,21 +92,85 @@ class Executor(Protocol):
 
 
 @dataclass
-class EventLoop:
-    """Passes the executor's events to the scheduler, and performs the effects that it returns.
+class Driver:
+    """Passes the executor's events to the scheduler, performs its effects, and publishes.
 
     Journal entries are written before any other effect in the same batch.
     """
 
-    scheduler: Scheduler
-    executor: Executor
     run_store: RunStore
-    store: RoutingStore
-    journal: Journal
+    options: Options
+    executor: Executor
+    context: RunContext
     history: RunHistory
     listener: ProgressListener | None
 
-    def drive(self) -> Publish:
+    def __post_init__(self) -> None:
+        run_store, options = self.run_store, self.options
+        self.store, self.journal = self.context.store, self.context.journal
+        settings = PlanSettings(
+            run_store.work_folder,
+            Splitting(options.split_bytes, options.encoding, file_by_file=options.incremental),
+            options.reducers,
+            options.input_format,
+            options.format,
+            options.single,
+            run_store.joins_parts,
+            expects_csv=bool(options.csv),
+        )
+        limits = options.max_attempts, options.skip_bad_records, options.task_timeout_s
+        self.scheduler = Scheduler(
+            lambda: Planner(self.context.files, settings).plan(),
+            run_store.work_folder,
+            Policy(*limits, self.executor.remote),
+            os.urandom(4).hex(),
+            self.journal.entries,
+        )
+
+    def complete(self, started_s: float) -> tuple[Summary, Output]:
+        """Run all tasks and publish. `started_s` is the run's start, as `time.time()` gave it."""
+        run_store, options, executor = self.run_store, self.options, self.executor
+        scheduler, context, journal = self.scheduler, self.context, self.journal
+        resumed_tasks = scheduler.accepted_tasks
+        try:
+            executor.prepare(context)
+            publish = self._drive()
+        finally:
+            executor.stop()
+            self.history.close()
+            if self.listener:
+                self.listener.close()
+        output = name_parts(publish, options)
+        if not journal.last(Published):
+            run_store.publish(output, journal)
+            journal.add(Published())
+            journal.flush()
+        manifest = output.manifest
+        summary = Summary(
+            output=options.output,
+            output_format=options.format,
+            seconds=round(time.time() - started_s, 3),
+            workers=executor.workers,
+            input_files=len(context.files),
+            input_bytes=sum(file.blob.size for file in context.files),
+            input_records=publish.outcome.records,
+            output_parts=1 if options.single else len(manifest.parts),
+            output_bytes=sum(part.size for part in manifest.parts),
+            output_pairs=sum(part.pairs for part in manifest.parts),
+            tasks=scheduler.tasks,
+            resumed_tasks=resumed_tasks,
+            reused_tasks=0,
+            retries=scheduler.retries,
+            rejected=manifest.rejected,
+            rejected_file=run_store.rejected_path() if manifest.rejected else None,
+            counters=manifest.counters,
+            notes=[*executor.notes, *publish.outcome.notes],
+            findings=findings(stage.progress for stage in self.history.labelled_stages()),
+            null_keys=manifest.null_keys,
+        )
+        return summary, output
+
+    def _drive(self) -> Publish:
         scheduler, executor = self.scheduler, self.executor
         publish, ticked_s = self._perform(scheduler.start()), time.monotonic()
         while publish is None:
@@ -125,9 +189,10 @@ class EventLoop:
 
     def _handle(self, event: Event, now_s: float) -> list[Effect]:
         self.history.on_event(event)
-        self.history.on_effects(
-            effects := self.scheduler.handle(self._with_worker_count(event), now_s)
-        )
+        if isinstance(event, Finished) and event.result.job:
+            # The plan depends on the workers, so their number is journalled with the job's shape.
+            event = Finished(event.attempt, replace(event.result, workers=self.executor.workers))
+        self.history.on_effects(effects := self.scheduler.handle(event, now_s))
         return effects
 
     def _report_progress(self) -> None:
@@ -137,12 +202,6 @@ class EventLoop:
             self.history.advance(progress)
             if self.listener:
                 self.listener.update(progress)
-
-    def _with_worker_count(self, event: Event) -> Event:
-        """The plan depends on the workers, so their number is journalled with the job's shape."""
-        if isinstance(event, Finished) and event.result.job:
-            return Finished(event.attempt, replace(event.result, workers=self.executor.workers))
-        return event
 
     def _perform(self, effects: Sequence[Effect]) -> Publish | None:
         for effect in effects:
@@ -176,88 +235,3 @@ class EventLoop:
             return publish
         failure = Failure(f"{blob.location} is missing or corrupt", damaged=blob.location)
         return self._perform(self.scheduler.remake(failure))
-
-
-def make_scheduler(
-    run_store: RunStore, options: Options, run_context: RunContext, remote: bool
-) -> Scheduler:
-    settings = PlanSettings(
-        run_store.work_folder,
-        Splitting(options.split_bytes, options.encoding, file_by_file=options.incremental),
-        options.reducers,
-        options.input_format,
-        options.format,
-        options.single,
-        run_store.joins_parts,
-        expects_csv=bool(options.csv),
-    )
-    return Scheduler(
-        lambda: Planner(run_context.files, settings).plan(),
-        run_store.work_folder,
-        Policy(options.max_attempts, options.skip_bad_records, options.task_timeout_s, remote),
-        os.urandom(4).hex(),
-        run_context.journal.entries,
-    )
-
-
-class Driver:
-    """Runs one job's tasks to the end, publishes the output and returns the summary."""
-
-    def __init__(
-        self,
-        run_store: RunStore,
-        options: Options,
-        executor: Executor,
-        run_context: RunContext,
-    ) -> None:
-        self._run_store, self._options = run_store, options
-        self._executor, self._run_context = executor, run_context
-        self.scheduler = make_scheduler(run_store, options, run_context, executor.remote)
-
-    def complete(
-        self, history: RunHistory, listener: ProgressListener | None, started_s: float
-    ) -> tuple[Summary, Output]:
-        """`started_s` is the run's start, as `time.time()` gave it."""
-        run_store, options, executor = self._run_store, self._options, self._executor
-        scheduler, context = self.scheduler, self._run_context
-        store, journal = context.store, context.journal
-        resumed_tasks = scheduler.accepted_tasks
-        try:
-            executor.prepare(context)
-            publish = EventLoop(
-                scheduler, executor, run_store, store, journal, history, listener
-            ).drive()
-        finally:
-            executor.stop()
-            history.close()
-            if listener:
-                listener.close()
-        output = name_parts(publish, options)
-        if not journal.last(Published):
-            run_store.publish(output, journal)
-            journal.add(Published())
-            journal.flush()
-        manifest = output.manifest
-        summary = Summary(
-            output=options.output,
-            output_format=options.format,
-            seconds=round(time.time() - started_s, 3),
-            workers=executor.workers,
-            input_files=len(context.files),
-            input_bytes=sum(file.blob.size for file in context.files),
-            input_records=publish.outcome.records,
-            output_parts=1 if options.single else len(manifest.parts),
-            output_bytes=sum(part.size for part in manifest.parts),
-            output_pairs=sum(part.pairs for part in manifest.parts),
-            tasks=scheduler.tasks,
-            resumed_tasks=resumed_tasks,
-            reused_tasks=0,
-            retries=scheduler.retries,
-            rejected=manifest.rejected,
-            rejected_file=run_store.rejected_path() if manifest.rejected else None,
-            counters=manifest.counters,
-            notes=[*executor.notes, *publish.outcome.notes],
-            findings=findings(stage.progress for stage in history.labelled_stages()),
-            null_keys=manifest.null_keys,
-        )
-        return summary, output

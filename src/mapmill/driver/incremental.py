@@ -78,10 +78,8 @@ class MapOutputCache:
         self._store.copy(file.blob(source), file.blob(target).location, file.checksum)
 
     def _write_record(self, key: str, result: TaskResult) -> None:
-        data, upload = (
-            wire.encode(_Record(key, result)),
-            self._store.create(f"{self.folder}/{key}/{_RECORD}"),
-        )
+        data = wire.encode(_Record(key, result))
+        upload = self._store.create(f"{self.folder}/{key}/{_RECORD}")
         upload.write(xxh3_64_hexdigest(data).encode() + data)
         upload.commit()
 
@@ -253,10 +251,8 @@ class IncrementalExecutor:
                 )
             self._cache.put(key, result, task.folder)
         except StorageError as error:
-            self.notes = (
-                *self._inner.notes,
-                f"not all map output could be kept in the cache: {error}",
-            )
+            note = f"not all map output could be kept in the cache: {error}"
+            self.notes = (*self._inner.notes, note)
 
     def stop(self) -> None:
         self._inner.stop()

@@ -25,7 +25,7 @@ from mapmill.storage.snapshot import Snapshot
 _NAMED_INPUTS = 10_000
 E = TypeVar("E", bound=Entry)
 _NAMED_CHANGES = 5
-_AFRESH = "leave out --resume to start afresh"
+_START_OVER = "leave out --resume to start over"
 # Ends a last line that was found unfinished, so that it can be told from damage later.
 _TORN = b" torn"
 
@@ -34,9 +34,10 @@ def digest(text: object) -> str:
     return hashlib.sha256(ascii(text).encode()).hexdigest()[:32]
 
 
-def is_code(name: str) -> bool:
-    """Whether this part of a fingerprint is code, which `--keep` allows to change."""
-    return name == "the job" or name.startswith("the code in ")
+def _without_code(fingerprint: dict[str, str]) -> dict[str, str]:
+    """Leave out the code, which `--keep` allows to change."""
+    names = (n for n in fingerprint if n != "the job" and not n.startswith("the code in "))
+    return {name: fingerprint[name] for name in names}
 
 
 def changed_modules(loaded: Iterable[tuple[str, str]], code: Snapshot) -> list[str]:
@@ -77,16 +78,12 @@ def settings_fingerprint(code: JobCode, snapshot: RunSnapshot, options: Options)
     if options.incremental:
         # Left out for --resume, since installing a package may be what fixes the job.
         settings |= {"the code in installed packages": (sys.version, _installed_packages())}
-    return {
-        **{name: digest(value) for name, value in settings.items()},
-        **{f"the code in {name}": value for name, value in snapshot.source_digests().items()},
-        **{
-            f"{'the code in' if name in options.scripts else '--file'} {name}": digest(
-                snapshot.side_digests(path)
-            )
-            for name, path in options.files.items()
-        },
-    }
+    found = {name: digest(value) for name, value in settings.items()}
+    found |= {f"the code in {name}": value for name, value in snapshot.source_digests().items()}
+    for name, path in options.files.items():
+        kind = "the code in" if name in options.scripts else "--file"
+        found[f"{kind} {name}"] = digest(snapshot.side_digests(path))
+    return found
 
 
 def inputs_fingerprint(files: Sequence[InputFile]) -> dict[str, str]:
@@ -112,9 +109,9 @@ def _parse(data: bytes) -> list[Entry]:
                 continue
         except (ValueError, KeyError, TypeError):
             if entries and not line.endswith(_TORN):
-                raise UsageError(f"cannot resume: the journal is damaged; {_AFRESH}") from None
+                raise UsageError(f"cannot resume: the journal is damaged; {_START_OVER}") from None
             continue
-        raise UsageError(f"cannot resume: the journal has format version {version}; {_AFRESH}")
+        raise UsageError(f"cannot resume: the journal has format version {version}; {_START_OVER}")
     return entries
 
 
@@ -127,7 +124,7 @@ def _refuse_changes(old: dict[str, str], new: dict[str, str]) -> None:
     if more := changes[_NAMED_CHANGES:]:
         changes[_NAMED_CHANGES:] = [f"and {plural(len(more), 'more change')}"]
     if changes:
-        raise UsageError(f"cannot resume: {', '.join(changes)}; {_AFRESH}")
+        raise UsageError(f"cannot resume: {', '.join(changes)}; {_START_OVER}")
 
 
 class JournalStore(Protocol):
@@ -154,25 +151,18 @@ class Journal:
             data = data.rpartition(b"\n")[0]
             self._pending.append(_TORN + b"\n")
         self.entries = _parse(data)
-        if started := self.last(RunStarted):
-            old, new = (
-                {
-                    name: value
-                    for name, value in digests.items()
-                    if not (code is None and is_code(name))
-                }
-                for digests in (started.fingerprint, fingerprint)
-            )
-            since = self.entries[self.entries.index(started) :]
-            loaded = {
-                pair for e in since if isinstance(e, Accepted) for pair in e.result.modules.items()
-            }
-            changed = (
-                [f"the code in {path}" for path in changed_modules(loaded, code)] if code else []
-            )
-            _refuse_changes(old, new)
-            _refuse_changes(dict.fromkeys(changed, "then"), dict.fromkeys(changed, "now"))
-        return started is not None
+        if not (started := self.last(RunStarted)):
+            return False
+        if code is None:
+            _refuse_changes(_without_code(started.fingerprint), _without_code(fingerprint))
+            return True
+        _refuse_changes(started.fingerprint, fingerprint)
+        since = self.entries[self.entries.index(started) :]
+        results = (entry.result for entry in since if isinstance(entry, Accepted))
+        loaded = {pair for result in results for pair in result.modules.items()}
+        changed = [f"the code in {path}" for path in changed_modules(loaded, code)]
+        _refuse_changes(dict.fromkeys(changed, "then"), dict.fromkeys(changed, "now"))
+        return True
 
     def begin(self, fingerprint: dict[str, str]) -> None:
         self._pending, self.entries = [], []

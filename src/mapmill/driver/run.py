@@ -9,7 +9,7 @@ from msgspec import structs
 from mapmill.driver.code_bundle import RunSnapshot, source_files
 from mapmill.driver.commit.base import OutputCommitter
 from mapmill.driver.commit.local import LocalCommitter, StdoutCommitter
-from mapmill.driver.driver import Driver, Executor, ProgressListener, RunContext, make_scheduler
+from mapmill.driver.driver import Driver, Executor, ProgressListener, RunContext
 from mapmill.driver.failure_snapshots import forget_failure, keep_failure
 from mapmill.driver.history import RunHistory
 from mapmill.driver.incremental import (
@@ -59,9 +59,8 @@ def list_inputs(
 def _cannot_be_resumed(error: BaseException, committer: OutputCommitter) -> bool:
     """An input has changed, or a part is gone from a half-built output."""
     if isinstance(error, JobFailed):
-        return bool(error.failure.damaged) and not error.failure.damaged.startswith(
-            committer.work_folder
-        )
+        damaged = error.failure.damaged
+        return bool(damaged) and not damaged.startswith(committer.work_folder)
     return isinstance(error, Damaged)
 
 
@@ -154,7 +153,9 @@ class Run:
             committer.check()
         if not resumed:
             if options.resume:
-                self._notes.append("there was nothing to resume, so the run began afresh")
+                self._notes.append(
+                    "there was nothing to resume, so the run started from the beginning"
+                )
             committer.clear()
             self._owns_work = True
             journal.begin(fingerprint)
@@ -164,11 +165,8 @@ class Run:
         self, committer: OutputCommitter, files: Sequence[InputFile], executor: Executor
     ) -> tuple[Summary, Manifest]:
         options, code, store = self._options, self._code, self._store
-        data = [
-            *(file.blob.location for file in files),
-            options.output or "",
-            committer.rejected_path(),
-        ]
+        data = [file.blob.location for file in files]
+        data += [options.output or "", committer.rejected_path()]
         recorded = self._how_to_resume or options.incremental
         sources = source_files(code, data) if self.copies_ahead else {}
         snapshot = RunSnapshot(committer.scratch, code, sources)
@@ -178,20 +176,21 @@ class Run:
         setting = settings_fingerprint(code, snapshot, options) if recorded else {}
         fingerprint = setting | inputs_fingerprint(files) if self._how_to_resume else {}
         journal = self._open_journal(committer, fingerprint, snapshot.code)
-        run_context = RunContext(
+        context = RunContext(
             spec, snapshot.sources, files, committer.work_folder, committer.scratch, store, journal
         )
         if options.keep and not self._owns_work:
-            (earlier := make_scheduler(committer, options, run_context, executor.remote)).start()
+            earlier = Driver(committer, options, executor, context, self.history, None).scheduler
+            earlier.start()
             journal.keep(fingerprint, earlier.keeping(options.keep))
         if options.incremental:
             cache = MapOutputCache(options.cache or default_cache(options.output), store)
             executor = IncrementalExecutor(
                 executor, cache, options.cache_bytes or DEFAULT_LIMIT_BYTES, setting, snapshot.code
             )
-        driver = Driver(committer, options, executor, run_context)
+        driver = Driver(committer, options, executor, context, self.history, self._watch)
         self._scheduler = driver.scheduler
-        summary, output = driver.complete(self.history, self._watch, self._started_s)
+        summary, output = driver.complete(self._started_s)
         if self.debug_name:
             forget_failure(self.debug_name)
         reused = len(executor.reused) if isinstance(executor, IncrementalExecutor) else 0

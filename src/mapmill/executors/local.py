@@ -43,8 +43,7 @@ class LocalExecutor:
         self._budget = divide_memory(self._options.workers, left_bytes, self._networked)
         self.workers, self.notes = self._budget.workers, self._budget.notes
         while len(self._processes) > self.workers:
-            (process := self._processes.pop()).kill()
-            process.wait()
+            self._processes.pop().close()
 
     def _grow(self, wanted: int) -> None:
         try:
@@ -75,8 +74,7 @@ class LocalExecutor:
 
     def cancel(self, attempt: str) -> None:
         for process in [each for each in self._processes if each.attempt == attempt]:
-            process.kill()
-            process.wait()
+            process.close()
             self._processes.remove(process)
 
     def wait(self, waiting_tasks: int) -> list[Event]:
@@ -99,4 +97,4 @@ class LocalExecutor:
         for process in self._processes:
             process.kill()
         while self._processes:
-            self._processes.pop().wait()
+            self._processes.pop().close()

@@ -113,12 +113,7 @@ class RayExecutor:
         self._counted_s, self.workers = 0.0, 1
 
     def prepare(self, run_context: RunContext) -> None:
-        spec = write_bundle(
-            run_context.spec,
-            run_context.sources,
-            run_context.scratch,
-            bundle := f"{run_context.scratch}/job.zip",
-        )
+        spec, bundle = write_bundle(run_context.spec, run_context.sources, run_context.scratch)
         s3_settings = {name: os.environ[name] for name in _S3_VARIABLES if name in os.environ}
         self._config = ray_task.RayRunConfig(
             secrets.token_hex(8),

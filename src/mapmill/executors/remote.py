@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -60,9 +59,8 @@ class RemoteExecutor:
                 each: self._listings.get(each) or self._listing(each) for each in manifests
             }
         except Damaged as error:
-            self.broker.events.put(
-                Failed(task.attempt, Failure(str(error), damaged=error.location))
-            )
+            failure = Failure(str(error), damaged=error.location)
+            self.broker.events.put(Failed(task.attempt, failure))
             return ""
         own = {blob.location: blob for blob in (*task.blobs(), *manifests)}
         readable = [own, *self._listings.values()]
@@ -85,29 +83,21 @@ class RemoteExecutor:
         self.broker.revoke_all()
 
 
-@dataclass(frozen=True)
-class Token:
-    """The secret that workers join a coordinator with."""
-
-    text: str
-    # It was generated, not given. Workers cannot learn a new one, so a restart still accepts it.
-    is_new: bool
-
-
 class Coordinator(RemoteExecutor):
     """The executor of `mr coordinator`: it serves one run on a listener of its own."""
 
     def __init__(
         self,
         listener: Listener,
-        token: Token,
+        token: str | None,
         workers: int | None,
         memory_bytes: int | None,
         announce: Callable[[], None],
     ) -> None:
         self._endpoint = WorkerEndpoint()
         super().__init__(TaskBroker(self._endpoint.tickets), workers)
-        self._listener, self._token = listener, token
+        self._listener, self._token_is_new = listener, token is None
+        self.token = token or secrets.token_urlsafe(24)
         self._memory_bytes, self._announce = memory_bytes, announce
         self.page: Callable[[], str] = str
         # The secret address of the progress page, which is read-only.
@@ -120,21 +110,15 @@ class Coordinator(RemoteExecutor):
     def prepare(self, run_context: RunContext) -> None:
         super().prepare(run_context)
         listener, journal = self._listener, run_context.journal
-        digests = {token_digest(self._token.text)}
-        if self._token.is_new:
+        digests = {token_digest(self.token)}
+        if self._token_is_new:
+            # Workers cannot learn a new token, so a restart still accepts the earlier ones.
             journal.commit(TokenAdmitted(*digests))
             digests |= {entry.token_digest for entry in journal.all(TokenAdmitted)}
-        bundle = f"{run_context.scratch}/job.zip"
-        spec = write_bundle(
-            run_context.spec,
-            run_context.sources,
-            run_context.scratch,
-            bundle,
-            listener.key_file or listener.cert_file,
-        )
-        joined = JoinedJob(
-            journal.all(RunStarted)[-1].run, spec, (Artifact(".", True),), self._memory_bytes
-        )
+        key = listener.key_file or listener.cert_file
+        spec, bundle = write_bundle(run_context.spec, run_context.sources, run_context.scratch, key)
+        run = journal.all(RunStarted)[-1].run
+        joined = JoinedJob(run, spec, (Artifact(".", True),), self._memory_bytes)
         self.broker.open(joined, [Blob(bundle, os.path.getsize(bundle))], run_context.store)
         self._endpoint.brokers.update(dict.fromkeys(digests, self.broker))
         listener.serve(self._endpoint.app)

@@ -10,7 +10,6 @@ import site
 import subprocess
 import sys
 import tomllib
-from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, distributions, version
 from pathlib import Path
@@ -70,14 +69,8 @@ def _install(wanted: list[str], pins: list[str], folder: Path) -> None:
     draft, constraints = folder.with_suffix(".draft"), folder.with_suffix(".pins")
     shutil.rmtree(draft, ignore_errors=True)
     constraints.write_text("\n".join(pins))
-    command = [
-        find_uv_bin(),
-        "pip",
-        "install",
-        "--quiet",
-        "--color=never",
-        f"--python={sys.executable}",
-    ]
+    command = [find_uv_bin(), "pip", "install", "--quiet", "--color=never"]
+    command += [f"--python={sys.executable}"]
     command += [f"--target={draft}", f"--constraint={constraints}", "--", *wanted]
     done = subprocess.run(
         command, capture_output=True, text=True, errors="replace", cwd=folder.parent
@@ -89,8 +82,7 @@ def _install(wanted: list[str], pins: list[str], folder: Path) -> None:
     os.rename(draft, folder)
 
 
-def provide(requirements: Iterable[Requirement]) -> None:
-    requirements = list(requirements)
+def provide(requirements: list[Requirement]) -> None:
     if all(map(_is_installed, requirements)):
         return
     # Installed packages are left out, unless their version limits constrain the others.

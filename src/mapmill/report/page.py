@@ -22,6 +22,7 @@ from mapmill.spec.failure import printable, shorten
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.summary import AttemptRecord, StageRecord, StepNode, merge
 from mapmill.spec.units import format_seconds, format_size, plural
+from mapmill.storage.local import os_errors
 
 _MAX_LANES, _MAX_MARKS = 48, 3000
 # Successful attempts that would each be narrower than this are drawn as one bar.
@@ -222,3 +223,8 @@ def standalone(job_report: JobReport) -> str:
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     page = templates().get_template("report.html")
     return page.render(job_report.context(), style=Markup(style), style_digest=digest)
+
+
+def write_report(path: str, page: str) -> None:
+    with os_errors("write", path):
+        Path(path).write_text(page, "utf-8")

@@ -174,9 +174,7 @@ class Scheduler:
         count = stages_kept(self._reached, self._freed, step_number(described.result.job, step))
         if not count:
             better = (
-                f"try --keep {shlex.quote(name)}"
-                if (name := self.step_to_keep())
-                else "start afresh"
+                f"try --keep {shlex.quote(name)}" if (name := self.step_to_keep()) else "start over"
             )
             raise UsageError(f"the map output of {step} is not there to keep: {better}")
         return Kept(

@@ -69,12 +69,9 @@ def send(
             raise StorageError(
                 f"the certificate of {parts.netloc} is not trusted: {error}"
             ) from None
-        cause = error.__cause__
-        reason = (
-            cause.strerror
-            if isinstance(cause, OSError) and cause.strerror
-            else type(error).__name__
-        )
+        cause, reason = error.__cause__, type(error).__name__
+        if isinstance(cause, OSError) and cause.strerror:
+            reason = cause.strerror
         if isinstance(error, urllib3.exceptions.ProtocolError | urllib3.exceptions.SSLError):
             reason = f"it hung up; is {parts.scheme}:// right?"
         raise Transient(f"{parts.netloc} does not answer ({reason})") from None

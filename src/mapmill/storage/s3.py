@@ -25,6 +25,8 @@ with needing("s3", "reading or writing s3://"):
     from botocore import exceptions
     from botocore.config import Config
 
+# Takes a boto3 client, and an object's Bucket and Key.
+Request = Callable[[Any, dict[str, str]], Any]
 _DELETED_AT_ONCE = 1000
 # The first request is retried only briefly, so that a wrong endpoint is reported quickly.
 _FIRST_CONTACT_S = 3
@@ -64,9 +66,8 @@ def _attempt(what: str, request: Callable[[], Any]) -> Any:
         return request()
     except exceptions.ClientError as error:
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        code, text = (
-            error.response.get("Error", {}).get(name) or "" for name in ("Code", "Message")
-        )
+        details = error.response.get("Error", {})
+        code, text = details.get("Code") or "", details.get("Message") or ""
         reason = f"{code} {text}".strip()
         if status in TRANSIENT_STATUSES or code in ("RequestTimeout", "InternalError"):
             raise Transient(reason) from None
@@ -81,6 +82,10 @@ def _attempt(what: str, request: Callable[[], Any]) -> Any:
         raise Transient(error) from None
     except (exceptions.BotoCoreError, ValueError) as error:
         raise StorageError(f"cannot {what}: {' '.join(str(error).split())}") from None
+
+
+def _operation(name: str, **arguments: object) -> Request:
+    return lambda client, names: getattr(client, name)(**names, **arguments)
 
 
 def _drop_expect_header(request: Any, **_: object) -> None:
@@ -129,24 +134,16 @@ class S3:
                 self._clients[bucket], self.patience_s = client, PATIENCE_S
             return self._clients[bucket]
 
-    def _request(
-        self, action: str, location: str, request: Callable[[Any, dict[str, str]], Any]
-    ) -> Any:
+    def _request(self, action: str, location: str, request: Request) -> Any:
         bucket, key = split_url(location)
         what, names = f"{action} {location}", {"Bucket": bucket, "Key": key}
-        return retry_request(
-            what,
-            partial(_attempt, what, lambda: request(self._client(bucket), names)),
-            self.patience_s,
-        )
+        attempt = partial(_attempt, what, lambda: request(self._client(bucket), names))
+        return retry_request(what, attempt, self.patience_s)
 
     def _pages(self, location: str, operation: str) -> list[Any]:
         def pages(client: Any, names: dict[str, str]) -> list[Any]:
-            return list(
-                client.get_paginator(operation).paginate(
-                    Bucket=names["Bucket"], Prefix=names["Key"]
-                )
-            )
+            paginator = client.get_paginator(operation)
+            return list(paginator.paginate(Bucket=names["Bucket"], Prefix=names["Key"]))
 
         return list(self._request("list", location, pages))
 
@@ -161,7 +158,7 @@ class S3:
     def under(self, prefix: str) -> Iterator[Blob]:
         return (blob for blob, _ in self.dated_under(prefix))
 
-    def _if_found(self, location: str, request: Callable[[Any, dict[str, str]], Any]) -> Any:
+    def _if_found(self, location: str, request: Request) -> Any:
         try:
             return self._request("read", location, request)
         except S3Error as error:
@@ -170,7 +167,7 @@ class S3:
             return None
 
     def stat(self, location: str) -> Blob | None:
-        found = self._if_found(location, lambda client, names: client.head_object(**names))
+        found = self._if_found(location, _operation("head_object"))
         return Blob(location, found["ContentLength"], found["ETag"].strip('"')) if found else None
 
     def get(self, location: str) -> tuple[bytes, str] | None:
@@ -183,19 +180,13 @@ class S3:
         return self._if_found(location, fetch)  # type: ignore[no-any-return]
 
     def put(self, location: str, data: bytes) -> None:
-        self._request(
-            "write", location, lambda client, names: client.put_object(**names, Body=data)
-        )
+        self._request("write", location, _operation("put_object", Body=data))
 
     def swap(self, location: str, data: bytes, version: str | None) -> bool:
         """Compare and swap: write only over this version or, with None, only if none exists."""
         condition = {"IfNoneMatch": "*"} if version is None else {"IfMatch": version}
         try:
-            self._request(
-                "write",
-                location,
-                lambda client, names: client.put_object(**names, Body=data, **condition),
-            )
+            self._request("write", location, _operation("put_object", Body=data, **condition))
         except S3Error as error:
             if error.status not in (404, 409, 412) or error.code == "NoSuchBucket":
                 raise
@@ -206,15 +197,9 @@ class S3:
     def copy(self, source: Blob, target: str) -> None:
         origin = dict(zip(("Bucket", "Key"), split_url(source.location), strict=True))
         if source.size < _COPYING.multipart_threshold:
-            self._request(
-                "write",
-                target,
-                lambda client, names: client.copy_object(CopySource=origin, **names),
-            )
+            self._request("write", target, _operation("copy_object", CopySource=origin))
         else:
-            self._request(
-                "write", target, lambda client, names: client.copy(origin, **names, Config=_COPYING)
-            )
+            self._request("write", target, _operation("copy", CopySource=origin, Config=_COPYING))
 
     def delete(self, locations: Iterable[str]) -> None:
         """All must be in one bucket."""
@@ -231,9 +216,8 @@ class S3:
         for page in self._pages(prefix, "list_multipart_uploads"):
             for upload in page.get("Uploads", ()):
                 if not exactly or upload["Key"] == key:
-                    self._if_found(
-                        f"s3://{bucket}/{upload['Key']}", partial(_abort, upload["UploadId"])
-                    )
+                    abort = _operation("abort_multipart_upload", UploadId=upload["UploadId"])
+                    self._if_found(f"s3://{bucket}/{upload['Key']}", abort)
 
     def _sign(self, operation: str, location: str, **more: object) -> str:
         def sign(client: Any, names: dict[str, str]) -> str:
@@ -254,9 +238,7 @@ class S3:
         )
 
     def begin_upload(self, location: str) -> str:
-        begun = self._request(
-            "write", location, lambda client, names: client.create_multipart_upload(**names)
-        )
+        begun = self._request("write", location, _operation("create_multipart_upload"))
         return str(begun["UploadId"])
 
     def part_url(self, location: str, upload: str, part: int, size: int) -> str:
@@ -277,13 +259,9 @@ class S3:
 
     def finish_upload(self, location: str, upload: str, tags: Sequence[str]) -> None:
         parts = {"Parts": [{"PartNumber": at, "ETag": tag} for at, tag in enumerate(tags, 1)]}
-        request = {"UploadId": upload, "MultipartUpload": parts}
+        request = _operation("complete_multipart_upload", UploadId=upload, MultipartUpload=parts)
         try:
-            self._request(
-                "write",
-                location,
-                lambda client, names: client.complete_multipart_upload(**names, **request),
-            )
+            self._request("write", location, request)
         except S3Error as error:
             # A repeated request finds the upload gone and the object there.
             if error.status != 404 or not self.stat(location):
@@ -304,10 +282,6 @@ class S3:
 
 def _delete_objects(keys: list[dict[str, str]], client: Any, names: dict[str, str]) -> Any:
     return client.delete_objects(Bucket=names["Bucket"], Delete={"Objects": keys, "Quiet": True})
-
-
-def _abort(upload: str, client: Any, names: dict[str, str]) -> Any:
-    return client.abort_multipart_upload(**names, UploadId=upload)
 
 
 class S3Store(SignedStore):

@@ -65,9 +65,8 @@ def put_to(url: str, body: Sequence[Bytes], location: str, ca_file: str | None =
 
 
 def _read_range(url: str, blob: Blob, start: int, end: int, ca_file: str | None) -> bytes:
-    headers = {"Range": f"bytes={start}-{end - 1}"} | (
-        {"If-Match": blob.version} if blob.version else {}
-    )
+    headers = {"Range": f"bytes={start}-{end - 1}"}
+    headers |= {"If-Match": blob.version} if blob.version else {}
     response = send("GET", url, None, headers, ca_file)
     if response.status == 404:
         raise Damaged(blob.location, "has disappeared")
@@ -180,20 +179,17 @@ class SignedStore:
 
     def _url(self, location: str) -> str:
         with self._signing:
-            return self._fresh_url(location)
-
-    def _fresh_url(self, location: str) -> str:
-        url, stale_s = self._urls.get(location, ("", 0))
-        if time.monotonic() < stale_s:
-            return url
-        at = self._listing.positions.get(location)
-        following = [] if at is None else self._listing.blobs[at + 1 : at + _SIGNED_AT_ONCE]
-        wanted = [location, *(blob.location for blob in following)]
-        # Renew early, since a URL expires with the temporary credentials that signed it.
-        stale_s = time.monotonic() + URL_LIFE_S / 12
-        urls = self._signer.read_urls(wanted)
-        self._urls = {each: (url, stale_s) for each, url in zip(wanted, urls, strict=True)}
-        return urls[0]
+            url, stale_s = self._urls.get(location, ("", 0))
+            if time.monotonic() < stale_s:
+                return url
+            at = self._listing.positions.get(location)
+            following = [] if at is None else self._listing.blobs[at + 1 : at + _SIGNED_AT_ONCE]
+            wanted = [location, *(blob.location for blob in following)]
+            # Renew early, since a URL expires with the temporary credentials that signed it.
+            stale_s = time.monotonic() + URL_LIFE_S / 12
+            urls = self._signer.read_urls(wanted)
+            self._urls = {each: (url, stale_s) for each, url in zip(wanted, urls, strict=True)}
+            return urls[0]
 
     def read(self, blob: Blob, start: int, end: int) -> bytes:
         if end <= start:

@@ -88,8 +88,7 @@ class Slot:
         self._process.kill()
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._process.close()
 
     def replace_process(self) -> None:
         """Called between jobs, since no process may run the code of two."""
@@ -139,8 +138,7 @@ class Slot:
                     unsent = []
                 due_s = time.monotonic() + reply.beat_s
             if reply.drop or reply.state != "running":
-                process.kill()
-                process.wait()
+                process.close()
                 return reply, []
 
     def _as_reported(self, event: Event, task: TaskSpec) -> Event:

@@ -120,8 +120,7 @@ class WorkerProcess:
         if ended:
             events += self._events_of_death()
         elif (self.stopped_s or 0) >= FROZEN_S:
-            self.kill()
-            self.wait()
+            self.close()
             self.how_it_died = f"was frozen for {FROZEN_S} s"
             if self.attempt:
                 events.append(Lost(self.attempt, self.how_it_died))
@@ -159,8 +158,7 @@ class WorkerProcess:
     def _events_of_death(self) -> list[Event]:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
-        self.kill()
-        status = self.wait()
+        status = self.close()
         self.how_it_died = describe_exit(status)
         if not self.attempt:
             return []
@@ -175,7 +173,9 @@ class WorkerProcess:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def wait(self) -> int:
+    def close(self) -> int:
+        """Kill the process, wait for it, and return its exit status."""
+        self.kill()
         status = self._process.wait()
         if not self.dead:
             self.dead = True

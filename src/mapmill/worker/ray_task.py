@@ -79,8 +79,7 @@ class _CachedWorker:
         self.setup = WorkerSetup(config.spec.under(folder), buffer_bytes, folder, remote=True)
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        self.process.close()
         self._cleaner.communicate()
 
 

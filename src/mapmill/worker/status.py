@@ -62,11 +62,7 @@ class SharedTaskStatus:
             return None, False, None
         line, text_bytes, source_bytes = _PLACE.unpack_from(self._memory, _PLACE_AT)
         data = bytes(self._memory[_TEXT_AT : _TEXT_AT + text_bytes + source_bytes])
-        text, source = (
-            part.decode(errors="replace") for part in (data[:text_bytes], data[text_bytes:])
-        )
-        return (
-            UserCall(site, first, count),
-            skippable,
-            Place(text, source, line or None) if data else None,
-        )
+        text = data[:text_bytes].decode(errors="replace")
+        source = data[text_bytes:].decode(errors="replace")
+        place = Place(text, source, line or None) if data else None
+        return UserCall(site, first, count), skippable, place

@@ -295,10 +295,8 @@ def _uses_plain_json(job: Any, number: int, step: Any, described: dict[str, Any]
 
 def _steps_of(job: Any, phase: MRJobPhase, step: Any) -> Iterator[Step]:
     described, name = step.description(phase.number), f"step {phase.number + 1}"
-    mapping, plain = (
-        described.get("mapper", {}),
-        _uses_plain_json(job, phase.number, step, described),
-    )
+    mapping = described.get("mapper", {})
+    plain = _uses_plain_json(job, phase.number, step, described)
     if "pre_filter" in mapping:
         filtering = _as_command(phase, ["sh", "-c", _filter(mapping["pre_filter"])])
         yield Step(filtering, name=f"the filter of {name}")
@@ -311,15 +309,10 @@ def _steps_of(job: Any, phase: MRJobPhase, step: Any) -> Iterator[Step]:
         return
     # A combiner with no reducer after it is run once on everything.
     roles = [role for role in ("combiner", "reducer") if role in described]
-    *_, combiner, reducer = (
-        None,
-        None,
-        *(_run_by_mrjob(phase, each, described[each]) for each in roles),
-    )
+    commands = [_run_by_mrjob(phase, role, described[role]) for role in roles]
+    first, reducer = [None, None, *commands][-2:]
     by_value = bool(reducer and job.sort_values())
-    yield Step(
-        mapper, combiner, reducer, total_order=bool(reducer), sort_values=by_value, name=name
-    )
+    yield Step(mapper, first, reducer, total_order=bool(reducer), sort_values=by_value, name=name)
 
 
 def adapt(kind: type) -> Job:

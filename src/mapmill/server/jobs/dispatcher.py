@@ -114,11 +114,11 @@ def _run_once(context: ServerContext, job_store: SqlJobStore) -> None:
         journal.begin(versions)
     executor = _ServerExecutor(context, job_store, submission)
     spec, store = submission.spec(), context.file_store.store()
-    run_context = RunContext(spec, {}, submission.inputs, job_store.work_folder, "", store, journal)
-    driver = Driver(job_store, submission.options(), executor, run_context)
+    run = RunContext(spec, {}, submission.inputs, job_store.work_folder, "", store, journal)
+    driver = Driver(job_store, submission.options(), executor, run, job_store.history, job_store)
     state: State = "failed"
     try:
-        summary, output = driver.complete(job_store.history, job_store, time.time())
+        summary, output = driver.complete(time.time())
         seconds = round(time.time() - (job_store.started_s or time.time()), 3)
         job_store.succeed(replace(summary, output=None, seconds=seconds), output)
         state = "published"
