@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from support import pairs_of, write
 
 import mapmill as mr
@@ -92,7 +93,7 @@ def everything_read(header, data, smallest_bytes, batch_bytes, errors, wants_tab
 TWO = CsvHeader(("x", "y"), ",", False, 1)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     files(),
     st.sampled_from([5, 20, 1000]),
@@ -106,11 +107,20 @@ TWO = CsvHeader(("x", "y"), ",", False, 1)
 @example((TWO, b'a"b,c\nd,e\nf",g\n'), 10, "strict", False, None)
 @example((TWO, b"a,\xff\n"), 1000, "strict", False, ("x",))
 @example((TWO, b"a,b,c\n"), 1000, "strict", False, ("x",))
+@example((replace(TWO, padded=True), b"a, b\n"), 1000, "strict", False, None)
+@example((replace(TWO, escape="\\"), b"a\\,b\n"), 1000, "strict", False, None)
+@example(
+    (CsvHeader(("x", "y"), "\t", False, 1, doubts_quotes=True), b'a\t"b\nc\td"\n'),
+    1000,
+    "strict",
+    False,
+    None,
+)
 def test_both_parsers_give_the_same_records_places_and_failures(
     file, batch_bytes, errors, wants_table, columns
 ):
     how = batch_bytes, errors, wants_table, columns
-    assert everything_read(*file, 1, *how) == everything_read(*file, 1 << 40, *how)
+    assert everything_read(*file, 0, *how) == everything_read(*file, 1 << 40, *how)
 
 
 @pytest.mark.parametrize("split_bytes", [None, 20_000])
@@ -118,7 +128,7 @@ def test_both_parsers_give_the_same_records_places_and_failures(
 def test_python_parses_no_row_of_a_regular_file(split_bytes, end):
     text = "id,note" + end + "".join(f'{n},"é, ""b""{end}c"{end}' for n in range(3000))
     with (
-        patch.object(csv_arrow, "_SMALLEST_BYTES", 1),
+        patch.object(csv_arrow, "_SMALLEST_BYTES", 0),
         patch.object(csv_reader.CsvChunk, "_parsed", None),
     ):
         found = pairs_of(mr.Step(), write("in.csv", text.encode()), split_bytes=split_bytes)

@@ -14,9 +14,10 @@ from mapmill.columns.arrays import Numbers
 from mapmill.spec.tasks import CsvHeader
 from mapmill.spec.units import KB, MB
 
-# Python parses a smaller chunk sooner than Arrow starts. A larger one holds a very long row, of
-# which the checks and Arrow would make further copies.
-_SMALLEST_BYTES, _LARGEST_BYTES = 4 * KB, 2 * MB
+# Measured: Python parses about this much in the time that Arrow takes to set up one column.
+_SMALLEST_BYTES = 4 * KB
+# A larger chunk holds a very long row, of which the checks and Arrow would make further copies.
+_LARGEST_BYTES = 2 * MB
 _LF, _CR = b"\n\r"
 
 
@@ -81,14 +82,14 @@ def regular_rows(data: bytes, header: CsvHeader) -> RegularRows | None:
 def parse_regular(
     data: bytes, header: CsvHeader, columns: tuple[str, ...] | None
 ) -> pa.RecordBatch | None:
-    """Regular rows as columns of text, or None if a row has too few or too many fields."""
-    from pyarrow import csv
-
+    """Regular rows as columns of text, or None if one is ragged or Python would be faster."""
     names = header.names
-    if len(set(names)) < len(names):
-        return None
     # To Arrow, an empty list means every column.
     wanted = [name for name in names if columns is None or name in columns] or names[:1]
+    if len(data) < _SMALLEST_BYTES * len(wanted) or len(set(names)) < len(names):
+        return None
+    from pyarrow import csv
+
     # One of Arrow's threads releases the input, and must not need Python, which may be exiting.
     (copy := pa.BufferOutputStream()).write(data)
     try:
