@@ -82,9 +82,10 @@ def everything_read(header, data, smallest_bytes, batch_bytes, errors, wants_tab
                     [batch] = tabular.of_records(items) if isinstance(items, list) else [items]
                     assert set(batch.schema.types) == {pa.string()}
                     items = batch.to_pylist()
-                seen.append([records.place(row) for row in range(len(items))])
                 for item in items:
                     seen.append([pair for pair in item.items() if pair[0] in (columns or item)])
+                # Last, since it runs Python's parser, which may raise what Arrow has missed.
+                seen.append([records.place(row) for row in range(len(items))])
     except TaskError as error:
         seen.append(error.failure)
     return seen
