@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 Command = Callable[..., Any]
 _ARGUMENTS = "mapmill.arguments"
-_STREAMING = ("mapper", "combiner", "reducer", "key_fields", "partition_fields")
 
 
 class JobCommand(click.Command):
@@ -204,14 +203,10 @@ def _attach_all(words: Iterable[str], files: dict[str, str]) -> list[str]:
     return placed
 
 
-def _streaming_job(
-    files: dict[str, str],
-    mapper: str | None,
-    combiner: str | None,
-    reducer: str | None,
-    key_fields: int | None,
-    partition_fields: int | None,
-) -> "JobCode | None":
+def _streaming_job(files: dict[str, str], given: dict[str, Any]) -> "JobCode | None":
+    """The job that the Streaming options describe, which are taken out of `given`."""
+    mapper, combiner, reducer = given.pop("mapper"), given.pop("combiner"), given.pop("reducer")
+    key_fields, partition_fields = given.pop("key_fields"), given.pop("partition_fields")
     if mapper is None and reducer is None:
         if combiner or key_fields or partition_fields:
             raise UsageError("--combiner and the options for fields need --mapper or --reducer")
@@ -263,8 +258,7 @@ class JobCall:
         from mapmill.driver.options import Options, job_at, name_files
 
         scripts: dict[str, str] = {}
-        streaming = {name: given.pop(name) for name in _STREAMING}
-        if code := _streaming_job(scripts, **streaming):
+        if code := _streaming_job(scripts, given):
             inputs = (job, *inputs)
         if not inputs:
             raise UsageError("Missing argument 'INPUT...'.")

@@ -14,9 +14,8 @@ from typing import Any, NoReturn
 import click
 
 from mapmill.cli import remote
-from mapmill.cli.debug import cache, check, debug
+from mapmill.cli.inspect import cache, check, debug, results
 from mapmill.cli.output import say
-from mapmill.cli.results import results
 from mapmill.cli.run import coordinator, run, server, worker
 from mapmill.spec.errors import JobFailed, StorageError, UsageError
 from mapmill.spec.failure import printable

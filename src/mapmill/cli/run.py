@@ -154,21 +154,18 @@ def _size(flag: str, name: str, help: str, **more: Any) -> Callable[[Command], C
     return size_option(flag, name, help, envvar=_variable(flag), **more)
 
 
-def _pod_template(path: str | None) -> dict[str, Any]:
+def _pods(given: dict[str, Any]) -> "PodSettings":
+    from mapmill.server.settings import PodSettings
+
     with needing("kubernetes", "--pod-image"):
         import yaml
     try:
+        path = given["pod_template"]
         template = yaml.safe_load(Path(path).read_bytes()) if path else None
     except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"cannot read --pod-template: {error}") from None
     if not isinstance(template, dict | None):
         raise UsageError("--pod-template must hold a mapping, as a pod's spec does")
-    return template or {}
-
-
-def _pods(given: dict[str, Any]) -> "PodSettings":
-    from mapmill.server.settings import PodSettings
-
     return PodSettings(
         image=given["pod_image"],
         namespace=given["pod_namespace"],
@@ -179,7 +176,7 @@ def _pods(given: dict[str, Any]) -> "PodSettings":
         memory_bytes=given["pod_memory"],
         scratch_bytes=given["pod_scratch"],
         wait_s=given["pod_wait"],
-        template=_pod_template(given["pod_template"]),
+        template=template or {},
     )
 
 

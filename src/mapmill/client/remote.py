@@ -207,7 +207,6 @@ _THREADS, _REQUEST_BYTES = 4, 8 * MB
 
 
 def follow(client: Client, job: str, watch: ProgressListener) -> api.Job:
-    """Report a job's progress until it ends."""
     shown = -1
 
     def show(found: api.Job) -> None:
@@ -316,13 +315,6 @@ def download_results(
         _download(client, job, committer, options, watch)
 
 
-def _report(client: Client, job: api.Job, path: str) -> None:
-    from mapmill.report.page import JobReport, standalone, write_report
-
-    job_report = JobReport(job, list(client.attempts(job.id)), list(client.logs(job.id)))
-    write_report(path, standalone(job_report))
-
-
 def run_on_server(
     code: JobCode, inputs: Sequence[str | InputFile], options: Options, watch: ProgressListener
 ) -> tuple[Summary, Manifest]:
@@ -336,7 +328,10 @@ def run_on_server(
                 watch.close()
                 sys.stderr.write(printable(log.text, one_line=False))
             if options.report:
-                _report(client, job, options.report)
+                from mapmill.report.page import JobReport, standalone, write_report
+
+                report = JobReport(job, list(client.attempts(job.id)), list(client.logs(job.id)))
+                write_report(options.report, standalone(report))
             summary, manifest = _download(client, job, committer, options, watch)
         except KeyboardInterrupt as error:
             if job and error.args == (signal.SIGHUP,):

@@ -40,11 +40,10 @@ class _Saved(Struct):
 
 def _read() -> _Saved:
     path = config_folder() / "credentials.json"
+    with os_errors("read", str(path)):
+        data = path.read_bytes() if path.exists() else b"{}"
     try:
-        with os_errors("read", str(path)):
-            return (
-                msgspec.json.decode(path.read_bytes(), type=_Saved) if path.exists() else _Saved()
-            )
+        return msgspec.json.decode(data, type=_Saved)
     except msgspec.DecodeError:
         raise UsageError(f"{path} is damaged: delete it, and run `mr login`") from None
 

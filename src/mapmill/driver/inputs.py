@@ -296,11 +296,9 @@ class InputListing:
         for at, entry in enumerate(self._entries):
             if isinstance(entry, InputFile):
                 files.append(entry)
-                continue
-            copy = f"{scratch}/input-{at}"
-            if entry == "-":
-                files.append(_spool(entry, sys.stdin.buffer, copy))
+            elif entry == "-":
+                files.append(_spool(entry, sys.stdin.buffer, f"{scratch}/input-{at}"))
             else:
                 with os_errors("read", entry), open(entry, "rb") as stream:
-                    files.append(_spool(entry, stream, copy))
+                    files.append(_spool(entry, stream, f"{scratch}/input-{at}"))
         return files

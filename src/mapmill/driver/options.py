@@ -160,10 +160,10 @@ def require_job_name(path: str) -> None:
 
 
 def job_at(path: str) -> JobCode:
-    if not (os.path.isfile(path) or os.path.isdir(path)):
-        raise UsageError(f"job {path} does not exist")
     if os.path.isfile(path):
         require_job_name(path)
+    elif not os.path.isdir(path):
+        raise UsageError(f"job {path} does not exist")
     return JobCode(path=os.path.abspath(path))
 
 

@@ -74,12 +74,6 @@ def _connect() -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _sample_inputs(run_context: RunContext) -> list[str]:
-    """One file from each of the first input folders."""
-    by_folder = {os.path.dirname(f.blob.location): f.blob.location for f in run_context.files}
-    return list(by_folder.values())[:_INPUT_FOLDERS_CHECKED]
-
-
 def _work_file(run_context: RunContext) -> str:
     """A file that a node sees only if it shares the run's work folder."""
     if is_s3(run_context.work_folder):
@@ -115,12 +109,13 @@ class RayExecutor:
     def prepare(self, run_context: RunContext) -> None:
         spec, bundle = write_bundle(run_context.spec, run_context.sources, run_context.scratch)
         s3_settings = {name: os.environ[name] for name in _S3_VARIABLES if name in os.environ}
+        by_folder = {os.path.dirname(f.blob.location): f.blob.location for f in run_context.files}
         self._config = ray_task.RayRunConfig(
             secrets.token_hex(8),
             spec,
             self._options.memory_bytes,
             s3_settings,
-            _sample_inputs(run_context),
+            list(by_folder.values())[:_INPUT_FOLDERS_CHECKED],
             _work_file(run_context),
         )
         if not ray.is_initialized():

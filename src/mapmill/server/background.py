@@ -66,12 +66,8 @@ class LocalWorkers:
         options = {"--wait": _WORKER_WAIT_S, "--workers": slots, "--memory": memory_bytes}
         for option, value in options.items():
             self._command += [option, str(value)] if value else []
-        kept = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(_SECRET_PREFIXES)
-        }
-        self._environment = {**kept, "MAPMILL_TOKEN": token}
+        names = [name for name in os.environ if not name.startswith(_SECRET_PREFIXES)]
+        self._environment = {name: os.environ[name] for name in names} | {"MAPMILL_TOKEN": token}
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped = False
 

@@ -1,10 +1,12 @@
 """The server's entry point, which connects its parts."""
 
 import gc
+import json
 import logging
 import secrets
 import time
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,7 +14,7 @@ from mapmill.cluster.fair_share import FairSharePool
 from mapmill.cluster.http import Listener, WorkerEndpoint, token_digest
 from mapmill.identity.token_files import announce_local_server, secret_in
 from mapmill.server.accounts import Accounts, TokenVerifier
-from mapmill.server.api.app import make_app
+from mapmill.server.api.app import ServerMetrics, make_app
 from mapmill.server.api.routes import Service
 from mapmill.server.background import LocalWorkers, PeriodicTask
 from mapmill.server.console.pages import mount_console
@@ -23,7 +25,6 @@ from mapmill.server.files.uploads import Files, expire_uploads, sweep
 from mapmill.server.jobs.dispatcher import Dispatcher, ServerContext
 from mapmill.server.jobs.queries import Jobs
 from mapmill.server.settings import ServerSettings
-from mapmill.server.telemetry import ServerMetrics, log_to_standard_error
 from mapmill.spec.addresses import is_loopback
 from mapmill.spec.errors import StorageError
 from mapmill.storage.local import os_errors
@@ -32,6 +33,29 @@ if TYPE_CHECKING:
     from mapmill.server.kubernetes.provisioner import PodProvisioner
 
 _log = logging.getLogger(__name__)
+_BUILTIN_FIELDS = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+
+
+class _JsonLines(logging.Formatter):
+    """Formats logs as JSON lines. They never hold a token, a URL or a user's data."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+            **{name: value for name, value in vars(record).items() if name not in _BUILTIN_FIELDS},
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)
+
+
+def log_to_standard_error() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("mapmill").setLevel(logging.INFO)
 
 
 class Server:

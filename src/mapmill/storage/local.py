@@ -93,10 +93,6 @@ def content_digest(path: Path) -> str:
         return hashlib.sha256(path.read_bytes()).hexdigest()[:32]
 
 
-def _unchanged(blob: Blob, status: os.stat_result) -> bool:
-    return status.st_size == blob.size and blob.version in ("", version_of(status))
-
-
 class LocalUpload:
     """An ObjectWriter for a local file."""
 
@@ -147,7 +143,7 @@ class LocalStore:
             raise Damaged(blob.location, "has disappeared") from None
         except OSError as error:
             raise StorageError(f"cannot read {blob.location}: {error.strerror}") from error
-        if not _unchanged(blob, status):
+        if status.st_size != blob.size or blob.version not in ("", version_of(status)):
             raise Damaged(blob.location, "changed while the job was running")
         return data
 

@@ -27,13 +27,9 @@ class RoutingStore:
 
     @cached_property
     def s3(self) -> "S3":
-        from mapmill.storage.http import PATIENCE_S
         from mapmill.storage.s3 import S3
 
-        s3 = S3()
-        if self._patient:
-            s3.patience_s = PATIENCE_S
-        return s3
+        return S3(self._patient)
 
     @cached_property
     def _remote(self) -> ManagedStore:

@@ -96,11 +96,11 @@ def _drop_expect_header(request: Any, **_: object) -> None:
 class S3:
     """A boto3 wrapper with retries, which lists, copies, deletes and presigns URLs."""
 
-    def __init__(self) -> None:
+    def __init__(self, patient: bool = False) -> None:
         self._clients: dict[str, Any] = {}
         self._uploads: dict[str, str] = {}
         self._lock = threading.Lock()
-        self.patience_s: float = _FIRST_CONTACT_S
+        self.patience_s: float = PATIENCE_S if patient else _FIRST_CONTACT_S
 
     def fork(self, patience_s: float) -> "S3":
         """A client that shares these connections, with its own uploads and retry time."""

@@ -108,23 +108,20 @@ class S3Committer:
         self._lock.acquire()
         with ExitStack() as undo:
             undo.callback(self._release)
-            self._make_scratch(undo)
+            # Named after the output, so that the next run clears what a killed one has left.
+            whose = (os.geteuid(), self._s3.read_urls([self._target])[0].partition("?")[0])
+            digest = hashlib.sha256(ascii(whose).encode()).hexdigest()[:16]
+            folder = f"{tempfile.gettempdir()}/mapmill-{digest}"
+            with os_errors("write", folder):
+                self._scratch_lock, self.scratch = lock(folder, self._target), f"{folder}/scratch"
+                undo.callback(os.close, self._scratch_lock)
+                remove(self.scratch)
+                os.mkdir(self.scratch)
             undo.pop_all()
 
     def _release(self) -> None:
         with suppress(StorageError):
             self._lock.release()
-
-    def _make_scratch(self, undo: ExitStack) -> None:
-        # Named after the output, so that the next run clears what a killed one has left.
-        whose = (os.geteuid(), self._s3.read_urls([self._target])[0].partition("?")[0])
-        digest = hashlib.sha256(ascii(whose).encode()).hexdigest()[:16]
-        folder = f"{tempfile.gettempdir()}/mapmill-{digest}"
-        with os_errors("write", folder):
-            self._scratch_lock, self.scratch = lock(folder, self._target), f"{folder}/scratch"
-            undo.callback(os.close, self._scratch_lock)
-            remove(self.scratch)
-            os.mkdir(self.scratch)
 
     def read_journal(self) -> bytes:
         segments = sorted(self._objects(self._journal))
@@ -239,9 +236,8 @@ class S3Committer:
 def _process_table() -> str:
     """The same for two processes only if they see the same process ids."""
     try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(
-            "/proc/self/ns/pid"
-        )
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return boot + os.readlink("/proc/self/ns/pid")
     except OSError:
         return os.urandom(8).hex()
 
@@ -268,12 +264,8 @@ class S3Lock:
 
     def _write(self, s3: S3, version: str | None) -> bool:
         self._beats, started_s = self._beats + 1, time.monotonic()
-        holder = {
-            "owner": self._owner,
-            "beat": self._beats,
-            "table": _process_table(),
-            "pid": os.getpid(),
-        }
+        holder = {"owner": self._owner, "beat": self._beats}
+        holder |= {"table": _process_table(), "pid": os.getpid()}
         if written := s3.swap(self._location, json.dumps(holder).encode(), version):
             self._written_s = started_s
         return written

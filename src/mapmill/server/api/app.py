@@ -12,7 +12,8 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.exposition import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -20,7 +21,6 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mapmill.cluster.http import blob_response, receive_body
-from mapmill.server.accounts import Caller
 from mapmill.server.api import routes
 from mapmill.server.api.routes import json_response, service_of
 from mapmill.server.db.database import OUTAGE_ERRORS
@@ -34,7 +34,6 @@ from mapmill.server.errors import (
 )
 from mapmill.server.files.store import SIGNED_PATH, LocalFileStore, UrlClaims, download_headers
 from mapmill.server.settings import ServerSettings
-from mapmill.server.telemetry import ServerMetrics
 from mapmill.spec.api import ABOUT_PATH, MAX_BODY_BYTES, PREFIX, About, Problem, Provider, Refusal
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError, UsageError
@@ -91,6 +90,22 @@ def error_response(error: Exception, scope: Scope) -> Response:
     return response
 
 
+class ServerMetrics:
+    """The Prometheus metrics that `/metrics` serves. None holds a token, a URL or users' data."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        opts: dict[str, Any] = {"namespace": "mapmill", "registry": self.registry}
+        ProcessCollector(registry=self.registry)
+        self.requests = Histogram(
+            "request_seconds", "Time to answer", ["method", "route", "status"], **opts
+        )
+        self.jobs_ended = Counter("jobs_ended", "Runs that have ended", ["state"], **opts)
+        self.jobs = Gauge("jobs", "Jobs that have not ended", ["state"], **opts)
+        self.slots = Gauge("worker_slots", "Slots of workers", ["state"], **opts)
+        self.leading = Gauge("leading", "1 on the leader, 0 on a standby", **opts)
+
+
 class RateLimiter:
     """A token bucket for each user or address, which allows bursts of `BURST_S` seconds' worth."""
 
@@ -130,7 +145,7 @@ class RequestMiddleware:
     def __init__(self, app: ASGIApp, rate_limiter: RateLimiter, metrics: ServerMetrics) -> None:
         self._app, self._rate_limiter, self._metrics = app, rate_limiter, metrics
 
-    async def _identify(self, scope: Scope) -> Caller:
+    async def _identify(self, scope: Scope) -> None:
         accounts = service_of(scope).accounts
         scheme, _, token = Headers(scope=scope).get("Authorization", "").partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
@@ -142,7 +157,6 @@ class RequestMiddleware:
             raise
         scope["state"]["caller"] = caller
         self._rate_limiter.charge(caller.id)
-        return caller
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started_s, status = time.perf_counter(), 0

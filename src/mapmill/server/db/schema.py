@@ -156,7 +156,7 @@ results = Table(
     Column("rejected", Boolean, nullable=False),
 )
 
-# Prefixes in the file store that `storage_gc` is to delete, except for the results of `job`.
+# Prefixes in the file store that `uploads.sweep` is to delete, except for the results of `job`.
 garbage = Table(
     "litter",
     metadata,

@@ -15,7 +15,7 @@ from mapmill.server.accounts import Caller, lock_user, new_id, require_quota
 from mapmill.server.db.database import Database, page
 from mapmill.server.db.schema import dependencies, files, garbage, results
 from mapmill.server.errors import conflict, not_found, over_limit
-from mapmill.server.files.store import FileStore, file_location
+from mapmill.server.files.store import FileStore
 from mapmill.server.settings import Quota
 from mapmill.spec import wire
 from mapmill.spec.api import MAX_BODY_BYTES, Download, File, NewFile, Page, Part, Upload
@@ -36,7 +36,8 @@ def _file(row: Any) -> File:
 
 
 def location_of(row: Any) -> str:
-    return file_location(row.owner, row.kind, row.id)
+    """No name that a user chose is ever part of a location."""
+    return f"users/{row.owner}/{row.kind}/{row.id}"
 
 
 def uploaded_blob(row: Any) -> Blob:

@@ -17,6 +17,7 @@ from mapmill.storage.retry import backoff
 
 Object = dict[str, Any]
 JOB_LABEL, SERVER_LABEL = "mapmill/job", "mapmill/server"
+_COMMON_LABELS = {"app.kubernetes.io/name": "mapmill", "app.kubernetes.io/component": "worker"}
 _USER = 10_001
 # Retries of a pod that dies before its first report. The provisioner replaces one that dies later.
 _BACKOFF_LIMIT = 2
@@ -49,20 +50,16 @@ def _container(settings: PodSettings, name: str, image: str) -> Object:
         "--memory": int(settings.memory_bytes * _ENGINE_SHARE),
         "--wait": _WORKER_WAIT_S,
     }
+    token = {"secretKeyRef": {"name": name, "key": "token"}}
+    pod_name = {"fieldRef": {"fieldPath": "metadata.name"}}
     return {
         "name": "worker",
         "image": image,
         "command": ["mr", "worker", settings.worker_url, *(f"{k}={v}" for k, v in options.items())],
         "env": [
             {"name": "HOME", "value": "/tmp"},
-            {
-                "name": "MAPMILL_TOKEN",
-                "valueFrom": {"secretKeyRef": {"name": name, "key": "token"}},
-            },
-            {
-                "name": "MAPMILL_WORKER_NAME",
-                "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}},
-            },
+            {"name": "MAPMILL_TOKEN", "valueFrom": token},
+            {"name": "MAPMILL_WORKER_NAME", "valueFrom": pod_name},
         ],
         "resources": {"requests": resources, "limits": resources},
         "securityContext": {
@@ -76,11 +73,7 @@ def _container(settings: PodSettings, name: str, image: str) -> Object:
 
 
 def job_of(settings: PodSettings, name: str, image: str, labels: dict[str, str]) -> Object:
-    labels = {
-        "app.kubernetes.io/name": "mapmill",
-        "app.kubernetes.io/component": "worker",
-        **labels,
-    }
+    labels = _COMMON_LABELS | labels
     template = dict(settings.template)
     changes, *others = template.pop("containers", None) or [{}]
     pod = {

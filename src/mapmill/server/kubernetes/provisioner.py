@@ -326,11 +326,8 @@ class PodProvisioner:
         for slot, since_s in group.broker.idle_slots().items():
             if found := group.pod_of(slot):
                 worker = found[1]
-                if (
-                    not worker.draining
-                    and group.share.wants < 0
-                    and time.monotonic() - since_s > idle_s
-                ):
+                is_spare = group.share.wants < 0 and time.monotonic() - since_s > idle_s
+                if is_spare and not worker.draining:
                     worker.draining, group.share.wants = True, group.share.wants + 1
                 if worker.draining:
                     group.broker.release(slot)
