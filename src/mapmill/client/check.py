@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -47,6 +47,7 @@ from mapmill.task.calls import instantiate
 from mapmill.task.collector import require_iterable, require_pair
 from mapmill.task.errors import UserErrors
 from mapmill.task.groups import Values
+from mapmill.task.projection import columns_of
 from mapmill.worker.resources import cores
 
 _FILES, _PLACES, _SAMPLE_BYTES, _MOST_RECORDS = 12, 3, 12 * MB, 120_000
@@ -106,7 +107,7 @@ def _splits(source: InputSource, splitting: Splitting) -> Iterator[Split]:
         yield source.split(max(start, size - _TAIL_BYTES) if 0 < at == places - 1 else start, end)
 
 
-def draw_sample(sources: Sequence[InputSource], options: Options, undecoded: bool) -> Sample:
+def draw_sample(sources: Sequence[InputSource], options: Options, job: Job) -> Sample:
     step = max((len(sources) - 1) / (_FILES - 1), 1)
     chosen = [sources[round(at * step)] for at in range(min(len(sources), _FILES))]
     splits = [
@@ -116,10 +117,17 @@ def draw_sample(sources: Sequence[InputSource], options: Options, undecoded: boo
     reading = ReadContext(
         RoutingStore(), options.encoding, options.encoding_errors, 32 * KB, reject, print
     )
-    reading.undecoded, reading.csv = undecoded, CsvOptions.parse(options.csv)
+    reading.undecoded, reading.csv = streams(job.steps[0].mapper), CsvOptions.parse(options.csv)
     limits = _SAMPLE_BYTES // (len(splits) or 1), _MOST_RECORDS // (len(splits) or 1)
+
+    def stretch(split: Split) -> tuple[list[Record], int]:
+        """Whole records, to show in failures, unless a column that the job may not read is bad."""
+        with suppress(TaskError):
+            return _stretch(split, replace(reading, reject=refuse), *limits)
+        return _stretch(split, replace(reading, columns=columns_of(job)), *limits)
+
     try:
-        drawn = [_stretch(split, reading, *limits) for split in splits]
+        drawn = list(map(stretch, splits))
     except TaskError as error:
         raise JobFailed(error.failure) from None
     per_byte = sum(len(records) for records, _ in drawn) / (sum(size for _, size in drawn) or 1)
@@ -417,9 +425,7 @@ def check(code: JobCode, inputs: Sequence[str], options: Options) -> CheckResult
         if (format := options.input_format or describe(job).input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
         options = replace(options, csv=job.csv | options.csv)
-        sample = draw_sample(
-            [source_of(file, format) for file in files], options, streams(job.steps[0].mapper)
-        )
+        sample = draw_sample([source_of(file, format) for file in files], options, job)
     trials, records = Trials(code, options), sample.some(_MIN_RECORDS)
     if not records:
         raise UsageError("the inputs hold no records to check with")

@@ -20,6 +20,7 @@ from mapmill.task.calls import instantiate
 from mapmill.task.collector import freeze, require_iterable
 from mapmill.task.errors import OUR_FILES, UserErrors, failure_of, read_failure_snapshot
 from mapmill.task.groups import Values
+from mapmill.task.projection import WholeRecord
 
 
 def fetch_from_server(job: str, scratch: str) -> tuple[RunSpec, Path]:
@@ -46,6 +47,8 @@ def _call(job: Job, number: int, role: str, key: Any, given: Any) -> None:
     function = instantiate(getattr(step, role), role)
     if role == "reducer" and step.sort_values:
         given = sorted(given, key=None if step.sort_values is True else step.sort_values)
+    if isinstance(given, WholeRecord):
+        given = given.as_given(job)
     results = require_iterable(function(key, given if role == "mapper" else Values(iter(given))))
     if is_batch(getattr(step, role)):
         deque(results, maxlen=0)

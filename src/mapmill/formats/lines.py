@@ -4,11 +4,13 @@ import codecs
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
-from functools import partial
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import chain
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -34,6 +36,8 @@ from mapmill.spec.units import format_size
 from mapmill.storage.local import os_errors
 
 _TAB, _LINE_FEED = 9, 10
+# Every 61st byte is enough to rule out thousands of digits in a row.
+_DIGIT_STRIDE = 61
 _decode_json = msgspec.json.Decoder().decode
 
 
@@ -169,15 +173,33 @@ def _parse_json(line: str) -> Any:
     )
 
 
-def _json_records(split: Split, text: SplitText, chunk: bytes) -> Records | None:
-    """The records straight from the bytes, or None unless every line is plainly valid.
+@lru_cache(16)
+def _fields_decoder(names: tuple[str, ...]) -> Callable[[bytes], Any]:
+    """Decodes an object's fields of these names, and skips the others."""
+    if not "".join(names).isascii():  # msgspec 0.23 confuses such a name with the empty one.
+        return _decode_json
+    fields = TypedDict("fields", dict.fromkeys(names, Any), total=False)  # type: ignore[misc]
+    return msgspec.json.Decoder(fields).decode
 
-    msgspec checks that a string is UTF-8 only when it builds that string.
-    """
+
+def _can_skip_fields(data: bytes) -> bool:
+    """In a value that it skips, msgspec notices neither bad UTF-8 nor too long an integer."""
+    digits = sys.get_int_max_str_digits() // _DIGIT_STRIDE
+    if digits and re.search(rb"\d{%d}" % digits, data[::_DIGIT_STRIDE]):
+        return False
+    return data.isascii() or _is_utf8(data)
+
+
+def _json_records(
+    split: Split, text: SplitText, chunk: bytes, columns: tuple[str, ...] | None
+) -> Records | None:
+    """The records straight from the bytes, or None unless every line is plainly valid."""
     data = with_line_feeds(chunk)
+    skips = columns is not None and _can_skip_fields(data)
+    decode_json = _fields_decoder(columns) if skips else _decode_json
     try:
         # A file object finds the ends of lines several times as fast as `split` does.
-        items = list(map(_decode_json, io.BytesIO(data)))
+        items = list(map(decode_json, io.BytesIO(data)))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     place = partial(_block_place, text, text.lines_read, data)
@@ -189,7 +211,9 @@ def read_jsonl(reading: ReadContext, split: Split) -> Iterator[Records]:
     text = SplitText(reading, split)
     for chunk in text.runs():
         # Of a long line, msgspec would make one more copy if it has escapes.
-        records = _json_records(split, text, chunk) if isinstance(chunk, bytes) else None
+        records = None
+        if isinstance(chunk, bytes):
+            records = _json_records(split, text, chunk, reading.columns)
         if records is None:
             records = _lines(reading, split, text, chunk, False).convert_each(_parse_json, reading)
         yield records

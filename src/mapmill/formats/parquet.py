@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from tempfile import NamedTemporaryFile
@@ -25,6 +25,7 @@ from mapmill.storage.local import LocalStore, os_errors
 _MAX_ROWS = 4096
 _MAX_TABLE_ROWS = 65_536
 _MAGIC = b"PAR1"
+_READ_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
 Convert = Callable[[pa.RecordBatch], Any]
 
 
@@ -43,7 +44,7 @@ def read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
                     advance=lambda done: reading.advance(done * split.end // blob.size),
                 )
                 yield from _row_groups(local, split.source, blob, 0, blob.size)
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except _READ_ERRORS as error:
         message = f"{split.source} cannot be read as Parquet: {error}"
         raise TaskError(Failure(message, final=True)) from None
 
@@ -71,18 +72,42 @@ def _row_groups(
         first, done = done, done + count
         if not count or not start <= first * blob.size // total < end:
             continue
-        batches, convert = _batches(reading, footer, RowGroup(reading, blob, footer, number))
-        for batch in batches:
-            yield from _records(reading, source, first, batch, convert)
-            first += len(batch)
-            reading.advance(first * blob.size // total - start)
+        group = RowGroup(reading, blob, footer, number)
+        batches, convert = _batches(reading, footer, group)
+        with closing(_WholeRows(reading, footer, group, first)) as rows:
+            whole = None if reading.columns is None else rows
+            for batch in batches:
+                yield from _records(reading, source, first, batch, convert, whole)
+                first += len(batch)
+                reading.advance(first * blob.size // total - start)
         if first != done:
             raise ValueError(f"a row group of {count} rows holds {count - done + first}")
 
 
 def _batches(reading: ReadContext, footer: Footer, group: RowGroup) -> tuple[Batches, Convert]:
+    """The batches of the columns that the job reads, and how to make its records from one."""
+    if reading.columns is None:
+        return _field_batches(reading, footer, group, set(footer.fields))
+    names = [name for name in reading.columns if name in footer.fields]
+    # With none of them, one column is still read: the footer's count of rows may be wrong.
+    batches, convert = _field_batches(reading, footer, group, set(names or footer.fields[:1]))
+    if not names:
+        batches = (batch.select([]) for batch in batches)
+        return batches, _valid if reading.wants_table else objects.to_records
+    return (_in_order(batch, names) for batch in batches), convert
+
+
+def _in_order(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
+    """Any further columns repeat INT96 times, and stay at the end."""
+    order = map(batch.schema.names.index, names)
+    return batch.select([*order, *range(len(names), batch.num_columns)])
+
+
+def _field_batches(
+    reading: ReadContext, footer: Footer, group: RowGroup, wanted: set[str]
+) -> tuple[Batches, Convert]:
     """Read INT96 times in the unit that holds them, or in both if neither alone does."""
-    leaves = range(len(footer.columns))
+    leaves = [leaf for leaf, field in enumerate(footer.fields) if field in wanted]
     rows = _MAX_TABLE_ROWS if reading.wants_table else _MAX_ROWS
     int96 = [leaf for leaf in leaves if footer.columns[leaf].physical_type == "INT96"]
     needs_ns = overflows_ns = False
@@ -97,7 +122,7 @@ def _batches(reading: ReadContext, footer: Footer, group: RowGroup) -> tuple[Bat
     fields = {footer.fields[leaf] for leaf in int96}
     in_ns = [leaf for leaf in leaves if footer.fields[leaf] in fields]
     both = zip_columns([group.batches(leaves, rows, "us"), group.batches(in_ns, rows, "ns")])
-    return both, partial(_from_both_units, len(footer.schema), reading.wants_table)
+    return both, partial(_from_both_units, len(wanted), reading.wants_table)
 
 
 def _leaf_ticks(array: Column) -> Iterator[Numbers]:
@@ -161,30 +186,85 @@ def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
-def _row_place(source: str, first: int, batch: pa.RecordBatch, row: int) -> Place:
+def _readable_row(batch: pa.RecordBatch, row: int) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for name, column in zip(batch.schema.names, batch.slice(row, 1).columns, strict=True):
         try:
             record.setdefault(name, objects.to_objects(column)[0])
         except BadValue:
             record.setdefault(name, "<unreadable>")
-    return Place(show(record), source, first + row + 1)
+    return record
+
+
+class _WholeRows:
+    """Reads all columns of a row group when a row must be shown, though the job reads only some.
+
+    Rows are asked for in order, so the row group is read once however many of them are bad.
+    """
+
+    def __init__(self, reading: ReadContext, footer: Footer, group: RowGroup, first: int) -> None:
+        self._reading, self._footer, self._group, self._first = reading, footer, group, first
+        self.close()
+
+    def close(self) -> None:
+        self._batches: Batches | None = None
+        # The rows of the file that the current batch holds.
+        self._start = self._end = self._first
+        self._is_damaged = False
+
+    def _seek(self, row: int) -> None:
+        if self._batches is None or row < self._start:
+            self.close()
+            reading = dataclasses.replace(self._reading, columns=None, wants_table=False)
+            self._batches, self._convert = _batches(reading, self._footer, self._group)
+        while row >= self._end:
+            self._batch = next(self._batches)
+            self._start, self._end = self._end, self._end + len(self._batch)
+
+    def _read(self, first: int, batch: pa.RecordBatch, row: int) -> pa.RecordBatch:
+        """All of one row of a batch. If another column is damaged, only what the batch has."""
+        try:
+            if not self._is_damaged:
+                self._seek(first + row)
+                return self._batch.slice(first + row - self._start, 1)
+        except (*_READ_ERRORS, StopIteration):
+            self._is_damaged = True
+        return batch.slice(row, 1)
+
+    def shown(self, first: int, batch: pa.RecordBatch, row: int) -> dict[str, Any]:
+        return _readable_row(self._read(first, batch, row), 0)
+
+    def record(self, first: int, batch: pa.RecordBatch, row: int) -> Any:
+        alone = self._read(first, batch, row)
+        with suppress(BadValue):
+            if not self._is_damaged:
+                return self._convert(alone)[0]
+        return _readable_row(alone, 0)
 
 
 def _records(
-    reading: ReadContext, source: str, first: int, batch: pa.RecordBatch, convert: Convert
+    reading: ReadContext,
+    source: str,
+    first: int,
+    batch: pa.RecordBatch,
+    convert: Convert,
+    whole: _WholeRows | None,
 ) -> Iterator[Records]:
     """A batch with a value that cannot be converted is halved until its row stands alone."""
-    place = partial(_row_place, source, first, batch)
+
+    def place(row: int) -> Place:
+        record = whole.shown(first, batch, row) if whole else _readable_row(batch, row)
+        return Place(show(record), source, first + row + 1)
+
     try:
         items = convert(batch)
     except BadValue as error:
         problem = str(error)
     else:
-        yield Records(source, items, place)
+        yield Records(source, items, place, partial(whole.record, first, batch) if whole else None)
         return
     if half := len(batch) // 2:
-        yield from _records(reading, source, first, batch.slice(0, half), convert)
-        yield from _records(reading, source, first + half, batch.slice(half), convert)
+        yield from _records(reading, source, first, batch.slice(0, half), convert, whole)
+        yield from _records(reading, source, first + half, batch.slice(half), convert, whole)
     else:
         reading.reject(Failure(problem, place(0), final=True))

@@ -67,6 +67,8 @@ class Records:
     items: Any
     # Where a row came from. Called only when something has gone wrong, so it may be slow.
     place: Callable[[int], Place]
+    # A row with all its columns, if reading them all could turn some rows into bad records.
+    whole: Callable[[int], Any] | None = None
 
     def convert_each(self, convert: Callable[[Any], Any], reading: ReadContext) -> "Records":
         """Convert one record at a time, leaving out the blank and the bad."""

@@ -192,13 +192,15 @@ class Loop:
 class Job:
     """Steps and loops, run in order. The job's output is the last step's."""
 
-    # For a stored job that was pickled without it.
+    # For a stored job that was pickled without them.
     csv = checked_csv(None)
+    input_columns: tuple[str, ...] | None = None
 
     def __init__(
         self,
         *items: Step | Loop,
         input_format: str | None = None,
+        input_columns: Sequence[str] | None = None,
         csv: Mapping[str, object] | None = None,
         output_folder: Callable[[Any, Any], str] | None = None,
     ) -> None:
@@ -213,6 +215,14 @@ class Job:
         _require(output_folder is None or callable(output_folder), "output_folder takes a function")
         self.items, self.input_format, self.output_folder = items, input_format, output_folder
         self.csv = checked_csv(csv)
+        if input_columns is not None:
+            _require(
+                isinstance(input_columns, list | tuple)
+                and input_columns
+                and all(isinstance(name, str) for name in input_columns),
+                f"input_columns takes a list of one or more names, not {input_columns!r}",
+            )
+            self.input_columns = tuple(dict.fromkeys(input_columns))
         self.takes_arguments = False
         self.steps: list[Step] = []
         for item in items:

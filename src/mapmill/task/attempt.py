@@ -30,6 +30,7 @@ from mapmill.spec.tasks import (
 from mapmill.storage.base import read_listing
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.map import BatchOrigin, Mapper, NextMapper, ignore_failure, make_mapper
+from mapmill.task.projection import columns_of, project
 from mapmill.task.reduce import ReduceTask
 from mapmill.task.sinks import FileSink, FolderSink, ShuffleSink, Sink
 from mapmill.task.streaming import StepAdapter, variables_of
@@ -120,6 +121,8 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
     earlier_bytes = records = 0
     reading = _reading(ctx)
     reading.undecoded = streams(first.mapper)
+    if any(split.format not in ("lines", "pairs") for split in work.splits):
+        reading.columns = columns_of(job)
     reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
     ctx.store.expect(ctx.task.blobs())
 
@@ -136,27 +139,31 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
         for own, file, origin in files():
             ctx.user.task = variables_of(ctx.task, file)
             with _mappers(ctx, job, sink) as (mapper, _):
-                records += _map_file(mapper, own, file, origin)
+                records += _map_file(job, mapper, own, file, origin)
         return records
     ctx.user.task = variables_of(ctx.task, *work.splits[:1])
     with _mappers(ctx, job, sink) as (mapper, _):
         for own, file, origin in files():
-            records += _map_file(mapper, own, file, origin)
+            records += _map_file(job, mapper, own, file, origin)
     return records
 
 
-def _map_file(mapper: Mapper, reading: ReadContext, file: Split, origin: BatchOrigin) -> int:
-    records = number = 0
-    # Neither `enumerate` nor `batch` may keep a very long record while the next is read.
+def _map_file(
+    job: Job, mapper: Mapper, reading: ReadContext, file: Split, origin: BatchOrigin
+) -> int:
+    records = 0
+    # These readers may give more columns than they are asked for.
+    named = job.input_columns if file.format in ("csv", "tsv", "jsonl", "given") else None
     for batch in read(reading, file):
         if isinstance(batch, Pairs):
             mapper.map_pairs(file.source, batch)
             records += len(batch)
         else:
-            mapper.map_records(batch, origin._replace(batch_number=number))
+            if named:
+                batch.items = project(batch.items, named)
+            mapper.map_records(batch, origin._replace(first_record=records))
             records += len(batch.items)
-        number += 1  # noqa: SIM113
-        del batch
+        del batch  # It may hold a very long record, and so may the next.
     return records
 
 

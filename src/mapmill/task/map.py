@@ -21,6 +21,7 @@ from mapmill.task.calls import CallSite, FunctionRunner, finish_of, instantiate
 from mapmill.task.collector import require_iterable, require_pair
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.errors import UserErrors, failure_of
+from mapmill.task.projection import WholeRecord
 from mapmill.task.streaming import StepAdapter
 from mapmill.task.unwritable import CheckedMapper, check_pairs
 
@@ -37,19 +38,25 @@ class BatchOrigin(NamedTuple):
     reading: ReadContext
     split: Split
     file_number: int
-    batch_number: int = 0
+    # How many records of the file come before the batch.
+    first_record: int = 0
 
     def recall(self, records: Records, row: int) -> tuple[str, Any]:
-        """A record as it was before user code could change it."""
-        is_immutable = isinstance(records.items[row], str | bytes)
-        return records.source, (records if is_immutable else self._reread()).items[row]
-
-    def _reread(self) -> Any:
+        """A record with all its columns, as it was before user code could change it."""
+        if isinstance(records.items[row], str | bytes):
+            return records.source, records.items[row]
+        columns = self.reading.columns if records.whole else None
         quiet = dataclasses.replace(
-            self.reading, reject=ignore_failure, count_empty_row=lambda: None
+            self.reading, reject=ignore_failure, count_empty_row=lambda: None, columns=columns
         )
         files = islice(files_of(quiet, self.split), self.file_number, None)
-        return next(islice(read(*next(files)), self.batch_number, None))
+        batches: Iterator[Any] = read(*next(files))
+        row += self.first_record
+        while row >= len((batch := next(batches)).items):
+            row -= len(batch.items)
+        record = batch.whole(row) if batch.whole else batch.items[row]
+        is_projected = self.reading.columns is not None and type(record) is dict
+        return records.source, WholeRecord(record) if is_projected else record
 
 
 class Mapper(Protocol):
