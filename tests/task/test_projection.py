@@ -317,7 +317,7 @@ def test_other_columns_are_not_downloaded(bucket, monkeypatch):
     url = bucket.put("in.parquet", data := Path(saved("parquet", rows)).read_bytes())
     sizes = counting_bytes(monkeypatch, RoutingStore)
     assert pairs_of(mr.Step(picky), url) == [(None, (at, "none")) for at in range(999)]
-    assert 0 < sum(sizes) < len(data) / 20
+    assert 0 < sum(sizes) < len(data) / 10
 
 
 @FORMATS

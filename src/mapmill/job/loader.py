@@ -33,6 +33,7 @@ ENTRY_POINT_GROUP = "mapmill.jobs"
 pickled_script = b""
 _ROLES = ("mapper", "combiner", "reducer")
 _OPTIONS = ("partitioner", "sort_values", "total_order", "descending", "reducers")
+_JOB_OPTIONS = ("input_format", "input_columns", "output_folder")
 _WRONG_NAMES = {
     f"{verb}{suffix}": role
     for verb, role in (("map", "mapper"), ("combine", "combiner"), ("reduce", "reducer"))
@@ -219,7 +220,7 @@ def _from_names(names: Mapping[str, Any], where: str) -> Job:
     if not any(role in names for role in _ROLES):
         raise UsageError(f"{where} defines no mapper, reducer or job = mr.Job(...)")
     step = Step(**{name: names[name] for name in (*_ROLES, *_OPTIONS) if _is_set(names, name)})
-    extras = {name: names[name] for name in ("input_format", "output_folder") if name in names}
+    extras = {name: names[name] for name in _JOB_OPTIONS if name in names}
     # The name is also that of a module, and a natural one for a path or a text.
     if isinstance(names.get("csv"), Mapping):
         extras["csv"] = names["csv"]
