@@ -207,7 +207,8 @@ def test_maps_are_dicts_and_are_copied_as_maps(step, split_bytes):
 )
 def test_a_value_that_python_cannot_hold_is_one_bad_record(column, problem):
     path = saved({"id": [1, 2, 3], "odd": column})
-    ids = mr.Step(lambda _, row: [(None, row["id"])])
+    assert rows_of(path, mr.Step(lambda _, row: [(None, row["id"])])) == [1, 2, 3]
+    ids = mr.Step(lambda _, row: [(None, row["id"] or row["odd"])])
     with pytest.raises(mr.JobFailed, match=f"(?s)in 'odd'.*{problem}.*in.parquet:2.*'id': 2"):
         rows_of(path, ids)
     assert rows_of(path, ids, skip_bad_records=1) == [1, 3]
