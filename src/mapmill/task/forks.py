@@ -66,7 +66,9 @@ def _exit_on_leaving(user_frame: FrameType, engine_frame: FrameType) -> None:
         return trace_user
 
     def trace_engine(frame: FrameType, event: str, argument: Any) -> NoReturn:
-        _exit(user_frame, argument[1].with_traceback(argument[2]) if event == "exception" else None)
+        # Since Python 3.12, a generator's return shows as a StopIteration with no traceback.
+        raised = event == "exception" and argument[2] is not None
+        _exit(user_frame, argument[1].with_traceback(argument[2]) if raised else None)
 
     def on_call(frame: FrameType, event: str, argument: Any) -> None:
         # An inlined function passes on a full batch of pairs without returning.
