@@ -221,7 +221,7 @@ class IncrementalExecutor:
             )
             self._cached_events.append(Finished(task.attempt, replace(found, figures=idle)))
             self._note_checksums(task.attempt, found)
-            self._room_bytes -= sum(file.size for file in found.files)
+            self._room_bytes -= sum(file.size for file in found.written())
             self.reused.add(key)
             return "the cache"
         self.reused.discard(key)
@@ -243,7 +243,7 @@ class IncrementalExecutor:
     def _store_result(self, task: TaskSpec, key: str | None, result: TaskResult) -> None:
         if key is None:
             return
-        self._room_bytes -= sum(file.size for file in result.files)
+        self._room_bytes -= sum(file.size for file in result.written())
         try:
             if self._room_bytes < 0:
                 raise StorageError(
