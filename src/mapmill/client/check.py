@@ -207,11 +207,10 @@ class Trials:
             )
             run = Run(self.code, inputs, options)
             run.copies_ahead = False
+            executor = InlineExecutor(None, modify=partial(_set_combiners, settings))
             try:
                 with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                    _, manifest = run.on(
-                        InlineExecutor(None, afresh=partial(_set_combiners, settings))
-                    )
+                    _, manifest = run.on(executor)
             except JobFailed as error:
                 return TrialResult([], [], error.failure)
             pairs = list(OutputReader.of_folder(f"{folder}/out", manifest).pairs())
@@ -384,8 +383,8 @@ def _compare(
 
 
 def _busy_s(outcome: TrialResult, user_only: bool = False) -> float:
-    figures = [stage.figures for stage in outcome.stages if stage.figures]
-    return sum(each.user_s + each.engine_s * (not user_only) for each in figures)
+    metrics = [stage.figures for stage in outcome.stages if stage.figures]
+    return sum(each.user_s + each.engine_s * (not user_only) for each in metrics)
 
 
 def _estimate(trials: Trials, sample: Sample, count: int) -> tuple[int | None, float | None]:

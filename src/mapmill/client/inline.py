@@ -43,10 +43,10 @@ class InlineExecutor:
         self,
         job: Job | None,
         buffer_bytes: int = 64 * MB,
-        afresh: Callable[[Job], None] | None = None,
+        modify: Callable[[Job], None] | None = None,
     ) -> None:
-        """With `afresh`, each task loads the job again and passes it to `afresh` to modify."""
-        self._job, self._buffer_bytes, self._afresh = job, buffer_bytes, afresh
+        """With `modify`, each task loads the job again and passes it to that function."""
+        self._job, self._buffer_bytes, self._modify = job, buffer_bytes, modify
         self._events: list[Event] = []
         self.runner: TaskRunner | None = None
 
@@ -57,9 +57,9 @@ class InlineExecutor:
         return not self._events
 
     def start(self, task: TaskSpec) -> str:
-        if self.runner is None or self._afresh:
+        if self.runner is None or self._modify:
             page = status.SharedTaskStatus(bytearray(status.SIZE))
-            self.runner = TaskRunner(self._setup, page, self._job, self._afresh, keeps_errors=True)
+            self.runner = TaskRunner(self._setup, page, self._job, self._modify, keeps_errors=True)
         self.runner.run(task, self._events.append)
         return "this process"
 

@@ -148,9 +148,9 @@ class AttemptLease:
         match event:
             case Failed(attempt, failure):
                 known = failure.damaged and (self._blob(failure.damaged) is not None)
-                capsule = failure.capsule if self._wrote_blob(failure.capsule) else None
+                snapshot = failure.capsule if self._wrote_blob(failure.capsule) else None
                 damaged = failure.damaged if known else ""
-                return Failed(attempt, replace(failure.shown(), damaged=damaged, capsule=capsule))
+                return Failed(attempt, replace(failure.shown(), damaged=damaged, capsule=snapshot))
             case Lost(how=how, place=place):
                 return replace(event, how=printable(shorten(how)), place=place and place.shown())
             case Finished(attempt, result) if self.limits and (
