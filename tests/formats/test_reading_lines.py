@@ -272,3 +272,35 @@ def test_parquet_batches_are_sized_by_their_decoded_bytes():
     step = mr.Step(mr.batch(lambda _, batch: [("rows", len(batch))]))
     sizes = [rows for _, rows in pairs_of(step, "in.parquet")]
     assert sum(sizes) == 200 and max(sizes) == 2
+
+
+JSON_TEXTS = [
+    b"a",
+    "é€".encode(),
+    b"\\n",
+    b"\\ud800",
+    b"\xe9",
+    b"\xed\xa0\x80",
+    b"\xc3\\u00a9",
+    b"\r",
+]
+
+
+@given(
+    st.lists(st.tuples(*[st.sampled_from(JSON_TEXTS)] * 2), min_size=1, max_size=2),
+    st.sampled_from([b"\n", b"\r\n", b"\r", b" ", b"\n\n"]),
+    st.sampled_from(["strict", "replace"]),
+)
+def test_json_from_bytes_is_json_from_text(fields, ending, errors):
+    path = write("in.jsonl", ending.join(b'{"%s":"%s"}' % each for each in fields))
+
+    def outcome():
+        try:
+            return records(path, encoding_errors=errors)
+        except mr.JobFailed as error:
+            return error.failure.message, error.failure.place
+
+    found = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mapmill.formats.lines._json_records", lambda *_: None)
+        assert outcome() == found
