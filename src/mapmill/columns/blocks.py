@@ -4,7 +4,8 @@
 
 A block is an Arrow IPC stream of one row with a list for each column, so its columns may differ in
 length. The index has four little-endian uint64 per block: tag, offset, length and XXH3-64. The
-trailer is the index's length, its XXH3-64 and MAGIC, whose last byte is the format's version.
+trailer is the index's length, its XXH3-64, MAGIC, and a byte with the format's version.
+Version 1 differs only in having no columns of records, dates, times or decimals.
 
 Invariant: no byte is used before its checksum has been compared.
 """
@@ -27,8 +28,9 @@ from mapmill.storage.attempt_files import AttemptFile
 from mapmill.storage.base import Bytes, Store
 from mapmill.storage.local import os_errors
 
-MAGIC = b"mapmill\x01"
-_TRAILER = struct.Struct("<QQ8s")
+MAGIC = b"mapmill"
+_VERSION = 2
+_TRAILER = struct.Struct("<QQ7sB")
 _ENTRY = np.dtype([("tag", "<u8"), ("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
 # One read of this much from the end usually brings the whole index with the trailer.
 _TAIL_BYTES = 16 * KB
@@ -70,9 +72,8 @@ class BlockWriter:
         return self._file.write(data)
 
     def finish(self) -> None:
-        self._file.write(
-            self._index + _TRAILER.pack(len(self._index), checksum(self._index), MAGIC)
-        )
+        trailer = _TRAILER.pack(len(self._index), checksum(self._index), MAGIC, _VERSION)
+        self._file.write(self._index + trailer)
 
     def commit(self, pairs: int = 0) -> WrittenFile:
         self.finish()
@@ -85,9 +86,11 @@ class BlockReader:
     def __init__(self, store: Store, blob: Blob) -> None:
         self._store, self._blob = store, blob
         tail = store.read(blob, max(blob.size - _TAIL_BYTES, 0), blob.size)
-        if len(tail) < _TRAILER.size or not tail.endswith(MAGIC):
+        if len(tail) < _TRAILER.size or not tail[:-1].endswith(MAGIC):
             raise Damaged(blob.location, "is cut short, or is not in Mapmill's pairs format")
-        length, expected, _ = _TRAILER.unpack(tail[-_TRAILER.size :])
+        length, expected, _, version = _TRAILER.unpack(tail[-_TRAILER.size :])
+        if not 1 <= version <= _VERSION:
+            raise Damaged(blob.location, "is corrupt, or needs a newer version of Mapmill")
         if length + _TRAILER.size > len(tail):
             tail = store.read(blob, max(blob.size - _TRAILER.size - length, 0), blob.size)
         index = tail[-_TRAILER.size - length : -_TRAILER.size]

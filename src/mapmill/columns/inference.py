@@ -13,6 +13,7 @@ from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.nanoseconds import extra_ns, total_ns
 from mapmill.columns.objects import Map
+from mapmill.columns.scalars import ENCODERS
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import SURROGATE
 
@@ -159,8 +160,7 @@ def _scalars(items: list[Any], family: str, types: set[type], alike: bool) -> Co
     if family.startswith("datetime") or family in ("time", "timedelta"):
         return _times(items, family)
     if family == "date":
-        days = np.array([item.toordinal() for item in items], np.int32)
-        return arrays.from_numpy(days - datetime.date(1970, 1, 1).toordinal()).view(pa.date32())
+        return ENCODERS[datetime.date](items)
     return pa.array(items)
 
 
@@ -207,6 +207,8 @@ def to_arrow(
     try:
         if isinstance(column, list):
             return _from_objects(column, kind, alike)
+        if column.type == arrays.NONE:
+            return pa.nulls(len(column), kind)
         if kind is None and values.is_tuples(column):
             fields = [to_arrow(field, alike=alike) for field in values.fields(column)]
             return values.from_items(fields)

@@ -3,17 +3,22 @@
 A column is one of:
 
 - a plain array of None, bool, int64, float64, str or bytes, with no nulls among the last five;
+- dates, datetimes, times, durations or decimals, as `scalars` encodes them;
 - tuples of one length: a struct of columns named "0", "1", ...;
+- dicts or dataclass instances of such scalars, as `records` describes;
 - pickles: a struct whose one field is "pickle";
 - a mixture: a struct whose field "tag" says which of the other fields holds each row.
 
-Arrow slices, takes, concatenates and serialises all four alike.
+Arrow slices, takes, concatenates and serialises all of them alike.
 """
 
 import pickle
 import struct
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import UTC
+from decimal import Decimal
 from functools import lru_cache
 from types import NoneType
 from typing import Any
@@ -21,16 +26,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mapmill.columns import arrays
+from mapmill.columns import arrays, objects, records
 from mapmill.columns.arrays import Column, Numbers
+from mapmill.columns.records import Header, Record
+from mapmill.columns.scalars import DECIMALS, ENCODERS, ZONED
 from mapmill.spec.errors import BadValue
 
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
+IMMUTABLE = SCALARS | (ENCODERS.keys() - ZONED)
 PICKLES = pa.struct([("pickle", arrays.BYTES)])
 # Longer or deeper tuples, and richer mixtures, are cheaper as pickles than as many thin columns.
 MAX_TUPLE_ITEMS = 16
 MAX_TUPLE_DEPTH = 3
 MAX_MIXED_TYPES = 8
+# What a decoded record takes for each name, beyond the value.
+_NAME_BYTES = 16
 _REPEATED_ROWS = 16384
 _SMALL_ARRAY_BYTES = 2**14
 _PICKLED_NONE = pickle.dumps(None, 5)
@@ -68,13 +78,23 @@ class Pickled(bytes):
         return pickle.loads, (bytes(self),)
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
+def is_immutable(value: Any) -> bool:
+    """Whether this is a scalar that cannot change, and holds no object of the user's."""
+    if type(value) in ZONED:
+        return value.tzinfo is None or value.tzinfo is UTC
+    return type(value) in IMMUTABLE
+
+
+def snapshot(value: Any, depth: int = 0, as_records: bool = False) -> Any:
     """The value as it is now, in a form that nothing can change."""
     kind = type(value)
-    if kind in SCALARS or kind is Pickled:
+    if kind in SCALARS or kind is Pickled or is_immutable(value):
         return value
     if kind is tuple and len(value) <= MAX_TUPLE_ITEMS and depth < MAX_TUPLE_DEPTH:
-        return tuple([snapshot(item, depth + 1) for item in value])
+        return tuple([snapshot(item, depth + 1, as_records) for item in value])
+    # Other values are pickled together, since they may refer to each other or to the record.
+    if as_records and (record := Record.of(value)) and all(map(is_immutable, record.items)):
+        return record
     return Pickled(dumps(value))
 
 
@@ -86,12 +106,16 @@ def from_items(items: Sequence[Column]) -> Column:
     return pa.StructArray.from_arrays(items, names=[str(at) for at in range(len(items))])
 
 
+def from_records(kind: type, names: tuple[str, ...], items: Sequence[Column]) -> Column:
+    return pa.StructArray.from_arrays([from_items(items)], [records.header_text(kind, names)])
+
+
 def _pickle_each(values: Sequence[Any]) -> Column:
     return from_pickles([dumps(value) for value in values])
 
 
 def encode_uniform(values: Sequence[Any], kind: type) -> Column:
-    """Encode values that all have exactly this type, and one length if they are tuples.
+    """Encode values that all have exactly this type, and one form if they are tuples or records.
 
     Instances of a subclass of `str` count as their plain value.
     """
@@ -113,17 +137,26 @@ def encode_uniform(values: Sequence[Any], kind: type) -> Column:
         return from_pickles(values)
     if kind is tuple and 0 < len(values[0]) <= MAX_TUPLE_ITEMS:
         return from_items([encode(items) for items in zip(*values, strict=True)])
+    if kind is Record:
+        columns = zip(*[record.items for record in values], strict=True)
+        return from_records(values[0].kind, values[0].names, list(map(encode, columns)))
+    if kind in ENCODERS and (column := ENCODERS[kind](values)) is not None:
+        return column
     return _pickle_each(values)
 
 
 def rows_by_kind(values: Sequence[Any]) -> list[Sequence[int]]:
-    """The positions of the values of each type; each length of tuple counts as a type."""
+    """The positions of the values of each type; each form of tuple or record counts as a type."""
     kinds = set(map(type, values))
-    if len(kinds) == 1 and (tuple not in kinds or len(set(map(len, values))) == 1):
+    alike = len(kinds) == 1 and Record not in kinds
+    if alike and (tuple not in kinds or len(set(map(len, values))) == 1):
         return [range(len(values))]
     rows: defaultdict[object, list[int]] = defaultdict(list)
     for row, value in enumerate(values):
-        rows[len(value) if type(value) is tuple else type(value)].append(row)
+        if (kind := type(value)) is Record:
+            rows[value.kind, value.names].append(row)
+        else:
+            rows[len(value) if kind is tuple else kind].append(row)
     return list(rows.values())
 
 
@@ -166,9 +199,32 @@ def fields(column: Column) -> list[Column]:
     return [column.field(at) for at in range(column.type.num_fields)]
 
 
+def header_of(column: Column) -> Header | None:
+    """None unless this is a column of records."""
+    return records.parse_header(name) if (name := _first_field(column)).startswith("{") else None
+
+
+def dict_fields(column: Column) -> dict[str, Column] | None:
+    """The column of each name, if this is a column of dicts."""
+    if not (header := header_of(column)) or header.module:
+        return None
+    return dict(zip(header.names, fields(column.field(0)), strict=True))
+
+
+def _nested(column: Column) -> Iterator[Column]:
+    """The column, and all that it is made of."""
+    yield column
+    if pa.types.is_struct(column.type):
+        for field in fields(column):
+            yield from _nested(field)
+
+
 def holds_pickles(column: Column) -> bool:
-    nested = pa.types.is_struct(column.type)
-    return nested and (column.type == PICKLES or any(map(holds_pickles, fields(column))))
+    """The class of records counts, since it is loaded as a pickle's would be."""
+    return any(
+        part.type == PICKLES or ((header := header_of(part)) and header.module)
+        for part in _nested(column)
+    )
 
 
 def unmix(column: Column) -> Iterator[tuple[Numbers, Column]]:
@@ -191,6 +247,15 @@ def _unpickle(pickles: list[bytes]) -> list[Any]:
         raise BadValue(f"a value was pickled, but cannot be unpickled ({problem})") from error
 
 
+def _decode_records(header: Header, items: Column) -> list[Any]:
+    names = tuple(map(sys.intern, header.names)) if header.module else header.names
+    kind = _unpickle([header.pickled_class])[0] if header.module else dict
+    if kind is not dict and not records.is_plain_dataclass(kind):  # It has been edited since.
+        return _unpickle([dumps(Record(kind, names, row)) for row in decode(items)])
+    states = objects.dicts_of(names, list(map(decode, fields(items))), len(items))
+    return states if kind is dict else records.instances_of(kind, states)
+
+
 def decode(column: Column) -> list[Any]:
     values: list[Any]
     if column.type in (arrays.INT, arrays.FLOAT):
@@ -204,6 +269,12 @@ def decode(column: Column) -> list[Any]:
         for rows, member in unmix(column):
             merged[rows] = np.fromiter(decode(member), object, len(rows))
         values = merged.tolist()
+    elif header := header_of(column):
+        values = _decode_records(header, column.field(0))
+    elif column.type == DECIMALS:
+        values = list(map(Decimal, column.field(0).to_pylist()))
+    elif pa.types.is_temporal(column.type):
+        values = objects.to_objects(column)
     else:
         values = column.to_pylist()
     return values
@@ -217,16 +288,25 @@ def concat(columns: Sequence[Column]) -> Column:
         return pa.concat_arrays(columns)
     if all(map(is_tuples, columns)) and len({column.type.num_fields for column in columns}) == 1:
         return from_items([concat(items) for items in zip(*map(fields, columns), strict=True)])
+    if header_of(columns[0]) and len(set(map(header_of, columns))) == 1:
+        items = concat([column.field(0) for column in columns])
+        return pa.StructArray.from_arrays([items], [_first_field(columns[0])])
     return _mix(columns)
 
 
 def _mix(columns: Sequence[Column]) -> Column:
-    members: defaultdict[pa.DataType, list[tuple[Numbers, Column]]] = defaultdict(list)
+    members: defaultdict[object, list[tuple[Numbers, Column]]] = defaultdict(list)
     count = 0
     for column in columns:
         for rows, member in unmix(column):
-            members[member.type].append((rows + count, member))
+            members[header_of(member) or member.type].append((rows + count, member))
         count += len(column)
+    # A member takes room in every row, which is too much for records that fill few of them.
+    for kind, parts in list(members.items()):
+        few = 2 * sum(len(rows) for rows, _ in parts) <= count
+        if few and any(map(header_of, _nested(parts[0][1]))):
+            members[PICKLES] += [(rows, _pickle_each(decode(part))) for rows, part in parts]
+            del members[kind]
     if len(members) > MAX_MIXED_TYPES:
         return pa.concat_arrays(
             [part if part.type == PICKLES else _pickle_each(decode(part)) for part in columns]
@@ -237,7 +317,9 @@ def _mix(columns: Sequence[Column]) -> Column:
         tags[rows] = tag
         places = np.zeros(count, np.int64)
         places[rows] = np.arange(len(rows))
-        dense = pa.concat_arrays([member for _, member in parts])
+        dense = concat([member for _, member in parts])
+        if len(members) == 1:
+            return arrays.take(dense, places)
         spread.append(dense.take(arrays.from_numpy(places, valid=tags == tag)))
     names = ["tag", *map(str, range(len(spread)))]
     return pa.StructArray.from_arrays([arrays.from_numpy(tags), *spread], names=names)
@@ -258,7 +340,13 @@ def size_of(column: Column) -> int:
     if kind in (arrays.STR, arrays.BYTES):
         offsets = arrays.offsets_of(column)
         return int(offsets[-1] - offsets[0]) + 8 * len(column)
+    if pa.types.is_struct(kind):
+        return sum(map(size_of, fields(column)), _name_bytes(column) * len(column))
     return int(column.nbytes)
+
+
+def _name_bytes(column: Column) -> int:
+    return _NAME_BYTES * len(header.names) if (header := header_of(column)) else 0
 
 
 def is_constant(column: Column) -> bool:
@@ -271,7 +359,7 @@ def is_constant(column: Column) -> bool:
 
 def row_bytes(column: Column) -> Numbers:
     """About how much memory each row takes."""
-    sizes: Numbers = np.full(len(column), 8)
+    sizes: Numbers = np.full(len(column), 8 + _name_bytes(column))
     if pa.types.is_struct(column.type):
         for field in fields(column):
             sizes += row_bytes(field)

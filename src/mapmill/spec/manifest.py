@@ -19,7 +19,7 @@ MANIFEST_NAME = "_SUCCESS"
 REJECTED_NAME = "_rejected.jsonl"
 # Stands in an output on S3 while its parts are being put in place.
 PUBLISHING_NAME = "_PUBLISHING"
-FORMAT_VERSION = 1
+FORMAT_VERSION, _LATEST_VERSION = 1, 2
 _UNFIT = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _PART = re.compile(r"part-\d{5}|mr-out-\d")
 
@@ -52,6 +52,11 @@ class Manifest(_Stamp, frozen=True, omit_defaults=True):
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
+def format_version_of(output_format: str) -> int:
+    """Only `pairs` has changed since version 1, so older releases can read the other formats."""
+    return _LATEST_VERSION if output_format == "pairs" else FORMAT_VERSION
+
+
 def own_names(manifest: Manifest) -> set[str]:
     return {MANIFEST_NAME, REJECTED_NAME, *(part.name for part in manifest.parts)}
 
@@ -60,7 +65,7 @@ def decode_manifest(data: bytes) -> Manifest | None:
     """None if Mapmill did not write this: Hadoop and Spark leave a `_SUCCESS` too."""
     try:
         stamp = msgspec.json.decode(data, type=_Stamp)
-        if stamp.format_version > FORMAT_VERSION:
+        if stamp.format_version > _LATEST_VERSION:
             raise UsageError(
                 f"this output was written by Mapmill {stamp.mapmill}: upgrade to use it"
             )

@@ -45,10 +45,10 @@ def require_iterable(result: Any) -> Iterable[Any]:
     return result  # type: ignore[no-any-return]
 
 
-def freeze(pair: Any) -> tuple[Any, Any]:
+def freeze(pair: Any, as_records: bool = False) -> tuple[Any, Any]:
     """A copy of the pair that later changes to its objects do not affect."""
     key, value = require_pair(pair)
-    return plain_key(key), values.snapshot(value)
+    return plain_key(key), values.snapshot(value, 0, as_records)
 
 
 class Collector:
@@ -80,7 +80,7 @@ class Collector:
         return len(self._lists[0]) + len(self._mismatches)
 
     def _mismatch(self, pair: Any) -> int:
-        frozen = freeze(pair)
+        frozen = freeze(pair, as_records=not self._shape or pair_code.has_records(self._shape))
         self._mismatches.append((len(self), *frozen))
         # Ending the batch early serves only to change its shape.
         rows = self._batch_rows if self._pinned and self._pinned != self._shape else _MAX_MISMATCHES

@@ -67,6 +67,8 @@ def _texts(column: Column) -> list[str]:
     if values.is_tuples(column):
         rows = zip(*map(_texts, values.fields(column)), strict=True)
         return [shorten(f"({', '.join(row)})", SHOWN_CHARACTERS) for row in rows]
+    if (header := values.header_of(column)) and header.module:
+        return [f"<{shorten(header.qualname, 40)}>"] * len(column)
     return list(map(_text, values.decode(column)))
 
 

@@ -23,12 +23,12 @@ from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, UsageError
 from mapmill.spec.formats import extension_of
 from mapmill.spec.manifest import (
-    FORMAT_VERSION,
     MANIFEST_NAME,
     REJECTED_NAME,
     Manifest,
     ManifestPart,
     decode_manifest,
+    format_version_of,
     own_names,
 )
 from mapmill.spec.version import VERSION
@@ -155,7 +155,7 @@ def name_parts(publish: Publish, options: Options) -> Output:
     parts.sort(key=lambda entry: entry[0])
     manifest = Manifest(
         mapmill=VERSION,
-        format_version=FORMAT_VERSION,
+        format_version=format_version_of(options.format),
         output_format=options.format,
         compression=options.compression,
         parts=tuple(part for _, part, _ in parts),

@@ -22,18 +22,24 @@ since nothing can tell when they end.
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import UTC
+from decimal import Decimal
 from functools import cache
 from operator import countOf
 from typing import Any
 
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
-from mapmill.columns.values import MAX_TUPLE_DEPTH, MAX_TUPLE_ITEMS, SCALARS, Pickled
+from mapmill.columns.records import Record
+from mapmill.columns.scalars import ENCODERS, ZONED
+from mapmill.columns.values import IMMUTABLE, MAX_TUPLE_DEPTH, MAX_TUPLE_ITEMS, SCALARS, Pickled
 from mapmill.keys.normalized import plain_key
 
 # Below this, a limit on rows bounds a batch and strings and integers need not be added up.
 SHORT = 128
 SHORT_BITS = 8 * SHORT
+# CPython compares integers up to this size without a call.
+_ONE_DIGIT = 2**30 - 1
 # CPython keeps one object for each of these, so `is` checks type and value at once.
 _CACHED_INTEGERS = range(-5, 257)
 
@@ -52,6 +58,22 @@ class Exact:
 
     kind: type
     long: bool = False
+    # For speed only: the integers seen so far had one digit. Others fit the shape too.
+    small: bool = False
+
+
+@dataclass(frozen=True)
+class AnyScalar:
+    """The shape of a record's value whose type varies."""
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The shape of a dict or a dataclass instance that holds only scalars."""
+
+    kind: type
+    names: tuple[str, ...]
+    items: tuple["Shape", ...]
 
 
 @dataclass(frozen=True)
@@ -59,13 +81,18 @@ class Anything:
     """The shape of an item of any type."""
 
 
-Shape = Constant | Exact | Anything | tuple["Shape", ...]
+Shape = Constant | Exact | AnyScalar | Fields | Anything | tuple["Shape", ...]
 
 
 def shape_of(value: Any, is_key: bool, depth: int = 0) -> Shape:
     kind = type(value)
     if kind is tuple and 0 < len(value) <= MAX_TUPLE_ITEMS and depth < MAX_TUPLE_DEPTH:
         return tuple(shape_of(item, is_key, depth + 1) for item in value)
+    if kind is Record:
+        # As for keys, no constants: the more values a shape has, the sooner one would differ.
+        return Fields(value.kind, value.names, tuple(shape_of(item, True) for item in value.items))
+    if kind in ENCODERS:
+        return Exact(kind, long=kind is Decimal)
     if kind not in SCALARS:
         return Anything()
     if kind is str or kind is bytes:
@@ -74,7 +101,11 @@ def shape_of(value: Any, is_key: bool, depth: int = 0) -> Shape:
         return Exact(int, long=True)
     if not is_key and kind is not float and (kind is not int or value in _CACHED_INTEGERS):
         return Constant(kind, value)
-    return Exact(kind)
+    return Exact(kind, small=kind is int and abs(value) < _ONE_DIGIT)
+
+
+def has_records(shape: Shape) -> bool:
+    return any(map(has_records, shape)) if isinstance(shape, tuple) else isinstance(shape, Fields)
 
 
 def is_text(shape: Shape) -> bool:
@@ -89,17 +120,29 @@ def widen(left: Shape, right: Shape) -> Shape:
         return tuple(map(widen, left, right))
     if isinstance(left, Constant | Exact) and isinstance(right, Constant | Exact):  # noqa: SIM102
         if left.kind is right.kind:
-            return Exact(left.kind, Exact(left.kind, long=True) in (left, right))
+            exact = [each for each in (left, right) if isinstance(each, Exact)]
+            small = left.kind is int and all(each.small for each in exact)
+            return Exact(left.kind, any(each.long for each in exact), small)
+    if isinstance(left, Fields) and isinstance(right, Fields):  # noqa: SIM102
+        if (left.kind, left.names) == (right.kind, right.names):
+            items = map(widen, left.items, right.items)
+            scalars = (AnyScalar() if item == Anything() else item for item in items)
+            return Fields(left.kind, left.names, tuple(scalars))
     return Anything()
 
 
 def size_of(value: Any) -> int:
+    if type(value) is Record:
+        return size_of(value.items)
     return sum(map(size_of, value), 8) if type(value) is tuple else int(value.__sizeof__())
 
 
 def column_of(shape: Shape, lists: Iterator[list[Any]], count: int) -> Column:
     if isinstance(shape, tuple):
         return values.from_items([column_of(item, lists, count) for item in shape])
+    if isinstance(shape, Fields):
+        items = [column_of(item, lists, count) for item in shape.items]
+        return values.from_records(shape.kind, shape.names, items)
     if isinstance(shape, Constant):
         return values.constant(shape.value, count)
     if isinstance(shape, Exact):
@@ -113,13 +156,17 @@ _KEY = f"{PAIR}_0"
 _LISTED_BYTES = 64
 # Every name that the source uses, since a user's function may have its own `len` or `type`.
 _HELPERS: tuple[Any, ...] = (
-    *(type, len, tuple, list, map, countOf, re, re.Pattern, ValueError, *SCALARS),
-    *(plain_key, size_of, values.dumps, Pickled),
+    *(type, len, tuple, list, dict, map, countOf, re, re.Pattern, ValueError, *SCALARS),
+    *(plain_key, size_of, values.dumps, Pickled, values.is_immutable, *ENCODERS),
 )
 
 
 def items_of(name: str, count: int) -> list[str]:
     return [f"{name}_{at}" for at in range(count)]
+
+
+def names_of(record: str, count: int) -> list[str]:
+    return items_of(f"{record}_name", count)
 
 
 class PairCode:
@@ -128,7 +175,8 @@ class PairCode:
     def __init__(self, size_of_keys: str = "") -> None:
         """Given an expression for the size of the list `keys`, one value is taken with each."""
         self.names: dict[str, Any] = {helper.__name__: helper for helper in _HELPERS}
-        self.names["FROZEN"] = SCALARS | {Pickled}
+        self.names |= {"IMMUTABLE": IMMUTABLE, "FROZEN": IMMUTABLE | {Pickled}}
+        self.names |= {"ZONED": ZONED, "UTC": UTC}
         # Each is the unpackings that a level of tuples needs, and the checks on what they give.
         self._levels: list[tuple[list[str], list[str]]] = [([], [])]
         self._conversions: list[str] = []
@@ -155,36 +203,66 @@ class PairCode:
         if isinstance(shape, tuple):
             checks.append(f"type({name}) is tuple")
             items = items_of(name, len(shape))
-            if len(self._levels) == depth + 1:
-                self._levels.append(([], []))
-            self._levels[depth + 1][0].append(f"{', '.join(items)}, = {name}")
+            self._unpack(items, name, depth + 1)
             for item, inner in zip(items, shape, strict=True):
                 self.add(item, inner, depth + 1)
             if len(self._conversions) > converted:
                 self._holders.append(name)
+        elif isinstance(shape, Fields):
+            self._add_record(name, shape, depth)
         elif isinstance(shape, Constant):
             checks.append(f"{name} is constant_{name}")
             self.names[f"constant_{name}"] = shape.value
         else:
             self._add_leaf(name, shape, checks)
 
-    def _add_leaf(self, name: str, shape: Exact | Anything, checks: list[str]) -> None:
+    def _unpack(self, items: list[str], whole: str, depth: int) -> None:
+        if len(self._levels) == depth:
+            self._levels.append(([], []))
+        self._levels[depth][0].append(f"{', '.join(items)}, = {whole}")
+
+    def _add_record(self, name: str, shape: Fields, depth: int) -> None:
+        self.names[f"constant_{name}"] = shape.kind
+        checks, state = self._levels[depth][1], name
+        checks.append(f"type({name}) is constant_{name}")
+        if shape.kind is not dict:
+            state = f"{name}.__dict__"
+            checks.append(f"type({state}) is dict")
+        keys, items = names_of(name, len(shape.names)), items_of(name, len(shape.names))
+        self._unpack(keys, state, depth + 1)
+        self._unpack(items, f"{state}.values()", depth + 1)
+        self._variables += keys
+        for key, text, item, inner in zip(keys, shape.names, items, shape.items, strict=True):
+            self.names[f"constant_{key}"] = text
+            same = f"({key} is constant_{key} or type({key}) is str and {key} == constant_{key})"
+            self._levels[depth + 1][1].append(same)
+            self.add(item, inner, depth + 1)
+        self._conversions.append(f"{name} = None")
+
+    def _add_leaf(self, name: str, shape: Exact | AnyScalar | Anything, checks: list[str]) -> None:
         self._leaves.append(name)
         if isinstance(shape, Exact):
             checks.append(f"type({name}) is {shape.kind.__name__}")
             if shape.long:
-                self._sizes.append(f"{name}.__sizeof__()" if shape.kind is int else f"len({name})")
+                self._sizes.append(
+                    f"len({name})" if shape.kind in (str, bytes) else f"{name}.__sizeof__()"
+                )
             elif shape.kind is int:
-                checks.append(f"{name}.bit_length() < {SHORT_BITS}")
+                quick = f"{name} < {_ONE_DIGIT} and {name} > -{_ONE_DIGIT} or " * shape.small
+                checks.append(f"({quick}{name}.bit_length() < {SHORT_BITS})")
+            elif shape.kind in ZONED:
+                checks.append(f"({name}.tzinfo is None or {name}.tzinfo is UTC)")
             elif shape.kind in (str, bytes):
                 checks.append(f"len({name}) < {SHORT}")
+        elif isinstance(shape, AnyScalar):
+            checks.append(f"(type({name}) in IMMUTABLE or is_immutable({name}))")
+            self._sizes.append(f"{name}.__sizeof__()")
         elif name.startswith(_KEY):
             self._conversions.append(f"{name} = plain_key({name})")
             self._sizes.append(f"size_of({name})")
         else:
-            self._conversions.append(
-                f"if type({name}) not in FROZEN: {name} = Pickled(dumps({name}))"
-            )
+            frozen = f"type({name}) in FROZEN or type({name}) in ZONED and is_immutable({name})"
+            self._conversions.append(f"if not ({frozen}): {name} = Pickled(dumps({name}))")
             self._sizes.append(f"{name}.__sizeof__()")
 
     def lines(self, when_full: str, *when_taken: str) -> list[str]:

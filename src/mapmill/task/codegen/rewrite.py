@@ -13,7 +13,16 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any
 
-from mapmill.task.codegen.pair_code import PAIR, Constant, PairCode, Shape, is_text, items_of
+from mapmill.task.codegen.pair_code import (
+    PAIR,
+    Constant,
+    Fields,
+    PairCode,
+    Shape,
+    is_text,
+    items_of,
+    names_of,
+)
 
 # Begins every name that is put into the user's function, since no name of theirs can.
 OURS = "."
@@ -43,12 +52,19 @@ def _assign(name: str, value: ast.expr, place: ast.AST) -> ast.stmt:
 
 
 def _bind(name: str, value: ast.expr, shape: Shape, source: PairCode, into: list[ast.stmt]) -> str:
-    """A tuple that is written out is never built, unless it turns out not to fit."""
+    """A tuple or dict that is written out is never built, unless it turns out not to fit."""
     items = value.elts if isinstance(value, ast.Tuple) else []
     starred = any(isinstance(item, ast.Starred) for item in items)
     if isinstance(shape, tuple) and len(shape) == len(items) and not starred:
         parts = zip(items_of(name, len(items)), items, shape, strict=True)
         return f"({', '.join(_bind(*part, source, into) for part in parts)},)"
+    if isinstance(shape, Fields) and shape.kind is dict and isinstance(value, ast.Dict):
+        names = tuple(key.value if isinstance(key, ast.Constant) else None for key in value.keys)
+        if all(type(each) is str for each in names) and names == shape.names:
+            parts = zip(items_of(name, len(names)), value.values, shape.items, strict=True)
+            bound = [_bind(*part, source, into) for part in parts]
+            entries = map("constant_{}: {}".format, names_of(name, len(names)), bound)
+            return f"{{{', '.join(entries)}}}"
     literal = value.value if isinstance(value, ast.Constant) else ...
     if shape == Constant(type(literal), literal):
         return repr(literal)
