@@ -14,7 +14,12 @@ from support import ROOT
 
 from mapmill.client.output_reader import OutputReader
 from mapmill.columns import values
+from mapmill.columns.inference import to_arrow
+from mapmill.columns.objects import to_objects
 from mapmill.columns.pairs import Pairs
+from mapmill.formats.render import CsvRenderer, survey_csv
+from mapmill.formats.writers import _columns_of
+from mapmill.spec.errors import BadValue
 from mapmill.task.collector import Collector
 from mapmill.task.metrics import MetricsRecorder
 
@@ -111,9 +116,9 @@ FORMS = [
 
 
 @st.composite
-def batches(draw):
+def batches(draw, forms=FORMS):
     kinds = draw(st.lists(st.sampled_from(KINDS), min_size=1, max_size=2))
-    forms = draw(st.lists(st.sampled_from(FORMS), min_size=1, max_size=2))
+    forms = draw(st.lists(st.sampled_from(forms), min_size=1, max_size=2))
     rows = st.tuples(st.sampled_from(forms), st.one_of(kinds))
     return [form(item) for form, item in draw(st.lists(rows, min_size=1, max_size=12))]
 
@@ -199,6 +204,32 @@ def test_a_class_that_was_edited_is_restored_as_a_pickle_would_be(monkeypatch):
     assert values.holds_pickles(column)
     monkeypatch.setitem(globals(), "Visit", Restored)
     assert values.decode(column)[0] == Restored(1, "restored")
+
+
+@pytest.mark.parametrize("examples", [15, pytest.param(400, marks=pytest.mark.slow)])
+def test_dicts_in_columns_are_written_as_pickled_ones_are(examples):
+    def outcome(convert, pairs):
+        try:
+            return [convert(column) for column in _columns_of(pairs).values()]
+        except BadValue as error:
+            return str(error)
+
+    def as_csv(column):
+        return survey_csv(column), bytes(CsvRenderer(b",", False, False).rows([column]))
+
+    def as_parquet(column):
+        return to_arrow(column).type, repr(to_objects(to_arrow(column)))
+
+    @settings(max_examples=examples, deadline=None)
+    @given(batches([lambda x: {"b": x, "a": -1e16}]))
+    def check(items):
+        column = collected(items).values
+        keys = values.constant(None, len(column))
+        pickled = values.from_pickles(list(map(values.dumps, values.decode(column))))
+        for convert in (as_csv, as_parquet):
+            assert outcome(convert, Pairs(keys, column)) == outcome(convert, Pairs(keys, pickled))
+
+    check()
 
 
 def test_an_output_of_format_version_2_still_opens():

@@ -28,7 +28,7 @@ from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import SURROGATE, Failure, printable
 from mapmill.spec.job import InputFile, JobCode
-from mapmill.spec.manifest import FORMAT_VERSION, Manifest, ManifestPart, is_part_name
+from mapmill.spec.manifest import Manifest, ManifestPart, format_version_of, is_part_name
 from mapmill.spec.protocol import PYTHON
 from mapmill.spec.summary import DOWNLOADING, UPLOADING, Progress, Summary
 from mapmill.spec.units import MB
@@ -292,7 +292,7 @@ def _download(
     rejected = _result_files(client, job, rejected=True) if len(parts) < len(files) else None
     manifest = Manifest(
         page.mapmill,
-        FORMAT_VERSION,
+        format_version_of(page.output_format),
         page.output_format,
         page.compression,
         tuple(ManifestPart(part.name, part.size, part.pairs) for part in parts),

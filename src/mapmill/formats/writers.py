@@ -57,6 +57,8 @@ def _columns_of(pairs: Pairs, null_keys: bool = False) -> Columns:
     kind = pairs.keys.type
     if null_keys or not (kind in (arrays.NONE, values.PICKLES) or values.is_mixed(pairs.keys)):
         return {"key": pairs.keys, "value": pairs.values}
+    if kind == arrays.NONE and (named := values.dict_fields(pairs.values)):
+        return named
     rows = [
         _bare_row(value) if key is None else {"key": key, "value": value}
         for key, value in zip(values.decode(pairs.keys), values.decode(pairs.values), strict=True)

@@ -19,7 +19,7 @@ MANIFEST_NAME = "_SUCCESS"
 REJECTED_NAME = "_rejected.jsonl"
 # Stands in an output on S3 while its parts are being put in place.
 PUBLISHING_NAME = "_PUBLISHING"
-FORMAT_VERSION, _LATEST_VERSION = 1, 2
+_LATEST_VERSION = 2
 _UNFIT = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 _PART = re.compile(r"part-\d{5}|mr-out-\d")
 
@@ -54,7 +54,7 @@ class Manifest(_Stamp, frozen=True, omit_defaults=True):
 
 def format_version_of(output_format: str) -> int:
     """Only `pairs` has changed since version 1, so older releases can read the other formats."""
-    return _LATEST_VERSION if output_format == "pairs" else FORMAT_VERSION
+    return _LATEST_VERSION if output_format == "pairs" else 1
 
 
 def own_names(manifest: Manifest) -> set[str]:
