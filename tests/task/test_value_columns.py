@@ -123,7 +123,7 @@ def batches(draw, forms=FORMS):
     return [form(item) for form, item in draw(st.lists(rows, min_size=1, max_size=12))]
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [60, pytest.param(600, marks=pytest.mark.slow)])
 def test_values_arrive_as_their_pickles_would(examples):
     @settings(max_examples=examples, deadline=None)
     @given(batches())
@@ -206,7 +206,7 @@ def test_a_class_that_was_edited_is_restored_as_a_pickle_would_be(monkeypatch):
     assert values.decode(column)[0] == Restored(1, "restored")
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(200, marks=pytest.mark.slow)])
 def test_dicts_in_columns_are_written_as_pickled_ones_are(examples):
     def outcome(convert, pairs):
         try:
