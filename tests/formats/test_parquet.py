@@ -315,3 +315,20 @@ def test_the_summary_tells_of_a_page_that_is_larger_than_a_workers_share():
     (note,) = run_inline(COPY, path, "out", buffer_bytes=1 << 19).notes
     assert note.startswith("a Parquet page of 4.8 MB") and "--memory" in note
     assert not run_inline(COPY, path, "roomy", buffer_bytes=1 << 22).notes
+
+
+@given(
+    st.lists(st.none() | st.integers(-(10**9) + 1, 10**9 - 1)),
+    st.sampled_from([pa.decimal32, pa.decimal64, pa.decimal128, pa.decimal256]),
+    st.integers(-3, 9),
+)
+def test_decimals_keep_the_digits_that_arrow_gives(numbers, kind, scale):
+    column = pa.array([at and Decimal(at) for at in numbers], kind(9, 0)).view(kind(9, scale))
+    assert repr(to_objects(column)) == repr(column.to_pylist())
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "-03:30", "+00:00"])
+def test_times_in_a_zone_through_a_year_of_clock_changes(zone):
+    column = pa.array(range(0, 366 * 86_400, 3600), pa.timestamp("s", zone))
+    expected = [(at.isoformat(), at.fold) for at in column.to_pylist()]
+    assert [(at.isoformat(), at.fold) for at in to_objects(column)] == expected

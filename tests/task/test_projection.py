@@ -211,6 +211,7 @@ def test_json_gives_what_whole_records_give(lines, skips):
     assert_same_as_whole(write("in.jsonl", b"\n".join(lines)), skips)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ODD_JSON, ids=lambda value: repr(value[:9]))
 def test_json_that_is_not_read_is_still_checked(value):
     assert_same_as_whole(write("in.jsonl", b'{"a":1}\n{"a":2,"b":%b}' % value), skips=True)

@@ -19,6 +19,7 @@ COUNT = """
     import mapmill as mr
 
     def mapper(source, record):
+        assert record is not None  # So that all its columns are read.
         yield "records", 1
 
     reducer = mr.sum
@@ -149,6 +150,17 @@ def test_parquet(columns, options):
     pq.write_table(table := pa.table(columns()), "in.parquet", **options)
     peak, output = run_at_limit(COUNT, "in.parquet")
     assert output == f"records\t{len(table)}\n"
+    assert peak <= LIMIT_MB
+
+
+def test_whole_parquet_rows_are_read_beside_the_columns_in_use():
+    columns = {f"c{at}": np.random.random(150_000) for at in range(200)}
+    columns["c0"][::10_000] = 0
+    pq.write_table(pa.table(columns), "in.parquet")
+    cells = ", ".join(f"row['c{at}']" for at in range(100))
+    code = f"def mapper(_, row): 1 / min({cells})"
+    peak, _ = run_at_limit(code, "in.parquet", "--skip-bad-records", 15)
+    assert Path("_out.txt.rejected.jsonl").read_text().count("'c199'") == 15
     assert peak <= LIMIT_MB
 
 

@@ -6,6 +6,7 @@ nanoseconds, and gives maps as dicts.
 
 import datetime
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import cache
 from itertools import pairwise, repeat
 from typing import Any
@@ -81,9 +82,9 @@ def dicts_of(names: Sequence[Any], columns: Sequence[list[Any]], count: int) -> 
     return _dict_builder(len(names))(rows, *names)
 
 
-def _zone(name: str) -> datetime.tzinfo | None:
+def _zone(name: str) -> datetime.tzinfo:
     if name[0] in "+-":
-        return datetime.datetime.strptime(name, "%z").tzinfo
+        return datetime.datetime.strptime(name, "%z").tzinfo or datetime.UTC
     import zoneinfo
 
     try:
@@ -114,11 +115,11 @@ def _times(array: Column) -> list[Any]:
     else:
         _require_within(ticks, _FIRST_DAY * day, _END_DAY * day, _BAD_YEAR)
         items = ticks.view(f"{'m' if kind.tz else 'M'}8[{unit}]").tolist()
-        if kind.tz:
+        if kind.tz == "UTC":
             items = list(map(_EPOCH.__add__, items))
-        if kind.tz and kind.tz != "UTC":
+        elif kind.tz:
             zone = _zone(kind.tz)
-            items = [item.astimezone(zone) for item in items]
+            items = list(map(zone.fromutc, map(_EPOCH.replace(tzinfo=zone).__add__, items)))
     return items if extras is None or not extras.any() else [*map(with_ns, items, extras.tolist())]
 
 
@@ -163,6 +164,8 @@ def _without_nulls(array: Column, tuples: bool) -> list[Any]:
     elif types.is_date32(kind):
         _require_within(days := numbers_of(array), _FIRST_DAY, _END_DAY, _BAD_YEAR)
         items = days.astype("M8[D]").tolist()
+    elif types.is_decimal(kind):
+        items = list(map(Decimal, array.cast(pa.string()).to_pylist()))
     elif types.is_struct(kind):
         fields = [to_objects(field, tuples) for field in array.flatten()]
         if tuples and is_numbered(kind):
@@ -178,7 +181,7 @@ def _without_nulls(array: Column, tuples: bool) -> list[Any]:
 def _with_nulls(array: Column, tuples: bool) -> list[Any]:
     """The storage of a null row may hold anything, so it is never converted."""
     kind = array.type
-    if not pa.types.is_nested(kind) and not pa.types.is_temporal(kind):
+    if not (pa.types.is_nested(kind) or pa.types.is_temporal(kind) or pa.types.is_decimal(kind)):
         return list(array.to_pylist())
     valid = arrays.to_numpy(array.is_valid())
     try:
