@@ -32,6 +32,8 @@ def callers_variables():
 
 def compiled(body):
     names = {"sys": sys, "peek": locals, "callers_variables": callers_variables}
+    names["Helpers"] = type("Helpers", (), {"look": callers_variables})
+    names["module"] = sys.modules[__name__]
     exec("def mapper(source, row):\n " + body.replace("\n", "\n "), names)
     return names["mapper"]
 
@@ -90,6 +92,8 @@ BODIES = {
             "yield eval('row')",
             "yield sys._getframe()",
             "yield callers_variables()",
+            "yield module.callers_variables()",
+            "yield Helpers.look()",
             "yield table.query('x == @row.get(1)')",
         ]
     ),

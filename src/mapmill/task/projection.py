@@ -113,10 +113,11 @@ def _referred_to(function: FunctionType, owner: type) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is still empty.
             found.append(cell.cell_contents)
-    holders = [each for each in found if issubclass(type(each), ModuleType | type)]
-    return found + [
-        inspect.getattr_static(holder, name, None) for holder in (owner, *holders) for name in names
+    holders: list[object] = [each for each in found if type(each) is ModuleType]
+    holders += [
+        base for each in (owner, *found) if issubclass(type(each), type) for base in each.__mro__
     ]
+    return found + [vars(each)[name] for each in holders for name in names & vars(each).keys()]
 
 
 def _sees_frames(mapper: FunctionType, owner: type) -> bool:
@@ -124,10 +125,11 @@ def _sees_frames(mapper: FunctionType, owner: type) -> bool:
     aliased = any(each is own for each in _referred_to(mapper, owner) for own in _FRAME_BUILTINS)
     if aliased or _SEES_ITS_FRAME & _names_in(mapper):
         return True
-    functions = {mapper}
+    functions, newest = {mapper}, {mapper}
     for _ in range(_CALL_DEPTH):
-        named = (each for function in functions for each in _referred_to(function, owner))
-        functions = functions | {each for each in named if type(each) is FunctionType}
+        named = (each for function in newest for each in _referred_to(function, owner))
+        newest = {each for each in named if type(each) is FunctionType} - functions
+        functions |= newest
     return any(_SEES_CALLERS & _names_in(function) for function in functions)
 
 
