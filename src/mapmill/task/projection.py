@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from mapmill.job.model import Job, is_batch
 from mapmill.spec.formats import JOB_INPUT
-from mapmill.task.codegen.inliner import _SEES_ITS_FRAME, _codes
+from mapmill.task.codegen.inliner import SEES_ITS_FRAME, codes_in
 
 # With these names, any function can see the variables of the mapper that calls it.
 _SEES_CALLERS = {"f_locals", "getargvalues", "breakpoint", "set_trace"}
-_FRAME_BUILTINS = [vars(builtins)[name] for name in _SEES_ITS_FRAME & vars(builtins).keys()]
+_FRAME_BUILTINS = [vars(builtins)[name] for name in SEES_ITS_FRAME & vars(builtins).keys()]
 # How many calls away from the mapper those names are looked for.
 _CALL_DEPTH = 3
 _PUSHES = {"LOAD_CONST", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL", "PUSH_NULL"}
@@ -102,7 +102,7 @@ def _columns_read(code: CodeType, variable: str) -> Iterator[str | None]:
 
 
 def _names_in(function: FunctionType) -> set[str]:
-    return {name for code in _codes(function.__code__) for name in code.co_names}
+    return {name for code in codes_in(function.__code__) for name in code.co_names}
 
 
 def _referred_to(function: FunctionType, owner: type) -> list[Any]:
@@ -123,7 +123,7 @@ def _referred_to(function: FunctionType, owner: type) -> list[Any]:
 def _sees_frames(mapper: FunctionType, owner: type) -> bool:
     """Whether it, or a function that it names, may reach the record through the mapper's frame."""
     aliased = any(each is own for each in _referred_to(mapper, owner) for own in _FRAME_BUILTINS)
-    if aliased or _SEES_ITS_FRAME & _names_in(mapper):
+    if aliased or SEES_ITS_FRAME & _names_in(mapper):
         return True
     functions, newest = {mapper}, {mapper}
     for _ in range(_CALL_DEPTH):

@@ -22,19 +22,19 @@ from mapmill.task.codegen.rewrite import OURS, Yields, can_loop, put_in_loop
 
 Calls = Iterable[tuple[Any, Any]]
 _INLINED = f"{OURS}inlined"
-_SEES_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
+SEES_ITS_FRAME = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe"}
 _SHARED = ("room", "ticks", "full", "mismatch")
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes_in(constant)
 
 
 def _compiled(tree: ast.Module, path: str) -> Iterator[CodeType]:
-    return _codes(compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True))
+    return codes_in(compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True))
 
 
 def _definition(tree: ast.Module, code: CodeType) -> ast.FunctionDef | None:
@@ -85,7 +85,7 @@ def _rewrite(code: CodeType, path: str, shape: tuple[Shape, Shape], bound: bool)
 @lru_cache(64)
 def _rewritten(code: CodeType, path: str, shape: tuple[Shape, Shape], bound: bool) -> _Rewritten:
     """Equal code may come from different files, so the path is part of the cache key."""
-    if not code.co_flags & inspect.CO_GENERATOR or _SEES_ITS_FRAME.intersection(code.co_names):
+    if not code.co_flags & inspect.CO_GENERATOR or SEES_ITS_FRAME.intersection(code.co_names):
         return None
     # The user has had the compiler's warnings already.
     with warnings.catch_warnings(action="ignore"):
