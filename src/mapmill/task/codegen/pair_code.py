@@ -38,8 +38,6 @@ from mapmill.keys.normalized import plain_key
 # Below this, a limit on rows bounds a batch and strings and integers need not be added up.
 SHORT = 128
 SHORT_BITS = 8 * SHORT
-# CPython compares integers up to this size without a call.
-_ONE_DIGIT = 2**30 - 1
 # CPython keeps one object for each of these, so `is` checks type and value at once.
 _CACHED_INTEGERS = range(-5, 257)
 
@@ -58,8 +56,6 @@ class Exact:
 
     kind: type
     long: bool = False
-    # For speed only: the integers seen so far had one digit. Others fit the shape too.
-    small: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,7 +97,7 @@ def shape_of(value: Any, is_key: bool, depth: int = 0) -> Shape:
         return Exact(int, long=True)
     if not is_key and kind is not float and (kind is not int or value in _CACHED_INTEGERS):
         return Constant(kind, value)
-    return Exact(kind, small=kind is int and abs(value) < _ONE_DIGIT)
+    return Exact(kind)
 
 
 def has_records(shape: Shape) -> bool:
@@ -120,9 +116,7 @@ def widen(left: Shape, right: Shape) -> Shape:
         return tuple(map(widen, left, right))
     if isinstance(left, Constant | Exact) and isinstance(right, Constant | Exact):  # noqa: SIM102
         if left.kind is right.kind:
-            exact = [each for each in (left, right) if isinstance(each, Exact)]
-            small = left.kind is int and all(each.small for each in exact)
-            return Exact(left.kind, any(each.long for each in exact), small)
+            return Exact(left.kind, Exact(left.kind, long=True) in (left, right))
     if isinstance(left, Fields) and isinstance(right, Fields):  # noqa: SIM102
         if (left.kind, left.names) == (right.kind, right.names):
             items = map(widen, left.items, right.items)
@@ -248,8 +242,7 @@ class PairCode:
                     f"len({name})" if shape.kind in (str, bytes) else f"{name}.__sizeof__()"
                 )
             elif shape.kind is int:
-                quick = f"{name} < {_ONE_DIGIT} and {name} > -{_ONE_DIGIT} or " * shape.small
-                checks.append(f"({quick}{name}.bit_length() < {SHORT_BITS})")
+                checks.append(f"{name}.bit_length() < {SHORT_BITS}")
             elif shape.kind in ZONED:
                 checks.append(f"({name}.tzinfo is None or {name}.tzinfo is UTC)")
             elif shape.kind in (str, bytes):
