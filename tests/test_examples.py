@@ -125,6 +125,7 @@ def test_tfidf():
     check("tfidf", *BOOKS)
 
 
+@pytest.mark.slow
 def test_pagerank():
     links = np.random.default_rng(1).random((30, 30)) < 0.1
     links[np.arange(29), np.arange(1, 30)], links[29] = True, False
@@ -136,6 +137,7 @@ def test_pagerank():
     check("pagerank", path)
 
 
+@pytest.mark.slow
 def test_kmeans():
     rng = np.random.default_rng(1)
     points = np.concatenate(

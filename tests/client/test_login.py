@@ -32,6 +32,7 @@ def let_expire(url):
     saved_logins().write_text(json.dumps(saved))
 
 
+@pytest.mark.slow
 def test_device_login_run_renew_and_logout(team, start):
     assert (
         "mr login" in cli("jobs", env={**os.environ, "MAPMILL_SERVER": team.url}, status=2).stderr

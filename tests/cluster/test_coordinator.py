@@ -265,6 +265,7 @@ def test_a_worker_touches_only_its_tasks_objects(hand):
     assert Path("in/a").read_text() == "first" and Path(folder, "part-0").read_text() == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file",
     [

@@ -110,6 +110,7 @@ class World:
         return run.on(InlineExecutor(None))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("shape", SHAPES)
 def test_after_any_changes_it_equals_a_fresh_run(shape, seed, monkeypatch):

@@ -32,6 +32,7 @@ def gated(bucket):
     return gated
 
 
+@pytest.mark.slow
 def test_listings_are_paged_and_follow_the_rules_for_files(bucket):
     keys = [f"in/{at:04}" for at in range(1050)]
     with ThreadPoolExecutor(8) as pool:
@@ -68,6 +69,7 @@ def test_every_kind_of_input(bucket):
     assert found == ["ab", "cdefgh", "i", {"x": "1"}, *({"a": at} for at in range(4))]
 
 
+@pytest.mark.slow
 def test_what_is_fetched_ahead_arrives_in_order(bucket):
     texts = {f"in/{at:02}": f"{at}\n" * (at % 3) for at in range(80)}
     texts["in/40"] = "".join(f"{at:0999}\n" for at in range(20_000))
@@ -139,6 +141,7 @@ def test_wrong_settings_get_one_line(bucket):
         assert words in errors and errors.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_two_runs_exclude_each_other_and_a_killed_one_resumes(bucket, gated, start):
     gated.hold("r1")
     first = start("run", *gated.command, "--workers", 1, env=gated.env)
@@ -163,6 +166,7 @@ def test_a_lock_that_stands_still_is_taken_and_its_old_holder_finds_out(bucket, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "moment",
     [("mapmill.storage.s3:S3.copy", 2, True), ("mapmill.storage.s3:S3.put", 2, True)],
@@ -193,6 +197,7 @@ def test_s3_unreachable_for_a_while(bucket, gated, start):
     assert bucket.tree("out") == gated.undisturbed() and not bucket.leftovers()
 
 
+@pytest.mark.slow
 def test_workers_need_no_credentials_and_data_never_passes_the_coordinator(bucket, start):
     text = "".join(f"{random.Random(at).randbytes(500).hex()}\n" for at in range(10_000))
     cluster, job = Cluster(start), job_file(WORDCOUNT)

@@ -176,6 +176,7 @@ def under_mrjob(inputs, arguments=()):
     return subprocess.check_output("cat theirs/part-*", shell=True, text=True), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_the_same_lines_in_the_same_order(name):
     arguments = ARGUMENTS.get(name, [])

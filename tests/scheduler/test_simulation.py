@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from simulation import simulate
 
 from mapmill.scheduler import scheduler
@@ -19,6 +20,7 @@ def test_every_schedule_ends_with_each_record_once_and_exact_counters():
     assert len(faults) == 9 and min(faults.values()) > 100
 
 
+@pytest.mark.slow
 def test_it_catches_keeping_the_reducers_that_read_a_remade_map(monkeypatch):
     def keep_later_stages(ledger, dropped, drop=AcceptedAttempts.drop):
         gone = drop(ledger, dropped)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import httpx
+import pytest
 from servers import Server
 from support import WORDCOUNT, job_file, write
 
@@ -68,6 +69,7 @@ def test_sign_in_upload_submit_watch_and_download(tab, server):
     page.get_by_role("heading", name="Sign in").wait_for()
 
 
+@pytest.mark.slow
 def test_a_failed_job_shows_why_as_text_and_only_to_its_owner(tab, team):
     user = team.user(login := new_login())
     job_file(

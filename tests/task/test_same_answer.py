@@ -115,6 +115,7 @@ def test_groups_have_the_first_spelling_and_values_in_input_order(pairs, layout)
     assert repr(by_key(run(pairs, layout, reducer=listed))) == repr(reference(pairs, listed))
 
 
+@pytest.mark.slow
 @given(datasets(), layouts, st.booleans())
 def test_total_order_holds_across_parts(pairs, layout, descending):
     found = run(pairs, layout, reducer=listed, total_order=True, descending=descending)
@@ -158,6 +159,7 @@ numbers = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("builtin", PLAIN, ids=repr)
 @settings(max_examples=settings.default.max_examples // 2)
 @given(numbers.flatmap(datasets), layouts)
@@ -168,6 +170,7 @@ def test_builtins_give_what_plain_python_does(builtin, pairs, layout):
     assert repr(by_key(run(pairs, layout, reducer=builtin))) == repr(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("builtin", [mr.min, mr.max], ids=repr)
 @given(datasets(st.sampled_from([math.nan, 0.0, -0.0, 1.0, -1.0])), layouts)
 def test_min_and_max_follow_python_on_nan_and_signed_zero(builtin, pairs, layout):
@@ -193,6 +196,7 @@ def test_worker_processes_give_the_same_answer(pairs, memory, split_size, reduce
     assert repr(by_key(result.pairs())) == repr(reference(pairs, listed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [{"sort_values": True}, {"reducer": mr.distinct}], ids=str)
 def test_one_key_far_larger_than_the_buffer_is_merged_in_several_passes(step):
     values = [at * 7919 % 3001 for at in range(6000)]
@@ -221,6 +225,7 @@ KEYS_AT_SCALE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("distinct", [1000, 30_000])
 @pytest.mark.parametrize("kind", KEYS_AT_SCALE)
