@@ -1,4 +1,4 @@
-"""The HTTP server that workers call: its routes, its listener, and fast transfers of files."""
+"""The HTTP server that workers call: its routes, its listener, and file transfers."""
 
 import asyncio
 import hashlib
@@ -7,7 +7,7 @@ import re
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,8 +20,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp
 
 from mapmill.cluster.broker import TaskBroker
 from mapmill.cluster.fair_share import FairSharePool
@@ -41,13 +40,12 @@ from mapmill.spec.protocol import (
     UrlRequest,
     WriteRequest,
 )
-from mapmill.spec.units import KB, MB
+from mapmill.spec.units import MB
 from mapmill.spec.version import VERSION
 from mapmill.storage.base import Store, read_chunks
 from mapmill.storage.local import os_errors
 
-_CONNECTION = "mapmill.connection"
-_SMALL_BYTES = 64 * KB
+_CHUNK_BYTES = MB
 _MAX_MESSAGE_BYTES = 64 * MB
 _STATUS_OF = {Forbidden: 403, Damaged: 412, StorageError: 507, ClientDisconnect: 400}
 
@@ -197,13 +195,11 @@ async def _write(request: Request, lease: AttemptLease, asked: WriteRequest) -> 
                 raise Forbidden("parts must come in order")
             file.seek(asked.offset)
 
-            def write(chunk: bytes) -> None:
+            async for chunk in request.stream():
                 lease.require_open(asked.location)
                 if file.tell() + len(chunk) > asked.offset + asked.size:
                     raise Forbidden("this part is longer than was said")
                 file.write(chunk)
-
-            await receive_body(request, write)
     return Response()
 
 
@@ -251,7 +247,7 @@ class Listener:
             server_header=False,
             lifespan="off",
             ws="none",
-            http=Connection,
+            http="httptools",
             loop="asyncio",
             timeout_keep_alive=120,
             ssl_certfile=self.cert_file,
@@ -261,82 +257,11 @@ class Listener:
         threading.Thread(target=serve, args=([self._socket],), daemon=True).start()
 
 
-class _Buffer(threading.local):
-    def __init__(self) -> None:
-        self.view = memoryview(bytearray(512 * KB))
-
-
-_buffer = _Buffer()
-
-
-class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
-    """uvicorn's HTTP protocol, with a way past ASGI's queues, which copy a body four times."""
-
-    # Takes a chunk of the request's body, or returns False to leave it to ASGI.
-    sink: Callable[[bytes], bool] | None = None
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _buffer.view
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self.data_received(_buffer.view[:nbytes])  # type: ignore[arg-type]
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self.scope["state"][_CONNECTION], self.sink = self, None
-
-    def on_body(self, body: bytes) -> None:
-        if not (self.sink and self.sink(body)):
-            super().on_body(body)
-
-
-async def receive_body(request: Request, write: Callable[[bytes], object]) -> None:
-    """Give the request's body to `write`, chunk by chunk, and raise what that raises."""
-    connection, errors = request.scope["state"][_CONNECTION], list[Exception]()
-
-    def sink(chunk: bytes) -> bool:
-        try:
-            write(chunk)
-        except Exception as error:
-            errors.append(error)
-            connection.sink = None
-        return not errors
-
-    try:
-        async for chunk in request.stream():
-            if errors:
-                raise errors[0]
-            write(chunk)
-            # The queue is empty at this moment, so nothing can overtake what was in it.
-            connection.sink = sink
-    finally:
-        connection.sink = None
-
-
-class _FileRange(Response):
-    def __init__(
-        self, store: Store, blob: Blob, span: range, status: int, headers: Mapping[str, str]
-    ) -> None:
-        super().__init__(None, status, headers)
-        self._store, self._blob, self._span = store, blob, span
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, span = scope["state"][_CONNECTION], self._span
-        cycle = connection.cycle
-        await send(
-            {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
-        )
-        with suppress(OSError, RuntimeError, StorageError):
-            with open(self._blob.location, "rb", buffering=0) as file:
-                cycle.expected_content_length -= await connection.loop.sendfile(
-                    connection.transport, file, span.start, len(span) - 1
-                )
-            # Reading the last byte shows that the file has stayed as it was.
-            last = self._store.read(self._blob, span.stop - 1, span.stop)
-            await send({"type": "http.response.body", "body": last})
-            return
-        cycle.disconnected = True
-        connection.transport.abort()
+async def _local_chunks(store: Store, blob: Blob, span: range) -> AsyncIterator[bytes]:
+    """Read on the event loop, since a hop to a thread costs more than a cached read."""
+    for start in span[::_CHUNK_BYTES]:
+        yield store.read(blob, start, min(start + _CHUNK_BYTES, span.stop))
+        await asyncio.sleep(0)  # Sending to a fast reader never waits, and others need a turn.
 
 
 def blob_response(
@@ -352,10 +277,10 @@ def blob_response(
         status = 206
         headers = {**headers, "Content-Range": f"bytes {span.start}-{span.stop - 1}/{blob.size}"}
     headers = {**headers, "Content-Length": str(len(span))}
-    if not is_s3(blob.location):
-        if len(span) <= _SMALL_BYTES:
-            return Response(store.read(blob, span.start, span.stop), status, headers)
-        store.read(blob, 0, 0)
-        if request.scope["state"][_CONNECTION].scheme == "http":
-            return _FileRange(store, blob, span, status, headers)
-    return StreamingResponse(read_chunks(store, blob, span.start, span.stop, MB), status, headers)
+    if is_s3(blob.location):
+        chunks = read_chunks(store, blob, span.start, span.stop, MB)
+        return StreamingResponse(chunks, status, headers)
+    if len(span) <= _CHUNK_BYTES:
+        return Response(store.read(blob, span.start, span.stop), status, headers)
+    store.read(blob, 0, 0)  # Raises Damaged before the status is sent.
+    return StreamingResponse(_local_chunks(store, blob, span), status, headers)

@@ -20,7 +20,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mapmill.cluster.http import blob_response, receive_body
+from mapmill.cluster.http import blob_response
 from mapmill.server.api import routes
 from mapmill.server.api.routes import json_response, service_of
 from mapmill.server.db.database import OUTAGE_ERRORS
@@ -216,14 +216,11 @@ async def write(request: Request, signed: str) -> Response:
         raise ApiError(413, "too_large", f"this part has {claims.size:,} bytes")
     marks, remaining = file_store.marks(claims.location), claims.size
 
-    def put(chunk: bytes) -> None:
-        nonlocal remaining
-        if (remaining := remaining - len(chunk)) < 0 or not marks.exists():
-            raise conflict("this upload has ended")
-        file.write(chunk)
-
     with file_store.writing(claims.location, claims.part, claims.offset) as file:
-        await receive_body(request, put)
+        async for chunk in request.stream():
+            if (remaining := remaining - len(chunk)) < 0 or not marks.exists():
+                raise conflict("this upload has ended")
+            file.write(chunk)
         file.flush()
         await run_in_threadpool(os.fsync, file.fileno())
     return Response()
