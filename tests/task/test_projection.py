@@ -345,6 +345,13 @@ def test_a_mapper_that_reads_no_column_is_called_for_each_row(format):
     assert pairs_of(step, saved(format, rows_failing_at([]))) == [("rows", 9000)]
 
 
+@FORMATS
+def test_a_command_gets_whole_records(format):
+    path = saved(format, [{"a": "x", "b": "y"}])
+    found = pairs_of(mr.Step(mr.command("cat")), path, input_format=format)
+    assert found == [(b'{"a":"x","b":"y"}', None)]
+
+
 @pytest.mark.parametrize("names", ["a", [], [1], {"a"}])
 def test_input_columns_must_be_a_list_of_names(names):
     with pytest.raises(mr.UsageError, match="input_columns takes a list"):

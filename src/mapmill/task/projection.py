@@ -13,7 +13,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from mapmill.job.model import Job, is_batch
+from mapmill.job.model import Job, is_batch, streams
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.task.codegen.inliner import SEES_ITS_FRAME, codes_in
 
@@ -163,7 +163,8 @@ def columns_of(job: Job) -> tuple[str, ...] | None:
     if job.input_columns is not None:
         return job.input_columns
     readers = [job.steps[0], *(step for step in job.steps[1:] if JOB_INPUT in step.inputs)]
-    if any(is_batch(step.mapper) for step in readers):
+    # A command is given its records without being called, so its code shows nothing.
+    if any(is_batch(step.mapper) or streams(step.mapper) for step in readers):
         return None
     columns = [column for step in readers for column in _mapper_columns(step.mapper)]
     names = [column for column in columns if column is not None]
