@@ -242,6 +242,19 @@ def test_an_unreadable_value_matters_only_if_some_step_reads_it():
     assert (entry["line"], entry["record"]) == (2, "{'a': 2, 'at': '<unreadable>'}")
 
 
+@pytest.mark.parametrize("kinds", ["br", "rb", "brr", "bbr", "rbr"])
+def test_a_row_that_any_step_cannot_convert_is_listed_once(kinds):
+    times = pa.array([0, 2**62, 0, 2**62], pa.timestamp("us"))
+    texts = pa.array([b"a", b"b", b"\xff", b"\xff"]).view(pa.string())
+    pq.write_table(pa.table({"at": times, "text": texts}), "in.parquet")
+    mappers = {"b": mr.batch(lambda _, rows: [("b", len(rows))]), "r": lambda *_: [("r", 1)]}
+    steps = [mr.Step(mappers[kind], name=f"s{at}", input="input") for at, kind in enumerate(kinds)]
+    job = mr.Job(*steps, mr.Step(input=[step.name for step in steps], reducer=mr.sum))
+    pairs, entries = outcome(job, "in.parquet", skip_bad_records=3, reducers=1)
+    assert pairs == repr([("b", 2 * kinds.count("b")), ("r", kinds.count("r"))])
+    assert sorted(entry["line"] for entry in entries) == [2, 3, 4]
+
+
 @pytest.mark.slow
 def test_check_accepts_an_unreadable_value_that_is_not_read():
     cli("check", job_file("def mapper(_, row): yield row['a'], 1"), with_bad_year())

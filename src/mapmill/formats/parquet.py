@@ -26,7 +26,8 @@ _MAX_ROWS = 4096
 _MAX_TABLE_ROWS = 65_536
 _MAGIC = b"PAR1"
 _READ_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
-Convert = Callable[[pa.RecordBatch], Any]
+# Takes `wants_table` and a batch.
+Convert = Callable[[bool, pa.RecordBatch], Any]
 
 
 def read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
@@ -93,7 +94,7 @@ def _batches(reading: ReadContext, footer: Footer, group: RowGroup) -> tuple[Bat
     batches, convert = _field_batches(reading, footer, group, set(names or footer.fields[:1]))
     if not names:
         batches = (batch.select([]) for batch in batches)
-        return batches, _valid if reading.wants_table else objects.to_records
+        return batches, _from_one_unit
     return (_in_order(batch, names) for batch in batches), convert
 
 
@@ -117,12 +118,11 @@ def _field_batches(
             needs_ns |= bool((nanos - micros * 1000).any())
             overflows_ns |= bool((nanos // 1000 != micros).any())
     if not (needs_ns and overflows_ns):
-        convert = _valid if reading.wants_table else objects.to_records
-        return group.batches(leaves, rows, "ns" if needs_ns else "us"), convert
+        return group.batches(leaves, rows, "ns" if needs_ns else "us"), _from_one_unit
     fields = {footer.fields[leaf] for leaf in int96}
     in_ns = [leaf for leaf in leaves if footer.fields[leaf] in fields]
     both = zip_columns([group.batches(leaves, rows, "us"), group.batches(in_ns, rows, "ns")])
-    return both, partial(_from_both_units, len(wanted), reading.wants_table)
+    return both, partial(_from_both_units, len(wanted))
 
 
 def _leaf_ticks(array: Column) -> Iterator[Numbers]:
@@ -155,6 +155,10 @@ def _with_ns_digits(coarse: Any, wrapped: Any) -> Any:
     if isinstance(coarse, list | tuple):
         return type(coarse)(map(_with_ns_digits, coarse, wrapped))
     return coarse
+
+
+def _from_one_unit(wants_table: bool, batch: pa.RecordBatch) -> Any:
+    return _valid(batch) if wants_table else objects.to_records(batch)
 
 
 def _from_both_units(width: int, wants_table: bool, batch: pa.RecordBatch) -> Any:
@@ -238,7 +242,7 @@ class _WholeRows:
         alone = self._read(first, batch, row)
         with suppress(BadValue):
             if not self._is_damaged:
-                return self._convert(alone)[0]
+                return self._convert(False, alone)[0]
         return _readable_row(alone, 0)
 
 
@@ -257,7 +261,7 @@ def _records(
         return Place(show(record), source, first + row + 1)
 
     try:
-        items = convert(batch)
+        items = convert(reading.wants_table, batch)
     except BadValue as error:
         problem = str(error)
     else:
@@ -267,4 +271,9 @@ def _records(
         yield from _records(reading, source, first, batch.slice(0, half), convert, whole)
         yield from _records(reading, source, first + half, batch.slice(half), convert, whole)
     else:
-        reading.reject(Failure(problem, place(0), final=True))
+        reject = reading.reject
+        if reading.reject_unlisted:
+            with suppress(BadValue):
+                convert(not reading.wants_table, batch)
+                reject = reading.reject_unlisted
+        reject(Failure(problem, place(0), final=True))

@@ -45,6 +45,9 @@ class ReadContext:
     # The only columns that the job reads, or None for whole records. A reader may give more, and
     # leaves out those that the file lacks. `Records.place` still shows the whole record.
     columns: tuple[str, ...] | None = None
+    # Set if earlier steps read the input, all with the opposite `wants_table`. It replaces `reject`
+    # for a row that they could convert, and so have not listed.
+    reject_unlisted: Callable[[Failure], None] | None = None
 
 
 @dataclass(slots=True)

@@ -132,7 +132,8 @@ class Planner:
         self._manifests: dict[str, bytes] = {}
         self._stages = 0
         self._round = ""
-        self._input_read = self._one_step = self._has_folders = False
+        self._input_readers: set[int] = set()
+        self._one_step = self._has_folders = False
         # A shuffle has had None beside other keys, so None may be a key in the output too.
         self._null_group = False
         self._reducers = 1
@@ -297,8 +298,7 @@ class Planner:
                 else inputs
             )
             output = yield from self._stage(label, inputs, route, chain[-1].name, reading, names)
-            if first and reads_input and not self._input_read:
-                self._input_read = True
+            if first and reads_input and not self._input_readers:
                 self._result.records = sum(done.result.records for done in output.tasks)
                 if empty_rows := sum(done.result.empty_rows for done in output.tasks):
                     self._note(f"skipped {plural(empty_rows, 'empty row')}")
@@ -307,6 +307,8 @@ class Planner:
                         f"a Parquet page of {format_size(page_bytes)} had to be unpacked whole, "
                         "which may take more than --memory: write the file with smaller pages"
                     )
+            if first and reads_input:
+                self._input_readers.add(mapping[0].number)
             if step:
                 inputs, reading = yield from self._reduces(step, output, partitions)
                 reducing, mapping = [step], []
@@ -327,9 +329,8 @@ class Planner:
         self, steps: Sequence[StepSpec], mapping: Sequence[StepSpec], sink: Sink, reads_input: bool
     ) -> Route:
         sides = {name: self._manifest(self._named[name]) for step in steps for name in step.sides}
-        return Route(
-            tuple(step.number for step in mapping), sink, sides, reads_input and self._input_read
-        )
+        earlier = tuple(sorted(self._input_readers)) if reads_input else ()
+        return Route(tuple(step.number for step in mapping), sink, sides, earlier)
 
     def _label(self, verb: str, step: StepSpec) -> str:
         return self._round + (verb if self._one_step else f"{verb} {step.name}")

@@ -122,8 +122,8 @@ class Route(Struct, frozen=True):
     sink: Sink = ToPairs()
     # Manifests of the steps readable through `mr.side`, by name.
     sides: dict[str, Blob] = {}
-    # An earlier stage read the same files and has listed their unreadable records.
-    rereads_input: bool = False
+    # The steps that have read the same files before, and listed the records that they could not.
+    earlier_readers: tuple[int, ...] = ()
 
 
 class UserCall(Struct, frozen=True, array_like=True):

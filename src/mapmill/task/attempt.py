@@ -121,6 +121,9 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
     earlier_bytes = records = 0
     reading = _reading(ctx)
     reading.undecoded = streams(first.mapper)
+    earlier = {is_batch(job.steps[number].mapper) for number in ctx.task.route.earlier_readers}
+    if earlier == {not is_batch(first.mapper)}:
+        reading.reject_unlisted = ctx.skipped.add
     if any(split.format not in ("lines", "pairs") for split in work.splits):
         reading.columns = columns_of(job)
     reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
@@ -170,7 +173,7 @@ def _map_file(
 def _reading(ctx: TaskContext) -> ReadContext:
     run = ctx.run
     reject = ctx.skipped.add
-    if ctx.task.route.rereads_input and run.skip_bad_records:
+    if ctx.task.route.earlier_readers and run.skip_bad_records:
         reject = ignore_failure
     return ReadContext(
         ctx.store,

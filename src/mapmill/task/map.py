@@ -47,7 +47,11 @@ class BatchOrigin(NamedTuple):
             return records.source, records.items[row]
         columns = self.reading.columns if records.whole else None
         quiet = dataclasses.replace(
-            self.reading, reject=ignore_failure, count_empty_row=lambda: None, columns=columns
+            self.reading,
+            reject=ignore_failure,
+            reject_unlisted=None,
+            count_empty_row=lambda: None,
+            columns=columns,
         )
         files = islice(files_of(quiet, self.split), self.file_number, None)
         batches: Iterator[Any] = read(*next(files))
