@@ -1,4 +1,4 @@
-"""Start a server, a Ray cluster and a slow S3, and time the `width` cases through them too.
+"""Start a server, a Ray cluster and a slow S3, and time the cases that can use them.
 
 Needs `make services`. All of them share this machine, where there is only loopback.
 """
@@ -37,6 +37,11 @@ if __name__ == "__main__":
             bucket.ENDPOINT: stored.env["AWS_ENDPOINT_URL"],
             INSIDE: "1",
         }
-        command = [sys.executable, "-m", "benchmarks", *(sys.argv[1:] or ["width"])]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks",
+            *(sys.argv[1:] or ["width", "everyday-forms"]),
+        ]
         status = subprocess.call(command, env=env)
     sys.exit(status)

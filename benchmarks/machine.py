@@ -6,7 +6,7 @@ import re
 import subprocess
 from importlib import metadata
 
-PACKAGES = ("mapmill", "pyarrow", "numpy", "pyspark", "duckdb")
+PACKAGES = ("mapmill", "pyarrow", "numpy", "pyspark", "duckdb", "polars", "datatrove")
 
 
 def cores() -> int:

@@ -6,6 +6,7 @@ from benchmarks.cases import (
     adapters,
     cluster,
     everyday,
+    everyday_forms,
     headline,
     incremental,
     memory,
@@ -15,6 +16,6 @@ from benchmarks.cases import (
 )
 
 GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
-GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP)
+GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

@@ -2,11 +2,13 @@
 
 import gzip
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.json
 import pyarrow.parquet
 from numpy.random import Generator
 
@@ -116,3 +118,21 @@ def sales(folder: Path, rng: Generator, scale: float) -> None:
 
     header = b"id,date,store,region,item,product,quantity,price,discount,paid,till,member\n"
     write(folder / "sales.csv", [header, *map(lines, chunks(scaled(2_500_000, scale)))])
+
+
+def converted(
+    generate: Callable[[Path, Generator, float], None],
+    format: str,
+    folder: Path,
+    rng: Generator,
+    scale: float,
+) -> None:
+    """The gzip files of another generator, compressed with zstd or as Parquet."""
+    generate(folder, rng, scale)
+    for path in list(folder.iterdir()):
+        if format == "zstd":
+            data = gzip.decompress(path.read_bytes())
+            path.with_suffix(".zst").write_bytes(pa.compress(data, "zstd", asbytes=True))
+        else:
+            pa.parquet.write_table(pa.json.read_json(path), path.with_suffix(".parquet"))
+        path.unlink()
