@@ -7,6 +7,8 @@ import os
 import random
 import sys
 import zlib
+from pydoc_data.topics import topics
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +19,7 @@ from support import pairs_of, run_inline, tree, write
 from test_reading_lines import failure, records
 
 import mapmill as mr
-from mapmill.formats.compression import decompress
+from mapmill.formats.compression import compressor, decompress
 from mapmill.spec.errors import TaskError, UsageError
 
 if sys.version_info >= (3, 14):
@@ -25,6 +27,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+ENGLISH = "".join(topics.values())
 COMPRESS = {
     "gzip": gzip.compress,
     "deflate": zlib.compress,
@@ -108,8 +111,8 @@ def test_zstd_skippable_frames():
 
 
 def test_zstd_with_a_window_of_2_gb():
-    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
-    data = compressor.compress(b"a\nb\n") + compressor.flush()
+    stream = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    data = stream.compress(b"a\nb\n") + stream.flush()
     with pytest.raises(zstd.ZstdError, match="too much memory"):
         zstd.decompress(data)
     assert records(write("in.zst", data)) == ["a", "b"]
@@ -138,9 +141,7 @@ def test_parquet_named_after_its_inner_compression(name):
 @pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
 @pytest.mark.parametrize(("compression", "highest"), [("gzip", 9), ("zstd", 19)])
 def test_a_higher_level_gives_the_same_in_fewer_bytes(format, compression, highest):
-    rng = random.Random(1)
-    words = [f"{rng.getrandbits(24):x}" for _ in range(200)]
-    lines = write("in.txt", "".join(" ".join(rng.choices(words, k=9)) + "\n" for _ in range(900)))
+    lines = write("in.txt", ENGLISH[:50_000])
     step, sizes, contents = mr.Step(lambda _, line: [(None, {"line": line})]), [], []
     for level in (1, highest):
         options = {"output_format": format, "compression": compression, "compression_level": level}
@@ -152,6 +153,31 @@ def test_a_higher_level_gives_the_same_in_fewer_bytes(format, compression, highe
         else:
             contents.append((gzip if compression == "gzip" else zstd).decompress(data))
     assert sizes[1] < sizes[0] and contents[0] == contents[1] and len(contents[0]) >= 900
+
+
+def gzipped(pieces, level=None):
+    stream = compressor("gzip", level)
+    return b"".join([*(stream.compress(memoryview(piece)) for piece in pieces), stream.flush()])
+
+
+@given(st.lists(st.binary(max_size=30), max_size=5))
+def test_gzip_output_does_not_depend_on_how_it_was_batched(pieces):
+    with mock.patch("mapmill.formats.compression._STREAM_BYTES", 8):
+        assert gzipped(pieces) == gzipped([b"".join(pieces)])
+        assert gzip.decompress(gzipped(pieces)) == b"".join(pieces)
+
+
+def test_empty_gzip_output_is_a_gzip_file():
+    assert zlib.decompress(gzipped([]), wbits=31) == b""
+
+
+def test_gzip_output_is_one_stream_from_level_3():
+    assert zlib.decompress(gzipped([bytes(3_000_000)], 3), wbits=31) == bytes(3_000_000)
+
+
+def test_default_gzip_of_english_is_at_most_15_percent_larger_than_zlibs():
+    english = ENGLISH.encode()
+    assert len(gzipped([english])) <= 1.15 * len(gzip.compress(english, 6))
 
 
 @pytest.mark.parametrize(

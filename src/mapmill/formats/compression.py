@@ -6,24 +6,29 @@ libraries' own file classes will not do: some take a damaged stream, or padding,
 
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Protocol
 
 from mapmill.formats.signatures import identify, wrong_type
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure
-from mapmill.spec.units import KB
+from mapmill.spec.units import KB, MB
 
 # The end of a stream copies the input that is left, and some files have a stream for each line.
 _INPUT_BYTES = 64 * KB
 # 2 GB, the most that `zstd --long` writes.
 _ZSTD_WINDOW_LOG = 31
-# zlib-ng's level 3 gives files at most a ninth larger than zlib's usual 6, in a third of the time.
-_DEFAULT_LEVELS = {"gzip": 3, "zstd": 1}
+# For gzip, this gives files at most a seventh larger than zlib's usual 6.
+_DEFAULT_LEVEL = 1
+# Up to this level of gzip, libdeflate's files are smaller than zlib-ng's in the same time.
+_LAST_LIBDEFLATE_LEVEL = 2
+# Each stream starts with an empty window, which at this size adds well under 1% to a file.
+_STREAM_BYTES = MB
 _WINDOW_BITS = {"deflate": 15, "gzip": 31}
 
 
 class Compressor(Protocol):
-    """Compresses one stream, which `flush` ends."""
+    """Compresses one file, which `flush` ends."""
 
     def compress(self, data: Any, /) -> bytes: ...
 
@@ -38,10 +43,34 @@ def _zstd() -> Any:
     return zstd
 
 
+class _GzipStreams:
+    """Writes gzip as a series of streams, since libdeflate compresses only whole buffers."""
+
+    def __init__(self, level: int) -> None:
+        import deflate
+
+        self._compress = partial(deflate.gzip_compress, compresslevel=level)
+        self._pending = bytearray()
+
+    def compress(self, data: Any, /) -> bytes:
+        self._pending += data
+        streams = []
+        # Something is always left, so that `flush` writes an empty stream only for an empty file.
+        while len(self._pending) > _STREAM_BYTES:
+            streams.append(self._compress(memoryview(self._pending)[:_STREAM_BYTES]))
+            del self._pending[:_STREAM_BYTES]
+        return b"".join(streams)
+
+    def flush(self) -> bytes:
+        return bytes(self._compress(self._pending))
+
+
 def compressor(compression: str, level: int | None) -> Compressor:
-    level = level or _DEFAULT_LEVELS[compression]
+    level = level or _DEFAULT_LEVEL
     if compression == "zstd":
         return _zstd().ZstdCompressor(level)  # type: ignore[no-any-return]
+    if level <= _LAST_LIBDEFLATE_LEVEL:
+        return _GzipStreams(level)
     from zlib_ng import zlib_ng
 
     return zlib_ng.compressobj(level, wbits=_WINDOW_BITS["gzip"])
