@@ -45,7 +45,7 @@ class Cluster:
         if isinstance(task.work, Describe):
             return 1, TaskResult(job=JobSpec((StepSpec(0, "s", shuffles=True),)))
         usual_s = self.reduce_s if isinstance(task.work, Reduce) else self.map_s
-        result = TaskResult((WrittenFile("file-0", SPLIT_BYTES),), counters={"tasks": 1})
+        result = TaskResult((WrittenFile("file-0", SPLIT_BYTES, pairs=1),), counters={"tasks": 1})
         return usual_s * rng.uniform(0.8, 1.2), result
 
     def run(self, seed: int, kill_at_s: float | None = None) -> tuple[float, int]:

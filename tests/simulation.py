@@ -196,7 +196,7 @@ class World:
 
     def write(self, task, name, content, size):
         self.files[f"{task.folder}/{name}"] = content
-        return WrittenFile(name, size)
+        return WrittenFile(name, size, pairs=len(content))
 
     def attempt(self, worker, task):
         work = task.work

@@ -9,8 +9,9 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.events import BlockWritten, Failed, Finished, Lost, Progressed
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.job import InputFile, JobSpec, StepSpec
+from mapmill.spec.manifest import decode_listing
 from mapmill.spec.tasks import Block, Read, Rechunk, TaskResult, UserCall, WrittenFile
-from mapmill.spec.units import GB, MB
+from mapmill.spec.units import GB, KB, MB
 
 COUNTED = TaskResult(counters={"n": 1})
 
@@ -118,7 +119,7 @@ def test_an_attempt_twice_as_slow_as_the_median_gets_a_backup():
 
 
 def test_damaged_map_output_is_remade_with_the_reducers_that_read_it():
-    scheduler, wrote = mapping(shuffles=True), TaskResult((WrittenFile("shuffle-0", 9),))
+    scheduler, wrote = mapping(shuffles=True), TaskResult((WrittenFile("shuffle-0", 9, pairs=1),))
     for tries_left in (2, 1, 0):
         mapper = scheduler.claim(0)
         assert isinstance(mapper.work, Read)
@@ -129,6 +130,18 @@ def test_damaged_map_output_is_remade_with_the_reducers_that_read_it():
         assert (Abort in kinds(scheduler.handle(Failed(second.attempt, failure), 0))) == (
             not tries_left
         )
+
+
+def test_reducers_are_not_sent_to_empty_map_outputs():
+    scheduler = mapping(size=128 * KB, shuffles=True)
+    empty, full = scheduler.claim(0), scheduler.claim(0)
+    scheduler.handle(Finished(empty.attempt, TaskResult((WrittenFile("shuffle-0", 24),))), 0)
+    wrote = TaskResult((WrittenFile("shuffle-0", 99, pairs=1),))
+    while other := scheduler.claim(0):
+        scheduler.handle(Finished(other.attempt, TaskResult((WrittenFile("shuffle-0", 24),))), 0)
+    _, manifest = scheduler.handle(Finished(full.attempt, wrote), 0)
+    listed = decode_listing(manifest.data, scheduler.claim(0).work.manifest)
+    assert listed == [Blob(f"{full.folder}/shuffle-0", 99)]
 
 
 def test_a_retried_cut_adds_each_block_once():

@@ -95,7 +95,8 @@ class Executor(Protocol):
 class Driver:
     """Passes the executor's events to the scheduler, performs its effects, and publishes.
 
-    Journal entries are written before any other effect in the same batch.
+    Journal entries are written before any other effect in the same batch, and before a later
+    stage starts. Tasks of the same stage do not depend on them, and so do not wait for the write.
     """
 
     run_store: RunStore
@@ -174,18 +175,25 @@ class Driver:
         scheduler, executor = self.scheduler, self.executor
         publish, ticked_s = self._perform(scheduler.start()), time.monotonic()
         while publish is None:
-            while executor.has_room() and (task := scheduler.claim(time.monotonic())):
-                attempt = scheduler.attempt(task.attempt)
-                self.history.begin(attempt, scheduler.stage, executor.start(task))
+            self._start_tasks()
             self._report_progress()
+            stage = scheduler.stage
             events, now_s = executor.wait(scheduler.waiting), time.monotonic()
             effects = [effect for event in events for effect in self._handle(event, now_s)]
             if now_s - ticked_s >= _TICK_S:
                 self.history.on_effects(overdue := scheduler.tick(now_s))
                 effects, ticked_s = effects + overdue, now_s
+            if scheduler.stage == stage and all(isinstance(each, Save) for each in effects):
+                self._start_tasks()
             publish = self._perform(effects)
         self._report_progress()
         return publish
+
+    def _start_tasks(self) -> None:
+        scheduler, executor = self.scheduler, self.executor
+        while executor.has_room() and (task := scheduler.claim(time.monotonic())):
+            attempt = scheduler.attempt(task.attempt)
+            self.history.begin(attempt, scheduler.stage, executor.start(task))
 
     def _handle(self, event: Event, now_s: float) -> list[Effect]:
         self.history.on_event(event)

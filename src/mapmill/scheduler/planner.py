@@ -375,7 +375,9 @@ class Planner:
 
     def _manifest(self, output: StageOutput) -> Blob:
         folder = f"{self._settings.work_folder}/{output.stage}"
-        manifest, data = encode_listing(output.blobs(), folder)
+        # Every reader would spend a request on each empty file.
+        blobs = [f.blob(done.folder) for done in output.tasks for f in done.result.files if f.pairs]
+        manifest, data = encode_listing(blobs, folder)
         self._manifests[manifest.location] = data
         return manifest
 

@@ -54,7 +54,7 @@ from mapmill.storage.routing import RoutingStore
 from mapmill.storage.s3 import S3, split_url
 
 _LEASE_S, _HEARTBEAT_S = 30, 2
-_REQUESTS_AT_ONCE = 8
+_REQUESTS_AT_ONCE = 32
 
 
 class S3Committer:
