@@ -1,5 +1,6 @@
 """Arrow and Python's `csv` module must read every chunk alike."""
 
+from contextlib import suppress
 from unittest.mock import patch
 
 import pyarrow as pa
@@ -122,6 +123,26 @@ def test_both_parsers_give_the_same_records_places_and_failures(
 ):
     how = batch_bytes, errors, wants_table, columns
     assert everything_read(*file, 0, *how) == everything_read(*file, 1 << 40, *how)
+
+
+def is_row_per_line(header, data):
+    reading = ReadContext(LocalStore(), "utf-8", "strict", 1000, print, lambda _: None)
+    split = Split("in", Blob(write("in", data), len(data)), "csv", None, 0, len(data), 2, header)
+    with patch.object(csv_arrow, "_SMALLEST_BYTES", 0), suppress(TaskError):
+        return all(rows.is_row_per_line for _, _, rows in csv_reader.csv_chunks(reading, split))
+
+
+@settings(max_examples=60)
+@given(files(), st.sampled_from([5, 20, 1000]))
+@example((TWO, b"a,b\n\xef\xbb\xbfa,b\n"), 5)
+@example((TWO, b'a,b\n"c\nd,e\nf",g\n'), 5)
+@example((TWO, b"a,b\r\n,\r\nc,d"), 5)
+@example((TWO, b'a,b\r"c",d\r\ne,f,g\nh,i'), 5)
+def test_a_checked_block_is_read_like_any_other(file, batch_bytes):
+    header, data = file
+    checked = replace(header, checked=bool(is_row_per_line(header, data)))
+    how = batch_bytes, "strict", False, None
+    assert everything_read(checked, data, 0, *how) == everything_read(header, data, 1 << 40, *how)
 
 
 @pytest.mark.parametrize("split_bytes", [None, 20_000])

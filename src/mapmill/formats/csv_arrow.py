@@ -29,14 +29,15 @@ class RegularRows:
     lines: int
     # One is no longer than its separators, so it is empty or lacks fields.
     has_short_row: bool
+    # A quoted field holds a line end.
+    has_multiline_row: bool
 
 
 def _is_plain_text(data: bytes, header: CsvHeader) -> bool:
     """Whether it is UTF-8 in which only separators, quotes and line ends mean anything."""
     if header.padded or not (header.separator + header.quote).isascii():
         return False
-    # Arrow drops a byte order mark, and its vectorized search stops at a NUL.
-    if data.startswith(codecs.BOM_UTF8) or b"\0" in data:
+    if b"\0" in data:  # Arrow's vectorized search stops at it.
         return False
     if header.escape and header.escape.encode() in data:
         return False
@@ -57,7 +58,10 @@ def _quotes_enclose_fields(text: Numbers, quotes: Numbers, header: CsvHeader) ->
 
 def regular_rows(data: bytes, header: CsvHeader) -> RegularRows | None:
     """None unless a line end is inside a field exactly if an odd number of quotes precede it."""
-    if not _SMALLEST_BYTES <= len(data) <= _LARGEST_BYTES or not _is_plain_text(data, header):
+    # Arrow drops a byte order mark.
+    if not _SMALLEST_BYTES <= len(data) <= _LARGEST_BYTES or data.startswith(codecs.BOM_UTF8):
+        return None
+    if not (header.checked or _is_plain_text(data, header)):
         return None
     text = np.frombuffer(data if data.endswith((b"\n", b"\r")) else data + b"\n", np.uint8)
     is_end = text == _LF
@@ -65,6 +69,8 @@ def regular_rows(data: bytes, header: CsvHeader) -> RegularRows | None:
         is_lone_cr = text == _CR
         is_lone_cr[:-1] &= ~is_end[1:]
         is_end |= is_lone_cr
+    if header.checked:
+        return RegularRows(len(data), int(np.count_nonzero(is_end[: len(data)])), False, False)
     row_ends = line_ends = np.flatnonzero(is_end)
     if header.quote and header.quote.encode() in data:
         quotes = np.flatnonzero(text == ord(header.quote))
@@ -76,7 +82,10 @@ def regular_rows(data: bytes, header: CsvHeader) -> RegularRows | None:
     size_bytes = min(int(row_ends[-1]) + 1, len(data))
     lengths = np.diff(row_ends, prepend=-1) - 1 - (text.take(row_ends - 1, mode="clip") == _CR)
     lines = int(np.searchsorted(line_ends, size_bytes))
-    return RegularRows(size_bytes, lines, bool(lengths.min() < len(header.names)))
+    has_multiline_row = bool(line_ends[len(row_ends) - 1] != row_ends[-1])
+    return RegularRows(
+        size_bytes, lines, bool(lengths.min() < len(header.names)), has_multiline_row
+    )
 
 
 def parse_regular(

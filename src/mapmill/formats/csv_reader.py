@@ -258,6 +258,12 @@ class CsvChunk:
         self._is_valid = True
         self._regular = regular_rows(data, header)
 
+    @property
+    def is_row_per_line(self) -> bool:
+        """Whether any run of its lines is regular and has no short row, so needs no new check."""
+        rows = self._regular
+        return rows is not None and not (rows.has_short_row or rows.has_multiline_row)
+
     @cached_property
     def line_count(self) -> int:
         """After `drop_unfinished`."""
@@ -381,10 +387,13 @@ def csv_chunks(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, 
         return
     pending, enough_bytes = bytearray(), 1
     while (chunk := next(chunks, None)) is not None or pending:
-        pending += chunk or b""
-        if chunk is not None and len(pending) < min(enough_bytes, MAX_LINE_BYTES):
-            continue
-        rows = CsvChunk(bytes(pending), header, text, reading)
+        if pending or not (data := chunk):  # Otherwise the chunk need not be copied.
+            pending += chunk or b""
+            if chunk is not None and len(pending) < min(enough_bytes, MAX_LINE_BYTES):
+                continue
+            data = bytes(pending)
+        rows = CsvChunk(data, header, text, reading)
+        del data  # It may hold a very long row.
         pending[:] = rows.drop_unfinished()
         # Waiting for four times as much keeps a very long row from being parsed over and over.
         enough_bytes = 4 * len(pending) + 1

@@ -12,7 +12,7 @@ from mapmill.formats.text import SplitText, count_lines
 from mapmill.spec.blob import Blob
 from mapmill.spec.formats import ARCHIVE_FORMATS, TEXT_FORMATS
 from mapmill.spec.tasks import Block, Split
-from mapmill.spec.units import KB
+from mapmill.spec.units import KB, MB
 from mapmill.storage.attempt_files import AttemptFile, AttemptFiles
 from mapmill.storage.base import read_chunks
 
@@ -20,6 +20,8 @@ from mapmill.storage.base import read_chunks
 _CHUNK_BYTES = 256 * KB
 # What a member counts for in a block, apart from its content.
 _MEMBER_BYTES = KB
+# Below this, what a task costs to start outweighs the wait that a smaller block saves.
+_SMALLEST_LAST_BLOCK = 2 * MB
 
 # Bytes that must stay in one block, and how to read a block that begins with them.
 Chunk = tuple[Split, Iterable[bytes]]
@@ -29,6 +31,7 @@ def _text_chunks(reading: ReadContext, split: Split) -> Iterator[Chunk]:
     plain = replace(split, compression=None)
     if split.format in ("csv", "tsv"):
         for header, index, chunk in csv_chunks(reading, split):
+            header = replace(header, checked=chunk.is_row_per_line)
             yield replace(plain, first_line=index + 1, header=header), [chunk.data]
         return
     text = SplitText(reading, split)
@@ -54,7 +57,10 @@ def _fill(file: AttemptFile, chunks: Iterable[Chunk], block_bytes: int) -> list[
     start = 0
     for split, parts in chunks:
         if splits and splits[-1].source == split.source:
+            checked = split.header and split.header.checked
             split = splits.pop()
+            if split.header and not checked:
+                split = replace(split, header=replace(split.header, checked=False))
         else:
             start = file.size
         file.writelines(parts)
@@ -65,11 +71,23 @@ def _fill(file: AttemptFile, chunks: Iterable[Chunk], block_bytes: int) -> list[
     return splits
 
 
+def _next_block_bytes(split: Split, written_bytes: int, block_bytes: int) -> int:
+    """Blocks shrink through a file's last quarter, so that workers finish at about the same time.
+
+    Where a compressed file or an archive will end is not known.
+    """
+    if split.compression or split.format in ARCHIVE_FORMATS or written_bytes > split.blob.size:
+        return block_bytes
+    left_bytes = split.blob.size - written_bytes
+    shrunk_bytes = 4 * block_bytes * left_bytes // max(split.blob.size, 1)
+    return min(block_bytes, max(shrunk_bytes, block_bytes // 8, _SMALLEST_LAST_BLOCK))
+
+
 def rechunk(
     reading: ReadContext, split: Split, block_bytes: int, attempt_files: AttemptFiles
 ) -> Iterator[Block]:
     """Every attempt splits at the same places, so a retry can carry on from an earlier one."""
-    read_bytes = reported_bytes = 0
+    read_bytes = reported_bytes = written_bytes = 0
 
     def advance(done_bytes: int) -> None:
         nonlocal read_bytes
@@ -85,7 +103,9 @@ def rechunk(
     empty: Chunk = replace(split, format="lines", compression=None, first_line=1), []
     for number, chunk in enumerate(chain([next(chunks, empty)], chunks)):
         file = attempt_files.create("block")
-        splits = _fill(file, chain([chunk], chunks), block_bytes)
+        wanted_bytes = _next_block_bytes(split, written_bytes, block_bytes)
+        splits = _fill(file, chain([chunk], chunks), wanted_bytes)
+        written_bytes += file.size
         if is_archive:
             from mapmill.formats.members import block_trailer
 

@@ -22,6 +22,8 @@ class CsvHeader(Struct, frozen=True):
     escape: str = ""
     # It is tab-separated, and nothing has said or shown that its quotes are more than text.
     doubts_quotes: bool = False
+    # Of a block: rechunking has found that each of its lines is one regular row, and not short.
+    checked: bool = False
 
 
 class Split(Struct, frozen=True, array_like=True):
