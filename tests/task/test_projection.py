@@ -16,7 +16,7 @@ from support import cli, job_file, pairs_of, run_inline, write
 import mapmill as mr
 from mapmill.client.output_reader import OutputReader
 from mapmill.storage.routing import RoutingStore
-from mapmill.task.projection import columns_of
+from mapmill.task.projection import can_reuse_record, columns_of
 
 FORMATS = pytest.mark.parametrize("format", ["parquet", "csv", "jsonl"])
 
@@ -369,3 +369,63 @@ def test_a_command_gets_whole_records(format):
 def test_input_columns_must_be_a_list_of_names(names):
     with pytest.raises(mr.UsageError, match="input_columns takes a list"):
         mr.Job(mr.Step(), input_columns=names)
+
+
+def numbered_file(format, count=3000):
+    """Large enough for Arrow to parse the CSV, and for the mapper to be inlined."""
+    rows = [{"a": str(n), "b": f"b{n}", "c": "unused"} for n in range(count)]
+    if format == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), "in.parquet")
+        return "in.parquet"
+    return write(
+        "in.csv", ("a,b,c\n" + "".join(",".join(r.values()) + "\n" for r in rows)).encode()
+    )
+
+
+def yields_twice(source, row):
+    yield row["a"], row.get("b")
+    yield row["b"], row.get("absent", row["a"])
+
+
+def returns_a_list(source, row):
+    return [(row["a"], row["b"]), (row["b"], row["a"])]
+
+
+class ReadsLater:
+    def __init__(self):
+        self.later = []
+
+    def __call__(self, source, row):
+        self.later.append(lambda: [(row["a"], row["b"]), (row["b"], row["a"])])
+
+    def finish(self):
+        for pairs in self.later:
+            yield from pairs()
+
+
+@pytest.mark.parametrize("format", ["parquet", "csv"])
+@pytest.mark.parametrize("skip", [0, 1])
+@pytest.mark.parametrize("mapper", [yields_twice, returns_a_list, ReadsLater])
+def test_a_mapper_cannot_tell_that_its_record_is_reused(mapper, skip, format):
+    step = mr.Step(mapper)
+    assert can_reuse_record(mr.Job(step), step) == (mapper is not ReadsLater)
+    expected = [pair for n in range(3000) for pair in [(str(n), f"b{n}"), (f"b{n}", str(n))]]
+    assert pairs_of(step, numbered_file(format), skip_bad_records=skip) == expected
+
+
+def test_a_record_with_named_columns_is_not_reused():
+    step = mr.Step(yields_twice)
+    assert not can_reuse_record(mr.Job(step, input_columns=["a", "b"]), step)
+
+
+@pytest.mark.parametrize(("format", "first"), [("parquet", 1), ("csv", 2)])
+@pytest.mark.parametrize("bad", [0, 1700, 2999])
+def test_a_failure_on_a_reused_record_names_its_row(bad, format, first):
+    def mapper(source, row):
+        yield row["b"], 1 // (int(row["a"]) - bad)
+
+    with pytest.raises(mr.JobFailed, match="ZeroDivisionError") as failed:
+        pairs_of(mr.Step(mapper), numbered_file(format))
+    place = failed.value.failure.place
+    assert place.line == first + bad
+    assert f"b{bad}" in place.text and "unused" in place.text

@@ -5,7 +5,8 @@ nanoseconds, and gives maps as dicts.
 """
 
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 from itertools import pairwise, repeat
@@ -210,11 +211,48 @@ def to_objects(array: Column, tuples: bool = False) -> list[Any]:
         raise BadValue(_BAD_YEAR) from None
 
 
-def to_records(batch: pa.RecordBatch, tuples: bool = False) -> list[dict[str, Any]]:
-    columns, names = [], batch.schema.names
-    for name, column in zip(names, batch.columns, strict=True):
+def _columns_of(batch: pa.RecordBatch, tuples: bool) -> list[list[Any]]:
+    columns = []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
         try:
             columns.append(to_objects(column, tuples))
         except BadValue as error:
             raise BadValue(f"in {name!r}, {error}") from None
-    return dicts_of(names, columns, len(batch))
+    return columns
+
+
+def to_records(batch: pa.RecordBatch, tuples: bool = False) -> list[dict[str, Any]]:
+    return dicts_of(batch.schema.names, _columns_of(batch, tuples), len(batch))
+
+
+@cache
+def _dict_refiller(count: int) -> Callable[..., Iterator[dict[str, Any]]]:
+    """No user text is put into it."""
+    names = "".join(f"n{at}," for at in range(count))
+    targets = "".join(f"record[n{at}]," for at in range(count))
+    return eval(f"lambda rows, record, {names}: (record for {targets} in rows)")  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, slots=True)
+class ReusedRecords:
+    """Rows that are iterated as one dict, which is refilled for each. Indexing gives a new dict."""
+
+    names: list[str]
+    columns: list[list[Any]]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return {name: column[row] for name, column in zip(self.names, self.columns, strict=True)}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return _dict_refiller(len(self.names))(zip(*self.columns, strict=True), {}, *self.names)
+
+
+def to_reused_records(batch: pa.RecordBatch) -> ReusedRecords | list[dict[str, Any]]:
+    """For a consumer that neither changes a record nor holds it once it has asked for the next."""
+    names = batch.schema.names
+    if not 0 < len(names) == len(set(names)):
+        return to_records(batch)
+    return ReusedRecords(names, _columns_of(batch, tuples=False))

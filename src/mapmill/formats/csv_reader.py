@@ -342,8 +342,10 @@ class CsvChunk:
         reading = self._reading
         if self._regular and not self._regular.has_short_row:  # noqa: SIM102
             if batch := parse_regular(self.data, self._header, reading.columns):
-                items = batch if reading.wants_table else objects.to_records(batch)
-                return Records(source, items, self._place)
+                convert = objects.to_reused_records if reading.reuses_record else objects.to_records
+                return Records(
+                    source, batch if reading.wants_table else convert(batch), self._place
+                )
         rows, names = self._parsed[0], self._header.names
         regular = self._is_valid and set(map(type, rows)) == {list} and all(map(any, rows))
         if regular and set(map(len, rows)) == {len(names)}:

@@ -94,7 +94,7 @@ def _batches(reading: ReadContext, footer: Footer, group: RowGroup) -> tuple[Bat
     batches, convert = _field_batches(reading, footer, group, set(names or footer.fields[:1]))
     if not names:
         batches = (batch.select([]) for batch in batches)
-        return batches, _from_one_unit
+        return batches, partial(_from_one_unit, False)
     return (_in_order(batch, names) for batch in batches), convert
 
 
@@ -118,7 +118,8 @@ def _field_batches(
             needs_ns |= bool((nanos - micros * 1000).any())
             overflows_ns |= bool((nanos // 1000 != micros).any())
     if not (needs_ns and overflows_ns):
-        return group.batches(leaves, rows, "ns" if needs_ns else "us"), _from_one_unit
+        batches = group.batches(leaves, rows, "ns" if needs_ns else "us")
+        return batches, partial(_from_one_unit, reading.reuses_record)
     fields = {footer.fields[leaf] for leaf in int96}
     in_ns = [leaf for leaf in leaves if footer.fields[leaf] in fields]
     both = zip_columns([group.batches(leaves, rows, "us"), group.batches(in_ns, rows, "ns")])
@@ -157,8 +158,10 @@ def _with_ns_digits(coarse: Any, wrapped: Any) -> Any:
     return coarse
 
 
-def _from_one_unit(wants_table: bool, batch: pa.RecordBatch) -> Any:
-    return _valid(batch) if wants_table else objects.to_records(batch)
+def _from_one_unit(reuses_record: bool, wants_table: bool, batch: pa.RecordBatch) -> Any:
+    if wants_table:
+        return _valid(batch)
+    return objects.to_reused_records(batch) if reuses_record else objects.to_records(batch)
 
 
 def _from_both_units(width: int, wants_table: bool, batch: pa.RecordBatch) -> Any:

@@ -45,6 +45,8 @@ class ReadContext:
     # The only columns that the job reads, or None for whole records. A reader may give more, and
     # leaves out those that the file lacks. `Records.place` still shows the whole record.
     columns: tuple[str, ...] | None = None
+    # The mapper can neither change a record nor keep it, so one dict may serve for every row.
+    reuses_record: bool = False
     # Set if earlier steps read the input, all with the opposite `wants_table`. It replaces `reject`
     # for a row that they could convert, and so have not listed.
     reject_unlisted: Callable[[Failure], None] | None = None
@@ -66,7 +68,7 @@ class Records:
     """A batch of input records from one file."""
 
     source: str
-    # A list, or a pyarrow.RecordBatch.
+    # A list, a pyarrow.RecordBatch, or with `reuses_record` perhaps `ReusedRecords`.
     items: Any
     # Where a row came from. Called only when something has gone wrong, so it may be slow.
     place: Callable[[int], Place]

@@ -30,7 +30,7 @@ from mapmill.spec.tasks import (
 from mapmill.storage.base import read_listing
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.map import BatchOrigin, Mapper, NextMapper, ignore_failure, make_mapper
-from mapmill.task.projection import columns_of, project
+from mapmill.task.projection import can_reuse_record, columns_of, project
 from mapmill.task.reduce import ReduceTask
 from mapmill.task.sinks import FileSink, FolderSink, ShuffleSink, Sink
 from mapmill.task.streaming import StepAdapter, variables_of
@@ -125,7 +125,7 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
     if earlier == {not is_batch(first.mapper)}:
         reading.reject_unlisted = ctx.skipped.add
     if any(split.format not in ("lines", "pairs") for split in work.splits):
-        reading.columns = columns_of(job)
+        reading.columns, reading.reuses_record = columns_of(job), can_reuse_record(job, first)
     reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
     ctx.store.expect(ctx.task.blobs())
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 
 from mapmill.columns import foreign, tabular, values
+from mapmill.columns.objects import ReusedRecords
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import ReadContext, Records
@@ -129,7 +130,10 @@ class _RecordMapper:
         self._batch_bytes = ctx.limits.batch_bytes
 
     def map_records(self, records: Records, origin: BatchOrigin) -> None:
-        keys, items = repeat(records.source), iter(records.items)
+        keys: Iterator[str] = repeat(records.source)
+        if isinstance(records.items, ReusedRecords):  # Their iterator cannot tell what is left.
+            keys = iter([records.source] * len(records.items))
+        items = iter(records.items)
         self._runner.call_each(keys, items, records.place, partial(origin.recall, records))
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from mapmill.job.model import Job, is_batch, streams
+from mapmill.job.model import Job, Step, is_batch, streams
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.task.codegen.inliner import SEES_ITS_FRAME, codes_in
 
@@ -133,8 +133,11 @@ def _sees_frames(mapper: FunctionType, owner: type) -> bool:
     return any(_SEES_CALLERS & _names_in(function) for function in functions)
 
 
-def _mapper_columns(mapper: Any) -> list[str | None]:
-    """For a function, a method, a callable object, its class, or a `partial` of one of them."""
+def _receiver(mapper: Any) -> tuple[FunctionType, str, type] | None:
+    """The function that is given the record, its parameter for it, and the class it is called on.
+
+    For a function, a method, a callable object, its class, or a `partial` of one of them.
+    """
     position = 1
     owner: type = object
     if type(mapper) is partial:
@@ -143,16 +146,23 @@ def _mapper_columns(mapper: Any) -> list[str | None]:
         position, owner, mapper = position + 1, type(mapper.__self__), mapper.__func__
     elif type(mapper) is type:
         if inspect.getattr_static(mapper, "__new__") is not object.__new__:
-            return [None]
+            return None
         position, owner = 2, mapper
         mapper = inspect.getattr_static(owner, "__call__", None)
     elif type(mapper) is not FunctionType and not isinstance(mapper, type):
         position, owner = position + 1, type(mapper)
         mapper = inspect.getattr_static(owner, "__call__", None)
     if type(mapper) is not FunctionType or position >= (code := mapper.__code__).co_argcount:
+        return None
+    return mapper, code.co_varnames[position], owner
+
+
+def _mapper_columns(mapper: Any) -> list[str | None]:
+    if not (receiver := _receiver(mapper)):
         return [None]
-    columns = list(_columns_read(code, code.co_varnames[position]))
-    return [None] if None in columns or _sees_frames(mapper, owner) else columns
+    function, variable, owner = receiver
+    columns = list(_columns_read(function.__code__, variable))
+    return [None] if None in columns or _sees_frames(function, owner) else columns
 
 
 def columns_of(job: Job) -> tuple[str, ...] | None:
@@ -169,6 +179,17 @@ def columns_of(job: Job) -> tuple[str, ...] | None:
     columns = [column for step in readers for column in _mapper_columns(step.mapper)]
     names = [column for column in columns if column is not None]
     return tuple(dict.fromkeys(names)) if len(names) == len(columns) else None
+
+
+def can_reuse_record(job: Job, step: Step) -> bool:
+    """Whether the step's mapper only looks up columns, and only while its call lasts."""
+    if job.input_columns is not None or columns_of(job) is None:
+        return False
+    if not (receiver := _receiver(step.mapper)) or None in _mapper_columns(step.mapper):
+        return False
+    function, variable, _ = receiver
+    # An inner function could outlive the call.
+    return variable not in function.__code__.co_cellvars
 
 
 def project(items: Any, columns: Sequence[str]) -> Any:
