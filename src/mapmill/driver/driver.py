@@ -17,7 +17,7 @@ from mapmill.driver.history import RunHistory
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
 from mapmill.report.findings import findings
-from mapmill.scheduler.planner import Planner, PlanSettings
+from mapmill.scheduler.planner import Planner
 from mapmill.scheduler.scheduler import (
     Abort,
     Effect,
@@ -30,6 +30,7 @@ from mapmill.scheduler.scheduler import (
     Write,
 )
 from mapmill.scheduler.splits import Splitting
+from mapmill.scheduler.stages import PlanSettings
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import Event, Finished
 from mapmill.spec.failure import Failure

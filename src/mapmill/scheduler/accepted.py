@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from mapmill.scheduler.planner import Stage, TaskOutput
+from mapmill.scheduler.stages import Stage, TaskOutput
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import UsageError

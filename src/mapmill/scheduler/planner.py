@@ -6,113 +6,34 @@ give the same stages.
 """
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import replace
 
-from msgspec import structs
-
-from mapmill.scheduler.splits import InputSource, Splitting, TaskInput, default_reducers, source_of
+from mapmill.scheduler.output_planner import OutputPlanner
+from mapmill.scheduler.splits import InputSource, TaskInput, default_reducers, source_of
+from mapmill.scheduler.stages import (
+    Planning,
+    PlanResult,
+    PlanSettings,
+    Stage,
+    StageOutput,
+)
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.formats import JOB_INPUT, LINE_FORMATS, TABLE_FORMATS
+from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.job import InputFile, LoopSpec, StepSpec, steps_of
 from mapmill.spec.manifest import encode_listing
 from mapmill.spec.tasks import (
     Describe,
     FindBounds,
-    Read,
     Reduce,
     Route,
     Sink,
-    TaskResult,
-    ToOutput,
     ToPairs,
     ToShuffle,
 )
 from mapmill.spec.units import format_size, plural
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class PlanSettings:
-    """The options of a run that shape its plan."""
-
-    work_folder: str
-    splitting: Splitting
-    reducers: int | None
-    input_format: str | None
-    output_format: str
-    # The output is one file or stream, not a folder.
-    single: bool
-    # The committer can concatenate parts, so a single file needs no task to write it.
-    joins_parts: bool = True
-    # `--csv` was given.
-    expects_csv: bool = False
-
-
-@dataclass(frozen=True)
-class TaskOutput:
-    """The folder and the result of a task's accepted attempt."""
-
-    folder: str
-    result: TaskResult
-
-    def blobs(self) -> Iterator[Blob]:
-        return (file.blob(self.folder) for file in self.result.files)
-
-    def as_part(self) -> "TaskOutput | None":
-        """With its draft in place of its pairs, if it has one."""
-        if not (draft := self.result.draft):
-            return None
-        return TaskOutput(self.folder, structs.replace(self.result, files=(draft,)))
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Tasks that can run at once: an input for each, and the route that all their pairs take."""
-
-    number: int
-    label: str
-    inputs: Sequence[TaskInput]
-    route: Route
-    # To be written before any task starts, by location.
-    manifests: dict[str, bytes]
-    # The earlier stages whose files this or a later one reads.
-    keeps: frozenset[int]
-    steps: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class StageOutput:
-    """The files that a finished stage wrote."""
-
-    stage: int
-    tasks: Sequence[TaskOutput]
-    step_name: str
-
-    def blobs(self) -> list[Blob]:
-        return [blob for done in self.tasks for blob in done.blobs()]
-
-    def sources(self) -> list[InputSource]:
-        return [InputSource(self.step_name, blob, "pairs") for blob in self.blobs()]
-
-
-@dataclass
-class PlanResult:
-    """The output parts and the totals of a finished plan."""
-
-    parts: Sequence[TaskOutput] = ()
-    records: int = 0
-    counters: Counter[str] = field(default_factory=Counter)
-    notes: list[str] = field(default_factory=list)
-    # The output has None as a key, and no bare records.
-    null_keys: bool = False
-
-
-Planning = Generator[Stage, Sequence[TaskOutput], T]
 
 
 def _names_read(steps: Sequence[StepSpec]) -> set[str]:
@@ -133,7 +54,7 @@ class Planner:
         self._stages = 0
         self._round = ""
         self._input_readers: set[int] = set()
-        self._one_step = self._has_folders = False
+        self._one_step = False
         # A shuffle has had None beside other keys, so None may be a key in the output too.
         self._null_group = False
         self._reducers = 1
@@ -147,7 +68,8 @@ class Planner:
         self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
         if job.has_output_folder and self._settings.single:
             raise UsageError("this job has an output_folder, so -o must name a folder")
-        self._one_step, self._has_folders = len(job.steps()) == 1, job.has_output_folder
+        self._one_step = len(job.steps()) == 1
+        self._output = OutputPlanner(self._settings, job, self._rewrite)
         self._sources = [
             source_of(file, self._settings.input_format or job.input_format)
             for file in self._inputs
@@ -156,68 +78,21 @@ class Planner:
         if self._settings.expects_csv and {each.format for each in self._sources} == {"lines"}:
             raise UsageError("--csv is given, but no input is read as CSV: pass --input-format csv")
         yield from self._items(job.items)
-        yield from self._write(stored=isinstance(job.items[-1], LoopSpec) or self._awaits_keys)
+        assert self._last
+        stored = isinstance(job.items[-1], LoopSpec) or self._awaits_keys
+        self._result.parts = yield from self._output.finish(self._last, stored, self._awaits_keys)
+        self._result.null_keys = self._output.null_keys
+        if escaped := sum(done.result.escaped_cells for done in self._result.parts):
+            self._note(
+                f"put an apostrophe before {plural(escaped, 'cell')} that a spreadsheet would "
+                "compute; --exact-csv changes none"
+            )
         return self._result
 
     @property
     def _awaits_keys(self) -> bool:
         """Whether the output's form depends on whether any of its pairs has a key."""
         return self._null_group and self._settings.output_format != "pairs"
-
-    @property
-    def _writes_as_one(self) -> bool:
-        settings = self._settings
-        joinable = settings.joins_parts and settings.output_format in LINE_FORMATS
-        return settings.single and not joinable
-
-    def _output_sink(self) -> Sink:
-        """The output itself, if tasks can write their parts without knowing of each other's."""
-        format, null_keys = self._settings.output_format, self._result.null_keys
-        if format in TABLE_FORMATS or self._writes_as_one:
-            draft = not (self._writes_as_one or self._has_folders)
-            return ToPairs(survey=format != "pairs", null_keys=null_keys, draft=draft)
-        return ToOutput(null_keys=null_keys)
-
-    def _write(self, stored: bool) -> Planning[None]:
-        """Finish the output. `stored` pairs have yet to go to `_output_sink`."""
-        outcome = self._result
-        assert self._last
-        if stored:
-            keyed = any(done.result.has_keys for done in self._last.tasks)
-            outcome.null_keys = self._awaits_keys and keyed
-        sink = self._output_sink()
-        if stored:
-            yield from self._rewrite("survey" if isinstance(sink, ToPairs) else "write", sink)
-        outcome.parts = self._last.tasks
-        if isinstance(sink, ToPairs):
-            outcome.parts = yield from self._parts_of(self._last)
-        if escaped := sum(done.result.escaped_cells for done in outcome.parts):
-            self._note(
-                f"put an apostrophe before {plural(escaped, 'cell')} that a spreadsheet would "
-                "compute; --exact-csv changes none"
-            )
-
-    def _parts_of(self, surveyed: StageOutput) -> Planning[Sequence[TaskOutput]]:
-        """Keep the drafts if all tasks have found the same layout, and write the other parts."""
-        tasks = surveyed.tasks
-        layouts = tuple(dict.fromkeys(done.result.layout for done in tasks if done.result.layout))
-        breaks = any(done.result.has_line_breaks for done in tasks)
-        # A line break in any part of a TSV changes the header of all.
-        quoted = breaks and self._settings.output_format == "tsv"
-        drafts = [
-            done.as_part() if len(layouts) == 1 and quoted <= done.result.has_line_breaks else None
-            for done in tasks
-        ]
-        if drafts and all(drafts):
-            return list(filter(None, drafts))
-        rest = [done for done, draft in zip(tasks, drafts, strict=True) if not draft]
-        self._last = replace(surveyed, tasks=rest)
-        output = ToOutput(layouts, self._result.null_keys, breaks)
-        yield from self._rewrite("write", output, self._writes_as_one)
-        if not any(drafts):
-            return self._last.tasks
-        written = iter(self._last.tasks)
-        return [draft or next(written) for draft in drafts]
 
     def _items(self, items: Sequence[StepSpec | LoopSpec]) -> Planning[None]:
         straight: list[StepSpec] = []
@@ -284,7 +159,7 @@ class Planner:
             partitions = (step.reducers or self._reducers) if step else 1
             sink: Sink = ToShuffle(step.number, partitions) if step else ToPairs()
             if ends_job and not step and not self._awaits_keys:
-                sink = self._output_sink()
+                sink = self._output.sink()
             route = self._route(
                 [*reducing, *mapping], mapping, sink, reads_input and inputs is None
             )
@@ -360,18 +235,11 @@ class Planner:
         )
         return [TaskInput(work, weight) for work in works], reading
 
-    def _rewrite(self, label: str, sink: Sink, as_one: bool = False) -> Planning[None]:
-        """Read the last step's pairs once more, part for part, into another sink."""
-        last = self._last
-        assert last
-        splits = [source.split(0, source.blob.size) for source in last.sources()]
-        reads = [tuple(splits)] if as_one else [(split,) for split in splits]
-        inputs = [TaskInput(Read(some), sum(split.end for split in some)) for some in reads]
-        self._named = {}
-        reading = frozenset([last.stage])
-        self._last = yield from self._stage(
-            label, inputs, Route(sink=sink), last.step_name, reading
-        )
+    def _rewrite(
+        self, label: str, stored: StageOutput, inputs: Sequence[TaskInput], sink: Sink
+    ) -> Planning[StageOutput]:
+        self._named, reading = {}, frozenset([stored.stage])
+        return self._stage(label, inputs, Route(sink=sink), stored.step_name, reading)
 
     def _manifest(self, output: StageOutput) -> Blob:
         folder = f"{self._settings.work_folder}/{output.stage}"

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from mapmill.scheduler.accepted import AcceptedAttempts, ReachedStage, stages_kept, step_number
-from mapmill.scheduler.planner import Planning, PlanResult, TaskOutput
+from mapmill.scheduler.stages import Planning, PlanResult, TaskOutput
 from mapmill.scheduler.task_set import FAILED_TRIES, Attempt, RetryState, TaskSet
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError

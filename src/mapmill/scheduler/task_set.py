@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from mapmill.scheduler.accepted import AcceptedAttempts
-from mapmill.scheduler.planner import Stage
 from mapmill.scheduler.splits import TaskInput
+from mapmill.scheduler.stages import Stage
 from mapmill.spec.events import Lost
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.journal import WHOLE, TaskIndex

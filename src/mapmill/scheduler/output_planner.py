@@ -1,0 +1,92 @@
+"""Plans the writing of an output: the sink of its step's tasks, and the stages that follow them.
+
+Tasks write their parts themselves where they can. Where a part depends on what other tasks find,
+such as a table's columns, they store their pairs, and a later stage writes them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mapmill.scheduler.splits import TaskInput
+from mapmill.scheduler.stages import Planning, PlanSettings, StageOutput, TaskOutput
+from mapmill.spec.formats import LINE_FORMATS, TABLE_FORMATS
+from mapmill.spec.job import JobSpec
+from mapmill.spec.tasks import (
+    Read,
+    Sink,
+    ToOutput,
+    ToPairs,
+)
+
+# Runs a stage with this label, which reads stored pairs into a sink.
+Rewrite = Callable[[str, StageOutput, Sequence[TaskInput], Sink], Planning[StageOutput]]
+
+
+class OutputPlanner:
+    """Plans how one output's pairs become its parts."""
+
+    def __init__(self, settings: PlanSettings, job: JobSpec, rewrite: Rewrite) -> None:
+        self._settings, self._run_stage = settings, rewrite
+        self._has_folders = job.has_output_folder
+        # The output has None as a key, and no bare records.
+        self.null_keys = False
+
+    @property
+    def _writes_as_one(self) -> bool:
+        settings = self._settings
+        joinable = settings.joins_parts and settings.output_format in LINE_FORMATS
+        return settings.single and not joinable
+
+    def sink(self) -> Sink:
+        """The output itself, if tasks can write their parts without knowing of each other's."""
+        format = self._settings.output_format
+        if format in TABLE_FORMATS or self._writes_as_one:
+            draft = not (self._writes_as_one or self._has_folders)
+            return ToPairs(survey=format != "pairs", null_keys=self.null_keys, draft=draft)
+        return ToOutput(null_keys=self.null_keys)
+
+    def finish(
+        self, last: StageOutput, stored: bool, awaits_keys: bool
+    ) -> Planning[Sequence[TaskOutput]]:
+        """The output's parts. `stored` pairs have yet to go to `sink`."""
+        if stored:
+            self.null_keys = awaits_keys and any(done.result.has_keys for done in last.tasks)
+        sink = self.sink()
+        if stored:
+            label = "survey" if isinstance(sink, ToPairs) else "write"
+            last = yield from self._rewrite(label, last, sink)
+        if isinstance(sink, ToPairs):
+            return (yield from self._parts_of(last))
+        return last.tasks
+
+    def _parts_of(self, surveyed: StageOutput) -> Planning[Sequence[TaskOutput]]:
+        """Keep the drafts if all tasks have found the same layout, and write the other parts."""
+        tasks = surveyed.tasks
+        layouts = tuple(dict.fromkeys(done.result.layout for done in tasks if done.result.layout))
+        breaks = any(done.result.has_line_breaks for done in tasks)
+        # A line break in any part of a TSV changes the header of all.
+        quoted = breaks and self._settings.output_format == "tsv"
+        drafts = [
+            done.as_part() if len(layouts) == 1 and quoted <= done.result.has_line_breaks else None
+            for done in tasks
+        ]
+        if drafts and all(drafts):
+            return list(filter(None, drafts))
+        rest = [done for done, draft in zip(tasks, drafts, strict=True) if not draft]
+        sink = ToOutput(layouts, self.null_keys, breaks)
+        written = yield from self._rewrite(
+            "write", replace(surveyed, tasks=rest), sink, self._writes_as_one
+        )
+        if not any(drafts):
+            return written.tasks
+        parts = iter(written.tasks)
+        return [draft or next(parts) for draft in drafts]
+
+    def _rewrite(
+        self, label: str, stored: StageOutput, sink: Sink, as_one: bool = False
+    ) -> Planning[StageOutput]:
+        """Read stored pairs once more, part for part, into another sink."""
+        splits = [source.split(0, source.blob.size) for source in stored.sources()]
+        reads = [tuple(splits)] if as_one else [(split,) for split in splits]
+        inputs = [TaskInput(Read(some), sum(split.end for split in some)) for some in reads]
+        return self._run_stage(label, stored, inputs, sink)

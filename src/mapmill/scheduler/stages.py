@@ -1,0 +1,96 @@
+"""The parts of a plan: its settings, its stages, and what their tasks have written."""
+
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from msgspec import structs
+
+from mapmill.scheduler.splits import InputSource, Splitting, TaskInput
+from mapmill.spec.blob import Blob
+from mapmill.spec.tasks import (
+    Route,
+    TaskResult,
+)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    """The options of a run that shape its plan."""
+
+    work_folder: str
+    splitting: Splitting
+    reducers: int | None
+    input_format: str | None
+    output_format: str
+    # The output is one file or stream, not a folder.
+    single: bool
+    # The committer can concatenate parts, so a single file needs no task to write it.
+    joins_parts: bool = True
+    # `--csv` was given.
+    expects_csv: bool = False
+
+
+@dataclass(frozen=True)
+class TaskOutput:
+    """The folder and the result of a task's accepted attempt."""
+
+    folder: str
+    result: TaskResult
+
+    def blobs(self) -> Iterator[Blob]:
+        return (file.blob(self.folder) for file in self.result.files)
+
+    def as_part(self) -> "TaskOutput | None":
+        """With its draft in place of its pairs, if it has one."""
+        if not (draft := self.result.draft):
+            return None
+        return TaskOutput(self.folder, structs.replace(self.result, files=(draft,)))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Tasks that can run at once: an input for each, and the route that all their pairs take."""
+
+    number: int
+    label: str
+    inputs: Sequence[TaskInput]
+    route: Route
+    # To be written before any task starts, by location.
+    manifests: dict[str, bytes]
+    # The earlier stages whose files this or a later one reads.
+    keeps: frozenset[int]
+    steps: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class StageOutput:
+    """The files that a finished stage wrote."""
+
+    stage: int
+    tasks: Sequence[TaskOutput]
+    step_name: str
+
+    def blobs(self) -> list[Blob]:
+        return [blob for done in self.tasks for blob in done.blobs()]
+
+    def sources(self) -> list[InputSource]:
+        return [InputSource(self.step_name, blob, "pairs") for blob in self.blobs()]
+
+
+@dataclass
+class PlanResult:
+    """The output parts and the totals of a finished plan."""
+
+    parts: Sequence[TaskOutput] = ()
+    records: int = 0
+    counters: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    # The output has None as a key, and no bare records.
+    null_keys: bool = False
+
+
+Planning = Generator[Stage, Sequence[TaskOutput], T]
