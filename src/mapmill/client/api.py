@@ -24,7 +24,8 @@ from mapmill.job.model import Job, Step
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import BadValue, JobFailed, UsageError
-from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.formats import JOB_INPUT
+from mapmill.spec.job import InputFile, JobCode, NamedInput
 from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size, plural
@@ -123,6 +124,21 @@ def _files(files: Files) -> dict[str, str]:
     return name_files(os.fspath(path) for path in paths)
 
 
+Inputs: TypeAlias = Iterable[PathLike | Result] | PathLike | Result
+
+
+def _by_name(inputs: Inputs | Mapping[str, Inputs]) -> dict[str, list[PathLike | Result]]:
+    named = inputs if isinstance(inputs, Mapping) else {JOB_INPUT: inputs}
+    found = {
+        name: [some] if isinstance(some, str | os.PathLike | Result) else list(some)
+        for name, some in named.items()
+    }
+    for name in found or [JOB_INPUT]:
+        if not found.get(name):
+            raise UsageError("there are no inputs" + f" named {name!r}" * (name != JOB_INPUT))
+    return found
+
+
 def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]:
     for each in inputs:
         if isinstance(each, Result):
@@ -141,7 +157,7 @@ def _how_to_resume(step: str | None) -> str:
 
 def run(
     job: JobLike,
-    inputs: Iterable[PathLike | Result] | PathLike | Result,
+    inputs: Inputs | Mapping[str, Inputs],
     output: PathLike | None = None,
     *,
     reducers: int | None = None,
@@ -149,6 +165,7 @@ def run(
     memory: int | str | None = None,
     on: str = "local",
     image: str | None = None,
+    limit: int | None = None,
     input_format: str | None = None,
     encoding: str = "utf-8",
     encoding_errors: str = "strict",
@@ -177,9 +194,8 @@ def run(
 
     Raises JobFailed if the job cannot finish, and UsageError for a wrong call.
     """
-    given = [inputs] if isinstance(inputs, str | os.PathLike | Result) else list(inputs)
-    if not given:
-        raise UsageError("there are no inputs")
+    by_name = _by_name(inputs)
+    given = [each for some in by_name.values() for each in some]
     if resume and output is None:
         raise UsageError("resume needs the output of the run to continue")
     temporary = TemporaryFolder() if output is None else None
@@ -190,6 +206,8 @@ def run(
         memory_bytes=None if memory is None else parse_size(memory, "memory"),
         on=on,
         image=image,
+        input_names=list(by_name),
+        limit=limit,
         input_format=input_format,
         encoding=encoding,
         encoding_errors=encoding_errors,
@@ -219,7 +237,8 @@ def run(
     else:
         code, classes = pack_job(as_job(job), classes, resumable=incremental or not temporary)
     display, advice = ProgressDisplay(progress), None if temporary else _how_to_resume
-    summary, manifest = launch(code, list(_arguments(given)), options, display, advice)
+    named = [NamedInput(name, each) for name, some in by_name.items() for each in _arguments(some)]
+    summary, manifest = launch(code, named, options, display, advice)
     return Result(options, manifest, summary, code, classes, temporary)
 
 
@@ -232,14 +251,18 @@ def test(
 ) -> Result:
     """Run a job on records in this process, so that breakpoints and coverage work.
 
-    The mapper's source is "records", or each key if `records` is a dict of lists.
+    The mapper's source is "records", or each key if `records` is a dict of lists. Those keys are
+    the inputs' names too.
     """
     from mapmill.client.inline import InlineExecutor, stored_records
 
     temporary = TemporaryFolder()
     by_source = records if isinstance(records, Mapping) else {"records": records}
     inputs = [
-        stored_records(str(source), some, f"{temporary.path}/records-{at}")
+        NamedInput(
+            str(source) if by_source is records else JOB_INPUT,
+            stored_records(str(source), some, f"{temporary.path}/records-{at}"),
+        )
         for at, (source, some) in enumerate(by_source.items())
     ]
     output = os.path.join(temporary.path, "out")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mapmill.driver.options import Options
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.job import InputArgument, JobCode, with_name
 from mapmill.spec.listing import is_hidden
 from mapmill.spec.summary import Fault, Summary
 from mapmill.storage.local import os_errors
@@ -71,19 +71,20 @@ class RunReporter:
         return standalone(JobReport(job, list(attempts.values()), logs))
 
 
-def _executor(inputs: Sequence[str | InputFile], options: Options, last: bool) -> "Executor":
+def _executor(inputs: Sequence[InputArgument], options: Options, last: bool) -> "Executor":
     if options.on == "ray":
         from mapmill.executors.ray import RayExecutor
 
         return RayExecutor(options, last)
     from mapmill.executors.local import LocalExecutor
 
-    return LocalExecutor(options, [e if isinstance(e, str) else e.blob.location for e in inputs])
+    bare = (with_name(each).argument for each in inputs)
+    return LocalExecutor(options, [e if isinstance(e, str) else e.blob.location for e in bare])
 
 
 def launch(
     code: JobCode,
-    inputs: Sequence[str | InputFile],
+    inputs: Sequence[InputArgument],
     options: Options,
     watch: "ProgressListener",
     how_to_resume: "HowToResume | None",
@@ -93,7 +94,7 @@ def launch(
     if options.incremental and (coordinator or options.on != "local"):
         raise UsageError("--incremental is for local runs: other workers' packages cannot be seen")
     if options.report:
-        check_report(options, inputs)
+        check_report(options, (with_name(each).argument for each in inputs))
     if options.on == "server":
         from mapmill.client.remote import run_on_server
 

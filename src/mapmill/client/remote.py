@@ -27,7 +27,7 @@ from mapmill.spec.addresses import id_in
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import SURROGATE, Failure, printable
-from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.job import InputArgument, InputFile, JobCode, with_name
 from mapmill.spec.manifest import Manifest, ManifestPart, format_version_of, is_part_name
 from mapmill.spec.protocol import PYTHON
 from mapmill.spec.summary import DOWNLOADING, UPLOADING, Progress, Summary
@@ -123,9 +123,9 @@ class Uploader:
         return part.size
 
 
-def _reference(argument: str | InputFile) -> api.Input | None:
+def _reference(given: InputArgument) -> api.Input | None:
     """`job:ID` and `file:ID` name what is on the server already."""
-    if not isinstance(argument, str):
+    if not isinstance(argument := with_name(given).argument, str):
         return None
     job, file = id_in(argument, "job:"), id_in(argument, "file:")
     return api.Input(job=job, file=file) if job or file else None
@@ -134,7 +134,7 @@ def _reference(argument: str | InputFile) -> api.Input | None:
 class JobSubmitter:
     """Uploads what one job needs, and submits it."""
 
-    def __init__(self, code: JobCode, inputs: Sequence[str | InputFile], options: Options) -> None:
+    def __init__(self, code: JobCode, inputs: Sequence[InputArgument], options: Options) -> None:
         for flag, given in (("--workers", options.workers), ("--memory", options.memory_bytes)):
             if given:
                 raise UsageError(f"{flag} is not for a server's job: the server sets it")
@@ -316,7 +316,7 @@ def download_results(
 
 
 def run_on_server(
-    code: JobCode, inputs: Sequence[str | InputFile], options: Options, watch: ProgressListener
+    code: JobCode, inputs: Sequence[InputArgument], options: Options, watch: ProgressListener
 ) -> tuple[Summary, Manifest]:
     started_s, client, submission = time.monotonic(), Client(), JobSubmitter(code, inputs, options)
     job: api.Job | None = None

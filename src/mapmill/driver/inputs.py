@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +19,7 @@ from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import StorageError, UsageError
-from mapmill.spec.job import InputFile
+from mapmill.spec.job import InputArgument, InputFile, with_name
 from mapmill.spec.listing import (
     Pattern,
     is_hidden,
@@ -233,7 +234,9 @@ def _objects_of(store: RoutingStore, argument: str) -> tuple[list[Blob], list[st
 class InputListing:
     """The files that a run's input arguments name, local and on S3."""
 
-    def __init__(self, arguments: Sequence[str | InputFile], store: RoutingStore) -> None:
+    def __init__(self, given: Sequence[InputArgument], store: RoutingStore) -> None:
+        self._names = [with_name(each).name for each in given]
+        arguments = [with_name(each).argument for each in given]
         if arguments.count("-") > 1:
             raise UsageError("standard input (-) can be named only once")
         # A str is a pipe that has yet to be read.
@@ -293,12 +296,14 @@ class InputListing:
 
     def files(self, scratch: str) -> list[InputFile]:
         files = []
-        for at, entry in enumerate(self._entries):
+        names = chain.from_iterable(map(repeat, self._names, self.counts))
+        for at, (name, entry) in enumerate(zip(names, self._entries, strict=True)):
             if isinstance(entry, InputFile):
-                files.append(entry)
+                file = entry
             elif entry == "-":
-                files.append(_spool(entry, sys.stdin.buffer, f"{scratch}/input-{at}"))
+                file = _spool(entry, sys.stdin.buffer, f"{scratch}/input-{at}")
             else:
                 with os_errors("read", entry), open(entry, "rb") as stream:
-                    files.append(_spool(entry, stream, f"{scratch}/input-{at}"))
+                    file = _spool(entry, stream, f"{scratch}/input-{at}")
+            files.append(file if file.input_name == name else replace(file, input_name=name))
         return files

@@ -51,6 +51,9 @@ class Options:
     memory_bytes: int | None = None
     on: str = "local"
     image: str | None = None
+    # The names that the inputs were given. One may have no files, as an earlier result can.
+    input_names: list[str] = field(default_factory=list)
+    limit: int | None = None
     input_format: str | None = None
     encoding: str = "utf-8"
     encoding_errors: str = "strict"
@@ -83,12 +86,16 @@ class Options:
         _check_count("--reducers", self.reducers, 1, MAX_REDUCERS)
         _check_count("--workers", self.workers, 1, MAX_WORKERS)
         _check_count("--skip-bad-records", self.skip_bad_records, 0)
+        _check_count("--limit", self.limit, 1, 2**53)
         _check_count("--max-attempts", self.max_attempts, 1)
         _check_choice("--on", self.on, PLACES)
         _check_choice("--input-format", self.input_format, INPUT_FORMATS)
         _check_choice("--output-format", self.output_format, OUTPUT_EXTENSIONS)
         _check_choice("--encoding-errors", self.encoding_errors, ("strict", "replace"))
         _check_choice("--compress", self.compression, OUTPUT_COMPRESSIONS)
+        for name in self.input_names:
+            if not (isinstance(name, str) and name):
+                raise UsageError(f"an input cannot be named {name!r}")
         self.encoding = _text_encoding(self.encoding)
         self.csv = checked_csv(self.csv)
         if self.task_timeout_s is not None and not self.task_timeout_s > 0:

@@ -25,7 +25,7 @@ from mapmill.scheduler.scheduler import Scheduler
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import InputFile, JobCode
+from mapmill.spec.job import InputArgument, InputFile, JobCode
 from mapmill.spec.journal import Published, Publishing
 from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
@@ -48,7 +48,7 @@ def committer_for(options: Options, listing: InputListing, store: RoutingStore) 
 
 
 def list_inputs(
-    code: JobCode, inputs: Sequence[str | InputFile], options: Options, store: RoutingStore
+    code: JobCode, inputs: Sequence[InputArgument], options: Options, store: RoutingStore
 ) -> InputListing:
     listing = InputListing(inputs, store)
     for path in filter(None, (code.path, *options.files.values())):
@@ -70,7 +70,7 @@ class Run:
     def __init__(
         self,
         code: JobCode,
-        inputs: Sequence[str | InputFile],
+        inputs: Sequence[InputArgument],
         options: Options,
         watch: ProgressListener | None = None,
         how_to_resume: HowToResume | None = None,

@@ -1,12 +1,14 @@
 """A job's structure without its code, and the settings that every worker of a run needs."""
 
 from posixpath import normpath
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import UsageError
+from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.listing import WHOLE_FILE_FORMATS
 
 # The extension of a job that was pickled to be sent to other machines.
@@ -19,7 +21,7 @@ class StepSpec(Struct, frozen=True, tag="StepSpec"):
     # The step's position in the job, counting through loops.
     number: int
     name: str
-    # Names of steps, or "input". Empty means whatever ran last.
+    # Names of steps and of inputs, or "input". Empty means whatever ran last.
     inputs: tuple[str, ...] = ()
     sides: tuple[str, ...] = ()
     shuffles: bool = False
@@ -65,6 +67,8 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     stamp: str = ""
     # Why the folder that it was found in cannot be read as records.
     mixed_folder: str = ""
+    # The name under which the run was given it.
+    input_name: str = JOB_INPUT
 
     def refuse_mixed_folder(self, format: str | None) -> None:
         """Read as plain lines or as whole files, no file holds records, so none is a stray."""
@@ -75,6 +79,21 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     def is_traceable(self) -> bool:
         """Whether a change to it would show in a later run."""
         return bool(self.stamp or (is_s3(self.blob.location) and self.blob.version))
+
+
+class NamedInput(NamedTuple):
+    """An input argument, with the name by which steps read it."""
+
+    name: str
+    argument: str | InputFile
+
+
+# A path, glob or URL, or a file that is listed already, with or without a name.
+InputArgument = str | InputFile | NamedInput
+
+
+def with_name(argument: InputArgument) -> NamedInput:
+    return argument if isinstance(argument, NamedInput) else NamedInput(JOB_INPUT, argument)
 
 
 class JobCode(Struct, frozen=True):
