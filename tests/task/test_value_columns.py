@@ -18,8 +18,9 @@ from mapmill.columns.inference import to_arrow
 from mapmill.columns.objects import to_objects
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.render import CsvRenderer, survey_csv
-from mapmill.formats.writers import _columns_of
+from mapmill.formats.rows import named_columns
 from mapmill.spec.errors import BadValue
+from mapmill.spec.table import OutputTable
 from mapmill.task.collector import Collector
 from mapmill.task.metrics import MetricsRecorder
 
@@ -210,7 +211,7 @@ def test_a_class_that_was_edited_is_restored_as_a_pickle_would_be(monkeypatch):
 def test_dicts_in_columns_are_written_as_pickled_ones_are(examples):
     def outcome(convert, pairs):
         try:
-            return [convert(column) for column in _columns_of(pairs).values()]
+            return [convert(column) for column in named_columns(pairs, OutputTable()).values()]
         except BadValue as error:
             return str(error)
 

@@ -6,8 +6,7 @@ these are merged and the parts written again, so that a column or type which tur
 every part.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import chain
@@ -15,24 +14,24 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import BlockWriter
-from mapmill.columns.inference import common_type, fields_of, storable, to_arrow, transpose
+from mapmill.columns.inference import common_type, storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.compression import compressor
 from mapmill.formats.json_text import to_json
 from mapmill.formats.render import CsvRenderer, render_lines, survey_csv
+from mapmill.formats.rows import Columns, named_columns, row_of
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import SURROGATE, Failure, Place, show
 from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import RunSpec
+from mapmill.spec.table import OutputTable
 from mapmill.spec.tasks import ToOutput, WrittenFile
 from mapmill.spec.units import MB
 from mapmill.storage.attempt_files import AttemptFile
 
 T = TypeVar("T")
-Columns = dict[str, Column | list[Any]]
 _EMPTY_LAYOUT = pa.schema([("key", pa.null()), ("value", pa.null())])
 # Small enough to be the unit of splitting for whoever reads the file next.
 _ROW_GROUP_BYTES = 32 * MB
@@ -44,26 +43,6 @@ class Writer(Protocol):
     def write(self, pairs: Pairs) -> None: ...
 
     def close(self) -> None: ...
-
-
-def _bare_row(value: Any) -> dict[Any, Any]:
-    if dataclasses.is_dataclass(value):
-        return fields_of(value)
-    return value if isinstance(value, dict) else {"value": value}
-
-
-def _columns_of(pairs: Pairs, null_keys: bool = False) -> Columns:
-    """With `null_keys`, None is a key like any other, and does not mark a bare record."""
-    kind = pairs.keys.type
-    if null_keys or not (kind in (arrays.NONE, values.PICKLES) or values.is_mixed(pairs.keys)):
-        return {"key": pairs.keys, "value": pairs.values}
-    if kind == arrays.NONE and (named := values.dict_fields(pairs.values)):
-        return named
-    rows = [
-        _bare_row(value) if key is None else {"key": key, "value": value}
-        for key, value in zip(values.decode(pairs.keys), values.decode(pairs.values), strict=True)
-    ]
-    return dict(transpose(rows))
 
 
 def cannot_hold(format: str, problem: object) -> str:
@@ -132,7 +111,7 @@ def _surveyed(format: str, pairs: Pairs, null_keys: bool = False) -> Surveyed:
     if format not in TABLE_FORMATS:
         render_lines(format, pairs)
         return Surveyed(pa.schema([]), {}, {})
-    columns = _columns_of(pairs, null_keys)
+    columns = named_columns(pairs, OutputTable(), null_keys)
     if format == "parquet":
         typed = {name: to_arrow(column) for name, column in columns.items()}
         return Surveyed(pa.schema([(name, typed[name].type) for name in typed]), columns, typed)
@@ -147,7 +126,7 @@ def require_writable(format: str, pairs: Pairs) -> None:
 
 def is_plainly_writable(format: str, key: Any, value: Any) -> bool:
     """A quick test of one pair. What does not pass it may still pass `require_writable`."""
-    row = _bare_row(value) if key is None else {"key": key, "value": value}
+    row = row_of(key, value)
     try:
         if format in TABLE_FORMATS:
             transpose([row])
@@ -238,7 +217,7 @@ class CsvWriter(_StreamWriter):
     def _rows(
         self, renderer: CsvRenderer, pairs: Pairs, found: Surveyed | None = None
     ) -> memoryview:
-        columns = found.columns if found else _columns_of(pairs, self._null_keys)
+        columns = found.columns if found else named_columns(pairs, OutputTable(), self._null_keys)
         return renderer.rows([columns.get(name, [None] * len(pairs)) for name in self._names])
 
     def write(self, pairs: Pairs) -> None:
@@ -275,7 +254,7 @@ class _ParquetWriter:
             raise _unwritable("parquet", error) from None
 
     def _batch(self, pairs: Pairs, found: Surveyed | None = None) -> pa.RecordBatch:
-        columns = found.columns if found else _columns_of(pairs, self._null_keys)
+        columns = found.columns if found else named_columns(pairs, OutputTable(), self._null_keys)
         typed = found.typed if found else {}
         converted = [
             typed[field.name]
@@ -392,3 +371,23 @@ class Draft:
             return self._file.commit(pairs)
         self._give_up()
         return None
+
+
+def as_arrow(
+    read: Callable[[], Iterable[Pairs]], table: OutputTable, null_keys: bool
+) -> pa.RecordBatchReader:
+    """Stored pairs as the table that a Parquet output would hold. `read` is called more than once.
+
+    Raises TaskError if no table can hold them.
+    """
+    survey = Survey("parquet", null_keys)
+    for pairs in read():
+        survey.add(pairs)
+    layout = pa.schema(storable(pa.struct(_merge_layouts("parquet", list(survey._layouts)))))
+
+    def batch(pairs: Pairs) -> pa.RecordBatch:
+        columns = named_columns(pairs, table, null_keys)
+        typed = [to_arrow(columns.get(f.name, [None] * len(pairs)), f.type) for f in layout]
+        return pa.RecordBatch.from_arrays(typed, schema=layout)
+
+    return pa.RecordBatchReader.from_batches(layout, map(batch, read()))

@@ -33,7 +33,14 @@ ENTRY_POINT_GROUP = "mapmill.jobs"
 pickled_script = b""
 _ROLES = ("mapper", "combiner", "reducer")
 _OPTIONS = ("partitioner", "sort_values", "total_order", "descending", "reducers")
-_JOB_OPTIONS = ("input_format", "input_columns", "output_folder")
+_JOB_OPTIONS = (
+    "input_format",
+    "input_columns",
+    "output_folder",
+    "output_columns",
+    "output_schema",
+    "partition_by",
+)
 _WRONG_NAMES = {
     f"{verb}{suffix}": role
     for verb, role in (("map", "mapper"), ("combine", "combiner"), ("reduce", "reducer"))

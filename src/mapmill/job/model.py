@@ -4,13 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from mapmill.job.builtins import Builtin, top
+from mapmill.job.output_table import checked_table
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
 from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
+from mapmill.spec.table import OutputTable
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -195,6 +200,7 @@ class Job:
     # For a stored job that was pickled without them.
     csv = checked_csv(None)
     input_columns: tuple[str, ...] | None = None
+    table = OutputTable()
 
     def __init__(
         self,
@@ -203,6 +209,9 @@ class Job:
         input_columns: Sequence[str] | None = None,
         csv: Mapping[str, object] | None = None,
         output_folder: Callable[[Any, Any], str] | None = None,
+        output_columns: Sequence[str] | None = None,
+        output_schema: "pa.Schema | Mapping[str, Any] | None" = None,
+        partition_by: Sequence[str] | None = None,
     ) -> None:
         _require(
             items and all(isinstance(item, Step | Loop) for item in items),
@@ -215,6 +224,7 @@ class Job:
         _require(output_folder is None or callable(output_folder), "output_folder takes a function")
         self.items, self.input_format, self.output_folder = items, input_format, output_folder
         self.csv = checked_csv(csv)
+        self.table = checked_table(output_columns, output_schema, partition_by)
         if input_columns is not None:
             _require(
                 isinstance(input_columns, list | tuple)
@@ -264,4 +274,4 @@ def describe(job: Job) -> JobSpec:
         for item in job.items
     ]
     input_format = job.input_format or ("lines" if streams(job.steps[0].mapper) else None)
-    return JobSpec(tuple(items), input_format, job.output_folder is not None)
+    return JobSpec(tuple(items), input_format, job.output_folder is not None, table=job.table)

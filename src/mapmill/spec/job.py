@@ -10,6 +10,7 @@ from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.listing import WHOLE_FILE_FORMATS
+from mapmill.spec.table import OutputTable
 
 # The extension of a job that was pickled to be sent to other machines.
 PICKLED_JOB = ".pickle"
@@ -47,6 +48,7 @@ class JobSpec(Struct, frozen=True):
     items: tuple[StepSpec | LoopSpec, ...]
     input_format: str | None = None
     has_output_folder: bool = False
+    table: OutputTable = OutputTable()
 
     def loops(self) -> list[LoopSpec]:
         return [item for item in self.items if isinstance(item, LoopSpec)]

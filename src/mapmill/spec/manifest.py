@@ -14,6 +14,7 @@ from msgspec import Struct, msgpack
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, UsageError
 from mapmill.spec.listing import is_hidden
+from mapmill.spec.table import OutputTable
 
 MANIFEST_NAME = "_SUCCESS"
 REJECTED_NAME = "_rejected.jsonl"
@@ -47,6 +48,8 @@ class Manifest(_Stamp, frozen=True, omit_defaults=True):
     rejected: int
     # The parts have None as a key, and no bare records.
     null_keys: bool = False
+    # Of `pairs`: what it takes to give them the columns that a Parquet output would have.
+    table: OutputTable | None = None
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"

@@ -12,6 +12,7 @@ from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place, escape_surrogates, too_many_rejected
 from mapmill.spec.job import RunSpec
+from mapmill.spec.table import OutputTable
 from mapmill.spec.tasks import Rejected, TaskSpec
 from mapmill.storage.attempt_files import AttemptFile, AttemptFiles
 from mapmill.storage.base import Store
@@ -79,6 +80,7 @@ class TaskContext:
     user: UserContext
     skipped: SkippedRecords
     output_format: str = ""
+    table: OutputTable = OutputTable()  # noqa: RUF009 - it is frozen
     # The step and role of each user function, by the name that messages give it.
     roles: dict[str, tuple[int, str]] = field(default_factory=dict)
     metrics: MetricsRecorder = field(default_factory=MetricsRecorder)

@@ -1,0 +1,44 @@
+"""Checks a job's `output_columns`, `output_schema` and `partition_by`."""
+
+from typing import Any
+
+from mapmill.spec.errors import UsageError
+from mapmill.spec.failure import SURROGATE
+from mapmill.spec.table import OutputTable
+
+
+def _column_names(option: str, given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    is_list = isinstance(given, list | tuple) and given
+    names = tuple(given) if isinstance(given, list | tuple) else ()
+    if not is_list or not all(isinstance(n, str) and n and not SURROGATE.search(n) for n in names):
+        raise UsageError(f"{option} takes a list of one or more names, not {given!r}")
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"{option} names {repeated[0]!r} twice")
+    return names
+
+
+def checked_table(output_columns: object, output_schema: Any, partition_by: object) -> OutputTable:
+    """Without `output_columns`, a schema names the columns, unless it has the default names."""
+    columns = _column_names("output_columns", output_columns)
+    partitions = _column_names("partition_by", partition_by)
+    if output_schema is None:
+        return OutputTable(columns, b"", partitions)
+    import pyarrow as pa
+
+    try:
+        schema = pa.schema(output_schema)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"output_schema takes a pyarrow schema, or a dict of names and types: {error}"
+        ) from None
+    names = _column_names("output_schema", schema.names)
+    if columns and set(columns) != set(names):
+        raise UsageError(
+            f"output_columns ({', '.join(columns)}) and output_schema ({', '.join(names)}) "
+            "must name the same columns"
+        )
+    if not columns and set(names) not in ({"key", "value"}, {"value"}):
+        columns = names
+    return OutputTable(columns, bytes(schema.serialize()), partitions)
