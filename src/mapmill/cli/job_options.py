@@ -129,6 +129,7 @@ _RUNNING = (
     click.option(
         "--exact-csv", is_flag=True, help="Put no apostrophe before formulas in CSV and TSV output."
     ),
+    size_option("--part-size", "part_bytes", "Start a new part at about this size on disk."),
     size_option("--split-size", "split_bytes", "Input for one map task. Default: by input size."),
     click.option(
         "--max-attempts",

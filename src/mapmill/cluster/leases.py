@@ -137,7 +137,7 @@ class AttemptLease:
         work = self.task.work
         return (
             all(map(self._wrote_file, result.written()))
-            and len({file.subfolder for file in result.files}) == len(result.files)
+            and len({file.name for file in result.files}) == len(result.files)
             and all(map(_is_valid, result.blocks))
             and isinstance(work, Describe) == (result.job is not None)
             and isinstance(work, Rechunk) == bool(result.blocks)

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from mapmill.driver.commit.base import Output, RunStore, first_damaged, name_parts
+from mapmill.driver.commit.base import Output, RunStore, as_json_array, first_damaged, name_parts
 from mapmill.driver.history import RunHistory
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
@@ -117,8 +117,9 @@ class Driver:
             options.input_format,
             options.format,
             options.single,
-            run_store.joins_parts,
+            run_store.joined_formats,
             expects_csv=bool(options.csv),
+            limits_parts=bool(options.part_bytes),
         )
         limits = options.max_attempts, options.skip_bad_records, options.task_timeout_s
         self.scheduler = Scheduler(
@@ -143,6 +144,8 @@ class Driver:
             if self.listener:
                 self.listener.close()
         output = name_parts(publish, options)
+        if options.single and options.format == "json" and "json" in run_store.joined_formats:
+            output = as_json_array(output, run_store.work_folder)
         if not journal.last(Published):
             run_store.publish(output, journal)
             journal.add(Published())

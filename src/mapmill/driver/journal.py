@@ -72,6 +72,7 @@ def settings_fingerprint(code: JobCode, snapshot: RunSnapshot, options: Options)
         "--output-format": options.format,
         "--compress": options.compression,
         "--compress-level": options.compression_level,
+        "--part-size": options.part_bytes,
         "--incremental": options.incremental,
         **{f"--param {name}": value for name, value in options.params.items()},
     }

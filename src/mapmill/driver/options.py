@@ -62,6 +62,7 @@ class Options:
     output_format: str | None = None
     compression: str | None = None
     compression_level: int | None = None
+    part_bytes: int | None = None
     params: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
     # Those of the files that commands name, which count as code.
@@ -113,6 +114,8 @@ class Options:
         if self.output == "":
             raise UsageError("-o needs a path")
         self._resolve_format()
+        if self.part_bytes and self.single:
+            raise UsageError("--part-size divides an output into parts, so -o must name a folder")
 
     @property
     def touches_rejected_file(self) -> bool:
@@ -133,6 +136,7 @@ class Options:
             csv=self.csv,
             exact_csv=self.exact_csv,
             compression_level=self.compression_level,
+            part_bytes=self.part_bytes,
         )
 
     def _resolve_format(self) -> None:

@@ -152,6 +152,7 @@ def _is_bare_objects(pairs: Pairs) -> bool:
 
 def render_lines(format: str, pairs: Pairs, null_keys: bool = False) -> memoryview:
     """With `null_keys`, None is a key like any other, and does not mark a bare record."""
+    format = "jsonl" if format == "json" else format
     if null_keys and format != "jsonl":
         pairs = Pairs(_null_as_json(pairs.keys), pairs.values)
     if format == "jsonl" and not null_keys and _is_bare_objects(pairs):

@@ -18,13 +18,13 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.inference import common_type, storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.compression import compressor
+from mapmill.formats.compression import Compressor, compressor
 from mapmill.formats.json_text import to_json
 from mapmill.formats.render import CsvRenderer, render_lines, survey_csv
 from mapmill.formats.rows import Columns, named_columns, row_of
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import SURROGATE, Failure, Place, show
-from mapmill.spec.formats import TABLE_FORMATS
+from mapmill.spec.formats import ARRAY_COMMA, ARRAY_END, ARRAY_START, TABLE_FORMATS
 from mapmill.spec.job import RunSpec
 from mapmill.spec.table import OutputTable
 from mapmill.spec.tasks import ToOutput, WrittenFile
@@ -35,12 +35,17 @@ T = TypeVar("T")
 _EMPTY_LAYOUT = pa.schema([("key", pa.null()), ("value", pa.null())])
 # Small enough to be the unit of splitting for whoever reads the file next.
 _ROW_GROUP_BYTES = 32 * MB
+# About what each column of each row group adds to a Parquet file's footer.
+_FOOTER_ENTRY_BYTES = 100
 
 
 class Writer(Protocol):
     """Writes batches of pairs to one output file."""
 
     def write(self, pairs: Pairs) -> None: ...
+
+    def flush(self) -> int:
+        """Write what is buffered, and return about the size that closing the file would give."""
 
     def close(self) -> None: ...
 
@@ -185,19 +190,53 @@ class _StreamWriter:
         self, file: AttemptFile, format: str, run: RunSpec, render: Callable[[Pairs], Any]
     ) -> None:
         self._file, self._format, self._render = file, format, render
-        self._compressor = (
-            compressor(run.compression, run.compression_level) if run.compression else None
-        )
+        self._run = run
+        self._compressor: Compressor | None = None
 
-    def _put(self, data: memoryview) -> None:
-        self._file.write(self._compressor.compress(data) if self._compressor else data)
+    def _put(self, data: bytes | memoryview) -> None:
+        if compression := self._run.compression:
+            self._compressor = self._compressor or compressor(
+                compression, self._run.compression_level
+            )
+            data = self._compressor.compress(data)
+        self._file.write(data)
 
     def write(self, pairs: Pairs) -> None:
         self._put(_converted(self._format, self._render, pairs))
 
-    def close(self) -> None:
+    def flush(self) -> int:
         if self._compressor:
             self._file.write(self._compressor.flush())
+            self._compressor = None
+        return self._file.size
+
+    def close(self) -> None:
+        if not self._file.size:  # Even an empty compressed file needs a stream.
+            self._put(b"")
+        self.flush()
+
+
+class _JsonArrayWriter(_StreamWriter):
+    """Writes the lines of JSON Lines as the elements of an array, each on a line of its own."""
+
+    def __init__(
+        self, file: AttemptFile, run: RunSpec, render: Callable[[Pairs], Any], brackets: bool
+    ) -> None:
+        super().__init__(file, "json", run, render)
+        self._brackets, self._separator = brackets, b"\n"
+        if brackets:
+            self._put(ARRAY_START)
+
+    def write(self, pairs: Pairs) -> None:
+        if lines := _converted(self._format, self._render, pairs):
+            self._put(self._separator)
+            self._separator = ARRAY_COMMA + b"\n"
+            self._put(bytes(lines[:-1]).replace(b"\n", self._separator))
+
+    def close(self) -> None:
+        if self._brackets:
+            self._put(ARRAY_END)
+        super().close()
 
 
 class CsvWriter(_StreamWriter):
@@ -242,6 +281,7 @@ class _ParquetWriter:
         layout = pa.schema(storable(pa.struct(layout)))
         self._layout, self._limit_bytes = layout, min(buffer_bytes // 2, _ROW_GROUP_BYTES)
         self._batches: list[pa.RecordBatch] = []
+        self._file, self._footer_bytes = file, 0
         self._buffered_bytes, self._null_keys = 0, null_keys
         try:
             self._writer = pq.ParquetWriter(
@@ -279,7 +319,12 @@ class _ParquetWriter:
     def _write_row_group(self) -> None:
         if self._batches:
             self._writer.write_table(pa.Table.from_batches(self._batches))
+            self._footer_bytes += _FOOTER_ENTRY_BYTES * len(self._layout)
         self._batches, self._buffered_bytes = [], 0
+
+    def flush(self) -> int:
+        self._write_row_group()
+        return self._file.size + self._footer_bytes
 
     def close(self) -> None:
         self._write_row_group()
@@ -290,10 +335,13 @@ class PairsWriter:
     """Writes Mapmill's own `pairs` format."""
 
     def __init__(self, file: AttemptFile) -> None:
-        self._blocks = BlockWriter(file)
+        self._file, self._blocks = file, BlockWriter(file)
 
     def write(self, pairs: Pairs) -> None:
         self._blocks.write([pairs.keys, pairs.values])
+
+    def flush(self) -> int:
+        return self._file.size
 
     def close(self) -> None:
         self._blocks.finish()
@@ -306,6 +354,8 @@ def open_writer(
         return PairsWriter(file)
     if format not in TABLE_FORMATS:
         render = partial(render_lines, format, null_keys=output.null_keys)
+        if format == "json":
+            return _JsonArrayWriter(file, run, render, brackets=not output.elements_only)
         return _StreamWriter(file, format, run, render)
     layout = _merge_layouts(
         format, [pa.ipc.read_schema(pa.py_buffer(each)) for each in output.layouts]

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from mapmill.scheduler.splits import TaskInput
 from mapmill.scheduler.stages import Planning, PlanSettings, StageOutput, TaskOutput
-from mapmill.spec.formats import LINE_FORMATS, TABLE_FORMATS
+from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import JobSpec
 from mapmill.spec.tasks import (
     Read,
@@ -34,16 +34,15 @@ class OutputPlanner:
     @property
     def _writes_as_one(self) -> bool:
         settings = self._settings
-        joinable = settings.joins_parts and settings.output_format in LINE_FORMATS
-        return settings.single and not joinable
+        return settings.single and settings.output_format not in settings.joined_formats
 
     def sink(self) -> Sink:
         """The output itself, if tasks can write their parts without knowing of each other's."""
         format = self._settings.output_format
         if format in TABLE_FORMATS or self._writes_as_one:
-            draft = not (self._writes_as_one or self._has_folders)
+            draft = not (self._writes_as_one or self._has_folders or self._settings.limits_parts)
             return ToPairs(survey=format != "pairs", null_keys=self.null_keys, draft=draft)
-        return ToOutput(null_keys=self.null_keys)
+        return ToOutput(null_keys=self.null_keys, elements_only=self._settings.single)
 
     def finish(
         self, last: StageOutput, stored: bool, awaits_keys: bool

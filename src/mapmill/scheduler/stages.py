@@ -28,10 +28,12 @@ class PlanSettings:
     output_format: str
     # The output is one file or stream, not a folder.
     single: bool
-    # The committer can concatenate parts, so a single file needs no task to write it.
-    joins_parts: bool = True
+    # The committer can join parts of these formats, so a single file needs no task to write it.
+    joined_formats: Sequence[str] = ()
     # `--csv` was given.
     expects_csv: bool = False
+    # `--part-size` was given.
+    limits_parts: bool = False
 
 
 @dataclass(frozen=True)

@@ -207,6 +207,7 @@ class JobOptions(_Request):
     csv: dict[str, str] = _given({"max_length": 10}, default_factory=dict)
     exact_csv: bool = False
     compression_level: int | None = None
+    part_bytes: int | None = _given({"ge": 1, "le": 2**53}, default=None)
 
 
 @dataclass(frozen=True)

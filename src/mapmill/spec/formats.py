@@ -14,6 +14,7 @@ PATHS, RAW = "paths", "raw"
 OUTPUT_EXTENSIONS = {
     "text": ".txt",
     "jsonl": ".jsonl",
+    "json": ".json",
     "csv": ".csv",
     "tsv": ".tsv",
     "parquet": ".parquet",
@@ -32,6 +33,8 @@ ARCHIVE_FORMATS = ("tar", "zip")
 READ_AS = {"text": "lines", "mr-out": "lines"}
 # Outputs whose parts make one file when they are laid end to end.
 LINE_FORMATS = ("text", "jsonl", "mr-out")
+# What comes before, between and after the elements of a `json` output. Each begins a line.
+ARRAY_START, ARRAY_COMMA, ARRAY_END = b"[", b",", b"\n]\n"
 # Outputs whose columns must be known before the first row is written.
 TABLE_FORMATS = ("csv", "tsv", "parquet")
 
@@ -108,7 +111,7 @@ def archive_kind(name: str) -> tuple[str, str | None] | None:
 def output_kind(name: str) -> tuple[str | None, str | None]:
     """The format and the compression of a single-file output; no format means a folder."""
     extension, compression = _split_name(name, _COMPRESSION_BY_EXTENSION)
-    format = "text" if extension == ".txt" else _FORMAT_BY_EXTENSION.get(extension)
+    format = (_FORMAT_BY_EXTENSION | {".txt": "text", ".json": "json"}).get(extension)
     return format, compression
 
 

@@ -129,6 +129,7 @@ class RunSpec(Struct, frozen=True):
     csv: dict[str, str] = {}
     exact_csv: bool = False
     compression_level: int | None = None
+    part_bytes: int | None = None
 
     def under(self, folder: str) -> "RunSpec":
         """With its relative paths placed in a worker's folder."""

@@ -112,6 +112,8 @@ class ToOutput(Struct, frozen=True, tag="ToOutput"):
     null_keys: bool = False
     # A cell of some part holds a line break.
     has_line_breaks: bool = False
+    # For `json`: write no brackets, since the driver joins all parts into one array.
+    elements_only: bool = False
 
 
 Sink = ToShuffle | ToPairs | ToOutput

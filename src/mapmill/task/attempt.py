@@ -32,7 +32,7 @@ from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.map import BatchOrigin, Mapper, NextMapper, ignore_failure, make_mapper
 from mapmill.task.projection import can_reuse_record, columns_of, project
 from mapmill.task.reduce import ReduceTask
-from mapmill.task.sinks import FileSink, FolderSink, ShuffleSink, Sink
+from mapmill.task.sinks import FileSink, FolderSink, ShuffleSink, Sink, part_sink
 from mapmill.task.streaming import StepAdapter, variables_of
 from mapmill.task.unwritable import run_tracing_output
 
@@ -91,7 +91,7 @@ def _make_sink(ctx: TaskContext, job: Job) -> Sink:
         )
     if isinstance(sink, ToPairs):
         return FileSink(ctx, sink)
-    return FolderSink(ctx, sink, job.output_folder) if job.output_folder else FileSink(ctx, sink)
+    return FolderSink(ctx, sink, job.output_folder) if job.output_folder else part_sink(ctx, sink)
 
 
 @contextmanager

@@ -140,6 +140,13 @@ class FileSink:
         if not self._is_output:
             self._has_keys = self._has_keys or not nones(pairs.keys).all()
 
+    @property
+    def written_bytes(self) -> int:
+        return self._file.size
+
+    def flush(self) -> int:
+        return self._writer.flush()
+
     def commit(self) -> TaskResult:
         self._writer.close()
         survey = self._survey
@@ -154,6 +161,51 @@ class FileSink:
             has_line_breaks=bool(survey and survey.has_line_breaks),
             escaped_cells=writer.renderer.escaped_cells if isinstance(writer, CsvWriter) else 0,
         )
+
+
+def _merged(results: list[TaskResult]) -> TaskResult:
+    return TaskResult(
+        tuple(file for result in results for file in result.files),
+        escaped_cells=sum(result.escaped_cells for result in results),
+    )
+
+
+class RollingSink:
+    """Writes a series of parts, each of about `--part-size` bytes on disk but for the last.
+
+    Compressors and Parquet hold data back, so its size on disk is unknown. They are flushed only
+    once that data could fill the part even if it did not shrink at all.
+    """
+
+    def __init__(self, open_part: Callable[[], FileSink], limit_bytes: int) -> None:
+        self._open_part, self._limit_bytes = open_part, limit_bytes
+        self._part: FileSink | None = None
+        self._results: list[TaskResult] = []
+        # The part's size at its last flush, and the size in memory of the pairs added since.
+        self._flushed_bytes = self._added_bytes = 0
+
+    def add(self, pairs: Pairs) -> None:
+        limit = self._limit_bytes
+        for chunk in pairs.split(max(limit // 32, 1)) if len(pairs) else ():
+            self._part = part = self._part or self._open_part()
+            part.add(chunk)
+            self._added_bytes += chunk.nbytes
+            if self._added_bytes >= max(limit - self._flushed_bytes, limit // 8):
+                self._flushed_bytes, self._added_bytes = part.flush(), 0
+            if max(self._flushed_bytes, part.written_bytes) >= limit - limit // 32:
+                self._results.append(part.commit())
+                self._part, self._flushed_bytes, self._added_bytes = None, 0, 0
+
+    def commit(self) -> TaskResult:
+        if self._part or not self._results:
+            self._results.append((self._part or self._open_part()).commit())
+        return _merged(self._results)
+
+
+def part_sink(ctx: TaskContext, output: ToOutput, subfolder: str = "") -> Sink:
+    """The sink for a task's share of the output, or of one of its subfolders."""
+    open_part = partial(FileSink, ctx, output, subfolder)
+    return RollingSink(open_part, ctx.run.part_bytes) if ctx.run.part_bytes else open_part()
 
 
 @lru_cache(4096)
@@ -213,11 +265,8 @@ class FolderSink:
         results: list[TaskResult] = []
         with closing(self._spill):
             for folder, blocks in self._blocks.items():
-                part = FileSink(self._ctx, self._output, subfolder=folder)
+                part = part_sink(self._ctx, self._output, folder)
                 for block in blocks:
                     part.add(Pairs(*values.fields(self._spill.read(block)[0])))
                 results.append(part.commit())
-        return TaskResult(
-            tuple(file for result in results for file in result.files),
-            escaped_cells=sum(result.escaped_cells for result in results),
-        )
+        return _merged(results)

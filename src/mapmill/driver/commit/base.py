@@ -7,21 +7,24 @@ import fcntl
 import hashlib
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from msgspec.structs import replace
 from xxhash import xxh3_64
 
 from mapmill.driver.inputs import Identity, identity
 from mapmill.driver.journal import Journal, JournalStore
 from mapmill.driver.options import Options
 from mapmill.scheduler.scheduler import Publish
+from mapmill.scheduler.stages import TaskOutput
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, UsageError
-from mapmill.spec.formats import extension_of
+from mapmill.spec.formats import ARRAY_COMMA, ARRAY_END, ARRAY_START, LINE_FORMATS, extension_of
 from mapmill.spec.manifest import (
     MANIFEST_NAME,
     REJECTED_NAME,
@@ -31,6 +34,7 @@ from mapmill.spec.manifest import (
     format_version_of,
     own_names,
 )
+from mapmill.spec.tasks import WrittenFile
 from mapmill.spec.version import VERSION
 from mapmill.storage.local import os_errors, remove, sync
 from mapmill.storage.routing import RoutingStore
@@ -100,7 +104,7 @@ def lock(folder: str, target: str) -> int:
 class WorkFolder:
     """A work folder on a local disk, with the journal in it as one file."""
 
-    joins_parts = True
+    joined_formats: Sequence[str] = (*LINE_FORMATS, "json")
 
     def __init__(self, folder: str) -> None:
         self.work_folder, self.scratch = folder, f"{folder}/scratch"
@@ -142,16 +146,26 @@ class Output:
     rejected: Sequence[Blob]
 
 
-def name_parts(publish: Publish, options: Options) -> Output:
-    tasks = publish.outcome.parts
-    extension = extension_of(options.format, options.compression)
-    digits = max(len(str(len(tasks) - 1)), 5)
-    parts = []
-    for number, done in enumerate(tasks):
-        stem = f"mr-out-{number}" if options.format == "mr-out" else f"part-{number:0{digits}}"
+def _numbered(tasks: Sequence[TaskOutput]) -> Iterator[tuple[int, WrittenFile, Blob]]:
+    """Each task takes the next number, or as many as it has parts in any one subfolder."""
+    first = 0
+    for done in tasks:
+        counts = Counter[str]()
         for file, blob in zip(done.result.files, done.blobs(), strict=True):
-            name = posixpath.join(file.subfolder, stem + extension)
-            parts.append((file.subfolder, ManifestPart(name, file.size, file.pairs), blob))
+            yield first + counts[file.subfolder], file, blob
+            counts[file.subfolder] += 1
+        first += max(counts.values(), default=1)
+
+
+def name_parts(publish: Publish, options: Options) -> Output:
+    files = list(_numbered(publish.outcome.parts))
+    extension = extension_of(options.format, options.compression)
+    digits = max(len(str(max((number for number, _, _ in files), default=0))), 5)
+    parts = []
+    for number, file, blob in files:
+        stem = f"mr-out-{number}" if options.format == "mr-out" else f"part-{number:0{digits}}"
+        name = posixpath.join(file.subfolder, stem + extension)
+        parts.append((file.subfolder, ManifestPart(name, file.size, file.pairs), blob))
     parts.sort(key=lambda entry: entry[0])
     manifest = Manifest(
         mapmill=VERSION,
@@ -164,6 +178,30 @@ def name_parts(publish: Publish, options: Options) -> Output:
         null_keys=publish.outcome.null_keys,
     )
     return Output(manifest, [blob for _, _, blob in parts], list(publish.rejected))
+
+
+def as_json_array(output: Output, folder: str) -> Output:
+    """Add the brackets and commas that make one array of parts that hold only elements."""
+    from mapmill.formats.compression import compressor
+
+    def written(name: str, data: bytes) -> tuple[ManifestPart, Blob]:
+        if compression := output.manifest.compression:
+            stream = compressor(compression, None)
+            data = stream.compress(data) + stream.flush()
+        with os_errors("write in", folder):
+            Path(folder, name).write_bytes(data)
+        return ManifestPart(name, len(data), 0), Blob(f"{folder}/{name}", len(data))
+
+    comma = written("array-comma", ARRAY_COMMA)
+    elements = (
+        piece
+        for part, blob in zip(output.manifest.parts, output.parts, strict=True)
+        if part.pairs
+        for piece in (comma, (part, blob))
+    )
+    pieces = [written("array-start", ARRAY_START), *list(elements)[1:]]
+    parts, blobs = zip(*pieces, written("array-end", ARRAY_END), strict=True)
+    return Output(replace(output.manifest, parts=parts), blobs, output.rejected)
 
 
 def rejected_beside(target: str, single: bool) -> str:
@@ -182,7 +220,8 @@ class RunStore(JournalStore, Protocol):
     """What the Driver needs from storage: a work folder, a journal and a way to publish."""
 
     work_folder: str
-    joins_parts: bool
+    # The formats whose parts it can join into a single file.
+    joined_formats: Sequence[str]
 
     def freeing(self, locations: Sequence[str]) -> None:
         """Called before these are deleted. Raises if another driver has taken the work folder."""

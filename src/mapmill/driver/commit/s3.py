@@ -60,7 +60,7 @@ _REQUESTS_AT_ONCE = 32
 class S3Committer:
     """An OutputCommitter for s3://. Its journal is a series of numbered objects."""
 
-    joins_parts = False
+    joined_formats: Sequence[str] = ()
 
     def __init__(self, options: Options, store: RoutingStore, inputs: Collection[str]) -> None:
         self._options, self._store, self._s3, self._inputs = options, store, store.s3, inputs

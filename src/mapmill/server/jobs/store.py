@@ -29,6 +29,7 @@ from mapmill.spec.api import UNFINISHED
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed
 from mapmill.spec.failure import Failure, printable, shorten
+from mapmill.spec.formats import LINE_FORMATS
 from mapmill.spec.manifest import REJECTED_NAME
 from mapmill.spec.summary import Fault, Progress, StageRecord, Summary
 from mapmill.storage.retry import backoff, retry
@@ -46,7 +47,8 @@ class JobCancelled(Exception):
 class SqlJobStore:
     """The JournalStore of one job on a server, which also saves its progress."""
 
-    joins_parts = True
+    # Not `json`: each result is a file that another job may read.
+    joined_formats: Sequence[str] = LINE_FORMATS
 
     def __init__(self, database: Database, root: str, quota: Quota, id: str, owner: str) -> None:
         self._database, self._root, self._quota = database, root, quota
