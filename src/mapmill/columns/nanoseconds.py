@@ -21,9 +21,12 @@ def total_ns(span: timedelta) -> int:
     return timedelta.__floordiv__(span, _MICROSECOND) * 1000 + extra_ns(span)
 
 
-def _plain(value: Any) -> Any:
+def without_ns(value: Any) -> Any:
+    """A datetime, time or timedelta of any subclass in the plain type, rounded down."""
     if isinstance(value, timedelta):
-        return timedelta(value.days, value.seconds, value.microseconds)
+        # pandas keeps a long duration outside the base class, whose fields others redefine.
+        own = value if hasattr(value, "nanoseconds") else timedelta.__pos__(value)
+        return timedelta(own.days, own.seconds, own.microseconds)
     clock = value.hour, value.minute, value.second, value.microsecond, value.tzinfo
     if isinstance(value, time):
         return time(*clock, fold=value.fold)
@@ -42,18 +45,19 @@ def with_ns(value: Any, extra: int) -> Any:
         exact = NanoTimedelta(value.days, value.seconds, value.microseconds)
         exact.nanoseconds = extra
         return exact
+    clock = value.hour, value.minute, value.second, value.microsecond, value.tzinfo
     if isinstance(value, time):
-        clock = value.hour, value.minute, value.second, value.microsecond, value.tzinfo
         exact = NanoTime(*clock, fold=value.fold)
     else:
-        exact = NanoDatetime.combine(value, value.timetz())
+        # Not `combine`, which drops `fold` for a subclass.
+        exact = NanoDatetime(value.year, value.month, value.day, *clock, fold=value.fold)
     exact.nanosecond = extra
     return exact
 
 
 def _shifted(value: Any, by_ns: int) -> Any:
     micros, extra = divmod(extra_ns(value) + by_ns, 1000)
-    return with_ns(_plain(value) + timedelta(microseconds=micros), extra)
+    return with_ns(without_ns(value) + timedelta(microseconds=micros), extra)
 
 
 def _span(nanoseconds: int) -> Any:
@@ -62,9 +66,9 @@ def _span(nanoseconds: int) -> Any:
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Any:
     def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, type(plain := _plain(self))):
+        if not isinstance(other, type(plain := without_ns(self))):
             return NotImplemented
-        return compare((plain, extra_ns(self)), (_plain(other), extra_ns(other)))
+        return compare((plain, extra_ns(self)), (without_ns(other), extra_ns(other)))
 
     return method
 
@@ -75,10 +79,10 @@ class _Exact:
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
     def __hash__(self) -> int:
-        return hash(_plain(self)) ^ extra_ns(self)
+        return hash(without_ns(self)) ^ extra_ns(self)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return with_ns, (_plain(self), extra_ns(self))
+        return with_ns, (without_ns(self), extra_ns(self))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
@@ -90,14 +94,14 @@ class _Clock(_Exact):
     def replace(self, *fields: Any, **named: Any) -> Any:
         """Setting `microsecond` sets the whole fraction, so `microsecond=0` gives whole seconds."""
         extra = named.pop("nanosecond", 0 if "microsecond" in named else self.nanosecond)
-        return with_ns(_plain(self).replace(*fields, **named), extra)
+        return with_ns(without_ns(self).replace(*fields, **named), extra)
 
     __replace__ = replace
 
     def _with_digits(self, timespec: str, *separator: str) -> str:
         if timespec not in ("auto", "nanoseconds"):
-            return str(_plain(self).isoformat(*separator, timespec))
-        text: str = _plain(self).isoformat(*separator, "microseconds")
+            return str(without_ns(self).isoformat(*separator, timespec))
+        text: str = without_ns(self).isoformat(*separator, "microseconds")
         end = text.index(".", 11 * len(separator)) + 7
         return f"{text[:end]}{self.nanosecond:03}{text[end:]}"
 
@@ -116,7 +120,7 @@ class NanoDatetime(_Clock, datetime):
         return self._with_digits(timespec, sep)
 
     def astimezone(self, tz: Any = None) -> Any:
-        return with_ns(_plain(self).astimezone(tz), self.nanosecond)
+        return with_ns(without_ns(self).astimezone(tz), self.nanosecond)
 
     def time(self) -> Any:
         return with_ns(super().time(), self.nanosecond)
@@ -131,7 +135,7 @@ class NanoDatetime(_Clock, datetime):
 
     def __sub__(self, other: Any) -> Any:
         if isinstance(other, datetime):
-            return _shifted(_plain(self) - _plain(other), self.nanosecond - extra_ns(other))
+            return _shifted(without_ns(self) - without_ns(other), self.nanosecond - extra_ns(other))
         return _shifted(self, -total_ns(other)) if isinstance(other, timedelta) else NotImplemented
 
     def __rsub__(self, other: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Dates, times, durations and decimals as columns that decode to exactly those values.
+"""Dates, times, durations, decimals and UUIDs as columns that decode to exactly those values.
 
 A column holds no `fold`, and no zone but that of datetimes which are all in `datetime.UTC`.
 """
@@ -9,6 +9,7 @@ from decimal import Decimal
 from itertools import repeat
 from operator import attrgetter, is_
 from typing import Any
+from uuid import UUID, SafeUUID
 
 import msgspec
 import numpy as np
@@ -18,6 +19,7 @@ from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 
 DECIMALS = pa.struct([("decimal", arrays.STR)])
+UUIDS = pa.struct([("uuid", arrays.BYTES)])
 # These may hold a `tzinfo` of the user's, which can change.
 ZONED = frozenset({datetime, time})
 _EPOCH_DAY = date(1970, 1, 1).toordinal()
@@ -71,6 +73,13 @@ def _decimals(items: Sequence[Decimal]) -> Column:
     return pa.StructArray.from_arrays([arrays.from_strings(list(map(str, items)))], ["decimal"])
 
 
+def _uuids(items: Sequence[UUID]) -> Column | None:
+    if not all(map(is_, map(attrgetter("is_safe"), items), repeat(SafeUUID.unknown))):
+        return None
+    data = b"".join(map(int.to_bytes, map(attrgetter("int"), items), repeat(16)))
+    return pa.StructArray.from_arrays([arrays.from_rows(np.frombuffer(data, "V16"))], ["uuid"])
+
+
 # Each takes values of exactly its type, and returns None if no column would give them back.
 ENCODERS: dict[type, Callable[[Sequence[Any]], Column | None]] = {
     date: _dates,
@@ -78,4 +87,5 @@ ENCODERS: dict[type, Callable[[Sequence[Any]], Column | None]] = {
     time: _times,
     timedelta: _durations,
     Decimal: _decimals,
+    UUID: _uuids,
 }

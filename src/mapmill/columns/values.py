@@ -3,7 +3,7 @@
 A column is one of:
 
 - a plain array of None, bool, int64, float64, str or bytes, with no nulls among the last five;
-- dates, datetimes, times, durations or decimals, as `scalars` encodes them;
+- dates, datetimes, times, durations, decimals or UUIDs, as `scalars` encodes them;
 - tuples of one length: a struct of columns named "0", "1", ...;
 - dicts or dataclass instances of such scalars, as `records` describes;
 - pickles: a struct whose one field is "pickle";
@@ -22,6 +22,7 @@ from decimal import Decimal
 from functools import lru_cache
 from types import NoneType
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,7 @@ import pyarrow as pa
 from mapmill.columns import arrays, objects, records
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.records import Header, Record
-from mapmill.columns.scalars import DECIMALS, ENCODERS, ZONED
+from mapmill.columns.scalars import DECIMALS, ENCODERS, UUIDS, ZONED
 from mapmill.spec.errors import BadValue
 
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
@@ -273,11 +274,20 @@ def decode(column: Column) -> list[Any]:
         values = _decode_records(header, column.field(0))
     elif column.type == DECIMALS:
         values = list(map(Decimal, column.field(0).to_pylist()))
+    elif column.type == UUIDS:
+        values = [UUID(bytes=data) for data in column.field(0).to_pylist()]
     elif pa.types.is_temporal(column.type):
         values = objects.to_objects(column)
     else:
         values = column.to_pylist()
     return values
+
+
+def distinct_as_stored(column: Column) -> tuple[Column, Numbers]:
+    """The pickles or decimals whose bytes differ, and each row's number among them."""
+    coded = column.field(0).dictionary_encode()
+    found = pa.StructArray.from_arrays([coded.dictionary], [_first_field(column)])
+    return found, arrays.to_numpy(coded.indices)
 
 
 def concat(columns: Sequence[Column]) -> Column:

@@ -16,10 +16,11 @@ import msgspec
 import numpy as np
 
 from mapmill.columns.inference import fields_of
+from mapmill.columns.nanoseconds import total_ns
 from mapmill.spec.errors import BadValue
 
 # Their usual text is exact, so they are written as strings.
-TEXTUAL = (datetime.date, datetime.time, decimal.Decimal, uuid.UUID)
+TEXTUAL = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 _ADVICE: dict[type, str] = {
     set: "sorted(...)",
     frozenset: "sorted(...)",
@@ -29,7 +30,18 @@ _ADVICE: dict[type, str] = {
 _DIVIDER = os.urandom(12).hex()
 
 
+def _iso_duration(span: datetime.timedelta) -> str:
+    """In ISO 8601, such as P1DT30.5S. `timedelta` has no `isoformat`."""
+    signed_ns = total_ns(span)
+    days, rest_ns = divmod(abs(signed_ns), 86_400 * 10**9)
+    seconds = f"{rest_ns // 10**9}.{rest_ns % 10**9:09}".rstrip("0").rstrip(".")
+    parts = f"{days}D" * bool(days) + f"T{seconds}S" * bool(rest_ns or not days)
+    return f"{'-' * (signed_ns < 0)}P{parts}"
+
+
 def as_text(value: Any) -> str:
+    if isinstance(value, datetime.timedelta):
+        return _iso_duration(value)
     return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 

@@ -4,11 +4,15 @@ import builtins
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
-from mapmill.spec.errors import UsageError
+from mapmill.spec.errors import BadValue, UsageError
+from mapmill.spec.failure import shorten, show
 
 Fold = Callable[[Iterable[Any]], Iterable[Any]]
+_TUPLES_AT_ONCE = 1024
 
 
 class Builtin:
@@ -18,6 +22,9 @@ class Builtin:
     (value, 1), and the others take them as they are. `combine` shortens a list of partial results
     and `finish` gives the answer from one.
     """
+
+    # The user's function that ranks values, for `top`.
+    key: Callable[[Any], Any] | None = None
 
     def __init__(
         self, name: str, reduce: Fold, combine: Fold | None = None, finish: Fold | None = None
@@ -33,8 +40,28 @@ class Builtin:
         return f"mr.{self.name}"
 
 
+def _total(values: Iterable[Any]) -> Any:
+    rest = iter(values)
+    first = next(rest, 0)
+    if not isinstance(first, tuple):
+        return builtins.sum(rest, 0 + first)
+    rows = [first]
+    while True:
+        rows += islice(rest, _TUPLES_AT_ONCE)
+        for row in rows:
+            if not isinstance(row, tuple) or len(row) != len(first):
+                raise BadValue(
+                    f"cannot add {shorten(show(row), 80)} to a tuple of {len(first)}: "
+                    "yield tuples of one length for a key"
+                )
+        totals = tuple([_total(items) for items in zip(*rows, strict=True)])
+        if len(rows) <= _TUPLES_AT_ONCE:
+            return totals
+        rows = [totals]
+
+
 def _sum(values: Iterable[Any]) -> list[Any]:
-    return [builtins.sum(values)]
+    return [_total(values)]
 
 
 def _count(values: Iterable[Any]) -> list[int]:
@@ -81,8 +108,23 @@ def _largest(n: int, values: Iterable[Any]) -> list[Any]:
     return heapq.nlargest(n, (v for v in values if not hasattr(v, "as_integer_ratio") or v == v))
 
 
-def top(n: int) -> Builtin:
-    """A reducer that yields a key's n largest values, largest first, one pair each."""
+def _largest_by(n: int, key: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
+    ranked = ((rank, value) for value in values if (rank := key(value)) == rank)
+    return [value for _, value in heapq.nlargest(n, ranked, key=itemgetter(0))]
+
+
+def top(n: int, key: Callable[[Any], Any] | None = None) -> Builtin:
+    """A reducer that yields a key's n largest values, largest first, one pair each.
+
+    With `key`, values are ranked by `key(value)`. Values of equal rank keep their input order.
+    """
     if type(n) is not int or n < 1:
         raise UsageError(f"mr.top takes how many values to keep, as in mr.top(10), not {n!r}")
-    return Builtin(f"top({n})", partial(_largest, n))
+    if key is None:
+        return Builtin(f"top({n})", partial(_largest, n))
+    if not callable(key):
+        raise UsageError(f"mr.top's key must be a function of one value, not {key!r}")
+    name = getattr(key, "__name__", type(key).__name__)
+    reducer = Builtin(f"top({n}, key={name})", partial(_largest_by, n, key))
+    reducer.key = key
+    return reducer

@@ -1,4 +1,4 @@
-"""Which values may be keys, and normalized keys: bytes that compare exactly as the keys do.
+"""Normalized keys: bytes that compare exactly as the keys do.
 
 Invariant: two keys normalize to equal bytes if and only if they are one key, and the bytes sort in
 key order, whatever kind of column each key came in. Grouping, sorting and hashing rely on this.
@@ -8,6 +8,8 @@ key order, whatever kind of column each key came in. Grouping, sorting and hashi
     str     03, UTF-8 with 00 written as 00 FF, 00
     bytes   04, likewise
     tuple   05, each item, 00
+    times   06 to 0B, as `times` describes
+    UUID    0C, its 16 bytes, 00
 
 FF sorts after anything that can follow a finished item, so no item runs into the next.
 """
@@ -15,54 +17,26 @@ FF sorts after anything that can follow a finished item, so no item runs into th
 import math
 import sys
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.columns.values import SCALARS
-from mapmill.spec.errors import BadValue
+from mapmill.columns.scalars import UUIDS
+from mapmill.keys import times
 
-MAX_DEPTH = 16
 _NONE, _NUMBER, _STR, _BYTES, _TUPLE, _END = b"\1", b"\2", b"\3", b"\4", b"\5", b"\0"
+_UUID = b"\x0c"
+# Sorts before the rest of any integer.
+_FRACTION = b"\xff\0\0"
+_INVERTED = bytes(reversed(range(256)))
 _INT64 = range(-(2**63), 2**63)
 _SIGN = np.uint64(1 << 63)
-
-
-def plain_key(key: Any, depth: int = 0) -> Any:
-    """The key in built-in types only: subclasses and numpy scalars count as their plain value."""
-    if type(key) in SCALARS:
-        return key
-    if isinstance(key, tuple):
-        if depth == MAX_DEPTH:
-            raise BadValue(f"a key may nest tuples {MAX_DEPTH} deep, and no more")
-        return tuple(
-            [item if type(item) in SCALARS else plain_key(item, depth + 1) for item in key]
-        )
-    if isinstance(key, str):
-        return str.__str__(key)
-    if isinstance(key, np.bool_):
-        return bool(key)
-    if isinstance(key, int | np.integer) and not isinstance(key, np.timedelta64):
-        return int(key)
-    if isinstance(key, float | np.floating):
-        return float(key)
-    if isinstance(key, bytes):
-        return bytes(key)
-    hint = ": use tuple(...)" if isinstance(key, list) else ""
-    raise BadValue(
-        "a key must be None, bool, int, float, str, bytes or a tuple of these, "
-        f"not {type(key).__name__}{hint}"
-    )
-
-
-def same_key(left: Any, right: Any) -> bool:
-    """Equality of plain keys: as in a dict, except that all NaNs are one key."""
-    if type(left) is tuple and type(right) is tuple:
-        return len(left) == len(right) and all(map(same_key, left, right))
-    return bool(left == right or (left != left and right != right))
 
 
 def normalize(keys: Column, descending: bool = False) -> Column:
@@ -72,17 +46,6 @@ def normalize(keys: Column, descending: bool = False) -> Column:
     # With a terminator no key is a prefix of another, so flipping the bits reverses the order.
     ended = arrays.join(encoded, _END)
     return arrays.from_offsets(~arrays.data_of(ended), arrays.offsets_of(ended))
-
-
-def kinds_of(keys: Column) -> set[str]:
-    """Which of "number", "str", "bytes", "tuple" and "None" occur among these keys."""
-    names = {int: "number", float: "number", bool: "number", str: "str", bytes: "bytes"}
-    names |= {tuple: "tuple", type(None): "None"}
-    found: set[type] = set()
-    for _, member in values.unmix(keys):
-        sample = member if member.type == values.PICKLES else member.slice(0, 1)
-        found.update(map(type, values.decode(sample)))
-    return {names[kind] for kind in found if kind in names}
 
 
 def _encode(keys: Column) -> Column:
@@ -100,11 +63,21 @@ def _encode(keys: Column) -> Column:
     if values.is_mixed(keys):
         rows, members = zip(*values.unmix(keys), strict=True)
         return values.interleave([_encode(member) for member in members], rows)
-    return _objects(values.decode(keys))
+    return _encode_rarer(keys)
+
+
+def _encode_rarer(keys: Column) -> Column:
+    if pa.types.is_temporal(keys.type):
+        return times.normalize_column(keys)
+    if keys.type == UUIDS:
+        return arrays.join(_UUID, keys.field(0), _END)
+    # The others take Python's time, which is spent once for each distinct text or pickle.
+    found, codes = values.distinct_as_stored(keys)
+    return arrays.take(_objects(values.decode(found)), codes)
 
 
 def _objects(keys: Sequence[Any]) -> Column:
-    """Keys that no typed column holds: huge integers, lone surrogates, tuples of many lengths."""
+    """Keys that no typed column holds: huge integers, times in zones, tuples of many lengths."""
     kinds = values.rows_by_kind(keys)
     return values.interleave([_uniform([keys[row] for row in rows]) for rows in kinds], kinds)
 
@@ -126,6 +99,12 @@ def _uniform(keys: Sequence[Any]) -> Column:
             _huge_integers([keys[row] for row in huge]),
         ]
         return values.interleave(parts, [small, huge])
+    if kind is Decimal:
+        return _decimals(keys)
+    if kind is UUID:
+        return arrays.join(_UUID, arrays.from_bytes([key.bytes for key in keys]), _END)
+    if issubclass(kind, times.TYPES):
+        return arrays.from_bytes(list(map(times.normalize_one, keys)))
     return _encode(values.encode_uniform(keys, kind))
 
 
@@ -173,3 +152,26 @@ def _huge_integers(integers: Sequence[int]) -> Column:
         rest = b"\xff" + length + (integer % 256**size).to_bytes(size)
         suffixes.append(b"" if below == integer else rest)
     return arrays.join(_floats(np.array(floats, np.float64)), arrays.from_bytes(suffixes))
+
+
+def _decimals(decimals: Sequence[Decimal]) -> Column:
+    """Each is the largest float or integer not above it, and then its digits if it is more."""
+    floors: list[int | float] = []
+    suffixes = []
+    for decimal in decimals:
+        floor: int | float = float(decimal)
+        if decimal.is_finite() and abs(floor) >= 2**53:
+            floor = math.floor(decimal)
+        elif decimal.is_finite() and Decimal.from_float(floor) > decimal:
+            floor = math.nextafter(floor, -math.inf)
+        floors.append(floor)
+        is_more = decimal.is_finite() and Decimal.from_float(floor) != decimal
+        suffixes.append(_FRACTION + _digits(decimal) if is_more else b"")
+    return arrays.join(_objects(floors), arrays.from_bytes(suffixes))
+
+
+def _digits(decimal: Decimal) -> bytes:
+    """Bytes that sort as decimals of one sign do. Unlike arithmetic, this never rounds."""
+    digits = f"{decimal.copy_abs():e}".partition("e")[0].rstrip("0.")
+    size = (decimal.adjusted() + 2**63).to_bytes(8) + digits.encode() + _END
+    return size.translate(_INVERTED) if decimal.is_signed() else size

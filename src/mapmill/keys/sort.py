@@ -3,9 +3,10 @@
 import os
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from mapmill.columns import arrays, values
+from mapmill.columns import arrays, objects, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.keys.normalized import normalize
 
@@ -13,14 +14,26 @@ _EQUAL_AS_STORED = (arrays.STR, arrays.BYTES, arrays.INT)
 # Measured: about as many keys as Arrow's hash table holds within the CPU's own cache.
 _CACHED_KEYS = 50_000
 _BUCKETS = 16
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 # Rows. A small sample holds few repeats even where each key comes several times.
 _WORTH_SAMPLING, _SAMPLED, _NEARLY_ALL = 8192, 2048, 2000
 
 
+def _as_integers(keys: Column) -> Column:
+    """A typed column of dates or times as integers that compare alike. Others stay as they are."""
+    if not (pa.types.is_temporal(keys.type) and len(keys)):
+        return keys
+    return arrays.from_numpy(objects.numbers_of(keys).astype(np.int64, copy=False))
+
+
+def _equal_as_stored(keys: Column) -> bool:
+    return keys.type in _EQUAL_AS_STORED or pa.types.is_temporal(keys.type)
+
+
 def distinct(keys: Column) -> tuple[Column, Numbers]:
     """The distinct keys, each in its first form, and each row's number among them."""
-    if keys.type in _EQUAL_AS_STORED:
+    if _equal_as_stored(keys):
         coded = keys.dictionary_encode()
         return coded.dictionary, arrays.to_numpy(coded.indices)
     count, codes = _numbered(keys)
@@ -32,7 +45,7 @@ def distinct(keys: Column) -> tuple[Column, Numbers]:
 def _numbered(keys: Column) -> tuple[int, Numbers]:
     """How many keys differ, and each row's number among them, in order of first appearance."""
     if not values.is_tuples(keys):
-        found, codes = distinct(keys if keys.type in _EQUAL_AS_STORED else normalize(keys))
+        found, codes = distinct(keys if _equal_as_stored(keys) else normalize(keys))
         return len(found), codes
     # Hashing item by item is several times as fast as joining the items into normalized keys.
     first, *others = values.fields(keys)
@@ -53,8 +66,10 @@ def sample_of(keys: Column, count: int) -> Column:
 def _buckets(keys: Column) -> Numbers:
     """Equal keys share a bucket. How evenly they spread changes only the speed."""
     buckets: Numbers
+    keys = _as_integers(keys)
     if keys.type == arrays.INT:
-        buckets = arrays.to_numpy(keys).astype(np.uint8)
+        # The product's high bits also spread round numbers, such as whole seconds.
+        buckets = (arrays.to_numpy(keys).view(np.uint64) * _SPREAD >> 56).astype(np.uint8)
     else:
         offsets = arrays.offsets_of(keys)
         lengths = np.diff(offsets).astype(np.uint8)
@@ -65,7 +80,7 @@ def _buckets(keys: Column) -> Numbers:
 
 def distinct_of_many(keys: Column) -> tuple[Column, Numbers]:
     """As `distinct`, and twice as fast where few keys repeat, since each table stays small."""
-    if keys.type not in _EQUAL_AS_STORED or len(keys) < 2 * _CACHED_KEYS:
+    if not _equal_as_stored(keys) or len(keys) < 2 * _CACHED_KEYS:
         return distinct(keys)
     buckets = _buckets(keys)
     order = arrays.stable_order(buckets)
@@ -88,7 +103,8 @@ def sort_keys(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
 
 
 def _sort_each(keys: Column, descending: bool) -> tuple[Numbers, Numbers]:
-    """A column of only strings or only integers is sorted without normalizing it."""
+    """A column of only strings, integers or times is sorted without normalizing it."""
+    keys = _as_integers(keys)
     if keys.type == arrays.INT and len(keys):
         numbers = ~arrays.to_numpy(keys) if descending else arrays.to_numpy(keys)
         least = numbers.min()

@@ -16,7 +16,8 @@ import pyarrow as pa
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.blocks import BlockReader, BlockWriter
-from mapmill.keys.normalized import normalize, same_key
+from mapmill.keys.normalized import normalize
+from mapmill.keys.plain import same_key
 from mapmill.keys.sort import sort_normalized
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.limits import MemoryLimits

@@ -17,7 +17,7 @@ from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
-from mapmill.keys.normalized import kinds_of
+from mapmill.keys.plain import kinds_of
 from mapmill.shuffle.groups import DictEncoded, Groups, weigh
 from mapmill.shuffle.limits import MemoryLimits
 from mapmill.shuffle.reader import RangeIndex

@@ -1,4 +1,4 @@
-"""The built-in reducers, vectorized for columns of numbers.
+"""The built-in reducers, vectorized for columns of numbers and for sums of tuples.
 
 Where the answer could differ from plain Python's, they return None and the Python form runs.
 """
@@ -34,6 +34,13 @@ def _sums(column: Column, codes: Numbers, count: int) -> Column | None:
     return arrays.from_numpy(totals)
 
 
+def _item_sums(column: Column, codes: Numbers, count: int) -> Column | None:
+    if not values.is_tuples(column):
+        return _sums(column, codes, count)
+    totals = [_item_sums(field, codes, count) for field in values.fields(column)]
+    return None if any(total is None for total in totals) else values.from_items(totals)
+
+
 def _extremes(pick: np.ufunc, column: Column, codes: Numbers, count: int) -> Column | None:
     if column.type not in (arrays.INT, arrays.FLOAT):
         return None
@@ -52,7 +59,7 @@ def _extremes(pick: np.ufunc, column: Column, codes: Numbers, count: int) -> Col
 def combine(builtin: Builtin, column: Column, codes: Numbers, count: int) -> Column | None:
     """One partial result for each of `count` keys, from partial results and their keys' numbers."""
     if builtin.name in ("sum", "count"):
-        return _sums(column, codes, count)
+        return _item_sums(column, codes, count)
     if builtin.name in ("min", "max"):
         return _extremes(np.minimum if builtin.name == "min" else np.maximum, column, codes, count)
     if builtin.name == "mean" and values.is_tuples(column):

@@ -11,7 +11,7 @@ import numpy as np
 from mapmill.columns import values
 from mapmill.columns.pairs import Pairs
 from mapmill.job.model import Wrapper
-from mapmill.keys.normalized import plain_key
+from mapmill.keys.plain import plain_key
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import shorten, show
 from mapmill.task.codegen import pair_code

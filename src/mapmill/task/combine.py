@@ -12,7 +12,7 @@ from mapmill.columns import arrays
 from mapmill.columns.pairs import Pairs
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function
-from mapmill.keys.normalized import plain_key, same_key
+from mapmill.keys.plain import plain_key, same_key
 from mapmill.shuffle.groups import DictEncoded, Groups, group
 from mapmill.shuffle.reader import LongGroup, whole_keys
 from mapmill.spec.errors import BadValue

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from mapmill.columns import values
 from mapmill.columns.arrays import Column
-from mapmill.keys.normalized import same_key
+from mapmill.keys.plain import same_key
 from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.reader import LongGroup
 from mapmill.spec.errors import BadValue

@@ -14,7 +14,7 @@ from mapmill.columns.pairs import Pairs
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import ReadContext, Records
 from mapmill.job.model import Function, Step, is_batch
-from mapmill.keys.normalized import plain_key
+from mapmill.keys.plain import key_column, recognise_keys
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.tasks import Split
@@ -258,11 +258,12 @@ class BatchMapper:
 
 def _columns(result: Any) -> Iterator[Pairs]:
     for pair in require_iterable(result):
-        keys, items = map(foreign.recognise, require_pair(pair))
+        keys, items = require_pair(pair)
+        keys, items = recognise_keys(keys), foreign.recognise(items)
         count = foreign.length_of((keys, items))
         if count != 0:
             yield Pairs(
-                foreign.to_column(keys, count or 1, plain_key),
+                key_column(keys, count or 1),
                 foreign.to_column(items, count or 1, values.snapshot),
             )
 

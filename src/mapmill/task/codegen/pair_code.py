@@ -33,7 +33,7 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.records import Record
 from mapmill.columns.scalars import ENCODERS, ZONED
 from mapmill.columns.values import IMMUTABLE, MAX_TUPLE_DEPTH, MAX_TUPLE_ITEMS, SCALARS, Pickled
-from mapmill.keys.normalized import plain_key
+from mapmill.keys.plain import MAX_DECIMAL_DIGITS, plain_key
 
 # Below this, a limit on rows bounds a batch and strings and integers need not be added up.
 SHORT = 128
@@ -87,7 +87,7 @@ def shape_of(value: Any, is_key: bool, depth: int = 0) -> Shape:
     if kind is Record:
         # As for keys, no constants: the more values a shape has, the sooner one would differ.
         return Fields(value.kind, value.names, tuple(shape_of(item, True) for item in value.items))
-    if kind in ENCODERS:
+    if kind in ENCODERS and values.is_immutable(value):
         return Exact(kind, long=kind is Decimal)
     if kind not in SCALARS:
         return Anything()
@@ -241,6 +241,9 @@ class PairCode:
                 self._sizes.append(
                     f"len({name})" if shape.kind in (str, bytes) else f"{name}.__sizeof__()"
                 )
+                if shape.kind is Decimal and name.startswith(_KEY):
+                    checks.append(f"{name}.adjusted() < {MAX_DECIMAL_DIGITS}")
+                    checks.append(f"not {name}.is_snan()")
             elif shape.kind is int:
                 checks.append(f"{name}.bit_length() < {SHORT_BITS}")
             elif shape.kind in ZONED:
