@@ -1,11 +1,10 @@
 """The reader of Parquet files: which row groups a split owns, and their rows as records."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
-from tempfile import NamedTemporaryFile
 from typing import Any
 
 import pyarrow as pa
@@ -13,51 +12,29 @@ import pyarrow as pa
 from mapmill.columns import objects
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.nanoseconds import total_ns, with_ns
+from mapmill.formats.arrow_batches import (
+    MAX_ROWS,
+    MAX_TABLE_ROWS,
+    READ_ERRORS,
+    Convert,
+    checked_text,
+    read_table_file,
+    readable_row,
+    records_of,
+    to_items,
+)
 from mapmill.formats.parquet_groups import Batches, Footer, RowGroup, zip_columns
 from mapmill.formats.records import ReadContext, Records
-from mapmill.formats.text import stored_bytes
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import BadValue, TaskError
-from mapmill.spec.failure import Failure, Place, show
+from mapmill.spec.errors import BadValue
+from mapmill.spec.failure import show
 from mapmill.spec.tasks import Split
-from mapmill.storage.local import LocalStore, os_errors
 
-_MAX_ROWS = 4096
-_MAX_TABLE_ROWS = 65_536
 _MAGIC = b"PAR1"
-_READ_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
-# Takes `wants_table` and a batch.
-Convert = Callable[[bool, pa.RecordBatch], Any]
 
 
 def read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
-    if not (size := split.blob.size):
-        return
-    try:
-        # Spark and pandas name a file after the compression inside it, too.
-        if not split.compression or reading.store.read(split.blob, 0, min(size, 4)) == _MAGIC:
-            yield from _row_groups(reading, split.source, split.blob, split.start, split.end)
-        elif not split.start:
-            with _decompressed(reading, split) as blob:
-                local = dataclasses.replace(
-                    reading,
-                    store=LocalStore(),
-                    advance=lambda done: reading.advance(done * split.end // blob.size),
-                )
-                yield from _row_groups(local, split.source, blob, 0, blob.size)
-    except _READ_ERRORS as error:
-        message = f"{split.source} cannot be read as Parquet: {error}"
-        raise TaskError(Failure(message, final=True)) from None
-
-
-@contextmanager
-def _decompressed(reading: ReadContext, split: Split) -> Iterator[Blob]:
-    quiet = dataclasses.replace(reading, advance=lambda _: None)
-    with NamedTemporaryFile(dir=reading.scratch) as copy:
-        with os_errors("unpack", split.source):
-            copy.writelines(stored_bytes(quiet, split, 0, split.blob.size))
-            copy.flush()
-        yield Blob(copy.name, copy.tell())
+    return read_table_file(reading, split, "Parquet", (_MAGIC,), _row_groups)
 
 
 def _row_groups(
@@ -78,7 +55,7 @@ def _row_groups(
         with closing(_WholeRows(reading, footer, group, first)) as rows:
             whole = None if reading.columns is None else rows
             for batch in batches:
-                yield from _records(reading, source, first, batch, convert, whole)
+                yield from records_of(reading, source, first, batch, convert, whole)
                 first += len(batch)
                 reading.advance(first * blob.size // total - start)
         if first != done:
@@ -94,7 +71,7 @@ def _batches(reading: ReadContext, footer: Footer, group: RowGroup) -> tuple[Bat
     batches, convert = _field_batches(reading, footer, group, set(names or footer.fields[:1]))
     if not names:
         batches = (batch.select([]) for batch in batches)
-        return batches, partial(_from_one_unit, False)
+        return batches, partial(to_items, False)
     return (_in_order(batch, names) for batch in batches), convert
 
 
@@ -109,7 +86,7 @@ def _field_batches(
 ) -> tuple[Batches, Convert]:
     """Read INT96 times in the unit that holds them, or in both if neither alone does."""
     leaves = [leaf for leaf, field in enumerate(footer.fields) if field in wanted]
-    rows = _MAX_TABLE_ROWS if reading.wants_table else _MAX_ROWS
+    rows = MAX_TABLE_ROWS if reading.wants_table else MAX_ROWS
     int96 = [leaf for leaf in leaves if footer.columns[leaf].physical_type == "INT96"]
     needs_ns = overflows_ns = False
     # Spark has only microseconds.
@@ -119,7 +96,7 @@ def _field_batches(
             overflows_ns |= bool((nanos // 1000 != micros).any())
     if not (needs_ns and overflows_ns):
         batches = group.batches(leaves, rows, "ns" if needs_ns else "us")
-        return batches, partial(_from_one_unit, reading.reuses_record)
+        return batches, partial(to_items, reading.reuses_record)
     fields = {footer.fields[leaf] for leaf in int96}
     in_ns = [leaf for leaf in leaves if footer.fields[leaf] in fields]
     both = zip_columns([group.batches(leaves, rows, "us"), group.batches(in_ns, rows, "ns")])
@@ -141,7 +118,7 @@ def _leaf_ticks(array: Column) -> Iterator[Numbers]:
 
 def _int96_ticks(group: RowGroup, leaves: list[int]) -> Iterator[tuple[Numbers, Numbers]]:
     """The same times in microseconds and in nanoseconds, which wrap round at 64 bits."""
-    streams = [group.batches(leaves, _MAX_TABLE_ROWS, unit) for unit in ("us", "ns")]
+    streams = [group.batches(leaves, MAX_TABLE_ROWS, unit) for unit in ("us", "ns")]
     for batch in zip_columns(streams):
         ticks = [found for column in batch.columns for found in _leaf_ticks(column)]
         yield from zip(ticks[: len(ticks) // 2], ticks[len(ticks) // 2 :], strict=True)
@@ -158,12 +135,6 @@ def _with_ns_digits(coarse: Any, wrapped: Any) -> Any:
     return coarse
 
 
-def _from_one_unit(reuses_record: bool, wants_table: bool, batch: pa.RecordBatch) -> Any:
-    if wants_table:
-        return _valid(batch)
-    return objects.to_reused_records(batch) if reuses_record else objects.to_records(batch)
-
-
 def _from_both_units(width: int, wants_table: bool, batch: pa.RecordBatch) -> Any:
     """The columns after the first `width` repeat those with INT96 times, in nanoseconds."""
     coarse, in_ns = batch.select(range(width)), batch.select(range(width, batch.num_columns))
@@ -177,30 +148,7 @@ def _from_both_units(width: int, wants_table: bool, batch: pa.RecordBatch) -> An
                     "to 2261; map the records one by one, without @mr.batch"
                 )
             record[name] = exact
-    return _valid(coarse) if wants_table else records
-
-
-def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow's reader does not check text."""
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        try:
-            column.validate(full=True)
-        except pa.ArrowInvalid as error:
-            if pa.types.is_dictionary(column.type):  # These rows may not use the bad entry.
-                _valid(pa.RecordBatch.from_arrays([objects.without_dictionary(column)], [name]))
-            elif "UTF8" in str(error):
-                raise BadValue(f"in {name!r}, text is not valid UTF-8") from None
-    return batch
-
-
-def _readable_row(batch: pa.RecordBatch, row: int) -> dict[str, Any]:
-    record: dict[str, Any] = {}
-    for name, column in zip(batch.schema.names, batch.slice(row, 1).columns, strict=True):
-        try:
-            record.setdefault(name, objects.to_objects(column)[0])
-        except BadValue:
-            record.setdefault(name, "<unreadable>")
-    return record
+    return checked_text(coarse) if wants_table else records
 
 
 class _WholeRows:
@@ -234,49 +182,16 @@ class _WholeRows:
             if not self._is_damaged:
                 self._seek(first + row)
                 return self._batch.slice(first + row - self._start, 1)
-        except (*_READ_ERRORS, StopIteration):
+        except (*READ_ERRORS, StopIteration):
             self._is_damaged = True
         return batch.slice(row, 1)
 
     def shown(self, first: int, batch: pa.RecordBatch, row: int) -> dict[str, Any]:
-        return _readable_row(self._read(first, batch, row), 0)
+        return readable_row(self._read(first, batch, row), 0)
 
     def record(self, first: int, batch: pa.RecordBatch, row: int) -> Any:
         alone = self._read(first, batch, row)
         with suppress(BadValue):
             if not self._is_damaged:
                 return self._convert(False, alone)[0]
-        return _readable_row(alone, 0)
-
-
-def _records(
-    reading: ReadContext,
-    source: str,
-    first: int,
-    batch: pa.RecordBatch,
-    convert: Convert,
-    whole: _WholeRows | None,
-) -> Iterator[Records]:
-    """A batch with a value that cannot be converted is halved until its row stands alone."""
-
-    def place(row: int) -> Place:
-        record = whole.shown(first, batch, row) if whole else _readable_row(batch, row)
-        return Place(show(record), source, first + row + 1)
-
-    try:
-        items = convert(reading.wants_table, batch)
-    except BadValue as error:
-        problem = str(error)
-    else:
-        yield Records(source, items, place, partial(whole.record, first, batch) if whole else None)
-        return
-    if half := len(batch) // 2:
-        yield from _records(reading, source, first, batch.slice(0, half), convert, whole)
-        yield from _records(reading, source, first + half, batch.slice(half), convert, whole)
-    else:
-        reject = reading.reject
-        if reading.reject_unlisted:
-            with suppress(BadValue):
-                convert(not reading.wants_table, batch)
-                reject = reading.reject_unlisted
-        reject(Failure(problem, place(0), final=True))
+        return readable_row(alone, 0)
