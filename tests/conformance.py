@@ -29,6 +29,25 @@ PIPELINE = """
         mr.Step(shares, input="groups", side="total", total_order=True, descending=True, reducers=1),
     )
 """
+TYPED_KEYS = """
+    from datetime import date, datetime
+    from decimal import Decimal
+    from uuid import UUID
+    from zoneinfo import ZoneInfo
+
+    import mapmill as mr
+
+    def mapper(source, line):
+        n = len(line)
+        at = datetime(2024, 11, 3, 1, n, tzinfo=ZoneInfo("America/New_York"))
+        for key in (date(2024, 1, n), at, Decimal(n) / 10, (UUID(int=n), at - at)):
+            yield key, (1, n)
+
+    job = mr.Job(
+        mr.Step(mapper, reducer=mr.sum, reducers=2),
+        mr.Step(reducer=mr.top(1, key=lambda totals: totals[1]), reducers=1),
+    )
+"""
 TABLE = """
     def mapper(source, row):
         yield None, {"twice": 2 * int(row["n"]), "note": row["note"]}
@@ -52,6 +71,7 @@ def check(run, folder):
             PIPELINE,
             [at / "in", "--param", "n=60", "--file", side, "--skip-bad-records", 1],
         ),
+        "keys": (TYPED_KEYS, [at / "in"]),
         "table": (TABLE, [table, "--output-format", "parquet"]),
     }
     for name, (code, arguments) in cases.items():

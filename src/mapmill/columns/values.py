@@ -17,7 +17,7 @@ import struct
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import UTC
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
 from types import NoneType
@@ -115,6 +115,16 @@ def _pickle_each(values: Sequence[Any]) -> Column:
     return from_pickles([dumps(value) for value in values])
 
 
+def _pickle_datetimes(values: Sequence[datetime]) -> Column:
+    """Pickling a zone is slow, and keys repeat, so each distinct datetime is pickled once."""
+    # The state holds every field and `fold`. Unlike `hash`, it calls no method of the zone.
+    states = [(value.__reduce_ex__(5)[1][0], id(value.tzinfo)) for value in values]
+    pickles = {
+        state: dumps(value) for state, value in dict(zip(states, values, strict=True)).items()
+    }
+    return from_pickles([pickles[state] for state in states])
+
+
 def encode_uniform(values: Sequence[Any], kind: type) -> Column:
     """Encode values that all have exactly this type, and one form if they are tuples or records.
 
@@ -143,7 +153,7 @@ def encode_uniform(values: Sequence[Any], kind: type) -> Column:
         return from_records(values[0].kind, values[0].names, list(map(encode, columns)))
     if kind in ENCODERS and (column := ENCODERS[kind](values)) is not None:
         return column
-    return _pickle_each(values)
+    return _pickle_datetimes(values) if kind is datetime else _pickle_each(values)
 
 
 def rows_by_kind(values: Sequence[Any]) -> list[Sequence[int]]:
