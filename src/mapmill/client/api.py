@@ -1,5 +1,6 @@
 """The public functions `mr.run` and `mr.test`, and the `Result` that they return."""
 
+import copy
 import os
 import shutil
 import tempfile
@@ -20,7 +21,7 @@ from mapmill.driver.options import Options, job_at, name_files
 from mapmill.driver.run import Run
 from mapmill.job.context import UserContext
 from mapmill.job.loader import Imports, as_job, load
-from mapmill.job.model import Job, Step
+from mapmill.job.model import InputFunction, Job, Step
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import BadValue, JobFailed, UsageError
@@ -151,6 +152,17 @@ def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]
             )
 
 
+def _reading_with(job: JobLike, function: InputFunction) -> Job:
+    if isinstance(job, str | os.PathLike):
+        raise UsageError(
+            f"a function as input_format travels with the job's code: set input_format in "
+            f"{os.fspath(job)}, or import that file and pass the module"
+        )
+    changed = copy.copy(as_job(job))
+    changed.input_format = function
+    return changed
+
+
 def _how_to_resume(step: str | None) -> str:
     return "call mr.run again with resume=True" + (f", keep={step!r}" if step else "")
 
@@ -166,7 +178,7 @@ def run(
     on: str = "local",
     image: str | None = None,
     limit: int | None = None,
-    input_format: str | None = None,
+    input_format: str | InputFunction | None = None,
     encoding: str = "utf-8",
     encoding_errors: str = "strict",
     csv: Mapping[str, object] | None = None,
@@ -199,6 +211,8 @@ def run(
     given = [each for some in by_name.values() for each in some]
     if resume and output is None:
         raise UsageError("resume needs the output of the run to continue")
+    if callable(input_format):
+        job = _reading_with(job, input_format)
     temporary = TemporaryFolder() if output is None else None
     options = Options(
         output=os.path.join(temporary.path, "out") if temporary else os.fspath(output or ""),
@@ -209,7 +223,7 @@ def run(
         image=image,
         input_names=list(by_name),
         limit=limit,
-        input_format=input_format,
+        input_format=None if callable(input_format) else input_format,
         encoding=encoding,
         encoding_errors=encoding_errors,
         csv=checked_csv(csv),

@@ -47,6 +47,7 @@ from mapmill.task.calls import instantiate
 from mapmill.task.collector import require_iterable, require_pair
 from mapmill.task.errors import UserErrors
 from mapmill.task.groups import Values
+from mapmill.task.input_function import read_with
 from mapmill.task.projection import columns_of
 from mapmill.worker.resources import cores
 
@@ -118,6 +119,8 @@ def draw_sample(sources: Sequence[InputSource], options: Options, job: Job) -> S
         RoutingStore(), options.encoding, options.encoding_errors, 32 * KB, reject, print
     )
     reading.undecoded, reading.csv = streams(job.steps[0].mapper), CsvOptions.parse(options.csv)
+    if callable(job.input_format):
+        reading.read_with_function = partial(read_with, job.input_format)
     limits = _SAMPLE_BYTES // (len(splits) or 1), _MOST_RECORDS // (len(splits) or 1)
 
     def stretch(split: Split) -> tuple[list[Record], int]:
@@ -424,7 +427,8 @@ def check(code: JobCode, inputs: Sequence[str], options: Options) -> CheckResult
         if (format := options.input_format or describe(job).input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
         options = replace(options, csv=job.csv | options.csv)
-        sample = draw_sample([source_of(file, format) for file in files], options, job)
+        with UserContext(options.params, options.files, options.arguments).active():
+            sample = draw_sample([source_of(file, format) for file in files], options, job)
     trials, records = Trials(code, options), sample.some(_MIN_RECORDS)
     if not records:
         raise UsageError("the inputs hold no records to check with")

@@ -192,7 +192,15 @@ class JobSubmitter:
         ids = (file.id for file in Uploader(client, self.store, watch).upload(outgoing))
         code_id = next(ids)
         sides = [api.SideFile(n, next(ids), os.path.isdir(p)) for n, p in options.files.items()]
-        uploaded = (api.Input(next(ids), format=file.format) for file in data)  # type: ignore[arg-type]
+        uploaded = (
+            api.Input(
+                next(ids),
+                format=file.format,  # type: ignore[arg-type]
+                partition=dict(file.partition),
+                own_partition=file.own_partition,
+            )
+            for file in data
+        )
         counts, inputs = iter(self.listing.counts), list[api.Input]()
         for reference in map(_reference, self._arguments):
             inputs += [reference] if reference else islice(uploaded, next(counts))

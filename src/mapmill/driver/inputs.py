@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.hive import filled, partition_names, partition_of
 from mapmill.spec.job import InputArgument, InputFile, with_name
 from mapmill.spec.listing import (
     Pattern,
@@ -231,6 +232,30 @@ def _objects_of(store: RoutingStore, argument: str) -> tuple[list[Blob], list[st
     return chosen, [name for name in names if name not in matched]
 
 
+def _with_partitions(entries: list[InputFile | str], argument: str) -> list[InputFile | str]:
+    """Only the folders below the input count, or below the part of a glob that has no wildcard."""
+    names = [entry.name for entry in entries if isinstance(entry, InputFile)]
+    if not any("=" in name for name in names) or names == [argument]:
+        return entries
+    root = argument.rstrip("/") + "/"
+    if not all(name.startswith(root) for name in names):
+        root = split_glob(argument)[0]
+    folders = {_folder_of(name) for name in names}
+    found = {folder: partition_of(folder.removeprefix(root)) for folder in sorted(folders)}
+    columns = partition_names(found.values())
+    partitions = {folder: filled(partition, columns) for folder, partition in found.items()}
+    return [
+        replace(entry, partition=partitions[_folder_of(entry.name)])
+        if isinstance(entry, InputFile)
+        else entry
+        for entry in entries
+    ]
+
+
+def _folder_of(name: str) -> str:
+    return name[: name.rfind("/") + 1]
+
+
 class InputListing:
     """The files that a run's input arguments name, local and on S3."""
 
@@ -284,7 +309,7 @@ class InputListing:
         problem = mixed_folder_problem(argument, unmatched)
         if problem and isinstance(entries[0], InputFile):
             entries[0] = replace(entries[0], mixed_folder=problem)
-        self._entries += entries
+        self._entries += _with_partitions(entries, argument)
 
     def protect(self, path: str) -> None:
         """Count a file among those that the output must not replace."""

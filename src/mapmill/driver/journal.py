@@ -46,7 +46,7 @@ def changed_modules(loaded: Iterable[tuple[str, str]], code: Snapshot) -> list[s
 
 
 def input_version(file: InputFile) -> str:
-    return f"{file.blob.size} {file.blob.version} {file.stamp}"
+    return f"{file.blob.size} {file.blob.version} {file.stamp}{file.partition or ''}"
 
 
 def _installed_packages() -> list[str]:

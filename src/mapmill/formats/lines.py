@@ -39,6 +39,7 @@ _TAB, _LINE_FEED = 9, 10
 # Every 61st byte is enough to rule out thousands of digits in a row.
 _DIGIT_STRIDE = 61
 _decode_json = msgspec.json.Decoder().decode
+JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def _line_place(text: SplitText, first: int, lines: Any, row: int) -> Place:
@@ -174,12 +175,12 @@ def _parse_json(line: str) -> Any:
 
 
 @lru_cache(16)
-def _fields_decoder(names: tuple[str, ...]) -> Callable[[bytes], Any]:
+def _fields_decoder(names: tuple[str, ...], many: bool) -> Callable[[bytes], Any]:
     """Decodes an object's fields of these names, and skips the others."""
     if not "".join(names).isascii():  # msgspec 0.23 confuses such a name with the empty one.
         return _decode_json
     fields = TypedDict("fields", dict.fromkeys(names, Any), total=False)  # type: ignore[misc]
-    return msgspec.json.Decoder(fields).decode
+    return msgspec.json.Decoder(list[fields] if many else fields).decode
 
 
 def _can_skip_fields(data: bytes) -> bool:
@@ -190,17 +191,24 @@ def _can_skip_fields(data: bytes) -> bool:
     return data.isascii() or _is_utf8(data)
 
 
+def json_decoder(
+    data: bytes, columns: tuple[str, ...] | None, many: bool = False
+) -> Callable[[bytes], Any]:
+    """Decodes a value from this data, or an array of `many`, with at least these columns."""
+    skips = columns is not None and _can_skip_fields(data)
+    return _fields_decoder(columns, many) if skips else _decode_json
+
+
 def _json_records(
     split: Split, text: SplitText, chunk: bytes, columns: tuple[str, ...] | None
 ) -> Records | None:
     """The records straight from the bytes, or None unless every line is plainly valid."""
     data = with_line_feeds(chunk)
-    skips = columns is not None and _can_skip_fields(data)
-    decode_json = _fields_decoder(columns) if skips else _decode_json
+    decode_json = json_decoder(data, columns)
     try:
         # A file object finds the ends of lines several times as fast as `split` does.
         items = list(map(decode_json, io.BytesIO(data)))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except JSON_ERRORS:
         return None
     place = partial(_block_place, text, text.lines_read, data)
     text.lines_read += len(items)

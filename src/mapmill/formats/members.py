@@ -8,7 +8,7 @@ import dataclasses
 import posixpath
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import PurePosixPath
 from tempfile import NamedTemporaryFile
@@ -23,9 +23,11 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, TaskError, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.formats import archive_kind, file_kind
+from mapmill.spec.hive import filled, partition_names, partition_of
 from mapmill.spec.listing import (
     WHOLE_FILE_FORMATS,
     is_hidden,
+    is_json,
     looks_like_data,
     mixed_folder_problem,
     refuse_tables,
@@ -78,12 +80,17 @@ def _entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
     return (zip_entries if split.format == "zip" else tar_entries)(reading, split)
 
 
+def _all_paths(reading: ReadContext, split: Split) -> list[str]:
+    quiet = dataclasses.replace(reading, advance=lambda _: None)
+    return [_path(each.name) for each in _entries(quiet, split) if not each.link]
+
+
 def _check_names(split: Split, paths: Sequence[str]) -> None:
     chosen = [path for path in paths if not is_hidden(path)]
     if paths and not chosen and MANIFEST_NAME not in map(posixpath.basename, paths):
         raise UsageError(f"input {split.source} holds no files (names starting _ or . are skipped)")
     refuse_tables(split.source, chosen, paths)
-    if split.member_format not in WHOLE_FILE_FORMATS and (
+    if split.member_format not in (*WHOLE_FILE_FORMATS, "lines") and (
         problem := mixed_folder_problem(split.source, chosen, is_archive=True)
     ):
         raise UsageError(problem)
@@ -119,7 +126,6 @@ def _check_targets(split: Split, paths: Collection[str], links: dict[str, str]) 
 
 def _chosen(reading: ReadContext, split: Split) -> Iterator[tuple[str, ArchiveEntry]]:
     """Listing a tar means reading it, so names are checked at the end, or at the first odd one."""
-    quiet = dataclasses.replace(reading, advance=lambda _: None)
     paths: dict[str, None] = {}
     links: dict[str, str] = {}
     is_checked = False
@@ -128,10 +134,10 @@ def _chosen(reading: ReadContext, split: Split) -> Iterator[tuple[str, ArchiveEn
         if is_hidden(path):
             paths[path] = None
             continue
-        is_odd = split.member_format not in WHOLE_FILE_FORMATS and not looks_like_data(path)
+        is_data = looks_like_data(path) or (is_json(path) and entry.size > MB)
+        is_odd = split.member_format not in WHOLE_FILE_FORMATS and not is_data
         if is_odd and not is_checked:
-            names = (each.name for each in _entries(quiet, split) if not each.link)
-            _check_names(split, list(map(_path, names)))
+            _check_names(split, _all_paths(reading, split))
             is_checked = True
         if entry.link:
             links[path] = _link_target(split, path, *entry.link)
@@ -151,6 +157,12 @@ def _chosen(reading: ReadContext, split: Split) -> Iterator[tuple[str, ArchiveEn
 
 def stored_members(reading: ReadContext, split: Split) -> Iterator[tuple[ReadContext, Split]]:
     """Each can be read once, from its start, until the next is asked for."""
+
+    @cache
+    def columns() -> tuple[str, ...]:
+        paths = (path for path in _all_paths(reading, split) if not is_hidden(path))
+        return partition_names(chain([split.partition], map(partition_of, paths)))
+
     try:
         for path, entry in _chosen(reading, split):
             source = f"{split.source}/{path}"
@@ -158,6 +170,9 @@ def stored_members(reading: ReadContext, split: Split) -> Iterator[tuple[ReadCon
                 raise UsageError(f"{source} is an archive in an archive: unpack the outer one")
             format, compression = file_kind(source, split.member_format)
             member = Split(source, Blob(source, entry.size), format, compression, 0, entry.size)
+            if format == "parquet":
+                partition = filled(split.partition + partition_of(path), columns())
+                member = replace(member, partition=partition)
             store = _sequential_store(entry)
             yield dataclasses.replace(reading, store=store, advance=lambda _: None), member
     except UsageError as error:

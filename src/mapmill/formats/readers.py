@@ -8,14 +8,16 @@ from mapmill.columns import values
 from mapmill.columns.blocks import BlockReader
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.csv_reader import read_csv
+from mapmill.formats.json_reader import read_json
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
+from mapmill.formats.partitions import with_partition
 from mapmill.formats.records import ReadContext, Records
 from mapmill.spec.failure import Place, show
-from mapmill.spec.formats import ARCHIVE_FORMATS, PATHS
+from mapmill.spec.formats import ARCHIVE_FORMATS, FUNCTION, PATHS
 from mapmill.spec.tasks import Split
 
 
-def _row_place(source: str, first: int, items: list[Any], row: int) -> Place:
+def row_place(source: str, first: int, items: list[Any], row: int) -> Place:
     return Place(show(items[row]), source, first + row + 1)
 
 
@@ -34,7 +36,7 @@ def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:
     first = 0
     for pairs in read_pairs(reading, split):
         items = values.decode(pairs.values)
-        yield Records(split.source, items, partial(_row_place, split.source, first, items))
+        yield Records(split.source, items, partial(row_place, split.source, first, items))
         first += len(items)
 
 
@@ -45,9 +47,15 @@ def _read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
     return read_parquet(reading, split)
 
 
+def _read_with_function(reading: ReadContext, split: Split) -> Iterator[Records]:
+    assert reading.read_with_function
+    return reading.read_with_function(reading, split)
+
+
 _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] = {
     "lines": read_lines,
     "jsonl": read_jsonl,
+    "json": read_json,
     "csv": read_csv,
     "tsv": read_csv,
     "parquet": _read_parquet,
@@ -55,6 +63,7 @@ _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] =
     "bytes": read_bytes,
     "pairs": read_pairs,
     PATHS: read_path,
+    FUNCTION: _read_with_function,
     "given": read_given,
 }
 
@@ -70,4 +79,7 @@ def files_of(reading: ReadContext, split: Split) -> Iterable[tuple[ReadContext, 
 
 def read(reading: ReadContext, split: Split) -> Iterator[Records | Pairs]:
     """Read one of the results of `files_of`, in batches."""
-    return _READERS[split.format](reading, split)
+    batches: Iterator[Any] = _READERS[split.format](reading, split)
+    if split.partition:
+        return (with_partition(each, split.partition, reading.columns) for each in batches)
+    return batches

@@ -7,6 +7,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from mapmill.formats.csv_reader import csv_chunks
+from mapmill.formats.json_pieces import json_pieces
 from mapmill.formats.records import ReadContext
 from mapmill.formats.text import SplitText, count_lines
 from mapmill.spec.blob import Blob
@@ -33,6 +34,10 @@ def _text_chunks(reading: ReadContext, split: Split) -> Iterator[Chunk]:
         for header, index, chunk in csv_chunks(reading, split):
             header = replace(header, checked=chunk.is_row_per_line)
             yield replace(plain, first_line=index + 1, header=header), [chunk.data]
+        return
+    if split.format == "json":
+        for piece in json_pieces(reading, split)[1]:
+            yield replace(plain, first_line=piece.line + 1), piece.marked()
         return
     text = SplitText(reading, split)
     for run in text.runs():

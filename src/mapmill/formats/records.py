@@ -1,12 +1,13 @@
 """What every reader is given, and the batches that it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place
+from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
 from mapmill.storage.base import Store
 
@@ -50,6 +51,8 @@ class ReadContext:
     # Set if earlier steps read the input, all with the opposite `wants_table`. It replaces `reject`
     # for a row that they could convert, and so have not listed.
     reject_unlisted: Callable[[Failure], None] | None = None
+    # Reads a file with the job's `input_format` function, if it has one.
+    read_with_function: "Callable[[ReadContext, Split], Iterator[Records]] | None" = None
 
 
 @dataclass(slots=True)

@@ -154,13 +154,17 @@ class SplitText:
 
     def runs(self) -> Iterator[bytes | Iterator[bytes]]:
         """Chunks of whole lines, or the parts of one long line, which must all be consumed."""
+        return self._whole_lines(self.unaligned())
+
+    def unaligned(self) -> Iterator[bytes]:
+        """Chunks that may end anywhere but inside a CRLF, with no byte-order mark."""
         chunks = self.utf8()
         if self._start == 0 and self._split.first_line is None:
             first = b""
             while len(first) < len(codecs.BOM_UTF8) and (chunk := next(chunks, b"")):
                 first += chunk
             chunks = chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
-        return self._whole_lines(_with_crlf_whole(chunks))
+        return _with_crlf_whole(chunks)
 
     def utf8(self) -> Iterator[bytes]:
         reading = self._reading

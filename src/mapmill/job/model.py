@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, TypeVar
 
 from mapmill.job.builtins import Builtin, top
 from mapmill.job.output_table import checked_table
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
-from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
+from mapmill.spec.formats import FUNCTION, INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
 from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
 from mapmill.spec.table import OutputTable
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Function = Callable[..., Any]
+# Takes a file's name and its unpacked bytes, and yields its records.
+InputFunction = Callable[[str, BinaryIO], Iterable[Any]]
 F = TypeVar("F", bound=Function)
 _BATCH_MARK = "mapmill_batch"
 
@@ -194,6 +196,15 @@ class Loop:
         self.steps, self.until_zero, self.max_rounds = steps, until_zero, max_rounds
 
 
+def checked_input_format(input_format: str | InputFunction | None) -> str | InputFunction | None:
+    _require(
+        callable(input_format) or input_format in (None, *INPUT_FORMATS),
+        f"input_format must be one of {', '.join(INPUT_FORMATS)}, or a function that takes "
+        f"(source, stream), not {input_format!r}",
+    )
+    return input_format
+
+
 class Job:
     """Steps and loops, run in order. The job's output is the last step's."""
 
@@ -205,7 +216,7 @@ class Job:
     def __init__(
         self,
         *items: Step | Loop,
-        input_format: str | None = None,
+        input_format: str | InputFunction | None = None,
         input_columns: Sequence[str] | None = None,
         csv: Mapping[str, object] | None = None,
         output_folder: Callable[[Any, Any], str] | None = None,
@@ -217,12 +228,9 @@ class Job:
             items and all(isinstance(item, Step | Loop) for item in items),
             "mr.Job takes one or more mr.Step or mr.Loop, each as an argument of its own",
         )
-        _require(
-            input_format in (None, *INPUT_FORMATS),
-            f"input_format must be one of {', '.join(INPUT_FORMATS)}, not {input_format!r}",
-        )
         _require(output_folder is None or callable(output_folder), "output_folder takes a function")
-        self.items, self.input_format, self.output_folder = items, input_format, output_folder
+        self.items, self.output_folder = items, output_folder
+        self.input_format = checked_input_format(input_format)
         self.csv = checked_csv(csv)
         self.table = checked_table(output_columns, output_schema, partition_by)
         if input_columns is not None:
@@ -273,5 +281,6 @@ def describe(job: Job) -> JobSpec:
         else _step(job, next(numbers))
         for item in job.items
     ]
-    input_format = job.input_format or ("lines" if streams(job.steps[0].mapper) else None)
+    named = FUNCTION if callable(job.input_format) else job.input_format
+    input_format = named or ("lines" if streams(job.steps[0].mapper) else None)
     return JobSpec(tuple(items), input_format, job.output_folder is not None, table=job.table)

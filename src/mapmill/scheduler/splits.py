@@ -6,7 +6,15 @@ from itertools import chain, islice
 from math import ceil
 
 from mapmill.spec.blob import Blob
-from mapmill.spec.formats import ARCHIVE_FORMATS, PATHS, TEXT_FORMATS, archive_kind, file_kind
+from mapmill.spec.formats import (
+    ARCHIVE_FORMATS,
+    PATHS,
+    TABLE_FORMATS,
+    TEXT_FORMATS,
+    archive_kind,
+    file_kind,
+)
+from mapmill.spec.hive import Partition
 from mapmill.spec.job import InputFile
 from mapmill.spec.tasks import Read, Rechunk, Split, Work
 from mapmill.spec.units import KB, MB
@@ -37,6 +45,7 @@ class InputSource:
     own: bool = False
     # Of an archive: the format that is set for its members.
     member_format: str | None = None
+    partition: Partition = ()
 
     @property
     def weight(self) -> int:
@@ -47,7 +56,14 @@ class InputSource:
         how = self.format, self.compression
         first_line = 1 if self.own else None
         return Split(
-            self.name, self.blob, *how, start, end, first_line, member_format=self.member_format
+            self.name,
+            self.blob,
+            *how,
+            start,
+            end,
+            first_line,
+            member_format=self.member_format,
+            partition=self.partition,
         )
 
 
@@ -157,6 +173,10 @@ def source_of(file: InputFile, format: str | None) -> InputSource:
     file.refuse_mixed_folder(format)
     # An adapter that takes paths gets an archive whole, as its own framework would give it.
     if not file.format and format != PATHS and (archive := archive_kind(file.name)):
-        return InputSource(file.name, file.blob, *archive, member_format=format)
+        return InputSource(
+            file.name, file.blob, *archive, member_format=format, partition=file.partition
+        )
     kind = file_kind(file.name, file.format or format)
-    return InputSource(file.name, file.blob, *kind, own=bool(file.format))
+    partitioned = (*TABLE_FORMATS, "jsonl", "json") if file.own_partition else ("parquet",)
+    partition = file.partition if kind[0] in partitioned else ()
+    return InputSource(file.name, file.blob, *kind, own=bool(file.format), partition=partition)

@@ -174,7 +174,15 @@ class TaskSet:
             yield blob.location
             return
         split = Split(
-            whole.source, blob, whole.format, None, 0, blob.size, block.first_line, block.header
+            whole.source,
+            blob,
+            whole.format,
+            None,
+            0,
+            blob.size,
+            block.first_line,
+            block.header,
+            partition=whole.partition,
         )
         self._queue.append(PendingTask(index, TaskInput(Read((split,)), weight)))
         self.unfinished += 1

@@ -175,7 +175,11 @@ class Input(_Request):
     file: str | None = _given(_ID, default=None)
     job: str | None = _given(_ID, default=None)
     # Of a file that Mapmill wrote. It overrides the job's input format.
-    format: Literal["lines", "jsonl", "csv", "tsv", "parquet", "pairs"] | None = None
+    format: Literal["lines", "jsonl", "json", "csv", "tsv", "parquet", "pairs"] | None = None
+    # Of a file: the columns that its partition folders name, which are added to Parquet's rows.
+    partition: dict[str, str | None] = _given({"max_length": 100}, default_factory=dict)
+    # `partition_by` made those folders, so they are added in other formats too.
+    own_partition: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from mapmill.spec.units import MB
 # What a step lists in `input` to read the job's files.
 JOB_INPUT = "input"
 
-INPUT_FORMATS = ("lines", "jsonl", "csv", "tsv", "parquet", "files", "bytes", "pairs")
+INPUT_FORMATS = ("lines", "jsonl", "json", "csv", "tsv", "parquet", "files", "bytes", "pairs")
 # For adapters only: an input whose record is a local path to it, and text of bytes as they are.
 PATHS, RAW = "paths", "raw"
+# The input format of a job whose `input_format` is a function.
+FUNCTION = "function"
 OUTPUT_EXTENSIONS = {
     "text": ".txt",
     "jsonl": ".jsonl",
@@ -25,8 +27,8 @@ COMPRESSION_EXTENSIONS = {"gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".z
 # Each with its highest level. Above 19, zstd takes hundreds of megabytes for each part.
 OUTPUT_COMPRESSIONS = {"gzip": 9, "zstd": 19}
 
-# Inputs whose records are lines, or begin where lines do.
-TEXT_FORMATS = ("lines", "jsonl", "csv", "tsv")
+# Inputs that are text with many records, and so can be rechunked.
+TEXT_FORMATS = ("lines", "jsonl", "json", "csv", "tsv")
 ARCHIVE_FORMATS = ("tar", "zip")
 
 # The input format in which an output is read back, where that has another name.
@@ -50,6 +52,7 @@ MAX_WHOLE_FILE_BYTES = 1024 * MB
 _FORMAT_BY_EXTENSION = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
@@ -81,7 +84,7 @@ def _split_name(name: str, compressions: dict[str, str]) -> tuple[str, str | Non
 def file_kind(name: str, format: str | None) -> tuple[str, str | None]:
     """The format and the compression in which to read a file, given the format that was set."""
     stem, ending = posixpath.splitext(name.lower())
-    if ending in _UNSUPPORTED_COMPRESSIONS and format not in ("bytes", PATHS):
+    if ending in _UNSUPPORTED_COMPRESSIONS and format not in ("bytes", PATHS, FUNCTION):
         # Some tools name a Parquet file after the compression inside it.
         if (format or _FORMAT_BY_EXTENSION.get(posixpath.splitext(stem)[1])) == "parquet":
             return "parquet", None
@@ -111,7 +114,7 @@ def archive_kind(name: str) -> tuple[str, str | None] | None:
 def output_kind(name: str) -> tuple[str | None, str | None]:
     """The format and the compression of a single-file output; no format means a folder."""
     extension, compression = _split_name(name, _COMPRESSION_BY_EXTENSION)
-    format = (_FORMAT_BY_EXTENSION | {".txt": "text", ".json": "json"}).get(extension)
+    format = (_FORMAT_BY_EXTENSION | {".txt": "text"}).get(extension)
     return format, compression
 
 

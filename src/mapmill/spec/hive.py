@@ -1,6 +1,7 @@
 """Hive's partition folders, such as `day=2026-01-02/`: how one is named, and what it says."""
 
 import re
+from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 NULL_MARKER = "__HIVE_DEFAULT_PARTITION__"
@@ -39,3 +40,12 @@ def partition_of(path: str) -> Partition:
         if name and equals:
             columns[_unescape(name)] = None if value == NULL_MARKER else _unescape(value)
     return tuple(columns.items())
+
+
+def partition_names(partitions: Iterable[Partition]) -> tuple[str, ...]:
+    return tuple({name: None for partition in partitions for name, _ in partition})
+
+
+def filled(partition: Partition, names: Iterable[str]) -> Partition:
+    """With None for each of an input's partition columns that no folder of this file names."""
+    return tuple((dict.fromkeys(names) | dict(partition)).items())

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import JOB_INPUT
+from mapmill.spec.hive import Partition
 from mapmill.spec.listing import WHOLE_FILE_FORMATS
 from mapmill.spec.table import OutputTable
 
@@ -71,6 +72,10 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     mixed_folder: str = ""
     # The name under which the run was given it.
     input_name: str = JOB_INPUT
+    # What the `name=value` folders between the input and this file say.
+    partition: Partition = ()
+    # `partition_by` made those folders, so they hold columns of other formats than Parquet too.
+    own_partition: bool = False
 
     def refuse_mixed_folder(self, format: str | None) -> None:
         """Read as plain lines or as whole files, no file holds records, so none is a stray."""

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from mapmill.spec.errors import UsageError
-from mapmill.spec.formats import PATHS
+from mapmill.spec.formats import FUNCTION, PATHS
 
-# Formats whose record is a whole file, for which a README is as good a record as any.
-WHOLE_FILE_FORMATS = ("files", "bytes", PATHS)
+# Formats that take a file whole, for which a README is as good a file as any.
+WHOLE_FILE_FORMATS = ("files", "bytes", PATHS, FUNCTION)
 
 # The names of a glob, from its first wildcard on.
 Pattern = tuple[str, ...]
@@ -21,6 +21,13 @@ _PACKED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd|deflate))?"
 # Archives count, since they may hold records.
 _RECORD_FILE = re.compile(
     rf"\.(?:jsonl|ndjson|csv|tsv|parquet|pairs|tar){_PACKED}$|\.(?:zip|tgz|tbz2?|txz|tzst)$", re.I
+)
+# JSON holds records, unless it stands beside record files or has a name that tools give metadata.
+_JSON_FILE = re.compile(rf"\.json{_PACKED}$", re.I)
+_JSON_METADATA = re.compile(
+    r"(?:^|/)(?:dataset_(?:infos?|dict)|dataset-metadata|datapackage|croissant|state|manifest"
+    r"|meta(?:data)?|schema)\.json$",
+    re.I,
 )
 # Text, logs (rotated ones too), and the parts that Hadoop, Hive and Spark write.
 _OTHER_DATA = re.compile(
@@ -85,6 +92,10 @@ def refuse_tables(input_name: str, chosen: Collection[str], seen: Iterable[str])
             )
 
 
+def is_json(path: str) -> bool:
+    return bool(_JSON_FILE.search(path))
+
+
 def looks_like_data(path: str) -> bool:
     name = path.rpartition("/")[2]
     is_other_data = _OTHER_DATA.search(name) and not _DOCUMENT.fullmatch(name)
@@ -93,12 +104,18 @@ def looks_like_data(path: str) -> bool:
 
 def mixed_folder_problem(folder: str, paths: Iterable[str], is_archive: bool = False) -> str | None:
     """Why these files cannot be read together: some hold records, and others are not data."""
-    endings, strays = set(), []
+    endings, strays, texts = set(), [], set()
     for path in paths:
         if found := _RECORD_FILE.search(path):
             endings.add(found[0])
         elif not looks_like_data(path):
             strays.append(path)
+        else:
+            texts.add(posixpath.splitext(path)[1] or "[0-9]")  # As in part-00000.
+    if not endings and any(map(is_json, strays)):
+        records = {path for path in strays if is_json(path) and not _JSON_METADATA.search(path)}
+        endings = {path[path.lower().rindex(".json") :] for path in records} or texts
+        strays = [path for path in strays if path not in records]
     if not (endings and strays):
         return None
     named = ", ".join(sorted(strays)[:_NAMED_FILES])

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.failure import Failure
+from mapmill.spec.hive import Partition
 from mapmill.spec.job import JobSpec
 from mapmill.spec.summary import TaskMetrics
 
@@ -41,6 +42,8 @@ class Split(Struct, frozen=True, array_like=True):
     header: CsvHeader | None = None
     # Of an archive: the format that is set for its members, if their names are not to decide.
     member_format: str | None = None
+    # Columns to add to each record. Of an archive: to each record of its Parquet members.
+    partition: Partition = ()
 
 
 class Describe(Struct, frozen=True, tag="Describe"):

@@ -15,6 +15,7 @@ from mapmill.job.model import Job, Step, describe, is_batch, streams
 from mapmill.shuffle.reader import choose_bounds
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.events import BlockWritten, Event
+from mapmill.spec.formats import FUNCTION
 from mapmill.spec.tasks import (
     Describe,
     FindBounds,
@@ -29,6 +30,7 @@ from mapmill.spec.tasks import (
 )
 from mapmill.storage.base import read_listing
 from mapmill.task.context import PairConsumer, TaskContext
+from mapmill.task.input_function import read_with
 from mapmill.task.map import BatchOrigin, Mapper, NextMapper, ignore_failure, make_mapper
 from mapmill.task.projection import can_reuse_record, columns_of, project
 from mapmill.task.reduce import ReduceTask
@@ -122,6 +124,8 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
     earlier_bytes = records = 0
     reading = _reading(ctx)
     reading.undecoded = streams(first.mapper)
+    if callable(job.input_format):
+        reading.read_with_function = partial(read_with, job.input_format)
     earlier = {is_batch(job.steps[number].mapper) for number in ctx.task.route.earlier_readers}
     if earlier == {not is_batch(first.mapper)}:
         reading.reject_unlisted = ctx.skipped.add
@@ -157,7 +161,8 @@ def _map_file(
 ) -> int:
     records = 0
     # These readers may give more columns than they are asked for.
-    named = job.input_columns if file.format in ("csv", "tsv", "jsonl", "given") else None
+    gives_more = file.format in ("csv", "tsv", "jsonl", "json", "given", FUNCTION) or file.partition
+    named = job.input_columns if gives_more else None
     for batch in read(reading, file):
         if isinstance(batch, Pairs):
             mapper.map_pairs(file.source, batch)

@@ -36,6 +36,7 @@ from mapmill.spec.api import (
 )
 from mapmill.spec.blob import Blob
 from mapmill.spec.formats import READ_AS
+from mapmill.spec.hive import partition_of
 from mapmill.spec.job import PICKLED_JOB, InputFile, JobCode, RunSpec
 from mapmill.spec.protocol import Artifact
 from mapmill.spec.summary import AttemptRecord, AttemptState, Fault, StageRecord, StepNode, Summary
@@ -106,7 +107,12 @@ def _results_of(connection: Connection, owner: str, id: str) -> list[InputFile]:
     format = wire.decode(job.written_as, ResultFormat).output_format
     parts = select(results).where(results.c.job == id, ~results.c.rejected).order_by(results.c.seq)
     return [
-        InputFile(f"{id}/{row.name}", Blob(row.location, row.size), READ_AS.get(format, format))
+        InputFile(
+            f"{id}/{row.name}",
+            Blob(row.location, row.size),
+            READ_AS.get(format, format),
+            partition=partition_of(row.name),
+        )
         for row in connection.execute(parts)
     ]
 
@@ -120,7 +126,15 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
     for each in given:
         if each.file:
             row = rows[each.file]
-            found.append(InputFile(row.name, uploaded_blob(row), each.format))
+            found.append(
+                InputFile(
+                    row.name,
+                    uploaded_blob(row),
+                    each.format,
+                    partition=tuple(each.partition.items()),
+                    own_partition=each.own_partition,
+                )
+            )
         found += of_jobs.get(each.job or "", ())
         if len(found) > MAX_INPUTS:
             raise invalid(f"a job may read {MAX_INPUTS:,} files")
