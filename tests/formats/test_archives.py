@@ -85,8 +85,8 @@ MIXED_PAIRS = [
     ("b.jsonl.gz", {"a": 1}),
     ("c.csv", {"a": "2", "b": "x\ny"}),
     ("c.csv", {"a": "3", "b": "z"}),
-    ("_day=1/d.parquet", {"a": 4}),
-    ("_day=1/d.parquet", {"a": 5}),
+    ("_day=1/d.parquet", {"a": 4, "_day": "1"}),
+    ("_day=1/d.parquet", {"a": 5, "_day": "1"}),
     (LONG_NAME, "last"),
 ]
 

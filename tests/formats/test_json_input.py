@@ -74,7 +74,7 @@ def test_a_large_file_is_rechunked(form, monkeypatch):
     path = write("a.json.gz", gzip.compress(b"\xef\xbb\xbf" + FORMS[form].encode(), 0))
     job = mr.Job(mr.Step(lambda source, row: [(None, (row["n"], row["text"]))]))
     assert records(path, job, split_bytes=8000) == [(row["n"], row["text"]) for row in ROWS]
-    run_inline(COPY, path, "out", split_bytes=8000)
+    run_inline(COPY, path, "out", split_bytes=3000)
     assert len(json.load(open("out/_SUCCESS"))["parts"]) > 2  # noqa: SIM115
 
 
