@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -20,122 +20,29 @@ import numpy as np
 
 from mapmill.client.inline import InlineExecutor, stored_records
 from mapmill.client.output_reader import OutputReader
-from mapmill.columns import values
-from mapmill.columns.pairs import Pairs
+from mapmill.client.sample import Record, Sample, draw_sample
 from mapmill.columns.values import dumps
 from mapmill.driver.inputs import InputListing
 from mapmill.driver.options import Options
 from mapmill.driver.run import Run
-from mapmill.formats.readers import files_of, read
-from mapmill.formats.records import ReadContext, refuse
 from mapmill.job.adapters.command import Command
 from mapmill.job.builtins import Builtin
 from mapmill.job.context import UserContext
 from mapmill.job.loader import load
-from mapmill.job.model import Function, Job, describe, streams
-from mapmill.scheduler.splits import InputSource, Splitting, source_of
-from mapmill.spec.csv_options import CsvOptions
+from mapmill.job.model import Function, Job, describe
+from mapmill.scheduler.input_planner import InputPlanner
+from mapmill.scheduler.splits import Splitting
 from mapmill.spec.errors import JobFailed, TaskError, UsageError
 from mapmill.spec.failure import Failure, shorten, show
 from mapmill.spec.formats import PATHS
-from mapmill.spec.job import JobCode
+from mapmill.spec.job import InputArgument, JobCode, NamedInput
 from mapmill.spec.summary import Progress
-from mapmill.spec.tasks import Split
-from mapmill.spec.units import KB, MB
 from mapmill.storage.routing import RoutingStore
 from mapmill.task.calls import instantiate
 from mapmill.task.collector import require_iterable, require_pair
 from mapmill.task.errors import UserErrors
 from mapmill.task.groups import Values
-from mapmill.task.input_function import read_with
-from mapmill.task.projection import columns_of
 from mapmill.worker.resources import cores
-
-_FILES, _PLACES, _SAMPLE_BYTES, _MOST_RECORDS = 12, 3, 12 * MB, 120_000
-_TAIL_BYTES = 30 * KB
-
-
-@dataclass(frozen=True)
-class Record:
-    """One sampled input record."""
-
-    source: str
-    # A snapshot, so that no trial can change it for the next.
-    value: Any
-    # True if `value` is a (key, value) pair from an earlier run's output.
-    is_pair: bool = False
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Stretches of consecutive records from the start, middle and end of the inputs."""
-
-    stretches: list[list[Record]]
-    # An estimate for all the inputs.
-    total_records: float
-
-    def some(self, count: int) -> list[Record]:
-        each = -(-count // (len(self.stretches) or 1))
-        head = each - each // 3
-        ends = (own[:head] + own[max(len(own) - each // 3, head) :] for own in self.stretches)
-        return [record for stretch in ends for record in stretch]
-
-
-def _stretch(
-    split: Split, reading: ReadContext, most_bytes: int, most: int
-) -> tuple[list[Record], int]:
-    """Return the first records of a split, and how many stored bytes they took."""
-    records, sizes = list[Record](), [0]
-    reading.advance = sizes.append
-    files = files_of(reading, split)
-    for source, batch in ((file.source, each) for own, file in files for each in read(own, file)):
-        if len(records) >= most or (sizes[-1] >= most_bytes and records):
-            return records, sizes[-1]
-        is_pair = isinstance(batch, Pairs)
-        items = (
-            zip(values.decode(batch.keys), values.decode(batch.values), strict=True)
-            if isinstance(batch, Pairs)
-            else batch.items
-        )
-        records += (Record(source, values.snapshot(item), is_pair) for item in items)
-    return records, split.end - split.start
-
-
-def _splits(source: InputSource, splitting: Splitting) -> Iterator[Split]:
-    size, places = source.blob.size, _PLACES if splitting.is_seekable(source) else 1
-    for at in range(places):
-        start, end = at * size // places, (at + 1) * size // places
-        yield source.split(max(start, size - _TAIL_BYTES) if 0 < at == places - 1 else start, end)
-
-
-def draw_sample(sources: Sequence[InputSource], options: Options, job: Job) -> Sample:
-    step = max((len(sources) - 1) / (_FILES - 1), 1)
-    chosen = [sources[round(at * step)] for at in range(min(len(sources), _FILES))]
-    splits = [
-        each for source in chosen for each in _splits(source, Splitting(None, options.encoding))
-    ]
-    reject = (lambda _: None) if options.skip_bad_records else refuse
-    reading = ReadContext(
-        RoutingStore(), options.encoding, options.encoding_errors, 32 * KB, reject, print
-    )
-    reading.undecoded, reading.csv = streams(job.steps[0].mapper), CsvOptions.parse(options.csv)
-    if callable(job.input_format):
-        reading.read_with_function = partial(read_with, job.input_format)
-    limits = _SAMPLE_BYTES // (len(splits) or 1), _MOST_RECORDS // (len(splits) or 1)
-
-    def stretch(split: Split) -> tuple[list[Record], int]:
-        """Whole records, to show in failures, unless a column that the job may not read is bad."""
-        with suppress(TaskError):
-            return _stretch(split, replace(reading, reject=refuse), *limits)
-        return _stretch(split, replace(reading, columns=columns_of(job)), *limits)
-
-    try:
-        drawn = list(map(stretch, splits))
-    except TaskError as error:
-        raise JobFailed(error.failure) from None
-    per_byte = sum(len(records) for records, _ in drawn) / (sum(size for _, size in drawn) or 1)
-    stretches = [records for records, _ in drawn if records]
-    return Sample(stretches, per_byte * sum(source.blob.size for source in sources))
 
 
 @dataclass(frozen=True)
@@ -179,7 +86,7 @@ def _set_combiners(settings: TrialSettings, job: Job) -> None:
 
 
 def _tasks(records: Sequence[Record], divided: bool) -> Iterator[list[Record]]:
-    for _, found in groupby(records, lambda record: record.source):
+    for _, found in groupby(records, lambda record: (record.input_name, record.source)):
         own = list(found)
         third = max(len(own) // 3, 1)
         yield from filter(None, [own[:1], own[1:third], own[third:]] if divided else [own])
@@ -195,8 +102,14 @@ class Trials:
     def run(self, records: Sequence[Record], settings: TrialSettings) -> TrialResult:
         with tempfile.TemporaryDirectory(prefix="mapmill-") as folder:
             inputs = [
-                stored_records(
-                    own[0].source, [each.value for each in own], f"{folder}/{at}", own[0].is_pair
+                NamedInput(
+                    own[0].input_name,
+                    stored_records(
+                        own[0].source,
+                        [each.value for each in own],
+                        f"{folder}/{at}",
+                        own[0].is_pair,
+                    ),
                 )
                 for at, own in enumerate(_tasks(records, settings.divided))
             ]
@@ -205,6 +118,7 @@ class Trials:
                 output=f"{folder}/out",
                 output_format="pairs",
                 max_attempts=1,
+                limit=None,
                 reducers=7 if settings.divided else 1,
                 split_bytes=1 << 40,
             )
@@ -420,15 +334,24 @@ def _load(code: JobCode, options: Options, scratch: str) -> Job:
         ) from None
 
 
-def check(code: JobCode, inputs: Sequence[str], options: Options) -> CheckResult:
+def check(code: JobCode, inputs: Sequence[InputArgument], options: Options) -> CheckResult:
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
         job = _load(code, options, scratch)
-        files = InputListing(inputs, RoutingStore()).files(scratch)
-        if (format := options.input_format or describe(job).input_format) == PATHS:
+        listing, spec = InputListing(inputs, RoutingStore()), describe(job)
+        if (options.input_format or spec.input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
-        options = replace(options, csv=job.csv | options.csv)
-        with UserContext(options.params, options.files, options.arguments).active():
-            sample = draw_sample([source_of(file, format) for file in files], options, job)
+        with (
+            closing(listing),
+            UserContext(options.params, options.files, options.arguments).active(),
+        ):
+            files = listing.files(scratch, options.limit)
+            splitting = Splitting(None, options.encoding)
+            planned = InputPlanner(
+                spec, files, options.input_names, options.input_format, splitting
+            )
+            # A trial may have no records of some input.
+            options = replace(options, csv=job.csv | options.csv, input_names=planned.names)
+            sample = draw_sample(planned, listing.read_more, options, job)
     trials, records = Trials(code, options), sample.some(_MIN_RECORDS)
     if not records:
         raise UsageError("the inputs hold no records to check with")

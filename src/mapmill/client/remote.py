@@ -202,8 +202,10 @@ class JobSubmitter:
             for file in data
         )
         counts, inputs = iter(self.listing.counts), list[api.Input]()
-        for reference in map(_reference, self._arguments):
-            inputs += [reference] if reference else islice(uploaded, next(counts))
+        for argument in self._arguments:
+            reference = _reference(argument)
+            found = [reference] if reference else islice(uploaded, next(counts))
+            inputs += (replace(each, name=with_name(argument).name) for each in found)
         given = {each.name: getattr(options, each.name) for each in fields(api.JobOptions)}
         chosen = replace(api.JobOptions(**given), output_format=options.format)
         return client.submit(

@@ -17,7 +17,7 @@ from mapmill.spec.formats import JOB_INPUT, MAX_REDUCERS
 from mapmill.spec.job import JobSpec
 from mapmill.spec.manifest import subfolder_problem
 from mapmill.spec.protocol import CompleteRequest, ReadRequest, UrlRequest, WriteRequest
-from mapmill.spec.tasks import Block, Describe, Rechunk, TaskResult, TaskSpec, WrittenFile
+from mapmill.spec.tasks import Block, Count, Describe, Rechunk, TaskResult, TaskSpec, WrittenFile
 from mapmill.spec.units import MB, format_size
 from mapmill.storage.local import begin_sync, os_errors
 from mapmill.storage.routing import RoutingStore
@@ -141,6 +141,7 @@ class AttemptLease:
             and all(map(_is_valid, result.blocks))
             and isinstance(work, Describe) == (result.job is not None)
             and isinstance(work, Rechunk) == bool(result.blocks)
+            and (_fits_count(work, result) if isinstance(work, Count) else not result.counts)
         )
 
     def validated(self, event: Event) -> Event:
@@ -232,15 +233,25 @@ def _is_valid(block: Block) -> bool:
     return 0 <= block.number < _LARGEST and 0 <= block.share <= 2
 
 
+def _fits_count(work: Count, result: TaskResult) -> bool:
+    counts = result.counts
+    return (
+        0 < len(counts) <= len(work.splits)
+        and all(count.records >= 0 and 0 <= count.size_bytes < _LARGEST for count in counts)
+        and sum(count.records for count in counts) <= work.limit
+    )
+
+
 def _job_problems(job: JobSpec) -> Iterator[str]:
-    known, steps = {JOB_INPUT}, job.steps()
+    known, steps = set[str](), job.steps()
+    names = {step.name for step in steps}
     if not 0 < len(steps) <= _MAX_STEPS:
         yield f"a job may have {_MAX_STEPS:,} steps"
-    if any(len(step.name) > _NAME_CHARACTERS for step in steps):
-        yield "a step's name is too long"
+    if any(len(name) > _NAME_CHARACTERS for step in steps for name in (step.name, *step.inputs)):
+        yield "the name of a step or an input is too long"
     for step in steps:
-        unknown = not known.issuperset((*step.inputs, *step.sides)) or JOB_INPUT in step.sides
-        if unknown or not 0 < (step.reducers or 1) <= MAX_REDUCERS:
+        unknown = not known.issuperset((*names.intersection(step.inputs), *step.sides))
+        if unknown or step.name == JOB_INPUT or not 0 < (step.reducers or 1) <= MAX_REDUCERS:
             yield "a step is not valid"
         known.add(step.name)
     if not all(item.steps for item in job.loops()):

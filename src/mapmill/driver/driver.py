@@ -17,6 +17,7 @@ from mapmill.driver.history import RunHistory
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
 from mapmill.report.findings import findings
+from mapmill.scheduler.input_planner import ReadMore
 from mapmill.scheduler.planner import Planner
 from mapmill.scheduler.scheduler import (
     Abort,
@@ -54,6 +55,7 @@ class RunContext:
     scratch: str
     store: RoutingStore
     journal: Journal
+    read_more: ReadMore | None = None
 
 
 class ProgressListener(Protocol):
@@ -119,11 +121,13 @@ class Driver:
             options.single,
             run_store.joined_formats,
             expects_csv=bool(options.csv),
+            input_names=options.input_names,
+            limit=options.limit,
             limits_parts=bool(options.part_bytes),
         )
         limits = options.max_attempts, options.skip_bad_records, options.task_timeout_s
         self.scheduler = Scheduler(
-            lambda: Planner(self.context.files, settings).plan(),
+            lambda: Planner(self.context.files, settings, self.context.read_more).plan(),
             run_store.work_folder,
             Policy(*limits, self.executor.remote),
             os.urandom(4).hex(),
@@ -156,8 +160,8 @@ class Driver:
             output_format=options.format,
             seconds=round(time.time() - started_s, 3),
             workers=executor.workers,
-            input_files=len(context.files),
-            input_bytes=sum(file.blob.size for file in context.files),
+            input_files=publish.outcome.input_files,
+            input_bytes=publish.outcome.input_bytes,
             input_records=publish.outcome.records,
             output_parts=1 if options.single else len(manifest.parts),
             output_bytes=sum(part.size for part in manifest.parts),

@@ -4,7 +4,6 @@ import errno
 import glob
 import os
 import re
-import shutil
 import stat
 import sys
 import time
@@ -13,10 +12,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from pathlib import Path
-from typing import BinaryIO
 
 from msgspec.structs import replace
 
+from mapmill.driver.pipes import PipeCopy
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.hive import filled, partition_names, partition_of
@@ -31,7 +30,6 @@ from mapmill.spec.listing import (
     wildcard_matches,
 )
 from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME
-from mapmill.spec.units import MB
 from mapmill.storage.local import os_errors, version_of
 from mapmill.storage.routing import RoutingStore
 
@@ -165,13 +163,6 @@ def _stamp(status: os.stat_result) -> str:
     return "" if too_fresh else str(status.st_ctime_ns)
 
 
-def _spool(name: str, stream: BinaryIO, path: str) -> InputFile:
-    """A pipe can be read only once, and a task may need several attempts."""
-    with os_errors(f"copy {name} to", path), open(path, "wb") as file:
-        shutil.copyfileobj(stream, file, MB)
-    return InputFile(name, Blob(path, os.path.getsize(path)))
-
-
 def _matches(pattern: Pattern, names: Sequence[str], inside: bool) -> bool:
     """Whether the pattern names this path or, with `inside`, a folder in which it is visible."""
     if not pattern:
@@ -266,6 +257,7 @@ class InputListing:
             raise UsageError("standard input (-) can be named only once")
         # A str is a pipe that has yet to be read.
         self._entries: list[InputFile | str] = []
+        self._pipes: dict[str, PipeCopy] = {}
         self.identities: dict[Identity, str] = {}
         self.objects: set[str] = set()
         # How many files each argument names.
@@ -319,16 +311,23 @@ class InputListing:
         with os_errors("read", path):
             self.identities[identity(os.stat(path))] = path
 
-    def files(self, scratch: str) -> list[InputFile]:
+    def read_more(self, file: InputFile) -> InputFile:
+        return self._pipes[file.blob.location].longer(file)
+
+    def close(self) -> None:
+        for pipe in self._pipes.values():
+            pipe.close()
+
+    def files(self, scratch: str, limit: int | None = None) -> list[InputFile]:
+        """Copies pipes to `scratch`. With a limit it copies only their starts: see `read_more`."""
         files = []
         names = chain.from_iterable(map(repeat, self._names, self.counts))
         for at, (name, entry) in enumerate(zip(names, self._entries, strict=True)):
             if isinstance(entry, InputFile):
                 file = entry
-            elif entry == "-":
-                file = _spool(entry, sys.stdin.buffer, f"{scratch}/input-{at}")
             else:
-                with os_errors("read", entry), open(entry, "rb") as stream:
-                    file = _spool(entry, stream, f"{scratch}/input-{at}")
+                path = f"{scratch}/input-{at}"
+                self._pipes[path] = PipeCopy(entry, name, path, limit)
+                file = self._pipes[path].first
             files.append(file if file.input_name == name else replace(file, input_name=name))
         return files

@@ -62,6 +62,7 @@ def settings_fingerprint(code: JobCode, snapshot: RunSnapshot, options: Options)
         "Python's version": sys.version_info[:2],
         "the job": code.digest or os.path.basename(code.path),
         "the job's arguments": options.arguments,
+        "--limit": options.limit,
         "--reducers": options.reducers,
         "--split-size": options.split_bytes,
         "--input-format": options.input_format,
@@ -92,7 +93,7 @@ def inputs_fingerprint(files: Sequence[InputFile]) -> dict[str, str]:
     versions = {f"input {file.name}": input_version(file) for file in files[:_NAMED_INPUTS]}
     names, rest = hashlib.sha256(), hashlib.sha256()
     for at, file in enumerate(files):
-        names.update(ascii(file.name).encode())
+        names.update(ascii((file.input_name, file.name)).encode())
         if at >= _NAMED_INPUTS:
             rest.update(ascii(input_version(file)).encode())
     later = f"one of the inputs after the first {_NAMED_INPUTS:,}"

@@ -25,7 +25,7 @@ from mapmill.scheduler.scheduler import Scheduler
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import InputArgument, InputFile, JobCode
+from mapmill.spec.job import InputArgument, JobCode
 from mapmill.spec.journal import Published, Publishing
 from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
@@ -113,7 +113,7 @@ class Run:
             committer.check()
         committer.open()
         try:
-            return self._execute(committer, listing.files(committer.scratch), executor)
+            return self._execute(committer, listing, executor)
         except BaseException as error:
             kept = self._scheduler.accepted_tasks if self._scheduler and self._how_to_resume else 0
             if _cannot_be_resumed(error, committer):
@@ -123,6 +123,7 @@ class Run:
                 error.add_note(advice)
             raise
         finally:
+            listing.close()
             committer.close(keep, in_a_hurry=failed)
 
     def _advice(self, error: BaseException, committer: OutputCommitter, kept: int) -> Iterator[str]:
@@ -162,9 +163,10 @@ class Run:
         return journal
 
     def _execute(
-        self, committer: OutputCommitter, files: Sequence[InputFile], executor: Executor
+        self, committer: OutputCommitter, listing: InputListing, executor: Executor
     ) -> tuple[Summary, Manifest]:
         options, code, store = self._options, self._code, self._store
+        files = listing.files(committer.scratch, options.limit)
         data = [file.blob.location for file in files]
         data += [options.output or "", committer.rejected_path()]
         recorded = self._how_to_resume or options.incremental
@@ -177,7 +179,14 @@ class Run:
         fingerprint = setting | inputs_fingerprint(files) if self._how_to_resume else {}
         journal = self._open_journal(committer, fingerprint, snapshot.code)
         context = RunContext(
-            spec, snapshot.sources, files, committer.work_folder, committer.scratch, store, journal
+            spec,
+            snapshot.sources,
+            files,
+            committer.work_folder,
+            committer.scratch,
+            store,
+            journal,
+            listing.read_more,
         )
         if options.keep and not self._owns_work:
             earlier = Driver(committer, options, executor, context, self.history, None).scheduler

@@ -134,3 +134,5 @@ def records_of(
                 convert(not reading.wants_table, batch)
                 reject = reading.reject_unlisted
         reject(Failure(problem, place(0), final=True))
+        # So that a limit can end a long run of bad rows.
+        yield Records(source, [], place)

@@ -113,7 +113,25 @@ def _decompressor(compression: str) -> tuple[Any, type[Exception]]:
 def decompress(
     chunks: Iterable[bytes], compression: str, source: str, chunk_bytes: int
 ) -> Iterator[bytes]:
-    """The content of every stream, in chunks of `chunk_bytes` but for the last."""
+    """The content of every stream, in chunks of `chunk_bytes` but for the last.
+
+    What has been unpacked is given before a fault is raised, since it may be all that is wanted.
+    """
+    parts: list[bytes] = []
+    try:
+        yield from _full_chunks(chunks, compression, source, chunk_bytes, parts)
+    except TaskError:
+        if parts:
+            yield b"".join(parts)
+        raise
+    if parts:
+        yield b"".join(parts)
+
+
+def _full_chunks(
+    chunks: Iterable[bytes], compression: str, source: str, chunk_bytes: int, parts: list[bytes]
+) -> Iterator[bytes]:
+    """Leaves in `parts` what does not fill a chunk."""
 
     def damaged(why: object) -> TaskError:
         if (found := identify(head)) and not found.name.startswith(compression):
@@ -127,7 +145,6 @@ def decompress(
         for chunk in chunks
         for at in range(0, len(chunk), _INPUT_BYTES)
     )
-    parts: list[bytes] = []
     head = data = next(inputs, b"")
     streams, room = 0, chunk_bytes
     while data:
@@ -143,12 +160,11 @@ def decompress(
                 parts.append(part)
             if not (room := room - len(part)):
                 yield b"".join(parts)
-                parts, room = [], chunk_bytes
+                parts.clear()
+                room = chunk_bytes
         streams, zeros = streams + 1, 0
         rest = stream.unused_data or next(inputs, b"")
         while rest and not (data := rest.lstrip(b"\0")):
             zeros, rest = zeros + len(rest), next(inputs, b"")
         if compression == "xz" and (zeros + len(rest) - len(data)) % 4:
             raise damaged("its padding is not a multiple of four bytes")
-    if parts:
-        yield b"".join(parts)

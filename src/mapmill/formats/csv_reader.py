@@ -291,27 +291,33 @@ class CsvChunk:
                 if str(error) == _INSIDE_QUOTES:
                     break
                 if reader.line_num > starts[-1] + 1:
+                    if rows:  # They are read first, since they may be all that is wanted.
+                        break
                     # Which of these lines were meant as rows is unknown, so none can be skipped.
                     raise self.stray_quote(
                         starts[-1], f"is not closed properly ({error})"
                     ) from None
                 as_text = header.doubts_quotes
                 rows.append(_unquoted_fields(self._lines[starts[-1]], header) if as_text else error)
-            if header.doubts_quotes and reader.line_num > starts[-1] + 1:
-                self._refuse_joined_rows(starts[-1], reader.line_num)
+            if header.doubts_quotes and self._joins_rows(starts[-1], reader.line_num):
+                if starts[-1]:
+                    rows.pop()
+                    break
+                raise self.stray_quote(
+                    0,
+                    "would take in lines that are complete rows by themselves",
+                    "; if they enclose fields, pass --csv quote='\"'",
+                )
             starts.append(reader.line_num)
         return rows, starts
 
-    def _refuse_joined_rows(self, start: int, end: int) -> None:
+    def _joins_rows(self, start: int, end: int) -> bool:
         """Much tab-separated text has no quoting, and two stray quotes would join its rows."""
+        if end <= start + 1:
+            return False
         width = len(self._header.names)
         first, *others = (line.count("\t") + 1 >= width for line in self._lines[start:end])
-        if first and any(others):
-            raise self.stray_quote(
-                start,
-                "would take in lines that are complete rows by themselves",
-                "; if they enclose fields, pass --csv quote='\"'",
-            )
+        return first and any(others)
 
     def stray_quote(self, line: int, problem: str, more: str = "") -> TaskError:
         place = self._text.place(self._first + line, self._lines[line].rstrip("\r\n"))
@@ -402,6 +408,8 @@ def csv_chunks(reading: ReadContext, split: Split) -> Iterator[tuple[CsvHeader, 
         if rows.data:
             yield header, text.lines_read, rows
             text.lines_read += rows.line_count
+            if chunk is None:
+                continue
         if len(pending) >= MAX_LINE_BYTES:
             raise text.too_long(bytes(pending[:1000]), f": is a quote left open? {_IF_TEXT}")
         if chunk is None and pending:

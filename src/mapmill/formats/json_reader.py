@@ -59,6 +59,7 @@ class _PieceReader:
         self._items: list[Any] = []
         # For each record: the text that it is in, and its number among the values there.
         self._origins: list[tuple[Span, int]] = []
+        self._rejected_at: list[int] = []
 
     def records(self, source: str) -> Records:
         data, columns = self._piece.data, self._reading.columns
@@ -75,7 +76,12 @@ class _PieceReader:
                 self._origins.append((span, 0))
             except JSON_ERRORS:
                 self._add_slowly(span)
-        return Records(source, self._items, lambda row: self._place(*self._origins[row]))
+        return Records(
+            source,
+            self._items,
+            lambda row: self._place(*self._origins[row]),
+            rejected_at=self._rejected_at,
+        )
 
     @cached_property
     def _lines(self) -> list[Span]:
@@ -109,6 +115,7 @@ class _PieceReader:
                     self._add_slowly(line)
                 return
             at = error.pos if isinstance(error, json.JSONDecodeError) else None
+            self._rejected_at.append(len(self._items))
             self._reading.reject(Failure(_problem(error), place(at), final=True))
             return
         self._items += values

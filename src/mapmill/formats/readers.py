@@ -1,8 +1,11 @@
 """Choose the reader for a split's input format, and read Mapmill's own `pairs` format."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from mapmill.columns import values
 from mapmill.columns.blocks import BlockReader
@@ -11,10 +14,15 @@ from mapmill.formats.csv_reader import read_csv
 from mapmill.formats.json_reader import read_json
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
 from mapmill.formats.partitions import with_partition
+from mapmill.formats.record_range import RecordRange
 from mapmill.formats.records import ReadContext, Records
 from mapmill.spec.failure import Place, show
 from mapmill.spec.formats import ARCHIVE_FORMATS, FUNCTION, PATHS
 from mapmill.spec.tasks import Split
+from mapmill.spec.units import KB
+
+# Under a limit, this is about how much is read beyond it.
+_RANGE_BATCH_BYTES = 64 * KB
 
 
 def row_place(source: str, first: int, items: list[Any], row: int) -> Place:
@@ -68,8 +76,24 @@ _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] =
 }
 
 
+def _files_in_range(
+    reading: ReadContext, split: Split, record_range: RecordRange
+) -> Iterator[tuple[ReadContext, Split]]:
+    batch_bytes = min(reading.batch_bytes, _RANGE_BATCH_BYTES)
+    reading = dataclasses.replace(reading, batch_bytes=batch_bytes, record_range=record_range)
+    for file in files_of(reading, replace(split, records=None)):
+        yield file
+        if record_range.is_done:
+            return
+
+
 def files_of(reading: ReadContext, split: Split) -> Iterable[tuple[ReadContext, Split]]:
-    """The split itself, or each member of an archive, with the context that reads it."""
+    """The split itself, or each member of an archive, with the context that reads it.
+
+    If the split has a range of records, each file must be read before the next is asked for.
+    """
+    if split.records:
+        return _files_in_range(reading, split, RecordRange(*split.records))
     if split.format not in ARCHIVE_FORMATS:
         return [(reading, split)]
     from mapmill.formats.members import members_of
@@ -79,6 +103,8 @@ def files_of(reading: ReadContext, split: Split) -> Iterable[tuple[ReadContext, 
 
 def read(reading: ReadContext, split: Split) -> Iterator[Records | Pairs]:
     """Read one of the results of `files_of`, in batches."""
+    if reading.record_range:
+        return reading.record_range.select(partial(read, split=split), reading)
     batches: Iterator[Any] = _READERS[split.format](reading, split)
     if split.partition:
         return (with_partition(each, split.partition, reading.columns) for each in batches)

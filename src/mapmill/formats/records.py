@@ -1,8 +1,8 @@
 """What every reader is given, and the batches that it gives back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
@@ -10,6 +10,9 @@ from mapmill.spec.failure import Failure, Place
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
 from mapmill.storage.base import Store
+
+if TYPE_CHECKING:
+    from mapmill.formats.record_range import RecordRange
 
 # What a conversion returns for a blank row.
 BLANK: Any = object()
@@ -51,6 +54,8 @@ class ReadContext:
     # Set if earlier steps read the input, all with the opposite `wants_table`. It replaces `reject`
     # for a row that they could convert, and so have not listed.
     reject_unlisted: Callable[[Failure], None] | None = None
+    # Set by `files_of` for a split with a range of records, and applied by `read`.
+    record_range: "RecordRange | None" = None
     # Reads a file with the job's `input_format` function, if it has one.
     read_with_function: "Callable[[ReadContext, Split], Iterator[Records]] | None" = None
 
@@ -77,6 +82,8 @@ class Records:
     place: Callable[[int], Place]
     # A row with all its columns, if reading them all could turn some rows into bad records.
     whole: Callable[[int], Any] | None = None
+    # Where a line may hold several records: how many items precede each rejected one.
+    rejected_at: Sequence[int] = ()
 
     def convert_each(self, convert: Callable[[Any], Any], reading: ReadContext) -> "Records":
         """Convert one record at a time, leaving out the blank and the bad."""

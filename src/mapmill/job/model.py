@@ -11,7 +11,7 @@ from mapmill.job.output_table import checked_table
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import FUNCTION, INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
-from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
+from mapmill.spec.job import JobSpec, LoopSpec, StepSpec, readers_of
 from mapmill.spec.table import OutputTable
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _require(condition: object, message: str) -> None:
 def _names(option: str, names: str | Sequence[str] | None) -> tuple[str, ...]:
     listed = [] if names is None else names if isinstance(names, list | tuple) else [names]
     found = tuple(name for name in listed if isinstance(name, str))
-    _require(len(found) == len(listed), f"{option} takes a step's name or a list of names")
+    _require(len(found) == len(listed), f"{option} takes a name or a list of names")
     return found
 
 
@@ -247,26 +247,52 @@ class Job:
             for step in item.steps if isinstance(item, Loop) else [item]:
                 self._check_names(step, in_loop=isinstance(item, Loop))
                 self.steps.append(step)
+        self._check_inputs()
 
     def _check_names(self, step: Step, in_loop: bool) -> None:
         known = list(dict.fromkeys(earlier.name for earlier in self.steps if earlier.name))
         _require(JOB_INPUT not in step.sides, "side names a step; for a file, use --file")
-        for name in (*step.inputs, *step.sides):
+        for name in step.sides:
             _require(
-                name in (JOB_INPUT, *known),
-                f"no earlier step is named {name!r} (known: {', '.join([JOB_INPUT, *known])})",
+                name in known,
+                f"no earlier step is named {name!r} (known: {', '.join(known) or 'none'})",
             )
         _require(in_loop or step.name not in known, f"two steps are named {step.name!r}")
 
+    def _check_inputs(self) -> None:
+        """A name that no step has is an input's, which only a run can check."""
+        names = {self.step_name(number) for number in range(len(self.steps))}
+        earlier = set[str | None]()
+        for step in self.steps:
+            for name in step.inputs:
+                _require(
+                    name in earlier or name not in names,
+                    f"no earlier step is named {name!r}, and an input cannot have a step's name",
+                )
+            earlier.add(step.name)
+
     def step_name(self, number: int) -> str:
         return self.steps[number].name or f"step {number + 1}"
+
+
+def takes_bytes(job: Job, input_name: str) -> bool:
+    """Whether the first step that reads this input takes its lines undecoded."""
+    readers = readers_of(input_name, [step.inputs for step in job.steps])
+    return any(streams(job.steps[number].mapper) for number in readers[:1])
 
 
 def _step(job: Job, number: int) -> StepSpec:
     step = job.steps[number]
     name = job.step_name(number)
     return StepSpec(
-        number, name, step.inputs, step.sides, step.shuffles, step.reducers, step.total_order
+        number,
+        name,
+        step.inputs,
+        step.sides,
+        step.shuffles,
+        step.reducers,
+        step.total_order,
+        streams(step.mapper),
     )
 
 
@@ -281,6 +307,5 @@ def describe(job: Job) -> JobSpec:
         else _step(job, next(numbers))
         for item in job.items
     ]
-    named = FUNCTION if callable(job.input_format) else job.input_format
-    input_format = named or ("lines" if streams(job.steps[0].mapper) else None)
+    input_format = FUNCTION if callable(job.input_format) else job.input_format
     return JobSpec(tuple(items), input_format, job.output_folder is not None, table=job.table)

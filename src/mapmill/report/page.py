@@ -133,8 +133,12 @@ def graph(
     steps: Sequence[StepNode], stages: Sequence[StageRecord]
 ) -> tuple[list[Node], list[tuple[Node, Node, bool]]]:
     """Return the nodes, and the edges as (source, target, is a side input)."""
-    nodes = [Node(StepNode(JOB_INPUT, (), (), False, False), 0, 0, None)]
-    by_name, rows, edges = {JOB_INPUT: nodes[0]}, Counter([0]), []
+    read = [name for step in steps for name in step.inputs]
+    # A first step with no `input` reads the node before it.
+    read += [] if steps and steps[0].inputs else [JOB_INPUT]
+    inputs = sorted(set(read) - {step.name for step in steps}, key=lambda n: (n == JOB_INPUT, n))
+    nodes = [Node(StepNode(n, (), (), False, False), 0, at, None) for at, n in enumerate(inputs)]
+    by_name, rows, edges = dict(zip(inputs, nodes, strict=True)), Counter[int](), []
     for step in steps:
         sources = [(by_name[name], False) for name in step.inputs] or [(nodes[-1], False)]
         sources += [(by_name[name], True) for name in step.sides]

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from mapmill.scheduler.input_planner import InputPlanner, ReadMore, next_count
 from mapmill.scheduler.output_planner import OutputPlanner
-from mapmill.scheduler.splits import InputSource, TaskInput, default_reducers, source_of
+from mapmill.scheduler.splits import InputSource, TaskInput, default_reducers
 from mapmill.scheduler.stages import (
     Planning,
     PlanResult,
@@ -22,7 +23,7 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.failure import Failure
 from mapmill.spec.formats import JOB_INPUT
-from mapmill.spec.job import InputFile, LoopSpec, StepSpec, steps_of
+from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec, steps_of
 from mapmill.spec.manifest import encode_listing
 from mapmill.spec.tasks import (
     Describe,
@@ -43,21 +44,22 @@ def _names_read(steps: Sequence[StepSpec]) -> set[str]:
 class Planner:
     """Plans one run. A step that only the next step's mapper reads shares that step's tasks."""
 
-    def __init__(self, inputs: Sequence[InputFile], settings: PlanSettings) -> None:
-        self._inputs, self._settings = inputs, settings
+    def __init__(
+        self, inputs: Sequence[InputFile], settings: PlanSettings, read_more: ReadMore | None = None
+    ) -> None:
+        """`read_more` is needed if a file is the start of a pipe."""
+        self._files, self._settings, self._read_more = inputs, settings, read_more
         self._splitting = settings.splitting
         self._result = PlanResult()
-        self._sources: list[InputSource] = []
         self._named: dict[str, StageOutput] = {}
         self._last: StageOutput | None = None
         self._manifests: dict[str, bytes] = {}
         self._stages = 0
         self._round = ""
-        self._input_readers: set[int] = set()
         self._one_step = False
         # A shuffle has had None beside other keys, so None may be a key in the output too.
         self._null_group = False
-        self._reducers = 1
+        self._reducers, self._empty_rows = 1, 0
         # What has been counted in the current round of a loop.
         self._counted = Counter[str]()
 
@@ -70,14 +72,10 @@ class Planner:
             raise UsageError("this job has an output_folder, so -o must name a folder")
         self._one_step = len(job.steps()) == 1
         self._output = OutputPlanner(self._settings, job, self._rewrite)
-        self._sources = [
-            source_of(file, self._settings.input_format or job.input_format)
-            for file in self._inputs
-        ]
-        self._reducers = self._settings.reducers or default_reducers(self._sources)
-        if self._settings.expects_csv and {each.format for each in self._sources} == {"lines"}:
-            raise UsageError("--csv is given, but no input is read as CSV: pass --input-format csv")
+        yield from self._plan_inputs(job)
         yield from self._items(job.items)
+        if self._empty_rows:
+            self._note(f"skipped {plural(self._empty_rows, 'empty row')}")
         assert self._last
         stored = isinstance(job.items[-1], LoopSpec) or self._awaits_keys
         self._result.parts = yield from self._output.finish(self._last, stored, self._awaits_keys)
@@ -88,6 +86,28 @@ class Planner:
                 "compute; --exact-csv changes none"
             )
         return self._result
+
+    def _plan_inputs(self, job: JobSpec) -> Planning[None]:
+        settings = self._settings
+        self._inputs = inputs = InputPlanner(
+            job, self._files, settings.input_names, settings.input_format, self._splitting
+        )
+        if settings.expects_csv and {each.format for each in inputs.sources} == {"lines"}:
+            raise UsageError("--csv is given, but no input is read as CSV: pass --input-format csv")
+        if settings.limit:
+            counting = inputs.limit(settings.limit, self._read_more)
+            work = next(counting, None)
+            while work:
+                counted = yield from self._stage("count", [TaskInput(work, 0)], Route(), "")
+                work = next_count(counting, counted.tasks[0].result.counts)
+        for name in inputs.limited:
+            which = "the input" if name == JOB_INPUT else f"the input {name!r}"
+            self._note(f"--limit ended {which} after {plural(settings.limit or 0, 'record')}")
+        self._reducers = settings.reducers or default_reducers(inputs.sources)
+        self._result.input_files = sum(
+            not (each.span and each.span.start) for each in inputs.sources
+        )
+        self._result.input_bytes = sum(each.size for each in inputs.sources)
 
     @property
     def _awaits_keys(self) -> bool:
@@ -145,7 +165,7 @@ class Planner:
             start = at + 1
 
     def _chain(self, chain: Sequence[StepSpec], ends_job: bool) -> Planning[None]:
-        sources, reads_input = self._sources_of(chain[0])
+        sources, input_names = self._sources_of(chain[0])
         inputs: Sequence[TaskInput] | None = None
         reducing: list[StepSpec] = []
         mapping: list[StepSpec] = []
@@ -161,50 +181,54 @@ class Planner:
             if ends_job and not step and not self._awaits_keys:
                 sink = self._output.sink()
             route = self._route(
-                [*reducing, *mapping], mapping, sink, reads_input and inputs is None
+                [*reducing, *mapping], mapping, sink, [] if reducing else input_names
             )
             label = (
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
             first, names = inputs is None, tuple(each.name for each in (*reducing, *mapping))
             inputs = (
-                self._splitting.task_inputs(sources, partitions, reads_input)
+                self._splitting.task_inputs(sources, partitions, bool(input_names))
                 if inputs is None
                 else inputs
             )
             output = yield from self._stage(label, inputs, route, chain[-1].name, reading, names)
-            if first and reads_input and not self._input_readers:
-                self._result.records = sum(done.result.records for done in output.tasks)
-                if empty_rows := sum(done.result.empty_rows for done in output.tasks):
-                    self._note(f"skipped {plural(empty_rows, 'empty row')}")
-                if page_bytes := max((done.result.page_bytes for done in output.tasks), default=0):
-                    self._note(
-                        f"a Parquet page of {format_size(page_bytes)} had to be unpacked whole, "
-                        "which may take more than --memory: write the file with smaller pages"
-                    )
-            if first and reads_input:
-                self._input_readers.add(mapping[0].number)
+            if first and not all(route.earlier_readers.values()):
+                self._tally_input(output)
             if step:
                 inputs, reading = yield from self._reduces(step, output, partitions)
                 reducing, mapping = [step], []
         self._last = self._named[chain[-1].name] = output
 
-    def _sources_of(self, step: StepSpec) -> tuple[list[InputSource], bool]:
+    def _tally_input(self, output: StageOutput) -> None:
+        """Add up a stage that is the first to read some input."""
+        self._result.records += sum(done.result.records for done in output.tasks)
+        self._empty_rows += sum(done.result.empty_rows for done in output.tasks)
+        if page_bytes := max((done.result.page_bytes for done in output.tasks), default=0):
+            self._note(
+                f"a Parquet page of {format_size(page_bytes)} had to be unpacked whole, "
+                "which may take more than --memory: write the file with smaller pages"
+            )
+
+    def _sources_of(self, step: StepSpec) -> tuple[list[InputSource], list[str]]:
+        """The files that a step reads, and the names of the run's inputs among them."""
         if not step.inputs and self._last:
-            return self._last.sources(), False
-        names = step.inputs or (JOB_INPUT,)
-        sources = [
-            source
-            for name in names
-            for source in (self._sources if name == JOB_INPUT else self._named[name].sources())
-        ]
-        return sources, JOB_INPUT in names
+            return self._last.sources(), []
+        sources, input_names = list[InputSource](), list[str]()
+        for name in step.inputs or (JOB_INPUT,):
+            input_names += (found := self._inputs.names_in(name))
+            sources += self._inputs.sources_of(found) if found else self._named[name].sources()
+        return sources, input_names
 
     def _route(
-        self, steps: Sequence[StepSpec], mapping: Sequence[StepSpec], sink: Sink, reads_input: bool
+        self,
+        steps: Sequence[StepSpec],
+        mapping: Sequence[StepSpec],
+        sink: Sink,
+        input_names: Sequence[str],
     ) -> Route:
         sides = {name: self._manifest(self._named[name]) for step in steps for name in step.sides}
-        earlier = tuple(sorted(self._input_readers)) if reads_input else ()
+        earlier = self._inputs.read_by(mapping[0].number, input_names) if input_names else {}
         return Route(tuple(step.number for step in mapping), sink, sides, earlier)
 
     def _label(self, verb: str, step: StepSpec) -> str:

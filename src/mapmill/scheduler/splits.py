@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from math import ceil
+
+from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.formats import (
@@ -34,8 +36,20 @@ _MAX_TASKS = 100_000
 
 
 @dataclass(frozen=True, slots=True)
+class Span:
+    """The part of a file that a limit keeps: the records that begin at a byte in `start:end`."""
+
+    start: int
+    end: int
+    # About how many stored bytes those records take.
+    size: int
+    # Set if only so many of them are kept, or if the file can be divided only by counting them.
+    records: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class InputSource:
-    """A whole file, to be read in a known format."""
+    """A file, or a span of one, to be read in a known format."""
 
     name: str
     blob: Blob
@@ -46,11 +60,18 @@ class InputSource:
     # Of an archive: the format that is set for its members.
     member_format: str | None = None
     partition: Partition = ()
+    # Empty for a step's output.
+    input_name: str = ""
+    span: Span | None = None
+
+    @property
+    def size(self) -> int:
+        return self.span.size if self.span else self.blob.size
 
     @property
     def weight(self) -> int:
         packed = self.compression or self.format in ("parquet", "zip")
-        return self.blob.size * (_ASSUMED_COMPRESSION if packed else 1)
+        return self.size * (_ASSUMED_COMPRESSION if packed else 1)
 
     def split(self, start: int, end: int) -> Split:
         how = self.format, self.compression
@@ -63,8 +84,15 @@ class InputSource:
             end,
             first_line,
             member_format=self.member_format,
+            input_name=self.input_name,
             partition=self.partition,
         )
+
+    def whole(self) -> Split:
+        if not (span := self.span):
+            return self.split(0, self.blob.size)
+        records = None if span.records is None else (0, span.records)
+        return replace(self.split(span.start, span.end), records=records)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,20 +154,32 @@ class Splitting:
                 return larger
         return size
 
+    def _by_records(
+        self, whole: Split, records: int, weight: int, target: int
+    ) -> Iterator[TaskInput]:
+        """Each task reads past the records of those before it, so a worker gets at most one."""
+        tasks = max(min(ceil(weight / target), self.workers, records), 1)
+        for bounds in pairwise(records * at // tasks for at in range(tasks + 1)):
+            split = replace(whole, records=bounds)
+            yield TaskInput(Read((split,)), weight // tasks + _FILE_COST_BYTES)
+
     def _divide(self, source: InputSource, target: int, total: int) -> Iterator[TaskInput]:
-        size, weight = source.blob.size, source.weight
+        whole, size, weight = source.whole(), source.size, source.weight
+        if whole.records:
+            yield from self._by_records(whole, whole.records[1], weight, target)
+            return
         if weight > target and self.is_seekable(source):
             step = ceil(size / ceil(weight / target))
-            for start in range(0, size, step):
-                end = min(start + step, size)
+            for start in range(whole.start, whole.end, step):
+                end = min(start + step, whole.end)
                 yield TaskInput(Read((source.split(start, end),)), weight * (end - start) // size)
             return
         # Rechunking writes the file out once more, which pays only if workers would otherwise idle.
         pays = self.split_bytes or (self.workers > 1 and weight > total / (2 * self.workers))
         if weight > target and pays and source.format in (*TEXT_FORMATS, *ARCHIVE_FORMATS):
-            yield TaskInput(Rechunk(source.split(0, size), min(target, _LARGEST_BLOCK)), weight)
+            yield TaskInput(Rechunk(whole, min(target, _LARGEST_BLOCK)), weight)
         else:
-            yield TaskInput(Read((source.split(0, size),)), weight + _FILE_COST_BYTES)
+            yield TaskInput(Read((whole,)), weight + _FILE_COST_BYTES)
 
 
 def _pack(inputs: Iterable[TaskInput], target: int) -> Iterator[TaskInput]:
@@ -174,9 +214,21 @@ def source_of(file: InputFile, format: str | None) -> InputSource:
     # An adapter that takes paths gets an archive whole, as its own framework would give it.
     if not file.format and format != PATHS and (archive := archive_kind(file.name)):
         return InputSource(
-            file.name, file.blob, *archive, member_format=format, partition=file.partition
+            file.name,
+            file.blob,
+            *archive,
+            member_format=format,
+            partition=file.partition,
+            input_name=file.input_name,
         )
     kind = file_kind(file.name, file.format or format)
     partitioned = (*TABLE_FORMATS, "jsonl", "json") if file.own_partition else ("parquet",)
     partition = file.partition if kind[0] in partitioned else ()
-    return InputSource(file.name, file.blob, *kind, own=bool(file.format), partition=partition)
+    return InputSource(
+        file.name,
+        file.blob,
+        *kind,
+        own=bool(file.format),
+        partition=partition,
+        input_name=file.input_name,
+    )

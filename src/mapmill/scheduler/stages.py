@@ -32,6 +32,9 @@ class PlanSettings:
     joined_formats: Sequence[str] = ()
     # `--csv` was given.
     expects_csv: bool = False
+    # Names of inputs, besides those that the files have.
+    input_names: Sequence[str] = ()
+    limit: int | None = None
     # `--part-size` was given.
     limits_parts: bool = False
 
@@ -88,6 +91,8 @@ class PlanResult:
     """The output parts and the totals of a finished plan."""
 
     parts: Sequence[TaskOutput] = ()
+    input_files: int = 0
+    input_bytes: int = 0
     records: int = 0
     counters: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)

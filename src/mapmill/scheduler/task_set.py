@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
 
+from msgspec.structs import replace
+
 from mapmill.scheduler.accepted import AcceptedAttempts
 from mapmill.scheduler.splits import TaskInput
 from mapmill.scheduler.stages import Stage
@@ -184,6 +186,7 @@ class TaskSet:
             block.header,
             partition=whole.partition,
         )
+        split = replace(split, input_name=whole.input_name)
         self._queue.append(PendingTask(index, TaskInput(Read((split,)), weight)))
         self.unfinished += 1
         self._tasks += 1

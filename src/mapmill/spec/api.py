@@ -176,6 +176,8 @@ class Input(_Request):
     job: str | None = _given(_ID, default=None)
     # Of a file that Mapmill wrote. It overrides the job's input format.
     format: Literal["lines", "jsonl", "json", "csv", "tsv", "parquet", "pairs"] | None = None
+    # The name by which steps read it.
+    name: str | None = _given(_NAME, default=None)
     # Of a file: the columns that its partition folders name, which are added to Parquet's rows.
     partition: dict[str, str | None] = _given({"max_length": 100}, default_factory=dict)
     # `partition_by` made those folders, so they are added in other formats too.
@@ -211,6 +213,9 @@ class JobOptions(_Request):
     csv: dict[str, str] = _given({"max_length": 10}, default_factory=dict)
     exact_csv: bool = False
     compression_level: int | None = None
+    limit: int | None = _given({"ge": 1, "le": 2**53}, default=None)
+    # Needed only for a name that has no files.
+    input_names: list[str] = _given({"max_length": 1000}, default_factory=list)
     part_bytes: int | None = _given({"ge": 1, "le": 2**53}, default=None)
 
 

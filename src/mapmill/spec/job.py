@@ -1,5 +1,6 @@
 """A job's structure without its code, and the settings that every worker of a run needs."""
 
+from collections.abc import Sequence
 from posixpath import normpath
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ class StepSpec(Struct, frozen=True, tag="StepSpec"):
     shuffles: bool = False
     reducers: int | None = None
     total_order: bool = False
+    # Its mapper is an adapter, which takes lines whatever a file's extension is.
+    reads_lines: bool = False
 
 
 class LoopSpec(Struct, frozen=True, tag="LoopSpec"):
@@ -41,6 +44,15 @@ class LoopSpec(Struct, frozen=True, tag="LoopSpec"):
 
 def steps_of(item: StepSpec | LoopSpec) -> tuple[StepSpec, ...]:
     return item.steps if isinstance(item, LoopSpec) else (item,)
+
+
+def readers_of(input_name: str, inputs: Sequence[Sequence[str]]) -> list[int]:
+    """The numbers of the steps that read an input, given each step's `input`.
+
+    An input that no step names is read as "input", which is also a first step's default.
+    """
+    name = input_name if any(input_name in names for names in inputs) else JOB_INPUT
+    return [at for at, names in enumerate([inputs[0] or [JOB_INPUT], *inputs[1:]]) if name in names]
 
 
 class JobSpec(Struct, frozen=True):
@@ -56,6 +68,15 @@ class JobSpec(Struct, frozen=True):
 
     def steps(self) -> list[StepSpec]:
         return [step for item in self.items for step in steps_of(item)]
+
+    def readers_of(self, input_name: str) -> list[StepSpec]:
+        steps = self.steps()
+        return [steps[at] for at in readers_of(input_name, [step.inputs for step in steps])]
+
+    def format_of(self, input_name: str) -> str | None:
+        """The format that the job sets for an input, if its files' names are not to decide."""
+        as_lines = any(step.reads_lines for step in self.readers_of(input_name)[:1])
+        return self.input_format or ("lines" if as_lines else None)
 
 
 class InputFile(Struct, frozen=True, array_like=True, gc=False):
@@ -76,6 +97,8 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     partition: Partition = ()
     # `partition_by` made those folders, so they hold columns of other formats than Parquet too.
     own_partition: bool = False
+    # It is the start of a pipe, which may have more.
+    partial: bool = False
 
     def refuse_mixed_folder(self, format: str | None) -> None:
         """Read as plain lines or as whole files, no file holds records, so none is a stray."""

@@ -44,6 +44,10 @@ class Split(Struct, frozen=True, array_like=True):
     member_format: str | None = None
     # Columns to add to each record. Of an archive: to each record of its Parquet members.
     partition: Partition = ()
+    # The name of the run's input that it is part of. Empty for a step's output.
+    input_name: str = ""
+    # Under a limit: only its records at these positions, from the first and before the second.
+    records: tuple[int, int] | None = None
 
 
 class Describe(Struct, frozen=True, tag="Describe"):
@@ -55,6 +59,22 @@ class Rechunk(Struct, frozen=True, tag="Cut"):
 
     file: Split
     block_bytes: int
+
+
+class Count(Struct, frozen=True, tag="Count"):
+    """The work of counting the records of splits in order, until there are `limit` of them."""
+
+    splits: tuple[Split, ...]
+    limit: int
+    # Its one split is the start of a pipe.
+    partial: bool = False
+
+
+class RecordCount(Struct, frozen=True, array_like=True):
+    """How many records were counted in a split, and about how many stored bytes they take."""
+
+    records: int
+    size_bytes: int
 
 
 class Read(Struct, frozen=True, tag="Read"):
@@ -81,13 +101,13 @@ class Reduce(Struct, frozen=True, tag="Reduce"):
     stands_in: bool = False
 
 
-Work = Describe | Rechunk | Read | FindBounds | Reduce
+Work = Describe | Count | Rechunk | Read | FindBounds | Reduce
 
 
 def splits_of(work: Work) -> tuple[Split, ...]:
     if isinstance(work, Rechunk):
         return (work.file,)
-    return work.splits if isinstance(work, Read) else ()
+    return work.splits if isinstance(work, Read | Count) else ()
 
 
 class ToShuffle(Struct, frozen=True, tag="ToShuffle"):
@@ -129,8 +149,8 @@ class Route(Struct, frozen=True):
     sink: Sink = ToPairs()
     # Manifests of the steps readable through `mr.side`, by name.
     sides: dict[str, Blob] = {}
-    # The steps that have read the same files before, and listed the records that they could not.
-    earlier_readers: tuple[int, ...] = ()
+    # For each input that it reads: the steps that have done so before, and listed its bad records.
+    earlier_readers: dict[str, tuple[int, ...]] = {}
 
 
 class UserCall(Struct, frozen=True, array_like=True):
@@ -205,6 +225,7 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     """The files, counters and metrics of a finished attempt."""
 
     files: tuple[WrittenFile, ...] = ()
+    # Of a map task: the records of the run's inputs that no earlier stage has read.
     records: int = 0
     counters: dict[str, int | float] = {}
     key_kinds: tuple[str, ...] = ()
@@ -221,6 +242,7 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     page_bytes: int = 0
     escaped_cells: int = 0
     blocks: tuple[Block, ...] = ()
+    counts: tuple[RecordCount, ...] = ()
     # Digests of the user's modules that a local worker had loaded, by path.
     modules: dict[str, str] = {}
     job: JobSpec | None = None

@@ -8,15 +8,17 @@ from msgspec.structs import replace
 
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
+from mapmill.formats.counting import count_records
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.rechunk import rechunk
 from mapmill.formats.records import ReadContext
-from mapmill.job.model import Job, Step, describe, is_batch, streams
+from mapmill.job.model import Job, Step, describe, is_batch, streams, takes_bytes
 from mapmill.shuffle.reader import choose_bounds
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.events import BlockWritten, Event
 from mapmill.spec.formats import FUNCTION
 from mapmill.spec.tasks import (
+    Count,
     Describe,
     FindBounds,
     Read,
@@ -44,9 +46,15 @@ def run_attempt(ctx: TaskContext, job: Job, report: Callable[[Event], None]) -> 
     match work := ctx.task.work:
         case Describe():
             return TaskResult(job=describe(job))
+        case Count():
+            reading = _reading(ctx, job)
+            reading.undecoded = takes_bytes(job, work.splits[0].input_name)
+            return TaskResult(counts=tuple(count_records(reading, work)))
         case Rechunk():
             blocks = []
-            for block in rechunk(_reading(ctx), work.file, work.block_bytes, ctx.attempt_files):
+            for block in rechunk(
+                _reading(ctx, job), work.file, work.block_bytes, ctx.attempt_files
+            ):
                 blocks.append(block)
                 ctx.status.set_fraction(ctx.status.fraction() + block.share)
                 report(BlockWritten(ctx.task.attempt, block))
@@ -117,26 +125,45 @@ def _mappers(ctx: TaskContext, job: Job, sink: Sink) -> Iterator[tuple[Mapper, P
             mapper.close()
 
 
+def _reading_for(
+    ctx: TaskContext, job: Job, step: Step, work: Read, input_name: str
+) -> ReadContext:
+    """How a step reads one input, whose bad records and empty rows are reported only once."""
+    reading = _reading(ctx, job)
+    reading.undecoded = streams(step.mapper)
+    if earlier := ctx.task.route.earlier_readers.get(input_name):
+        reading.count_empty_row = lambda: None
+        if ctx.run.skip_bad_records:
+            reading.reject = ignore_failure
+        if {is_batch(job.steps[number].mapper) for number in earlier} == {
+            not is_batch(step.mapper)
+        }:
+            reading.reject_unlisted = ctx.skipped.add
+    if input_name and any(split.format not in ("lines", "pairs") for split in work.splits):
+        reading.columns = columns_of(job, input_name)
+        reading.reuses_record = can_reuse_record(job, step, input_name)
+    return reading
+
+
 def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
+    """Map the splits, and return how many of their records no earlier stage has read."""
     first = next((job.steps[number] for number in ctx.task.route.mappers), Step())
     adapter = StepAdapter(ctx, first)
     total_bytes = sum(split.end - split.start for split in work.splits) or 1
     earlier_bytes = records = 0
-    reading = _reading(ctx)
-    reading.undecoded = streams(first.mapper)
-    if callable(job.input_format):
-        reading.read_with_function = partial(read_with, job.input_format)
-    earlier = {is_batch(job.steps[number].mapper) for number in ctx.task.route.earlier_readers}
-    if earlier == {not is_batch(first.mapper)}:
-        reading.reject_unlisted = ctx.skipped.add
-    if any(split.format not in ("lines", "pairs") for split in work.splits):
-        reading.columns, reading.reuses_record = columns_of(job), can_reuse_record(job, first)
-    reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
+    readings = {
+        name: _reading_for(ctx, job, first, work, name)
+        for name in {split.input_name for split in work.splits}
+    }
+    for reading in readings.values():
+        reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
+    new = {name for name, steps in ctx.task.route.earlier_readers.items() if not steps}
     ctx.store.expect(ctx.task.blobs())
 
     def files() -> Iterator[tuple[ReadContext, Split, BatchOrigin]]:
         nonlocal earlier_bytes
         for split in work.splits:
+            reading = readings[split.input_name]
             for number, (own, file) in enumerate(files_of(reading, split)):
                 in_blocks = adapter.maps_blocks and file.format == "lines"
                 own.wants_table = reading.wants_table = in_blocks or is_batch(first.mapper)
@@ -147,12 +174,14 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
         for own, file, origin in files():
             ctx.user.task = variables_of(ctx.task, file)
             with _mappers(ctx, job, sink) as (mapper, _):
-                records += _map_file(job, mapper, own, file, origin)
+                records += _map_file(job, mapper, own, file, origin) * (
+                    origin.split.input_name in new
+                )
         return records
     ctx.user.task = variables_of(ctx.task, *work.splits[:1])
     with _mappers(ctx, job, sink) as (mapper, _):
         for own, file, origin in files():
-            records += _map_file(job, mapper, own, file, origin)
+            records += _map_file(job, mapper, own, file, origin) * (origin.split.input_name in new)
     return records
 
 
@@ -176,23 +205,21 @@ def _map_file(
     return records
 
 
-def _reading(ctx: TaskContext) -> ReadContext:
-    run = ctx.run
-    reject = ctx.skipped.add
-    if ctx.task.route.earlier_readers and run.skip_bad_records:
-        reject = ignore_failure
+def _reading(ctx: TaskContext, job: Job) -> ReadContext:
+    run, function = ctx.run, job.input_format
     return ReadContext(
         ctx.store,
         run.encoding,
         run.encoding_errors,
         ctx.limits.batch_bytes,
-        reject,
+        ctx.skipped.add,
         lambda _: None,
         scratch=ctx.limits.scratch,
         buffer_bytes=ctx.limits.buffer_bytes,
         note_page=ctx.note_page,
         csv=ctx.csv,
         count_empty_row=ctx.count_empty_row,
+        read_with_function=partial(read_with, function) if callable(function) else None,
     )
 
 

@@ -1,6 +1,7 @@
 """The map side of a task: feeds records, or an earlier step's pairs, to a step's mapper."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice, repeat
@@ -54,7 +55,10 @@ class BatchOrigin(NamedTuple):
             count_empty_row=lambda: None,
             columns=columns,
         )
-        files = islice(files_of(quiet, self.split), self.file_number, None)
+        files = iter(files_of(quiet, self.split))
+        for earlier in islice(files, self.file_number):
+            if self.split.records:  # Their records count towards the range.
+                deque(read(*earlier), 0)
         batches: Iterator[Any] = read(*next(files))
         row += self.first_record
         while row >= len((batch := next(batches)).items):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from mapmill.job.model import Job, Step, is_batch, streams
 from mapmill.spec.formats import JOB_INPUT
+from mapmill.spec.job import readers_of
 from mapmill.task.codegen.inliner import SEES_ITS_FRAME, codes_in
 
 # With these names, any function can see the variables of the mapper that calls it.
@@ -165,14 +166,14 @@ def _mapper_columns(mapper: Any) -> list[str | None]:
     return [None] if None in columns or _sees_frames(function, owner) else columns
 
 
-def columns_of(job: Job) -> tuple[str, ...] | None:
-    """The columns that the job reads from its input, or None for whole records.
+def columns_of(job: Job, input_name: str = JOB_INPUT) -> tuple[str, ...] | None:
+    """The columns that the job reads from an input, or None for whole records.
 
     All steps that read the input get the same columns, so that they agree on its bad records.
     """
     if job.input_columns is not None:
         return job.input_columns
-    readers = [job.steps[0], *(step for step in job.steps[1:] if JOB_INPUT in step.inputs)]
+    readers = [job.steps[at] for at in readers_of(input_name, [step.inputs for step in job.steps])]
     # A command is given its records without being called, so its code shows nothing.
     if any(is_batch(step.mapper) or streams(step.mapper) for step in readers):
         return None
@@ -181,9 +182,9 @@ def columns_of(job: Job) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(names)) if len(names) == len(columns) else None
 
 
-def can_reuse_record(job: Job, step: Step) -> bool:
+def can_reuse_record(job: Job, step: Step, input_name: str = JOB_INPUT) -> bool:
     """Whether the step's mapper only looks up columns, and only while its call lasts."""
-    if job.input_columns is not None or columns_of(job) is None:
+    if job.input_columns is not None or columns_of(job, input_name) is None:
         return False
     if not (receiver := _receiver(step.mapper)) or None in _mapper_columns(step.mapper):
         return False

@@ -35,7 +35,7 @@ from mapmill.spec.api import (
     Task,
 )
 from mapmill.spec.blob import Blob
-from mapmill.spec.formats import READ_AS
+from mapmill.spec.formats import JOB_INPUT, READ_AS
 from mapmill.spec.hive import partition_of
 from mapmill.spec.job import PICKLED_JOB, InputFile, JobCode, RunSpec
 from mapmill.spec.protocol import Artifact
@@ -124,6 +124,7 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
     of_jobs = {id: _results_of(connection, owner, id) for id in {e.job for e in given} if id}
     found: list[InputFile] = []
     for each in given:
+        name = each.name or JOB_INPUT
         if each.file:
             row = rows[each.file]
             found.append(
@@ -131,11 +132,14 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
                     row.name,
                     uploaded_blob(row),
                     each.format,
+                    input_name=name,
                     partition=tuple(each.partition.items()),
                     own_partition=each.own_partition,
                 )
             )
-        found += of_jobs.get(each.job or "", ())
+        found += (
+            structs.replace(file, input_name=name) for file in of_jobs.get(each.job or "", ())
+        )
         if len(found) > MAX_INPUTS:
             raise invalid(f"a job may read {MAX_INPUTS:,} files")
     return found

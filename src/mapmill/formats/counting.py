@@ -1,0 +1,86 @@
+"""Count the records at the start of an input, to find where `--limit` ends it."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from mapmill.formats.readers import files_of, read
+from mapmill.formats.record_range import length_of
+from mapmill.formats.records import ReadContext
+from mapmill.spec.blob import Blob
+from mapmill.spec.errors import TaskError
+from mapmill.spec.failure import Failure
+from mapmill.spec.tasks import Count, RecordCount, Split
+from mapmill.storage.base import Store
+
+
+class _EndWatcher:
+    """A store that notes whether the last byte of a file has been read."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.reached_end = store, False
+
+    def request_bytes(self, blob: Blob) -> int:
+        return self._store.request_bytes(blob)
+
+    def expect(self, blobs: Sequence[Blob]) -> None:
+        pass
+
+    def read(self, blob: Blob, start: int, end: int) -> bytes:
+        self.reached_end |= end >= blob.size
+        return self._store.read(blob, start, end)
+
+    def create(self, location: str, *, durable: bool = False) -> NoReturn:
+        raise AssertionError("readers write nothing")
+
+
+class _Counter:
+    """Counts one split's records, good and bad, and the stored bytes that they take."""
+
+    def __init__(self) -> None:
+        self.records = self.size_bytes = 0
+
+    def _reject(self, failure: Failure) -> None:
+        self.records += 1
+
+    def _advance(self, done_bytes: int) -> None:
+        self.size_bytes = done_bytes
+
+    def count(self, reading: ReadContext, split: Split, most: int) -> None:
+        counting = dataclasses.replace(
+            reading, reject=self._reject, advance=self._advance, columns=()
+        )
+        for own, file in files_of(counting, replace(split, records=(0, most))):
+            for rows in map(length_of, read(own, file)):
+                self.records += rows
+
+
+def _count_partial(reading: ReadContext, split: Split, limit: int) -> RecordCount:
+    """The start of a pipe may end inside a record, so only one more shows the last to be whole.
+
+    A fault may come from that end too. A count below the limit asks for more of the pipe.
+    """
+    counter, store = _Counter(), _EndWatcher(reading.store)
+    try:
+        counter.count(dataclasses.replace(reading, store=store), split, limit + 1)
+        is_whole = counter.records > limit
+    except TaskError:
+        if (is_whole := not store.reached_end) and counter.records < limit:
+            raise
+    return RecordCount(limit if is_whole else 0, counter.size_bytes)
+
+
+def count_records(reading: ReadContext, work: Count) -> Iterator[RecordCount]:
+    """A count for each split in turn, until they add up to the limit."""
+    left = work.limit
+    if work.partial:
+        yield _count_partial(reading, work.splits[0], left)
+        return
+    for split in work.splits:
+        counter = _Counter()
+        counter.count(reading, split, left)
+        yield RecordCount(counter.records, counter.size_bytes)
+        if not (left := left - counter.records):
+            return
