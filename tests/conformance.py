@@ -3,6 +3,8 @@
 import gzip
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from support import cli, job_file, tree, write
 
 PIPELINE = """
@@ -52,6 +54,17 @@ TABLE = """
     def mapper(source, row):
         yield None, {"twice": 2 * int(row["n"]), "note": row["note"]}
 """
+COPY = """
+    def mapper(source, row):
+        yield None, row
+"""
+OWN_FORMAT = """
+    def input_format(source, stream):
+        return stream.read().decode().split()
+
+    def mapper(source, word):
+        yield word, 1
+"""
 
 
 def check(run, folder):
@@ -66,7 +79,11 @@ def check(run, folder):
     )
     side = write(at / "side.txt", "side")
     table = write(at / "table.csv", 'n;note\n1;"two\nlines"\n2;=x\n')
+    pq.write_to_dataset(pa.table({"n": [1, 2], "k": ["a/b", None]}), at / "lake", ["k"])
+    array = write(at / "array.json", '[{"n": 3},\n {"n": 4}]')
     cases = {
+        "readers": (COPY, [at / "lake", array]),
+        "function": (OWN_FORMAT, [at / "in"]),
         "pipeline": (
             PIPELINE,
             [at / "in", "--param", "n=60", "--file", side, "--skip-bad-records", 1],

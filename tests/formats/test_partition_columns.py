@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import pairs_of, write
+from support import pairs_of, tree, write
 
 import mapmill as mr
 from mapmill.spec.hive import NULL_MARKER, partition_folder, partition_of
@@ -105,3 +105,10 @@ def test_what_other_tools_write(writer):
     else:
         library.from_arrow(table).write_parquet("in", partition_by=["k"])
     assert sorted(records("in"), key=lambda row: row["n"]) == rows
+
+
+@pytest.mark.slow
+def test_on_s3(lake, bucket):
+    for name, data in tree(".").items():
+        bucket.put(name, data)
+    assert records(f"{bucket.url}/{lake}") == records(f"{bucket.url}/{lake}/year=*") == ROWS

@@ -140,7 +140,9 @@ def _problem(error: Exception) -> str:
     if isinstance(error, BadRecord):
         return str(error)
     problem = str(error)
-    if isinstance(error, json.JSONDecodeError):
+    if isinstance(error, json.JSONDecodeError) and not error.doc.strip():
+        problem = "the array has a comma too many"
+    elif isinstance(error, json.JSONDecodeError):
         rest = error.doc[error.pos : error.pos + _SHOWN_AT_ERROR].strip()
         problem = f"{error.msg.removesuffix(' at')} at {repr(rest) if rest else 'its end'}"
     return f"not valid JSON ({problem}): correct it, or pass --input-format lines"
