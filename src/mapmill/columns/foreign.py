@@ -14,6 +14,7 @@ import pyarrow as pa
 from mapmill.columns import arrays, objects, values
 from mapmill.columns.arrays import Column
 from mapmill.spec.errors import BadValue
+from mapmill.spec.failure import escape_surrogates
 
 _WIDE_TYPES = (
     (pa.types.is_integer, arrays.INT),
@@ -22,6 +23,9 @@ _WIDE_TYPES = (
     (lambda kind: kind in (pa.binary(), pa.binary_view(), arrays.BYTES), arrays.BYTES),
     (lambda kind: kind == arrays.BOOL, arrays.BOOL),
 )
+# Marks a field of `types_of` that stands for Python values, which have no Arrow type of their own.
+SAMPLED = {b"sampled": b""}
+_SAMPLE_TYPES = {str: pa.string(), int: arrays.INT, float: arrays.FLOAT, bool: arrays.BOOL}
 _AMBIGUOUS_DICT = (
     "a dict {} could be a table or one value. For a table, make every item a column of the same "
     "length (repeat a single value with [value] * length). For one value, put the dict in a list: "
@@ -162,6 +166,27 @@ def length_of(given: Any) -> int | None:
             raise BadValue(f"arrays yielded together must be equally long, not {sorted(lengths)}")
         return next(iter(lengths), None)
     return None if isinstance(given, _Constant) else len(given)
+
+
+def _field_of(name: str, given: Any) -> pa.Field:
+    if isinstance(given, pa.Array):
+        return pa.field(name, given.type)
+    if isinstance(given, _Table):
+        names = (escape_surrogates(str(each)) for each in given.names)
+        return pa.field(name, pa.struct(map(_field_of, names, given.columns)))
+    if type(given) is tuple:
+        return pa.field(name, pa.struct(map(_field_of, map(str, range(len(given))), given)))
+    sample = given.value if isinstance(given, _Constant) else given[0]
+    return pa.field(name, _SAMPLE_TYPES.get(type(sample), arrays.NONE), metadata=SAMPLED)
+
+
+def types_of(keys: Any, items: Any) -> pa.Schema:
+    """The types in two results of `recognise`, as "key" and "value". A lone None has no field."""
+    return pa.schema(
+        _field_of(name, given)
+        for name, given in (("key", keys), ("value", items))
+        if not (isinstance(given, _Constant) and given.value is None)
+    )
 
 
 def _typed(array: Column) -> Column | None:

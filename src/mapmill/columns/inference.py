@@ -2,7 +2,8 @@
 
 import dataclasses
 import datetime
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,9 @@ _MAX_SPARSE_COLUMNS = 1000
 _MAX_COLUMNS = 20_000
 _NARROW = {arrays.STR: pa.string(), arrays.BYTES: pa.binary()}
 _PANDAS_NULLS = ("NaTType", "NAType")
+# Polars, DuckDB and Spark read up to 38 digits. Spark gives Python's decimals 18 places;
+# the other scales hold quotients, which Python rounds to 28 digits.
+_DECIMAL_DIGITS, _DECIMAL_SCALES = 38, (18, 28, 36)
 _MIXED_SIGNS = (
     "no integer column can hold both negative numbers and those of 2**63 or more "
     "(yield them as strings)"
@@ -164,11 +168,16 @@ def _scalars(items: list[Any], family: str, types: set[type], alike: bool) -> Co
     return pa.array(items)
 
 
+def without_pandas_nulls(items: list[Any], types: Iterable[type]) -> list[Any]:
+    """With None for NaT and NA. The same list if none of the items' `types` is theirs."""
+    missing = {each for each in types if each.__name__ in _PANDAS_NULLS}
+    return [None if type(item) in missing else item for item in items] if missing else items
+
+
 def _from_objects(items: list[Any], kind: pa.DataType | None, alike: bool) -> Column:
     samples = dict(zip(map(type, items), items, strict=True))
-    if missing := {each for each in samples if each.__name__ in _PANDAS_NULLS}:
-        items = [None if type(item) in missing else item for item in items]
-        return _from_objects(items, kind, alike)
+    if (plain := without_pandas_nulls(items, samples)) is not items:
+        return _from_objects(plain, kind, alike)
     has_nulls = samples.pop(type(None), False) is None
     if not samples:
         return pa.nulls(len(items), kind)
@@ -259,11 +268,24 @@ def _widest(kinds: Sequence[pa.DataType]) -> pa.DataType:
         raise BadValue(f"a column's values differ in type: {error}") from None
 
 
-def storable(kind: pa.DataType) -> pa.DataType:
-    """Parquet has no struct without fields, so dicts that are always empty become maps."""
+def _stable_decimal(kind: pa.DataType) -> pa.DataType:
+    most = _DECIMAL_DIGITS - (kind.precision - kind.scale)
+    scales = (scale for scale in (*_DECIMAL_SCALES, kind.scale) if kind.scale <= scale <= most)
+    return next((pa.decimal128(_DECIMAL_DIGITS, scale) for scale in scales), kind)
+
+
+def storable(kind: pa.DataType, keeps_structs: bool = False) -> pa.DataType:
+    """The type in which Parquet stores an inferred one.
+
+    Decimals get one of a few types, so that the outputs of different runs can be read together.
+    Parquet has no struct without fields, so dicts that are always empty become maps.
+    """
+    inner = partial(storable, keeps_structs=keeps_structs)
     if pa.types.is_struct(kind):
-        fields = [(field.name, storable(field.type)) for field in kind]
-        return pa.struct(fields) if fields else pa.map_(pa.string(), pa.string())
+        fields = [(field.name, inner(field.type)) for field in kind]
+        return pa.struct(fields) if fields or keeps_structs else pa.map_(pa.string(), pa.string())
     if pa.types.is_map(kind):
-        return pa.map_(kind.key_type, storable(kind.item_type))
-    return pa.list_(storable(kind.value_type)) if pa.types.is_list(kind) else kind
+        return pa.map_(inner(kind.key_type), inner(kind.item_type))
+    if pa.types.is_decimal(kind):
+        return _stable_decimal(kind)
+    return pa.list_(inner(kind.value_type)) if pa.types.is_list(kind) else kind

@@ -161,6 +161,15 @@ def render_lines(format: str, pairs: Pairs, null_keys: bool = False) -> memoryvi
     return arrays.data_of(_render_by_kind(pairs, _LINES[format], null_keys)).data  # type: ignore[arg-type]
 
 
+def render_objects(columns: dict[str, Column | list[Any]]) -> memoryview:
+    """Named columns as JSON Lines."""
+    parts: list[Column | bytes] = []
+    for name, column in zip(to_json(list(columns)), columns.values(), strict=True):
+        cells = _json_of(column) if isinstance(column, list) else _json(column)
+        parts += [f"{',' if parts else '{'}{name}:".encode(), cells]
+    return arrays.data_of(arrays.join(*parts, b"}\n")).data
+
+
 def _marks(mark: bytes, flags: arrays.Numbers) -> Column:
     """A column that holds the mark in these rows, and nothing in the others."""
     return arrays.from_offsets(mark * int(flags.sum()), arrays.starts_from(len(mark) * flags))

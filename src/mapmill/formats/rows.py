@@ -19,6 +19,10 @@ from mapmill.spec.units import plural
 Columns = dict[str, Column | list[Any]]
 
 
+class Mismatch(BadValue):
+    """A pair does not suit the job's `output_columns` or `output_schema`, in any format."""
+
+
 def _fields(value: Any) -> dict[Any, Any] | None:
     if dataclasses.is_dataclass(value):
         return fields_of(value)
@@ -26,7 +30,7 @@ def _fields(value: Any) -> dict[Any, Any] | None:
 
 
 def row_of(key: Any, value: Any, names: Sequence[str] = ()) -> dict[Any, Any]:
-    """One pair as a row. Raises BadValue if it does not suit the `names`.
+    """One pair as a row. Raises Mismatch if it does not suit the `names`.
 
     With names, tuples are flattened by one level, and the fields of a dict or dataclass go by
     their own names. A key or value of None takes a column only if one would be left over.
@@ -41,7 +45,7 @@ def row_of(key: Any, value: Any, names: Sequence[str] = ()) -> dict[Any, Any]:
     # With one name left after the key, a dict that has other fields is that column's value.
     if fields is not None and rest and (rest[1:] or not left or fields.keys() == set(rest)):
         if unknown := [name for name in fields if name not in rest]:
-            raise BadValue(
+            raise Mismatch(
                 f"the field {show(unknown[0])} is not among the columns "
                 f"({', '.join(rest)}): name it, or leave it out"
             )
@@ -52,7 +56,7 @@ def row_of(key: Any, value: Any, names: Sequence[str] = ()) -> dict[Any, Any]:
     if value is None and len(left) < len(names):
         right = [None]
     if (width := len(left) + len(right)) != len(names):
-        raise BadValue(
+        raise Mismatch(
             f"the key and value make {plural(width, 'column')}, but the job names "
             f"{len(names)} ({', '.join(names)})"
         )
@@ -87,7 +91,7 @@ def _named(pairs: Pairs, names: Sequence[str]) -> Columns:
 
 
 def named_columns(pairs: Pairs, table: OutputTable, null_keys: bool = False) -> Columns:
-    """The columns that these pairs have in the output. Raises BadValue if a pair does not suit.
+    """The columns that these pairs have in the output. Raises Mismatch if a pair does not suit.
 
     With `null_keys`, None is a key like any other, and does not mark a bare record.
     """

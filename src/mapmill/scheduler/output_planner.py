@@ -65,8 +65,9 @@ class OutputPlanner:
         breaks = any(done.result.has_line_breaks for done in tasks)
         # A line break in any part of a TSV changes the header of all.
         quoted = breaks and self._settings.output_format == "tsv"
+        schemas = {done.result.schema or done.result.layout for done in tasks} - {b""}
         drafts = [
-            done.as_part() if len(layouts) == 1 and quoted <= done.result.has_line_breaks else None
+            done.as_part() if len(schemas) == 1 and quoted <= done.result.has_line_breaks else None
             for done in tasks
         ]
         if drafts and all(drafts):

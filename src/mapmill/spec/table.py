@@ -1,16 +1,28 @@
 """The settings of one output's columns, as plain data that needs no Arrow."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
+from mapmill.spec.formats import TABLE_FORMATS
 
-class ColumnType(Struct, frozen=True, order=True, array_like=True):
-    """The type that a column has had in the input or in a batch mapper's arrays."""
+# The outputs to which `output_columns` and `output_schema` apply. A Result is stored as `pairs`.
+COLUMN_FORMATS = (*TABLE_FORMATS, "jsonl", "json", "pairs")
 
-    name: str
-    # Of several types for one name, those with the highest rank count.
-    rank: int
-    # A serialized Arrow schema with one field.
-    type: bytes
+
+class SourceTypes(Struct, frozen=True, array_like=True):
+    """The Arrow types of an input's columns, or of the arrays that a batch mapper has yielded."""
+
+    # A serialized schema. A mapper's has the fields "key" and "value".
+    schema: bytes
+    # The mapper's step, and whether it was given an earlier step's pairs.
+    step: int | None = None
+    reads_pairs: bool = False
+
+
+def in_order(sources: Iterable[SourceTypes]) -> tuple[SourceTypes, ...]:
+    """Each once, in an order that does not depend on which task has met it."""
+    return tuple(sorted(set(sources), key=lambda s: (s.schema, str(s.step), s.reads_pairs)))
 
 
 class OutputTable(Struct, frozen=True, omit_defaults=True):
@@ -21,5 +33,26 @@ class OutputTable(Struct, frozen=True, omit_defaults=True):
     # `output_schema`, serialized by Arrow.
     schema: bytes = b""
     partition_by: tuple[str, ...] = ()
-    # What the run has found so far. A column keeps such a type if all its values fit.
-    source_types: tuple[ColumnType, ...] = ()
+    # The last step with a mapper that leads to the output, and that no reducer has since computed
+    # new values.
+    last_mapper: int | None = None
+    keeps_values: bool = False
+    # What the run has found. A column keeps such a type, unless it is among the misfits: the
+    # columns with a value that does not fit.
+    sources: tuple[SourceTypes, ...] = ()
+    misfits: tuple[str, ...] = ()
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the job says what the columns are."""
+        return bool(self.columns or self.schema)
+
+
+class TypeFindings(Struct, frozen=True, omit_defaults=True):
+    """How one task's pairs have fitted the source types."""
+
+    # How many SourceTypes the task knew of when it began to write.
+    sources: int = 0
+    # The columns that have fitted in some batch, and those that have not in some batch.
+    kept: tuple[str, ...] = ()
+    misfits: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.hive import Partition
 from mapmill.spec.job import JobSpec
 from mapmill.spec.summary import TaskMetrics
+from mapmill.spec.table import SourceTypes, TypeFindings
 
 
 class CsvHeader(Struct, frozen=True):
@@ -125,6 +126,9 @@ class ToPairs(Struct, frozen=True, tag="ToPairs"):
     null_keys: bool = False
     # Also write them as a draft: a part with only their own columns.
     draft: bool = False
+    # As in `OutputTable`, from earlier stages.
+    sources: tuple[SourceTypes, ...] = ()
+    misfits: tuple[str, ...] = ()
 
 
 class ToOutput(Struct, frozen=True, tag="ToOutput"):
@@ -137,6 +141,9 @@ class ToOutput(Struct, frozen=True, tag="ToOutput"):
     has_line_breaks: bool = False
     # For `json`: write no brackets, since the driver joins all parts into one array.
     elements_only: bool = False
+    # As in `OutputTable`, from earlier stages.
+    sources: tuple[SourceTypes, ...] = ()
+    misfits: tuple[str, ...] = ()
 
 
 Sink = ToShuffle | ToPairs | ToOutput
@@ -231,6 +238,10 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     key_kinds: tuple[str, ...] = ()
     rejected: Rejected | None = None
     layout: bytes = b""
+    # The schema of a part with this layout, if that is not the layout itself.
+    schema: bytes = b""
+    source_types: tuple[SourceTypes, ...] = ()
+    type_findings: TypeFindings | None = None
     # The same pairs as a part of the output. It is used if the whole output has this layout.
     draft: WrittenFile | None = None
     # Of pairs for a later stage: some key is not None; a surveyed cell holds a line break.

@@ -12,7 +12,7 @@ from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure, Place, escape_surrogates, too_many_rejected
 from mapmill.spec.job import RunSpec
-from mapmill.spec.table import OutputTable
+from mapmill.spec.table import OutputTable, SourceTypes
 from mapmill.spec.tasks import Rejected, TaskSpec
 from mapmill.storage.attempt_files import AttemptFile, AttemptFiles
 from mapmill.storage.base import Store
@@ -81,6 +81,8 @@ class TaskContext:
     skipped: SkippedRecords
     output_format: str = ""
     table: OutputTable = OutputTable()  # noqa: RUF009 - it is frozen
+    # The types of the input's columns and of batch mappers' arrays, if the output can keep them.
+    source_types: set[SourceTypes] = field(default_factory=set)
     # The step and role of each user function, by the name that messages give it.
     roles: dict[str, tuple[int, str]] = field(default_factory=dict)
     metrics: MetricsRecorder = field(default_factory=MetricsRecorder)
@@ -98,6 +100,10 @@ class TaskContext:
     checks_output: bool = False
     # It has met such a value since it last started.
     met_unwritable: bool = False
+
+    @property
+    def keeps_types(self) -> bool:
+        return self.run.output_format in ("parquet", "pairs")
 
     def note_page(self, size: int) -> None:
         self.page_bytes = max(self.page_bytes, size)

@@ -9,18 +9,18 @@ from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 
 from mapmill.columns import values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter, Spilled, SpillFile
 from mapmill.columns.pairs import Pairs
+from mapmill.formats.layouts import Survey, Table, UnwritablePairs
 from mapmill.formats.render import nones
 from mapmill.formats.writers import (
     CsvWriter,
     Draft,
     PairsWriter,
-    Survey,
-    UnwritablePairs,
     open_writer,
 )
 from mapmill.job.model import Step
@@ -104,14 +104,17 @@ class FileSink:
         is_table, buffer_bytes = format in TABLE_FORMATS, ctx.limits.buffer_bytes
         # A table is previewed where it is surveyed, since its parts may not be written again.
         self._previews = not is_table if isinstance(sink, ToOutput) else is_table and sink.survey
+        settings = replace(ctx.table, sources=sink.sources, misfits=sink.misfits)
         if isinstance(sink, ToOutput):
-            self._writer = open_writer(self._file, format, ctx.run, sink, buffer_bytes)
+            table = Table(format, settings, sink.null_keys)
+            self._writer = open_writer(self._file, table, ctx.run, sink, buffer_bytes)
         else:
             self._writer = PairsWriter(self._file)
-            self._survey = Survey(format, sink.null_keys) if sink.survey else None
-            if sink.draft:
+            if sink.survey:
+                self._survey = Survey(Table(format, settings, sink.null_keys), ctx.source_types)
+            if self._survey and sink.draft:
                 file = ctx.attempt_files.create("part", durable=True)
-                self._draft = Draft(file, format, ctx.run, sink.null_keys, buffer_bytes)
+                self._draft = Draft(file, self._survey, ctx.run, buffer_bytes)
 
     def add(self, pairs: Pairs) -> None:
         for chunk in pairs.split(2 * self._ctx.limits.batch_bytes):
@@ -150,12 +153,15 @@ class FileSink:
     def commit(self) -> TaskResult:
         self._writer.close()
         survey = self._survey
-        layout = survey.result() if survey else b""
-        draft = self._draft.commit(self._pairs, layout) if self._draft else None
+        layout = survey.layout() if survey else None
+        schema = survey.table.stored(layout) if survey and layout is not None else None
+        draft = self._draft.commit(self._pairs, schema) if self._draft else None
         writer = self._draft.writer if self._draft else self._writer
         return TaskResult(
             (self._file.commit(self._pairs, self._subfolder),),
-            layout=layout,
+            layout=b"" if layout is None else bytes(layout.serialize()),
+            schema=b"" if schema is None or schema == layout else bytes(schema.serialize()),
+            type_findings=survey.findings() if survey else None,
             draft=draft,
             has_keys=self._has_keys,
             has_line_breaks=bool(survey and survey.has_line_breaks),

@@ -11,12 +11,7 @@ from typing import Any
 
 from mapmill.columns import values
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.writers import (
-    UnwritablePairs,
-    cannot_hold,
-    is_plainly_writable,
-    require_writable,
-)
+from mapmill.formats.layouts import Table, UnwritablePairs, cannot_hold
 from mapmill.job.model import Function
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.tasks import TaskResult
@@ -31,7 +26,7 @@ class _UnwritableValue(BadValue):
 
 def check_pairs(ctx: TaskContext, pairs: Pairs) -> None:
     try:
-        require_writable(ctx.output_format, pairs)
+        Table(ctx.output_format, ctx.table).survey(pairs)
     except BadValue as error:
         ctx.met_unwritable = True
         raise _UnwritableValue(cannot_hold(ctx.output_format, error)) from None
@@ -41,12 +36,12 @@ class CheckedMapper:
     """A mapper that fails as soon as it yields what the output cannot hold."""
 
     def __init__(self, ctx: TaskContext, function: Function) -> None:
-        self._ctx, self._function, self._format = ctx, function, ctx.output_format
+        self._ctx, self._function, self._table = ctx, function, Table(ctx.output_format, ctx.table)
         self.finish = finish_of(function)
 
     def __call__(self, key: Any, value: Any) -> Iterator[Any]:
         for pair in require_iterable(self._function(key, value)):
-            if not is_plainly_writable(self._format, *require_pair(pair)):
+            if not self._table.is_plainly_writable(*require_pair(pair)):
                 check_pairs(self._ctx, Pairs(*(values.encode([each]) for each in freeze(pair))))
             yield pair
 
