@@ -236,6 +236,8 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     records: int = 0
     counters: dict[str, int | float] = {}
     key_kinds: tuple[str, ...] = ()
+    # For the summary.
+    notes: tuple[str, ...] = ()
     rejected: Rejected | None = None
     layout: bytes = b""
     # The schema of a part with this layout, if that is not the layout itself.
