@@ -47,7 +47,7 @@ def _run(case: Case, contender: Contender, source: Path, output: Path) -> Measur
 
 def _load_page_cache(folder: Path) -> None:
     """Spare whichever contender goes first from being the only one to wait for the disk."""
-    for path in folder.iterdir():
+    for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             while file.read(2**20):
                 pass

@@ -12,10 +12,11 @@ from benchmarks.cases import (
     memory,
     on_ray,
     pipelines,
+    tables,
     width,
 )
 
 GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
-GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP)
+GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP, tables.GROUP)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

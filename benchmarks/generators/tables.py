@@ -1,4 +1,4 @@
-"""The links of `edges` in every input format, and a folder of logs."""
+"""The same rows in several input formats, and a folder of logs."""
 
 import bz2
 import gzip
@@ -10,7 +10,7 @@ import pyarrow.csv
 import pyarrow.parquet
 from numpy.random import Generator
 
-from benchmarks.generators.columns import as_bytes
+from benchmarks.generators.columns import as_bytes, scaled
 from benchmarks.generators.records import clicks, edges
 
 PACKERS = {
@@ -21,6 +21,7 @@ PACKERS = {
 }
 ENDINGS = ("jsonl", "csv", "parquet", *PACKERS)
 LOG_FILES = 100
+VISITS_FORMS = ("jsonl.gz", "json.gz", "array.json", "parquet", "hive")
 
 
 def edges_as(ending: str, folder: Path, rng: Generator, scale: float) -> None:
@@ -45,3 +46,20 @@ def daily_logs(folder: Path, rng: Generator, scale: float) -> None:
     for day in range(LOG_FILES):
         clicks(folder, rng, scale / 40)
         (folder / "clicks.jsonl").rename(folder / f"day-{day:03}.log")
+
+
+def visits(form: str, folder: Path, rng: Generator, scale: float) -> None:
+    """2 M rows, 120 MB as JSON: one file named `visits.FORM`, or Parquet in a folder per shop."""
+    count = scaled(2_000_000, scale)
+    shop, user, cents = (rng.integers(limit, size=count) for limit in (20, 10**9, 50_000))
+    path, table = folder / f"visits.{form}", pa.table({"shop": shop, "user": user, "cents": cents})
+    table = table.set_column(0, "shop", table["shop"].cast(pa.string()))
+    if form == "hive":
+        pa.parquet.write_to_dataset(table, folder, ["shop"])
+    elif form == "parquet":
+        pa.parquet.write_table(table, path, row_group_size=100_000)
+    else:
+        text = as_bytes('{"shop": "', shop, '", "user": ', user, ', "cents": ', cents, "}\n")
+        if form == "array.json":
+            text = b"[%b]" % bytes(text).rstrip().replace(b"\n", b",")
+        path.write_bytes(PACKERS["gz"](text) if form.endswith(".gz") else text)
