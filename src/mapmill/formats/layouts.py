@@ -19,6 +19,7 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.casting import plainly_fits, to_field
 from mapmill.columns.inference import common_type, storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
+from mapmill.formats.hive_folders import partition_folders
 from mapmill.formats.json_text import to_json
 from mapmill.formats.render import render_lines, render_objects, survey_csv
 from mapmill.formats.rows import Columns, Mismatch, named_columns, row_of
@@ -155,8 +156,13 @@ class Table:
             return render_objects(self.columns(pairs))
         return render_lines(self.format, pairs, self.null_keys)
 
+    def folders(self, pairs: Pairs) -> Column:
+        return partition_folders(pairs, self.settings, self.null_keys)
+
     def survey(self, pairs: Pairs) -> Surveyed:
         """Raises BadValue if the output cannot hold these pairs."""
+        if self.settings.partition_by:
+            self.folders(pairs)
         if self.format not in TABLE_FORMATS:
             (self.columns if self.format == "pairs" else self.lines)(pairs)
             return Surveyed(pa.schema([]), {}, {})
@@ -181,6 +187,8 @@ class Table:
 
     def is_plainly_writable(self, key: Any, value: Any) -> bool:
         """A quick test of one pair. What does not pass it may still pass `survey`."""
+        if self.settings.partition_by:
+            return False
         has_columns = self.format in COLUMN_FORMATS
         try:
             row = row_of(key, value, self.settings.columns if has_columns else ())

@@ -18,8 +18,10 @@ from mapmill.formats.compression import Compressor, compressor
 from mapmill.formats.layouts import Survey, Surveyed, Table, converted, read_schema, unwritable
 from mapmill.formats.render import CsvRenderer
 from mapmill.spec.errors import BadValue, TaskError
+from mapmill.spec.failure import Failure
 from mapmill.spec.formats import ARRAY_COMMA, ARRAY_END, ARRAY_START, TABLE_FORMATS
 from mapmill.spec.job import RunSpec
+from mapmill.spec.table import ONLY_PARTITIONS
 from mapmill.spec.tasks import ToOutput, WrittenFile
 from mapmill.spec.units import MB
 from mapmill.storage.attempt_files import AttemptFile
@@ -203,6 +205,11 @@ def open_writer(
     if table.format not in TABLE_FORMATS:
         return _StreamWriter(file, table.format, run, table.lines)
     layout = table.stored(table.merged(list(map(read_schema, output.layouts))))
+    if table.format == "parquet" and (partition_by := table.settings.partition_by):
+        # Readers add these from the folders' names, and some fail if a file has them too.
+        layout = pa.schema([f for f in layout if f.name not in partition_by], layout.metadata)
+        if not len(layout):
+            raise TaskError(Failure(ONLY_PARTITIONS, final=True))
     return _table_writer(file, table, run, output, layout, buffer_bytes)
 
 

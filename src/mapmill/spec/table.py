@@ -6,6 +6,11 @@ from msgspec import Struct
 
 from mapmill.spec.formats import TABLE_FORMATS
 
+ONLY_PARTITIONS = (
+    "partition_by names every column, and a Parquet file needs one of its own: add a column, "
+    "or partition by fewer"
+)
+
 # The outputs to which `output_columns` and `output_schema` apply. A Result is stored as `pairs`.
 COLUMN_FORMATS = (*TABLE_FORMATS, "jsonl", "json", "pairs")
 

@@ -15,7 +15,7 @@ from mapmill.columns import values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter, Spilled, SpillFile
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.layouts import Survey, Table, UnwritablePairs
+from mapmill.formats.layouts import Survey, Table, UnwritablePairs, converted
 from mapmill.formats.render import nones
 from mapmill.formats.writers import (
     CsvWriter,
@@ -93,6 +93,22 @@ class ShuffleSink:
         return TaskResult((file,), key_kinds=tuple(sorted(self._writer.key_kinds)))
 
 
+def _write_or_skip(ctx: TaskContext, write: Callable[[Pairs], None], pairs: Pairs) -> None:
+    """Pairs that the output cannot hold are traced to their records, or are bad records."""
+    try:
+        write(pairs)
+    except UnwritablePairs as error:
+        if ctx.can_trace_output:
+            raise
+        ctx.met_unwritable = True
+        kept = np.ones(len(pairs), bool)
+        for row, failure in error.faults:
+            ctx.skipped.add(failure)
+            kept[row] = False
+        if kept.any():
+            _write_or_skip(ctx, write, pairs.take(np.flatnonzero(kept)))
+
+
 class FileSink:
     """Writes one file: a part of the output, or pairs for a later stage."""
 
@@ -118,18 +134,7 @@ class FileSink:
 
     def add(self, pairs: Pairs) -> None:
         for chunk in pairs.split(2 * self._ctx.limits.batch_bytes):
-            try:
-                self._write(chunk)
-            except UnwritablePairs as error:
-                if self._ctx.can_trace_output:
-                    raise
-                self._ctx.met_unwritable = True
-                kept = np.ones(len(chunk), bool)
-                for row, failure in error.faults:
-                    self._ctx.skipped.add(failure)
-                    kept[row] = False
-                if kept.any():
-                    self._write(chunk.take(np.flatnonzero(kept)))
+            _write_or_skip(self._ctx, self._write, chunk)
 
     def _write(self, pairs: Pairs) -> None:
         if self._survey:
@@ -208,8 +213,7 @@ class RollingSink:
         return _merged(self._results)
 
 
-def part_sink(ctx: TaskContext, output: ToOutput, subfolder: str = "") -> Sink:
-    """The sink for a task's share of the output, or of one of its subfolders."""
+def _parts(ctx: TaskContext, output: ToOutput, subfolder: str = "") -> Sink:
     open_part = partial(FileSink, ctx, output, subfolder)
     return RollingSink(open_part, ctx.run.part_bytes) if ctx.run.part_bytes else open_part()
 
@@ -222,16 +226,31 @@ def _checked_folder(name: str) -> str:
     return folder
 
 
+def _chosen_folders(folder_of: Callable[[Any, Any], str], pairs: Pairs) -> Column:
+    folders, key = [], None
+    with UserErrors("output_folder", lambda: Place(show(key))):
+        for key, value in zip(values.decode(pairs.keys), values.decode(pairs.values), strict=True):
+            name = folder_of(key, value)
+            if not isinstance(name, str | os.PathLike):
+                raise BadValue(f"expected a folder's name as a str, got {show(name)}")
+            folders.append(_checked_folder(str(name)))
+    return values.encode(folders)
+
+
 class FolderSink:
-    """Writes each pair to the subfolder that the job's `output_folder` returns for it.
+    """Writes each pair to the subfolder that `output_folder` returns, or else to its partition.
 
     Pairs are spilled by folder and parts are written one at a time, so folders cost no memory.
     """
 
     def __init__(
-        self, ctx: TaskContext, output: ToOutput, folder_of: Callable[[Any, Any], str]
+        self, ctx: TaskContext, output: ToOutput, folder_of: Callable[[Any, Any], str] | None
     ) -> None:
-        self._ctx, self._output, self._folder_of = ctx, output, folder_of
+        self._ctx, self._output = ctx, output
+        table = Table(ctx.output_format, ctx.table, output.null_keys)
+        self._folders: Callable[[Pairs], Column] = partial(converted, table.format, table.folders)
+        if folder_of:
+            self._folders = partial(_chosen_folders, folder_of)
         self._spill = SpillFile(ctx.limits.scratch)
         self._blocks: dict[str, list[Spilled]] = {}
         self._buffer: list[Pairs] = []
@@ -239,23 +258,14 @@ class FolderSink:
 
     def add(self, pairs: Pairs) -> None:
         for chunk in pairs.split(self._ctx.limits.batch_bytes):
-            folders = values.encode(self._folders(chunk))
-            self._buffer.append(Pairs(folders, values.from_items([chunk.keys, chunk.values])))
-            self._buffered_bytes += self._buffer[-1].nbytes
+            _write_or_skip(self._ctx, self._add_to_buffer, chunk)
             if self._buffered_bytes >= self._ctx.limits.buffer_bytes // 2:
                 self._spill_buffer()
 
-    def _folders(self, pairs: Pairs) -> list[str]:
-        folders, key = [], None
-        with UserErrors("output_folder", lambda: Place(show(key))):
-            for key, value in zip(
-                values.decode(pairs.keys), values.decode(pairs.values), strict=True
-            ):
-                name = self._folder_of(key, value)
-                if not isinstance(name, str | os.PathLike):
-                    raise BadValue(f"expected a folder's name as a str, got {show(name)}")
-                folders.append(_checked_folder(str(name)))
-        return folders
+    def _add_to_buffer(self, pairs: Pairs) -> None:
+        both = values.from_items([pairs.keys, pairs.values])
+        self._buffer.append(Pairs(self._folders(pairs), both))
+        self._buffered_bytes += self._buffer[-1].nbytes
 
     def _spill_buffer(self) -> None:
         if not self._buffer:
@@ -271,8 +281,13 @@ class FolderSink:
         results: list[TaskResult] = []
         with closing(self._spill):
             for folder, blocks in self._blocks.items():
-                part = part_sink(self._ctx, self._output, folder)
+                part = _parts(self._ctx, self._output, folder)
                 for block in blocks:
                     part.add(Pairs(*values.fields(self._spill.read(block)[0])))
                 results.append(part.commit())
         return _merged(results)
+
+
+def part_sink(ctx: TaskContext, output: ToOutput) -> Sink:
+    """The sink for a task's share of an output that has no `output_folder`."""
+    return FolderSink(ctx, output, None) if ctx.table.partition_by else _parts(ctx, output)
