@@ -25,6 +25,14 @@ class Transient(Exception):
     """An error after which the same request may work in a moment."""
 
 
+class Busy(Transient):
+    """An answer that asks for the request to be made again later."""
+
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
 def retry_request(what: str, request: Callable[[], T], patience_s: float = PATIENCE_S) -> T:
     """Retry a request after `Transient` errors, and in the end raise "cannot {what}: ..."."""
     try:
@@ -78,5 +86,7 @@ def send(
     if response.status in TRANSIENT_STATUSES:
         api_error = re.match(rb'{"error":{"code":"\w+","message":"([ -~]*)"}}', response.data)
         why = api_error[1].decode() if api_error else response.reason
-        raise Transient(f"{parts.netloc} answers {response.status}: {why}")
+        after = response.headers.get("Retry-After", "")
+        message = f"{parts.netloc} answers {response.status}: {why}"
+        raise Busy(message, int(after) if after.isdecimal() else 0)
     return response

@@ -1,4 +1,4 @@
-"""The store that the driver and local workers use, for both local paths and s3:// URLs."""
+"""The store that the driver and local workers use, for local paths, s3:// and input URLs."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -6,11 +6,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.units import MB
+from mapmill.spec.urls import is_url
 from mapmill.storage.base import ManagedStore, ObjectWriter, stream_copy
 from mapmill.storage.local import LocalStore
 
 if TYPE_CHECKING:
     from mapmill.storage.s3 import S3
+    from mapmill.storage.urls import UrlStore
+
+_URL_REQUEST_BYTES = 4 * MB
 
 
 def normalize(location: str, resolve: Callable[[str], str] = os.path.abspath) -> str:
@@ -19,11 +24,19 @@ def normalize(location: str, resolve: Callable[[str], str] = os.path.abspath) ->
 
 
 class RoutingStore:
-    """Passes each call to the local or the S3 store. Imports boto3 only when S3 is first used."""
+    """Passes each call to the local, S3 or URL store, which is imported when first used."""
 
-    def __init__(self, patient: bool = False) -> None:
+    def __init__(self, patient: bool = False, urls: dict[str, list[str]] | None = None) -> None:
         """`patient` retries even the first request at length: the driver has reached S3."""
         self._local, self._patient = LocalStore(), patient
+        # The inputs' whole URLs, by location. They may hold secrets.
+        self.urls = urls or {}
+
+    @cached_property
+    def url_store(self) -> "UrlStore":
+        from mapmill.storage.urls import UrlStore
+
+        return UrlStore(self.urls)
 
     @cached_property
     def s3(self) -> "S3":
@@ -41,6 +54,8 @@ class RoutingStore:
         return self._remote if is_s3(location) else self._local
 
     def request_bytes(self, blob: Blob) -> int:
+        if is_url(blob.location):
+            return _URL_REQUEST_BYTES
         return self._of(blob.location).request_bytes(blob)
 
     def expect(self, blobs: Sequence[Blob]) -> None:
@@ -48,13 +63,14 @@ class RoutingStore:
             self._remote.expect(objects)
 
     def read(self, blob: Blob, start: int, end: int) -> bytes:
-        return self._of(blob.location).read(blob, start, end)
+        store = self.url_store if is_url(blob.location) else self._of(blob.location)
+        return store.read(blob, start, end)
 
     def create(self, location: str, *, durable: bool = False) -> ObjectWriter:
         return self._of(location).create(location, durable=durable)
 
     def stat(self, location: str) -> Blob | None:
-        return self._of(location).stat(location)
+        return (self.url_store if is_url(location) else self._of(location)).stat(location)
 
     def list(self, folder: str) -> Iterator[tuple[Blob, float]]:
         return self._of(folder).list(folder)
