@@ -285,7 +285,7 @@ def test_a_file_url_is_a_path_that_the_output_may_not_replace():
     url = Path(write("my data/a.txt", "a")).absolute().as_uri()
     assert records(url) == ["a"]
     with pytest.raises(mr.UsageError, match="input"):
-        run_inline(mr.Step(copy), url, "my data", overwrite=True)
+        run_inline(mr.Step(copy), url, "my data/a.txt", overwrite=True)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass, replace
 
+from mapmill.spec.formats import archive_kind, file_kind
 from mapmill.spec.blob import is_s3
 
 _SCHEME = re.compile(r"(?:\w+::)*[a-z][a-z0-9+.-]*://", re.I)
@@ -62,6 +63,11 @@ class Url:
     def name(self) -> str:
         """What mappers, messages and pages call the file. Its extension chooses the format."""
         return f"{self.scheme}://{self._shown_user}{self.path}"
+
+    @property
+    def compression(self) -> str | None:
+        """What the name says that the file is compressed with."""
+        return (archive_kind(self.name) or file_kind(self.name, "bytes"))[1]
 
     @property
     def location(self) -> str:

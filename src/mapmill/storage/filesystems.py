@@ -1,11 +1,15 @@
 """List and read the stores that fsspec knows, such as az://, gs:// and hf://."""
 
+import gzip
+import os
 import re
+import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError, UsageError, needing
+from mapmill.spec.units import MB
 from mapmill.spec.urls import Url
 from mapmill.storage.http import TRANSIENT_STATUSES, Transient, retry_request
 
@@ -81,13 +85,16 @@ def _fresh_info(url: Url, fs: Any, path: str) -> Any:
     return fs.info(path)
 
 
+def _is_encoded(info: Mapping[str, Any]) -> bool:
+    """Google's and Azure's clients unpack such an object, so its ranges are not those stored."""
+    settings = info.get("content_settings") or {}
+    return "gzip" in (info.get("contentEncoding"), settings.get("content_encoding"))
+
+
 def _blob(name: str, info: Mapping[str, Any]) -> Blob:
     """With no version, it cannot be read by range."""
     version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
-    # Google's and Azure's clients unpack such an object, so its ranges are not those stored.
-    settings = info.get("content_settings") or {}
-    encoded = "gzip" in (info.get("contentEncoding"), settings.get("content_encoding"))
-    if encoded or info.get("type") != "file" or info.get("size") is None:
+    if _is_encoded(info) or info.get("type") != "file" or info.get("size") is None:
         version = ""
     return Blob(name, info.get("size") or 0, version)
 
@@ -116,7 +123,8 @@ class FileSystemListing:
             walks &= getattr(type(fs), "_find", AsyncFileSystem._find) is AsyncFileSystem._find
             found = fs.find(path, detail=True, **({"on_error": "raise"} if walks else {}))
             root, blobs = f"{path.strip('/')}/".lstrip("/"), []
-            for name, info in found.items():
+            # adlfs gives a list if it takes the path for a file.
+            for name, info in found.items() if isinstance(found, dict) else ():
                 if (name := name.lstrip("/")).startswith(root):
                     blobs.append(_blob(folder + name.removeprefix(root), info))
                 elif f"{name}/" != root:
@@ -144,16 +152,23 @@ def read(url: Url, blob: Blob, start: int, end: int) -> bytes:
     return data
 
 
+def _pack_again(path: str) -> None:
+    """Put back the gzip that a client has removed, with no time in it, so that copies are equal."""
+    with open(path, "rb") as plain:
+        os.unlink(path)
+        with gzip.GzipFile(path, "wb", compresslevel=1, mtime=0) as packed:
+            shutil.copyfileobj(plain, packed, MB)
+
+
 def download(url: Url, target: str) -> None:
     def copy(fs: Any, path: str) -> bool:
-        def state() -> list[object]:
-            info = _fresh_info(url, fs, path)
-            return [info.get(key) for key in ("size", "modify", *_VERSION_KEYS)]
-
-        before = state()
+        before = _fresh_info(url, fs, path)
         fs.get_file(path, target)
-        if state() != before:
+        after = _fresh_info(url, fs, path)
+        if any(before.get(key) != after.get(key) for key in ("size", "modify", *_VERSION_KEYS)):
             raise Damaged(url.name, "changed while it was being copied")
+        if _is_encoded(after) and url.compression == "gzip":
+            _pack_again(target)
         return True
 
     if not _call(url, copy):

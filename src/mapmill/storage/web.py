@@ -20,7 +20,6 @@ from urllib3 import BaseHTTPResponse
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError
-from mapmill.spec.formats import archive_kind, file_kind
 from mapmill.spec.units import KB, MB
 from mapmill.spec.urls import Url
 from mapmill.storage.http import Busy, Transient, retry_request, send
@@ -194,7 +193,7 @@ def read(urls: Sequence[Url], blob: Blob, start: int, end: int) -> bytes:
 def _save(url: Url, response: BaseHTTPResponse, path: str) -> int:
     encoding = _encoding(response)
     # Servers label a .gz file with its own compression, which its reader will unpack.
-    if (archive_kind(url.name) or file_kind(url.name, "bytes"))[1]:
+    if url.compression == encoding.removeprefix("x-"):
         encoding = ""
     if encoding not in ("", "gzip", "x-gzip"):
         raise StorageError(
