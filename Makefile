@@ -37,6 +37,7 @@ services:
 	command -v javac || DEBIAN_FRONTEND=noninteractive apt-get install -y -qq default-jdk-headless
 	command -v npm || DEBIAN_FRONTEND=noninteractive apt-get install -y -qq nodejs npm
 	npm ci --silent --prefix tests/realm
+	npm ci --silent --ignore-scripts --prefix tests/azurite
 	tests/k8s/install.sh
 
 bench: $(VENV)/bench.installed

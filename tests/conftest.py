@@ -8,6 +8,7 @@ from postgres import postgres  # noqa: F401
 from servers import own_server, server, servers, team, user  # noqa: F401
 from services import bucket, hosts, s3_server  # noqa: F401
 from support import Processes
+from websites import azurite, container, site  # noqa: F401
 
 from mapmill.task.collector import Collector
 
@@ -52,8 +53,10 @@ def fed(monkeypatch):
 
 
 def pytest_configure():
-    # No test may use the developer's own token or AWS account, or ask a metadata service.
-    for name in [name for name in os.environ if name.startswith(("AWS_", "MAPMILL_"))]:
+    # No test may use the developer's own token or cloud account, or ask a metadata service.
+    for name in [
+        name for name in os.environ if name.startswith(("AWS_", "AZURE_", "FSSPEC_", "MAPMILL_"))
+    ]:
         if name != "MAPMILL_TEST_NO_SKIPS":
             del os.environ[name]
     os.environ.update(

@@ -141,9 +141,3 @@ def test_a_file_named_by_two_inputs_is_read_twice():
     files = Files("", write)
     files.add("in/a")
     assert files.read("in", "in/a") == ["in/a", "in/a"]
-
-
-@pytest.mark.parametrize("url", ["gs://b/x", "hdfs:///x/*", "https://localhost/x?y", "s3a://b/x"])
-def test_an_unknown_url_scheme_is_called_unsupported(url):
-    with pytest.raises(mr.UsageError, match=f"{url.partition(':')[0]}:// is not supported"):
-        pairs_of(mr.Step(), url)

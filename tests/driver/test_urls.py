@@ -281,6 +281,20 @@ def test_a_store_with_no_versions_is_copied():
     assert pairs == [("memory://in/a/a.txt", "a"), ("memory://in/b.txt", "b")]
 
 
+def test_partition_folders_become_columns():
+    pq.write_table(pa.table({"n": [1]}), file := io.BytesIO())
+    (memory := fsspec.filesystem("memory")).pipe("/t/day=1/a.parquet", file.getvalue())
+    try:
+        assert records("memory://t") == [{"n": 1, "day": "1"}]
+    finally:
+        memory.rm("/t", recursive=True)
+
+
+def test_a_limit_fetches_little_of_a_large_file(site):
+    assert records(site.put("/a.txt?key=1", TEXT * 10_000), limit=3) == LINES[:3]
+    assert site.sent_bytes < len(TEXT) * 4000
+
+
 def test_a_file_url_is_a_path_that_the_output_may_not_replace():
     url = Path(write("my data/a.txt", "a")).absolute().as_uri()
     assert records(url) == ["a"]
@@ -325,7 +339,11 @@ def test_azure_folders_and_globs_follow_the_rules_for_files(container):
     assert records(f"{container.url}/in/_SUCCESS") == ["in/_SUCCESS"]
     assert len(records(container.url)) == 3
     container.put("table/_delta_log/0.json", b"{}"), container.put("table/a.parquet", b"")
-    for name, message in {"none": "matches no", "in/b.txt?": "matches no", "table": "Delta"}.items():
+    for name, message in {
+        "none": "matches no",
+        "in/b.txt?": "matches no",
+        "table": "Delta",
+    }.items():
         with pytest.raises(mr.UsageError, match=message):
             records(f"{container.url}/{name}")
 

@@ -132,6 +132,14 @@ def test_a_folder_that_nodes_cannot_see_is_told_at_once(start):
     assert re.search(r"node .* cannot see .*/private/", run.finish(2))
 
 
+def test_nodes_read_a_url_by_range_with_its_token(site):
+    text = "".join(f"line {at}\n" for at in range(600))
+    url = site.put("/a.txt?key=1", text.encode())
+    job = job_file("def mapper(source, line): yield None, line")
+    cli("run", job, url, "-o", "out.txt", "--split-size", "2KB", "--on", "ray")
+    assert tree(".")["out.txt"].decode() == text and len(site.requests) > 3
+
+
 def test_s3_packages_and_a_lambda_with_its_module(nodes, tmp_path, monkeypatch):
     bucket = Bucket(start_s3(tmp_path, nodes.stack))
     for name, value in bucket.env.items():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -14,10 +15,12 @@ import click
 
 from mapmill.cli.output import json_option, summary_text
 from mapmill.client.progress import ProgressDisplay
+from mapmill.spec.blob import is_url
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
 from mapmill.spec.summary import Fault
 from mapmill.spec.units import parse_size
+from mapmill.spec.urls import Url
 
 if TYPE_CHECKING:
     from mapmill.executors.remote import Coordinator
@@ -232,12 +235,18 @@ def _streaming_job(files: dict[str, str], given: dict[str, Any]) -> "JobCode | N
     return pack_job(Job(Step(first, *others)), (), resumable=True)[0]
 
 
+def _without_secrets(word: str) -> str:
+    """An input, perhaps after `--input=` or `NAME=`, with stars for a URL's password and query."""
+    found = re.fullmatch(r"((?:[^=:/]+=){0,2})(.*)", word, re.S)
+    return found[1] + Url.parse(found[2]).masked if found and is_url(found[2]) else word
+
+
 def _resume_command(step: str | None) -> str:
     arguments, rest = sys.argv[1:], []
     if "--" in arguments:
         arguments, rest = arguments[: arguments.index("--")], arguments[arguments.index("--") :]
     own = [
-        word
+        word if "--param" in (before, word.partition("=")[0]) else _without_secrets(word)
         for before, word in zip(["", *arguments], arguments, strict=False)
         if "--keep" not in (before, word.partition("=")[0]) and word != "--resume"
     ]

@@ -257,7 +257,7 @@ def _show_files(found: Iterable["File"], as_json: bool) -> None:
 @click.option("--code", is_flag=True, help="Upload them as job code, not data.")
 @json_option
 def upload(paths: tuple[str, ...], code: bool, as_json: bool) -> None:
-    """Upload each PATH (a file, folder, glob, s3:// or -). A job can then read it as file:ID.
+    """Upload each PATH (a file, folder, glob, URL or -). A job can then read it as file:ID.
 
     Parts that the server already has are not sent again, so this also resumes an upload.
     """

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 @click.option("--cache", metavar="PLACE", help="Where --incremental keeps map output.")
 @size_option("--cache-size", "cache_bytes", "The cache's limit. Default: 10GB.")
 def run(**given: Any) -> None:
-    """Run JOB (a .py file, folder, zip or wheel) on each INPUT (a file, folder, glob, s3:// or -).
+    """Run JOB (a .py file, folder, zip or wheel) on each INPUT (a file, folder, glob, URL or -).
 
     Without -o, results go to standard output.
     """

@@ -337,7 +337,7 @@ def _load(code: JobCode, options: Options, scratch: str) -> Job:
 def check(code: JobCode, inputs: Sequence[InputArgument], options: Options) -> CheckResult:
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
         job = _load(code, options, scratch)
-        listing, spec = InputListing(inputs, RoutingStore()), describe(job)
+        listing, spec = InputListing(inputs, store := RoutingStore()), describe(job)
         if (options.input_format or spec.input_format) == PATHS:
             raise UsageError("mr check cannot take a sample for mapper_raw")
         with (
@@ -351,7 +351,7 @@ def check(code: JobCode, inputs: Sequence[InputArgument], options: Options) -> C
             )
             # A trial may have no records of some input.
             options = replace(options, csv=job.csv | options.csv, input_names=planned.names)
-            sample = draw_sample(planned, listing.read_more, options, job)
+            sample = draw_sample(planned, listing.read_more, options, job, store)
     trials, records = Trials(code, options), sample.some(_MIN_RECORDS)
     if not records:
         raise UsageError("the inputs hold no records to check with")

@@ -51,7 +51,9 @@ class InlineExecutor:
         self.runner: TaskRunner | None = None
 
     def prepare(self, run_context: RunContext) -> None:
-        self._setup = WorkerSetup(run_context.spec, self._buffer_bytes, run_context.scratch)
+        self._setup = WorkerSetup(
+            run_context.spec, self._buffer_bytes, run_context.scratch, urls=run_context.store.urls
+        )
 
     def has_room(self) -> bool:
         return not self._events

@@ -24,7 +24,7 @@ from mapmill.driver.options import Options
 from mapmill.driver.run import committer_for, list_inputs
 from mapmill.spec import api
 from mapmill.spec.addresses import id_in
-from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.blob import Blob, is_remote
 from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import SURROGATE, Failure, printable
 from mapmill.spec.job import InputArgument, InputFile, JobCode, with_name
@@ -84,7 +84,7 @@ class Uploader:
 
     def _describe(self, file: PendingUpload) -> api.NewFile:
         blob, digest = file.blob, xxh3_128()
-        if is_s3(blob.location) and blob.version:
+        if is_remote(blob.location) and blob.version:
             digest.update(f"{blob.location} {blob.version}".encode())
         else:
             for chunk in read_chunks(self._store, blob, 0, blob.size, MB):

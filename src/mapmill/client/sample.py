@@ -20,7 +20,7 @@ from mapmill.spec.errors import JobFailed, TaskError
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB, MB
-from mapmill.storage.routing import RoutingStore
+from mapmill.storage.base import Store
 from mapmill.task.input_function import read_with
 from mapmill.task.projection import columns_of
 
@@ -87,27 +87,28 @@ def _splits(source: InputSource, splitting: Splitting) -> Iterator[Split]:
         yield source.split(max(start, size - _TAIL_BYTES) if 0 < at == places - 1 else start, end)
 
 
-def _reading(options: Options, job: Job, input_name: str) -> ReadContext:
+def _reading(options: Options, job: Job, store: Store, input_name: str) -> ReadContext:
     reject = (lambda _: None) if options.skip_bad_records else refuse
-    reading = ReadContext(
-        RoutingStore(), options.encoding, options.encoding_errors, 32 * KB, reject, print
-    )
+    reading = ReadContext(store, options.encoding, options.encoding_errors, 32 * KB, reject, print)
     reading.undecoded, reading.csv = takes_bytes(job, input_name), CsvOptions.parse(options.csv)
     if callable(job.input_format):
         reading.read_with_function = partial(read_with, job.input_format)
     return reading
 
 
-def draw_sample(inputs: InputPlanner, read_more: ReadMore, options: Options, job: Job) -> Sample:
+def draw_sample(
+    inputs: InputPlanner, read_more: ReadMore, options: Options, job: Job, store: Store
+) -> Sample:
     """Sample each input name by itself, so that a small one is not left out."""
     try:
         if options.limit:
             work = next(counting := inputs.limit(options.limit, read_more), None)
             while work:
-                reading = _reading(options, job, work.splits[0].input_name)
+                reading = _reading(options, job, store, work.splits[0].input_name)
                 work = next_count(counting, list(count_records(reading, work)))
         samples = [
-            _sample_of(name, inputs.sources_of([name]), options, job) for name in inputs.names
+            _sample_of(name, inputs.sources_of([name]), options, job, store)
+            for name in inputs.names
         ]
     except TaskError as error:
         raise JobFailed(error.failure) from None
@@ -115,13 +116,15 @@ def draw_sample(inputs: InputPlanner, read_more: ReadMore, options: Options, job
     return Sample(stretches, sum(sample.total_records for sample in samples))
 
 
-def _sample_of(name: str, sources: Sequence[InputSource], options: Options, job: Job) -> Sample:
+def _sample_of(
+    name: str, sources: Sequence[InputSource], options: Options, job: Job, store: Store
+) -> Sample:
     step = max((len(sources) - 1) / (_FILES - 1), 1)
     chosen = [sources[round(at * step)] for at in range(min(len(sources), _FILES))]
     splits = [
         each for source in chosen for each in _splits(source, Splitting(None, options.encoding))
     ]
-    reading = _reading(options, job, name)
+    reading = _reading(options, job, store, name)
     limits = _SAMPLE_BYTES // (len(splits) or 1), _MOST_RECORDS // (len(splits) or 1)
 
     def stretch(split: Split) -> tuple[list[Record], int]:

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import uvicorn
@@ -26,7 +27,7 @@ from mapmill.cluster.broker import TaskBroker
 from mapmill.cluster.fair_share import FairSharePool
 from mapmill.cluster.leases import AttemptLease, Forbidden
 from mapmill.spec import wire
-from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.blob import Blob, is_remote
 from mapmill.spec.errors import Damaged, StorageError, UsageError
 from mapmill.spec.failure import printable
 from mapmill.spec.formats import MAX_WORKERS
@@ -136,6 +137,8 @@ class WorkerEndpoint:
         lease, number = self._lease(request.path_params["ticket"]), request.path_params["number"]
         target = lease.targets[number] if number < len(lease.targets) else None
         if request.method == "GET" and isinstance(target, Blob):
+            if is_remote(target.location):
+                return await run_in_threadpool(blob_response, request, lease.store, target)
             return blob_response(request, lease.store, target)
         if request.method == "PUT" and isinstance(target, WriteRequest):
             return await _write(request, lease, target)
@@ -277,9 +280,10 @@ def blob_response(
         status = 206
         headers = {**headers, "Content-Range": f"bytes {span.start}-{span.stop - 1}/{blob.size}"}
     headers = {**headers, "Content-Length": str(len(span))}
-    if is_s3(blob.location):
+    if is_remote(blob.location):
         chunks = read_chunks(store, blob, span.start, span.stop, MB)
-        return StreamingResponse(chunks, status, headers)
+        first = list(islice(chunks, 1))  # Raises Damaged before the status is sent.
+        return StreamingResponse(chain(first, chunks), status, headers)
     if len(span) <= _CHUNK_BYTES:
         return Response(store.read(blob, span.start, span.stop), status, headers)
     store.read(blob, 0, 0)  # Raises Damaged before the status is sent.

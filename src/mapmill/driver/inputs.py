@@ -1,9 +1,8 @@
-"""List the local files and S3 objects that a run's inputs name, in the order they are read."""
+"""List the local files and objects that a run's inputs name, in the order they are read."""
 
 import errno
 import glob
 import os
-import re
 import stat
 import sys
 import time
@@ -15,9 +14,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from mapmill.driver.object_inputs import Objects, list_objects, path_or_url, readable_by_range
 from mapmill.driver.pipes import PipeCopy
 from mapmill.spec.blob import Blob, is_s3
-from mapmill.spec.errors import StorageError, UsageError
+from mapmill.spec.errors import UsageError
 from mapmill.spec.hive import filled, partition_names, partition_of
 from mapmill.spec.job import InputArgument, InputFile, with_name
 from mapmill.spec.listing import (
@@ -29,16 +29,13 @@ from mapmill.spec.listing import (
     table_markers_above,
     wildcard_matches,
 )
-from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME
+from mapmill.spec.manifest import MANIFEST_NAME
 from mapmill.storage.local import os_errors, version_of
 from mapmill.storage.routing import RoutingStore
 
 # A file's device and inode, as one number, which takes a third of a tuple's memory.
 Identity = int
 _PER_PROCESS = ("/dev/std", "/dev/fd/", "/proc/")
-_URL = re.compile(r"([a-z][a-z0-9+.-]*)://", re.I)
-# Each folder's name with its slash, and then the object's.
-_names_of = re.compile(r"[^/]*/|[^/]+").findall
 
 
 def identity(status: os.stat_result) -> Identity:
@@ -135,10 +132,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _search(argument: str) -> _Search:
     search, exists = _Search(), os.path.lexists(argument)
-    if not exists and (url := _URL.match(argument)):
-        raise UsageError(
-            f"input {argument}: {url[1]}:// is not supported; give a local path or an s3:// URL"
-        )
     try:
         if exists:
             search.find(argument, ())
@@ -161,66 +154,6 @@ def _stamp(status: os.stat_result) -> str:
     """The ctime, which no program can set. Empty if too coarse and recent to show a change."""
     too_fresh = status.st_ctime_ns % 10**9 == 0 and time.time() - status.st_ctime < 2
     return "" if too_fresh else str(status.st_ctime_ns)
-
-
-def _matches(pattern: Pattern, names: Sequence[str], inside: bool) -> bool:
-    """Whether the pattern names this path or, with `inside`, a folder in which it is visible."""
-    if not pattern:
-        return not names or (inside and not is_hidden("".join(names)))
-    if not names:
-        return pattern == ("**",)
-    if pattern[0] == "**" and _matches(pattern[1:], names, inside):
-        return True
-    rest = pattern if pattern[0] == "**" else pattern[1:]
-    return wildcard_matches(pattern[0], names[0]) and _matches(rest, names[1:], inside)
-
-
-def _select(listed: list[Blob], folder: str, pattern: Pattern, inside: bool) -> list[Blob]:
-    return [
-        blob
-        for blob in listed
-        if not blob.location.endswith("/")
-        and _matches(pattern, _names_of(blob.location.removeprefix(folder)), inside)
-    ]
-
-
-def _refuse_unpublished(argument: str, chosen: list[Blob], locations: set[str]) -> None:
-    for marker in (each for each in locations if each.endswith(f"/{PUBLISHING_NAME}")):
-        output = marker.removesuffix(PUBLISHING_NAME)
-        if output + MANIFEST_NAME not in locations and any(
-            b.location.startswith(output) for b in chosen
-        ):
-            raise UsageError(
-                f"input {argument}: {output} is only partly published; finish its run with --resume"
-            )
-
-
-def _objects_of(store: RoutingStore, argument: str) -> tuple[list[Blob], list[str]]:
-    """The objects in order, and the locations of those that no wildcard matched themselves."""
-    from mapmill.storage.s3 import S3Error, split_url  # Lazily, since it loads boto3.
-
-    s3, key = store.s3, split_url(argument)[1]
-    if key and not key.endswith("/") and (blob := s3.stat(argument)):
-        return [blob], []
-    folder, pattern = argument.rstrip("/") + "/", Pattern()
-    if not (listed := list(s3.under(folder))) and glob.has_magic(key):
-        folder, pattern = split_glob(argument)
-        listed = list(s3.under(folder))
-    chosen = sorted(_select(listed, folder, pattern, inside=True), key=lambda blob: blob.location)
-    locations = {blob.location for blob in listed}
-    _refuse_unpublished(argument, chosen, locations)
-    if not chosen and folder + MANIFEST_NAME not in locations:
-        raise UsageError(f"input {argument} matches no objects")
-    for log in (each for each in table_markers_above(folder) if is_s3(each)):
-        # The user may have rights to the input's own prefix only.
-        with suppress(S3Error):
-            locations.update(blob.location for blob in s3.under(log))
-    names = [blob.location for blob in chosen]
-    for name in names:
-        split_url(name)
-    refuse_tables(argument, names, locations)
-    matched = {blob.location for blob in _select(chosen, folder, pattern, inside=False)}
-    return chosen, [name for name in names if name not in matched]
 
 
 def _with_partitions(entries: list[InputFile | str], argument: str) -> list[InputFile | str]:
@@ -248,11 +181,12 @@ def _folder_of(name: str) -> str:
 
 
 class InputListing:
-    """The files that a run's input arguments name, local and on S3."""
+    """The files that a run's input arguments name, by path or by URL."""
 
     def __init__(self, given: Sequence[InputArgument], store: RoutingStore) -> None:
         self._names = [with_name(each).name for each in given]
         arguments = [with_name(each).argument for each in given]
+        arguments = [path_or_url(each) if isinstance(each, str) else each for each in arguments]
         if arguments.count("-") > 1:
             raise UsageError("standard input (-) can be named only once")
         # A str is a pipe that has yet to be read.
@@ -262,13 +196,14 @@ class InputListing:
         self.objects: set[str] = set()
         # How many files each argument names.
         self.counts: list[int] = []
+        self._store, objects = store, list_objects(store, arguments)
         for argument in arguments:
             before = len(self._entries)
             if isinstance(argument, InputFile):
                 self._entries.append(argument)
                 self.protect(argument.blob.location)
-            elif is_s3(argument):
-                self._add_objects(argument, store)
+            elif argument in objects:
+                self._add_objects(objects[argument])
             elif argument == "-":
                 self._entries.append(argument)
                 self.identities[identity(os.fstat(sys.stdin.fileno()))] = "standard input"
@@ -280,13 +215,9 @@ class InputListing:
     def has_pipes(self) -> bool:
         return any(isinstance(entry, str) for entry in self._entries)
 
-    def _add_objects(self, argument: str, store: RoutingStore) -> None:
-        try:
-            blobs, unmatched = _objects_of(store, argument)
-        except StorageError as error:
-            raise UsageError(str(error)) from None
-        self._add([InputFile(blob.location, blob) for blob in blobs], argument, unmatched)
-        self.objects.update(blob.location for blob in blobs)
+    def _add_objects(self, found: Objects) -> None:
+        self._add([*found.files], found.argument, found.unmatched)
+        self.objects.update(file.blob.location for file in found.files)
 
     def _add_files(self, argument: str) -> None:
         search = _search(argument)
@@ -324,7 +255,7 @@ class InputListing:
         names = chain.from_iterable(map(repeat, self._names, self.counts))
         for at, (name, entry) in enumerate(zip(names, self._entries, strict=True)):
             if isinstance(entry, InputFile):
-                file = entry
+                file = readable_by_range(self._store, entry, f"{scratch}/input-{at}")
             else:
                 path = f"{scratch}/input-{at}"
                 self._pipes[path] = PipeCopy(entry, name, path, limit)

@@ -5,7 +5,7 @@ from multiprocessing.connection import wait
 from typing import TYPE_CHECKING
 
 from mapmill.driver.options import Options
-from mapmill.spec.blob import is_s3
+from mapmill.spec.blob import is_remote
 from mapmill.spec.errors import JobFailed, StorageError
 from mapmill.spec.events import Event
 from mapmill.spec.failure import Failure
@@ -30,7 +30,7 @@ class LocalExecutor:
 
     def __init__(self, options: Options, inputs: Iterable[str]) -> None:
         self._options = options
-        self._networked = any(map(is_s3, (options.output or "", *inputs)))
+        self._networked = any(map(is_remote, (options.output or "", *inputs)))
         self._processes: list[WorkerProcess] = []
         self._divide_memory(reserved_bytes=0)
         self._false_starts, self._captured = 0, options.report is not None
@@ -57,7 +57,12 @@ class LocalExecutor:
     def prepare(self, run_context: "RunContext") -> None:
         listing_bytes = sum(_LISTED_FILE_BYTES + 2 * len(file.name) for file in run_context.files)
         self._divide_memory(listing_bytes)
-        self._setup = WorkerSetup(run_context.spec, self._budget.buffer_bytes, run_context.scratch)
+        self._setup = WorkerSetup(
+            run_context.spec,
+            self._budget.buffer_bytes,
+            run_context.scratch,
+            urls=run_context.store.urls,
+        )
 
     def _idle(self) -> WorkerProcess | None:
         running = (each for each in self._processes if each.stopped_s is None)

@@ -117,6 +117,7 @@ class RayExecutor:
             s3_settings,
             list(by_folder.values())[:_INPUT_FOLDERS_CHECKED],
             _work_file(run_context),
+            run_context.store.urls,
         )
         if not ray.is_initialized():
             self._disconnects = not self._skips_disconnect

@@ -1,6 +1,10 @@
 """The address of a stored object, which every other message builds on."""
 
+import re
+
 from msgspec import Struct
+
+_SCHEME = re.compile(r"(?:\w+::)*[a-z][a-z0-9+.-]*://", re.I)
 
 
 class Blob(Struct, frozen=True, array_like=True, gc=False):
@@ -13,3 +17,12 @@ class Blob(Struct, frozen=True, array_like=True, gc=False):
 
 def is_s3(location: str) -> bool:
     return location.startswith("s3://")
+
+
+def is_remote(location: str) -> bool:
+    return bool(_SCHEME.match(location))
+
+
+def is_url(location: str) -> bool:
+    """Whether this is a URL of a store that is only read: any but s3://."""
+    return is_remote(location) and not is_s3(location)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.blob import Blob, is_remote
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.hive import Partition
@@ -108,7 +108,7 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     @property
     def is_traceable(self) -> bool:
         """Whether a change to it would show in a later run."""
-        return bool(self.stamp or (is_s3(self.blob.location) and self.blob.version))
+        return bool(self.stamp or (is_remote(self.blob.location) and self.blob.version))
 
 
 class NamedInput(NamedTuple):
@@ -184,3 +184,5 @@ class WorkerSetup(Struct, frozen=True):
     access: Access | None = None
     # It may be on another machine than its user, so it installs the packages that the job names.
     remote: bool = False
+    # The inputs' whole URLs, by location, for a worker that reads them itself.
+    urls: dict[str, list[str]] = {}

@@ -5,9 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from mapmill.spec.formats import archive_kind, file_kind
-from mapmill.spec.blob import is_s3
 
-_SCHEME = re.compile(r"(?:\w+::)*[a-z][a-z0-9+.-]*://", re.I)
 # The second form is a password that holds a `/`, `?` or `#`, which cannot be a port.
 _USER = re.compile(r"[^/?#]*@|[^/?#:\[]*:(?!\d*(?:[/?#]|$)).*@")
 # Outside HTTP, a `?` is a wildcard unless `name=` follows it.
@@ -17,11 +15,6 @@ _SIGNATURE = re.compile(
     r"(?:X-Amz-[\w-]+|X-Goog-[\w-]+|AWSAccessKeyId|GoogleAccessId|Signature|Expires|Policy"
     r"|Key-Pair-Id|sig|s[etpv]|sk(?:oid|tid|[tesv]))="
 )
-
-
-def is_url(location: str) -> bool:
-    """Whether this is a URL of a store that is only read: any but s3://."""
-    return bool(_SCHEME.match(location)) and not is_s3(location)
 
 
 @dataclass(frozen=True, repr=False)

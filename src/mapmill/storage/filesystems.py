@@ -128,7 +128,9 @@ class FileSystemListing:
                 if (name := name.lstrip("/")).startswith(root):
                     blobs.append(_blob(folder + name.removeprefix(root), info))
                 elif f"{name}/" != root:
-                    raise StorageError(f"cannot list {folder}: it holds {name}, which is outside it")
+                    raise StorageError(
+                        f"cannot list {folder}: it holds {name}, which is outside it"
+                    )
             return blobs
 
         return _call(self._url.named(folder), find) or []

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from mapmill.spec.blob import Blob, is_s3
+from mapmill.spec.blob import Blob, is_s3, is_url
 from mapmill.spec.units import MB
-from mapmill.spec.urls import is_url
 from mapmill.storage.base import ManagedStore, ObjectWriter, stream_copy
 from mapmill.storage.local import LocalStore
 
@@ -30,7 +29,7 @@ class RoutingStore:
         """`patient` retries even the first request at length: the driver has reached S3."""
         self._local, self._patient = LocalStore(), patient
         # The inputs' whole URLs, by location. They may hold secrets.
-        self.urls = urls or {}
+        self.urls = {} if urls is None else urls
 
     @cached_property
     def url_store(self) -> "UrlStore":

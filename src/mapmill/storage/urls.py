@@ -9,7 +9,6 @@ from mapmill.spec.urls import Url
 from mapmill.storage import web
 
 
-
 class UrlStore:
     """Reads the files that input URLs name. It imports fsspec only for a URL that needs it."""
 
@@ -26,11 +25,14 @@ class UrlStore:
         return list(map(Url.parse, self._urls.get(location, [location])))
 
     def stat(self, location: str) -> Blob | None:
-        """A blob with no version must be downloaded, and cannot be read by range."""
-        if not (url := self._urls_of(location)[-1]).is_http:
-            from mapmill.storage import filesystems
+        if (url := self._urls_of(location)[-1]).is_http:
+            return self.probe(url)
+        from mapmill.storage import filesystems
 
-            return filesystems.FileSystemListing(url).stat(url.name)
+        return filesystems.FileSystemListing(url).stat(url.name)
+
+    def probe(self, url: Url) -> Blob | None:
+        """Look up an HTTP URL, and add it. A blob with no version must be downloaded."""
         if not (found := web.probe(url)):
             return None
         self.add(url, found[1])

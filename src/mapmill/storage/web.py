@@ -61,7 +61,10 @@ def _redirected(url: Url, location: str) -> Url:
     target = Url.parse(urljoin(replace(url, user="").text, location))
     if not target.is_http:
         raise StorageError(f"{url.name} redirects to a URL that is not HTTP")
-    same = (target.scheme, target.path.partition("/")[0]) == (url.scheme, url.path.partition("/")[0])
+    same = (target.scheme, target.path.partition("/")[0]) == (
+        url.scheme,
+        url.path.partition("/")[0],
+    )
     return replace(target, user=url.user) if same else target
 
 

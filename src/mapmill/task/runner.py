@@ -80,7 +80,7 @@ class TaskRunner:
 
     def _store_for(self, ticket: str) -> Store:
         if (access := self._setup.access) is None:
-            return self._store or RoutingStore(patient=True)
+            return self._store or RoutingStore(patient=True, urls=self._setup.urls)
         from mapmill.storage.signed import RemoteSigner, SignedStore
 
         earlier = self._store if isinstance(self._store, SignedStore) else None

@@ -45,12 +45,14 @@ class RayRunConfig(Struct, frozen=True):
     # Files that every node must be able to see: some of the inputs, and one in the work folder.
     sample_inputs: Sequence[str]
     work_file: str
+    # The inputs' whole URLs, by location.
+    urls: dict[str, list[str]]
 
 
 def _access_problem(config: RayRunConfig, locations: Sequence[str]) -> str:
     """Why this node cannot see one of the locations, or "" if it sees them all."""
     os.environ.update(config.environment)
-    where, store = f"the Ray node {socket.gethostname()}", RoutingStore()
+    where, store = f"the Ray node {socket.gethostname()}", RoutingStore(urls=config.urls)
     for location in locations:
         try:
             if not store.stat(location):
@@ -76,7 +78,9 @@ class _CachedWorker:
             undo.pop_all()
         self.process.echoes = False
         buffer_bytes = divide_memory(None, config.memory_bytes, networked=True).buffer_bytes
-        self.setup = WorkerSetup(config.spec.under(folder), buffer_bytes, folder, remote=True)
+        self.setup = WorkerSetup(
+            config.spec.under(folder), buffer_bytes, folder, remote=True, urls=config.urls
+        )
 
     def close(self) -> None:
         self.process.close()
