@@ -20,7 +20,7 @@ from mapmill.storage.local import LocalStore, os_errors
 
 MAX_ROWS = 4096
 MAX_TABLE_ROWS = 65_536
-READ_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError)
+READ_ERRORS = (pa.ArrowException, OSError, ValueError, ArithmeticError)
 # Takes `wants_table` and a batch.
 Convert = Callable[[bool, pa.RecordBatch], Any]
 # Takes the file's name, its unpacked blob, and the start and end of a split.

@@ -225,7 +225,7 @@ def members_of(reading: ReadContext, split: Split) -> Iterator[tuple[ReadContext
         yield from _block_members(reading, split.blob)
         return
     for inner, member in stored_members(reading, split):
-        if member.format in ("parquet", "pairs"):  # Their readers begin at the end.
+        if member.format in ("parquet", "arrow", "pairs"):  # Their readers begin at the end.
             with _on_disk(inner, member) as copied:
                 yield copied
         else:

@@ -60,6 +60,12 @@ def _read_with_function(reading: ReadContext, split: Split) -> Iterator[Records]
     return reading.read_with_function(reading, split)
 
 
+def _read_arrow(reading: ReadContext, split: Split) -> Iterator[Records]:
+    from mapmill.formats.arrow import read_arrow
+
+    return read_arrow(reading, split)
+
+
 _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] = {
     "lines": read_lines,
     "jsonl": read_jsonl,
@@ -67,6 +73,7 @@ _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] =
     "csv": read_csv,
     "tsv": read_csv,
     "parquet": _read_parquet,
+    "arrow": _read_arrow,
     "files": read_file,
     "bytes": read_bytes,
     "pairs": read_pairs,

@@ -66,7 +66,9 @@ _SIGNATURES = {
     rb".{8}DUCK.\0\0\0": _table("a DuckDB database"),
     rb"Obj\x01.*avro\.schema": _table("an Avro file"),
     rb"ORC(\n.[\n\x12].{1,99}P[\0\x01]|..\0(\n|\x28\xb5|\xe3))": _table("an ORC file"),
-    rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0": _table("an Arrow file"),
+    rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0": FileType(
+        "an Arrow file", "pass --input-format arrow, or give it a name that ends in .arrow"
+    ),
     rb"SEQ\x06.[\w.$]+\.\w": _table("a Hadoop SequenceFile"),
     rb"\x89HDF\r\n\x1a\n": _table("an HDF5 file"),
     rb"\x93NUMPY[\x01-\x03]\0": _table("a numpy array"),

@@ -118,7 +118,7 @@ class Splitting:
     def is_seekable(self, source: InputSource) -> bool:
         if source.format in ("lines", "jsonl"):
             return not source.compression and self.encoding == "utf-8"
-        return source.format in ("parquet", "pairs")
+        return source.format in ("parquet", "arrow", "pairs", "given")
 
     def _alone(self, source: InputSource) -> Iterator[TaskInput]:
         even = min(max(source.weight // 8, _LARGEST_SPLIT // 8), _LARGEST_SPLIT)

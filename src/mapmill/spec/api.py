@@ -175,7 +175,9 @@ class Input(_Request):
     file: str | None = _given(_ID, default=None)
     job: str | None = _given(_ID, default=None)
     # Of a file that Mapmill wrote. It overrides the job's input format.
-    format: Literal["lines", "jsonl", "json", "csv", "tsv", "parquet", "pairs"] | None = None
+    format: (
+        Literal["lines", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "pairs", "given"] | None
+    ) = None
     # The name by which steps read it.
     name: str | None = _given(_NAME, default=None)
     # Of a file: the columns that its partition folders name, which are added to Parquet's rows.

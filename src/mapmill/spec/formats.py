@@ -8,7 +8,18 @@ from mapmill.spec.units import MB
 # What a step lists in `input` to read the job's files.
 JOB_INPUT = "input"
 
-INPUT_FORMATS = ("lines", "jsonl", "json", "csv", "tsv", "parquet", "files", "bytes", "pairs")
+INPUT_FORMATS = (
+    "lines",
+    "jsonl",
+    "json",
+    "csv",
+    "tsv",
+    "parquet",
+    "arrow",
+    "files",
+    "bytes",
+    "pairs",
+)
 # For adapters only: an input whose record is a local path to it, and text of bytes as they are.
 PATHS, RAW = "paths", "raw"
 # The input format of a job whose `input_format` is a function.
@@ -58,6 +69,9 @@ _FORMAT_BY_EXTENSION = {
     ".parquet": "parquet",
     ".pairs": "pairs",
 }
+_INPUT_FORMAT_BY_EXTENSION = _FORMAT_BY_EXTENSION | dict.fromkeys(
+    (".arrow", ".arrows", ".feather"), "arrow"
+)
 _COMPRESSION_BY_EXTENSION = {ending: name for name, ending in COMPRESSION_EXTENSIONS.items()}
 _INPUT_COMPRESSION_BY_EXTENSION = _COMPRESSION_BY_EXTENSION | {
     ".gzip": "gzip",
@@ -85,15 +99,16 @@ def file_kind(name: str, format: str | None) -> tuple[str, str | None]:
     """The format and the compression in which to read a file, given the format that was set."""
     stem, ending = posixpath.splitext(name.lower())
     if ending in _UNSUPPORTED_COMPRESSIONS and format not in ("bytes", PATHS, FUNCTION):
-        # Some tools name a Parquet file after the compression inside it.
-        if (format or _FORMAT_BY_EXTENSION.get(posixpath.splitext(stem)[1])) == "parquet":
-            return "parquet", None
+        # Some tools name a file after the compression inside it.
+        inner = format or _INPUT_FORMAT_BY_EXTENSION.get(posixpath.splitext(stem)[1])
+        if inner in ("parquet", "arrow", "given"):
+            return inner, None
         raise UsageError(
             f"{name} is compressed with {ending[1:]}, which is unsupported: "
             "unpack it, or compress it with gzip, bz2, xz or zstd"
         )
     extension, compression = _split_name(name, _INPUT_COMPRESSION_BY_EXTENSION)
-    by_name = _FORMAT_BY_EXTENSION.get(extension, "lines")
+    by_name = _INPUT_FORMAT_BY_EXTENSION.get(extension, "lines")
     if by_name == "pairs" and not format:
         raise untrusted_pairs(name)
     return format or by_name, compression

@@ -20,7 +20,9 @@ _HIDDEN = re.compile(r"(?:^|/)(?:\.(?!\.?(?:/|$))|_(?![^/]*=[^/]*/))")
 _PACKED = r"(?:\.(?:gz|gzip|bz2|xz|zst|zstd|deflate))?"
 # Archives count, since they may hold records.
 _RECORD_FILE = re.compile(
-    rf"\.(?:jsonl|ndjson|csv|tsv|parquet|pairs|tar){_PACKED}$|\.(?:zip|tgz|tbz2?|txz|tzst)$", re.I
+    rf"\.(?:jsonl|ndjson|csv|tsv|parquet|arrows?|feather|pairs|tar){_PACKED}$"
+    r"|\.(?:zip|tgz|tbz2?|txz|tzst)$",
+    re.I,
 )
 # JSON holds records, unless it stands beside record files or has a name that tools give metadata.
 _JSON_FILE = re.compile(rf"\.json{_PACKED}$", re.I)
