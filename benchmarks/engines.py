@@ -65,5 +65,6 @@ TUNED = Engine("tuned", _peer("tuned"), package="orjson")
 POLARS = Engine("polars", _peer("polars_udf"), package="polars")
 DATATROVE = Engine("datatrove", _peer("trove"), package="datatrove")
 PIPELINE = Engine("pipeline", _peer("pipeline"))
+ARROW_HIVE = Engine("arrow-hive", _peer("hive"), package="pyarrow")
 
 ENGINES = {each.name: each for each in list(globals().values()) if isinstance(each, Engine)}

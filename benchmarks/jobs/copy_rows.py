@@ -1,0 +1,5 @@
+"""Write every row as it is."""
+
+
+def mapper(source, row):
+    yield None, row
