@@ -56,6 +56,7 @@ def test_json_is_read_by_others_and_by_mapmill():
     assert pd.read_json("o.json.gz").to_dict("records") == wanted
     assert pl.read_json("o.json.gz").to_dicts() == wanted
     assert duckdb.sql("from 'o.json.gz'").pl().to_dicts() == wanted
+    assert [row for _, row in OutputReader.at("o.json.gz").pairs()] == wanted
 
 
 def test_json_holds_pairs_with_null_keys_and_skips_what_it_cannot_hold():
@@ -76,7 +77,7 @@ def test_each_part_of_a_json_folder_is_an_array():
 @pytest.mark.parametrize(
     "format, compression",
     [
-        *[(format, None) for format in ("text", "csv", "parquet", "pairs")],
+        *[(format, None) for format in ("text", "json", "csv", "parquet", "pairs")],
         *[("jsonl", "gzip"), ("tsv", "zstd"), ("parquet", "zstd")],
     ],
 )
@@ -140,10 +141,7 @@ def test_json_and_part_size_from_the_command_line_and_on_s3(bucket):
     job, source = job_file(ROWS), write("in.txt", "1\n-\n3\n4\n")
     printed = cli("run", job, source, "--output-format", "json", "--split-size", 2).stdout
     assert json.loads(printed) == expected([1, 3, 4])
-    for name, options in {
-        "o.jsonl.gz": {},
-        "out": {"part_size": 1, "output_format": "csv"},
-    }.items():
+    for name, options in {"o.json.gz": {}, "out": {"part_size": 1, "output_format": "csv"}}.items():
         result = mr.run(job, source, f"{bucket.url}/{name}", split_size=4, **options)
         assert [int(row["n"]) for _, row in result.pairs()] == [1, 3, 4]
     assert result.summary.output_parts == 3
