@@ -24,6 +24,7 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
 from mapmill.spec.journal import Accepted, Dropped
 from mapmill.spec.manifest import decode_listing
+from mapmill.spec.table import OutputTable
 from mapmill.spec.tasks import (
     Block,
     Describe,
@@ -36,19 +37,25 @@ from mapmill.spec.tasks import (
 )
 
 FAULTS_END_S, DEADLINE_S = 300, 20_000
-JOBS = [  # Each with how often a record is mapped or reduced.
+FORK = (StepSpec(0, "a"), StepSpec(1, "b", ("a",)), StepSpec(2, "c", ("a",), shuffles=True))
+JOBS = [  # Each with how often a record is mapped, reduced or rewritten, and its named outputs.
     ((StepSpec(0, "a"),), 1),
     ((StepSpec(0, "a", shuffles=True),), 2),
     ((StepSpec(0, "a", shuffles=True), StepSpec(1, "b", shuffles=True, total_order=True)), 3),
     ((StepSpec(0, "a"), StepSpec(1, "b", shuffles=True), StepSpec(2, "c", ("a",), ("b",))), 4),
     ((StepSpec(0, "a"), LoopSpec((StepSpec(1, "b", shuffles=True),), 2)), 6),
+    (FORK, 4, "b", "c"),
+    (FORK, 5, "a", "b", "c"),
+    ((StepSpec(0, "a"), StepSpec(1, "b", ("input",), shuffles=True)), 3, "b", "a"),
+    ((StepSpec(0, "a"), LoopSpec((StepSpec(1, "b"), StepSpec(2, "c")), 2)), 8, "a", "b", "c"),
 ]
 
 
 class World:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.items, self.passes = rng.choice(JOBS)
+        items, self.passes, *outputs = rng.choice(JOBS)
+        self.job = JobSpec(items, outputs=dict.fromkeys(outputs, OutputTable()))
         self.files, self.inputs, self.records = {}, [], 0
         for at in range(rng.randint(1, 3)):
             name, size = f"in{at}" + rng.choice(["", "", ".gz"]), rng.randint(0, 12)
@@ -82,10 +89,12 @@ class World:
             self.now_s, _, action, arguments = heapq.heappop(self.agenda)
             assert self.now_s < DEADLINE_S, "the run does not end"
             action(*arguments)
-        parts = [self.files[blob.location] for blob in self.published.files()]
-        assert sorted(record for part in parts for record in part) == list(range(self.records)), (
-            "not each record once"
-        )
+        outcome = self.published.outcome
+        assert outcome.outputs.keys() == self.job.outputs.keys(), "an output is missing"
+        for output in outcome.outputs.values() or [outcome]:
+            parts = [self.files[blob.location] for done in output.parts for blob in done.blobs()]
+            records = sorted(record for part in parts for record in part)
+            assert records == list(range(self.records)), "not each record once"
         assert self.published.outcome.counters["seen"] == self.passes * self.records, (
             "a counter is off"
         )
@@ -206,7 +215,7 @@ class World:
         ]
         contents = list(map(self.read, task.blobs()))
         if isinstance(work, Describe):
-            return TaskResult(job=JobSpec(self.items), workers=self.rng.randint(1, 4))
+            return TaskResult(job=self.job, workers=self.rng.randint(1, 4))
         if isinstance(work, FindBounds):
             return TaskResult((self.write(task, "bounds", [], 1),))
         if isinstance(work, Rechunk):

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from support import ROOT, cli, write
 
 import mapmill
@@ -36,6 +37,12 @@ def follow(page):
 
 def test_the_tutorial():
     assert follow(ROOT / "docs/tutorial.md") == 10
+
+
+@pytest.mark.slow
+def test_the_recipes():
+    page = ROOT / "docs/recipes.md"
+    assert follow(page) == len(re.findall(r"^\$ ", page.read_text(), re.M)) > 0
 
 
 def test_the_readme():

@@ -151,6 +151,16 @@ def _listing(pairs: list[tuple[Any, Any]], width: int) -> list[str]:
     return [_label(line, width) for line in lines] or ["(no pairs)"]
 
 
+def _section(name: str, pairs: list[tuple[Any, Any]], numeric: bool, null_keys: bool) -> str:
+    """One output's chart or listing, under its name if it has one."""
+    width = shutil.get_terminal_size().columns
+    # Beside other keys, None is a real key and does not mark a bare record.
+    if null_keys or any(key is not None for key, _ in pairs):
+        pairs = [("null" if key is None else key, value) for key, value in pairs]
+    heading = [f"{printable(name)}:"] if name else []
+    return "\n".join([*heading, *(_chart(pairs, width) if numeric else _listing(pairs, width))])
+
+
 def _jsonable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_jsonable, value))
@@ -212,21 +222,23 @@ def results(
     if output and not id:
         raise UsageError(f"-o is for the results of a server's job, and {out} is not a job's ID")
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
-        stored = OutputReader.at(_download(id, output, overwrite, scratch) if id else out)
-        trusted = stored.format != "pairs" or input_format
+        found = OutputReader.each_at(_download(id, output, overwrite, scratch) if id else out)
+        trusted = input_format or all(each.format != "pairs" for each in found.values())
         if not trusted and not output:
             raise untrusted_pairs(out)
         try:
-            pairs, numeric = _top_pairs(stored.pairs(), top) if trusted else ([], False)
+            tops = {
+                each: _top_pairs(stored.pairs(), top) if trusted else ([], False)
+                for each, stored in found.items()
+            }
         except BadValue as error:
             raise UsageError(
                 f"{error}: read a job's own classes with mr.run(...).pairs()"
             ) from None
     if as_json:
-        show(json.dumps({"output": output or (None if id else out), "pairs": _jsonable(pairs)}))
+        listed = {each: _jsonable(pairs) for each, (pairs, _) in tops.items()}
+        shown = {"pairs": listed[""]} if "" in listed else {"pairs": [], "outputs": listed}
+        show(json.dumps({"output": output or (None if id else out), **shown}))
     elif trusted:
-        width = shutil.get_terminal_size().columns
-        # Beside other keys, None is a real key and does not mark a bare record.
-        if stored.null_keys or any(key is not None for key, _ in pairs):
-            pairs = [("null" if key is None else key, value) for key, value in pairs]
-        show("\n".join(_chart(pairs, width) if numeric else _listing(pairs, width)))
+        sections = (_section(each, *tops[each], found[each].null_keys) for each in found)
+        show("\n\n".join(sections))

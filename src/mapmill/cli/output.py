@@ -53,6 +53,10 @@ def summary_text(summary: Summary) -> str:
         f"({format_size(summary.output_bytes)}) out"
         + (f", in {summary.output}" if summary.output else "")
     ]
+    lines += [
+        f"  {name}/: {plural(each.pairs, 'pair')} ({format_size(each.bytes)})"
+        for name, each in summary.outputs.items()
+    ]
     counters = list(summary.counters.items())
     lines += [f"  {name}: {value:,}" for name, value in counters[:_SHOWN_COUNTERS]]
     if more := counters[_SHOWN_COUNTERS:]:

@@ -27,7 +27,7 @@ from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import BadValue, JobFailed, UsageError
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.job import InputFile, JobCode, NamedInput
-from mapmill.spec.manifest import Manifest
+from mapmill.spec.manifest import Manifest, choose_an_output
 from mapmill.spec.summary import Summary
 from mapmill.spec.units import parse_size, plural
 from mapmill.storage.routing import normalize
@@ -70,10 +70,37 @@ class Result:
         self.summary = summary
         self.counters: dict[str, int | float] = summary.counters
         self._spec, self._classes, self._temporary = options.run_spec(code), classes, temporary
-        self._stored = OutputReader.of_folder(path, manifest)
-        if options.single:
-            whole = Blob(path, sum(part.size for part in manifest.parts))
-            self._stored = replace(self._stored, blobs=[whole])
+        self._options, self._manifest = options, manifest
+
+    @property
+    def _stored(self) -> OutputReader:
+        path, manifest = str(self.path), self._manifest
+        if manifest.outputs:
+            raise choose_an_output("this result", (f"result[{n!r}]" for n in manifest.outputs))
+        stored = OutputReader.of_folder(path, manifest)
+        if self._options.single:
+            return replace(stored, blobs=[Blob(path, sum(part.size for part in manifest.parts))])
+        return stored
+
+    def __getitem__(self, name: str) -> "Result":
+        """One of the job's `outputs`."""
+        if name not in self._manifest.outputs:
+            known = ", ".join(self._manifest.outputs) or "none"
+            raise KeyError(f"this result has no output named {name!r} (known: {known})")
+        # Not `replace`, which would take a name such as "a.csv" for a single file's.
+        options = copy.copy(self._options)
+        options.output = f"{self.path}/{name}"
+        return Result(
+            options,
+            self._manifest.output(name),
+            self.summary.of_output(name),
+            self._spec.code,
+            self._classes,
+            self._temporary,
+        )
+
+    # Or Python would iterate by calling `__getitem__` with 0, 1 and so on.
+    __iter__ = None
 
     def pairs(self) -> Iterator[tuple[Any, Any]]:
         """Yield the output's pairs in order. Only the pairs format keeps every type exactly."""

@@ -130,7 +130,11 @@ class Trials:
                     _, manifest = run.on(executor)
             except JobFailed as error:
                 return TrialResult([], [], error.failure)
-            pairs = list(OutputReader.of_folder(f"{folder}/out", manifest).pairs())
+            pairs = [
+                (name, pair) if name else pair
+                for name, output in OutputReader.each_in(f"{folder}/out", manifest).items()
+                for pair in output.pairs()
+            ]
         return TrialResult(pairs, [stage.progress for stage in run.history.labelled_stages()])
 
 

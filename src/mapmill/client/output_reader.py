@@ -12,7 +12,7 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError, TaskError, UsageError
 from mapmill.spec.formats import READ_AS, output_kind
 from mapmill.spec.job import InputFile
-from mapmill.spec.manifest import MANIFEST_NAME, Manifest, decode_manifest
+from mapmill.spec.manifest import MANIFEST_NAME, Manifest, choose_an_output, decode_manifest
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
 from mapmill.storage.routing import RoutingStore
@@ -68,13 +68,27 @@ class OutputReader:
         return OutputReader(manifest.output_format, manifest.compression, blobs, manifest.null_keys)
 
     @staticmethod
+    def each_in(path: str, manifest: Manifest) -> dict[str, "OutputReader"]:
+        """Each named output, or the only one under the empty name."""
+        return {
+            name: OutputReader.of_folder(os.path.join(path, name), manifest.output(name))
+            for name in manifest.outputs
+        } or {"": OutputReader.of_folder(path, manifest)}
+
+    @staticmethod
     def at(path: str) -> "OutputReader":
+        if "" not in (found := OutputReader.each_at(path)):
+            raise choose_an_output(path, (os.path.join(path, name) for name in found))
+        return found[""]
+
+    @staticmethod
+    def each_at(path: str) -> dict[str, "OutputReader"]:
         store, (format, compression) = RoutingStore(), output_kind(path)
         if format and (blob := store.stat(path)):
-            return OutputReader(format, compression, [blob])
+            return {"": OutputReader(format, compression, [blob])}
         stamp = store.stat(f"{path.rstrip('/')}/{MANIFEST_NAME}")
         if stamp and (manifest := decode_manifest(store.read(stamp, 0, stamp.size))):
-            return OutputReader.of_folder(path, manifest)
+            return OutputReader.each_in(path, manifest)
         problem = "is not an output of Mapmill" if os.path.exists(path) else "does not exist"
         raise UsageError(f"{path} {problem}")
 

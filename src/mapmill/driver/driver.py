@@ -37,7 +37,8 @@ from mapmill.spec.events import Event, Finished
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import InputFile, RunSpec
 from mapmill.spec.journal import Accepted, Published, Publishing
-from mapmill.spec.summary import Progress, Summary
+from mapmill.spec.manifest import Manifest
+from mapmill.spec.summary import OutputSummary, Progress, Summary
 from mapmill.spec.tasks import TaskSpec
 from mapmill.storage.routing import RoutingStore
 
@@ -92,6 +93,11 @@ class Executor(Protocol):
 
     def stop(self) -> None:
         """When this returns, no attempt can write any more. It may be called more than once."""
+
+
+def _summary_of(manifest: Manifest) -> OutputSummary:
+    size, pairs = sum(p.size for p in manifest.parts), sum(p.pairs for p in manifest.parts)
+    return OutputSummary(len(manifest.parts), size, pairs, manifest.null_keys)
 
 
 @dataclass
@@ -176,6 +182,7 @@ class Driver:
             notes=[*executor.notes, *publish.outcome.notes],
             findings=findings(stage.progress for stage in self.history.labelled_stages()),
             null_keys=manifest.null_keys,
+            outputs={name: _summary_of(manifest.output(name)) for name in manifest.outputs},
         )
         return summary, output
 

@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, TypeVar
 
 from mapmill.job.builtins import Builtin, top
 from mapmill.job.output_table import checked_table
+from mapmill.job.outputs import checked_outputs
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import FUNCTION, INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
@@ -206,12 +208,13 @@ def checked_input_format(input_format: str | InputFunction | None) -> str | Inpu
 
 
 class Job:
-    """Steps and loops, run in order. The job's output is the last step's."""
+    """Steps and loops, run in order. The output is the last step's, or those in `outputs`."""
 
     # For a stored job that was pickled without them.
     csv = checked_csv(None)
     input_columns: tuple[str, ...] | None = None
     table = OutputTable()
+    outputs: Mapping[str, OutputTable] = MappingProxyType({})
 
     def __init__(
         self,
@@ -220,9 +223,10 @@ class Job:
         input_columns: Sequence[str] | None = None,
         csv: Mapping[str, object] | None = None,
         output_folder: Callable[[Any, Any], str] | None = None,
-        output_columns: Sequence[str] | None = None,
+        output_columns: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
         output_schema: "pa.Schema | Mapping[str, Any] | None" = None,
-        partition_by: Sequence[str] | None = None,
+        partition_by: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         _require(
             items and all(isinstance(item, Step | Loop) for item in items),
@@ -232,7 +236,6 @@ class Job:
         self.items, self.output_folder = items, output_folder
         self.input_format = checked_input_format(input_format)
         self.csv = checked_csv(csv)
-        self.table = checked_table(output_columns, output_schema, partition_by)
         if input_columns is not None:
             _require(
                 isinstance(input_columns, list | tuple)
@@ -248,6 +251,30 @@ class Job:
                 self._check_names(step, in_loop=isinstance(item, Loop))
                 self.steps.append(step)
         self._check_inputs()
+        if outputs is None:
+            self.table = checked_table(output_columns, output_schema, partition_by)
+        else:
+            names = [step.name for step in self.steps if step.name]
+            self.outputs = checked_outputs(
+                outputs, names, output_columns, output_schema, partition_by
+            )
+            self._check_last_step()
+
+    def _check_last_step(self) -> None:
+        last, item = self.steps[-1], self.items[-1]
+        used = last.name in self.outputs
+        if isinstance(item, Loop):
+            read = [name for step in item.steps for name in (*step.inputs, *step.sides)]
+            used = used or bool(item.until_zero) or not item.steps[0].inputs or last.name in read
+        _require(
+            used,
+            f"nothing writes or reads the last step, {self.step_name(len(self.steps) - 1)}: "
+            f"{'' if last.name else 'name it and '}add it to outputs, or remove it",
+        )
+
+    def output_step(self, name: str) -> Step:
+        """The last step with this name, or the last of all for the empty name."""
+        return next(step for step in reversed(self.steps) if name in ("", step.name))
 
     def _check_names(self, step: Step, in_loop: bool) -> None:
         known = list(dict.fromkeys(earlier.name for earlier in self.steps if earlier.name))
@@ -308,4 +335,10 @@ def describe(job: Job) -> JobSpec:
         for item in job.items
     ]
     input_format = FUNCTION if callable(job.input_format) else job.input_format
-    return JobSpec(tuple(items), input_format, job.output_folder is not None, table=job.table)
+    return JobSpec(
+        tuple(items),
+        input_format,
+        job.output_folder is not None,
+        table=job.table,
+        outputs=dict(job.outputs),
+    )

@@ -20,7 +20,15 @@ from mapmill.report.findings import findings
 from mapmill.spec.api import UNFINISHED, Job, Log
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.formats import JOB_INPUT
-from mapmill.spec.summary import AttemptRecord, StageRecord, StepNode, merge
+from mapmill.spec.summary import (
+    AttemptRecord,
+    Preview,
+    Progress,
+    StageRecord,
+    StepNode,
+    merge,
+    merge_previews,
+)
 from mapmill.spec.units import format_seconds, format_size, plural
 from mapmill.storage.local import os_errors
 
@@ -149,6 +157,15 @@ def graph(
     return nodes, edges
 
 
+def previews(stages: Sequence[Progress]) -> dict[str, Preview]:
+    """The preview of each output, by its name."""
+    found = defaultdict(list)
+    for stage in stages:
+        if stage.figures and stage.figures.preview:
+            found[stage.output].append(stage.figures.preview)
+    return {name: merge_previews(parts) for name, parts in found.items()}
+
+
 def bins(sizes: Sequence[int], reducers: int) -> Iterator[tuple[str, int]]:
     """Label each bar of the partition histogram with the partitions that it covers."""
     firsts = [-(-at * reducers // len(sizes)) for at in range(len(sizes) + 1)]
@@ -175,6 +192,7 @@ class JobReport:
             "live": job.state in UNFINISHED,
             "findings": job.summary.findings if job.summary else findings(progress),
             "total": merge([each.figures for each in progress if each.figures]),
+            "previews": previews(progress),
             "graph": graph(job.steps, job.stages) if job.steps else None,
             "timeline": timeline(self.attempts, job.stages, now_s) if self.attempts else None,
             "attempts": self.attempts,

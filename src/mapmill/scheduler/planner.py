@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mapmill.scheduler.input_planner import InputPlanner, ReadMore, next_count
-from mapmill.scheduler.output_planner import OutputPlanner
+from mapmill.scheduler.pending_output import PendingOutput
 from mapmill.scheduler.splits import InputSource, TaskInput, default_reducers
 from mapmill.scheduler.stages import (
     Planning,
@@ -57,7 +57,9 @@ class Planner:
         self._stages = 0
         self._round = ""
         self._one_step = False
-        # A shuffle has had None beside other keys, so None may be a key in the output too.
+        # By the number of the step that each writes.
+        self._outputs: dict[int, PendingOutput] = {}
+        # The `null_group` of the pairs that the current chain of steps makes.
         self._null_group = False
         self._reducers, self._empty_rows = 1, 0
         # What has been counted in the current round of a loop.
@@ -68,18 +70,21 @@ class Planner:
         job = described.tasks[0].result.job
         assert job
         self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
+        if job.outputs and self._settings.single:
+            names = ", ".join(job.outputs)
+            raise UsageError(f"this job has named outputs ({names}), so -o must name a folder")
         if job.has_output_folder and self._settings.single:
             raise UsageError("this job has an output_folder, so -o must name a folder")
         self._one_step = len(job.steps()) == 1
-        self._output = OutputPlanner(self._settings, job, self._rewrite)
+        self._outputs = {
+            step: PendingOutput(self._settings, job, step, self._stage)
+            for step in job.output_names()
+        }
         yield from self._plan_inputs(job)
         yield from self._items(job.items)
         if self._empty_rows:
             self._note(f"skipped {plural(self._empty_rows, 'empty row')}")
-        assert self._last
-        stored = isinstance(job.items[-1], LoopSpec) or self._awaits_keys
-        self._result.parts = yield from self._output.finish(self._last, stored, self._awaits_keys)
-        self._result.null_keys = self._output.null_keys
+        yield from self._finish_outputs()
         if escaped := sum(done.result.escaped_cells for done in self._result.parts):
             self._note(
                 f"put an apostrophe before {plural(escaped, 'cell')} that a spreadsheet would "
@@ -109,10 +114,14 @@ class Planner:
         )
         self._result.input_bytes = sum(each.size for each in inputs.sources)
 
-    @property
-    def _awaits_keys(self) -> bool:
-        """Whether the output's form depends on whether any of its pairs has a key."""
-        return self._null_group and self._settings.output_format != "pairs"
+    def _finish_outputs(self) -> Planning[None]:
+        self._named, result = {}, self._result
+        for output in self._outputs.values():
+            own = PlanResult(counters=result.counters) if output.name else result
+            yield from output.finish(own)
+            if output.name:
+                result.outputs[output.name] = own
+                result.parts = [*result.parts, *own.parts]
 
     def _items(self, items: Sequence[StepSpec | LoopSpec]) -> Planning[None]:
         straight: list[StepSpec] = []
@@ -124,13 +133,16 @@ class Planner:
             yield from self._steps(straight, _names_read(later))
             yield from self._loop(item, _names_read(later))
             straight = []
-        yield from self._steps(straight, set(), ends_job=True)
+        yield from self._steps(straight, set())
 
     def _loop(self, loop: LoopSpec, read_later: set[str]) -> Planning[None]:
         counter, in_round = loop.until_zero, Counter[str]()
         for number in range(1, loop.max_rounds + 1):
             self._round = f"round {number}: "
             self._counted = in_round = Counter()
+            # Only the last round's pairs are an output.
+            for each in self._outputs.keys() & {step.number for step in loop.steps}:
+                self._outputs[each].kept = []
             yield from self._steps(loop.steps, read_later)
             if counter is not None and not in_round[counter]:
                 if number == 1 and counter not in in_round:
@@ -147,30 +159,33 @@ class Planner:
                 raise JobFailed(Failure(message))
         self._round = ""
 
-    def _steps(
-        self, steps: Sequence[StepSpec], read_later: set[str], ends_job: bool = False
-    ) -> Planning[None]:
+    def _steps(self, steps: Sequence[StepSpec], read_later: set[str]) -> Planning[None]:
         """Run steps in order. One whose output only the next step's mapper reads is not stored."""
         start = 0
         for at, step in enumerate(steps):
             following = steps[at + 1] if steps[at + 1 :] else None
-            if following and following.inputs in ((), (step.name,)):
+            if (
+                following
+                and following.inputs in ((), (step.name,))
+                and step.number not in self._outputs
+            ):
                 rebound = following.name == step.name
                 others = set() if rebound else read_later | _names_read(steps[at + 2 :])
                 if step.name not in others | set(following.sides):
                     continue
             needed = read_later | _names_read(steps[start:])
             self._named = {name: each for name, each in self._named.items() if name in needed}
-            yield from self._chain(steps[start : at + 1], ends_job and not following)
+            yield from self._chain(steps[start : at + 1])
             start = at + 1
 
-    def _chain(self, chain: Sequence[StepSpec], ends_job: bool) -> Planning[None]:
+    def _chain(self, chain: Sequence[StepSpec]) -> Planning[None]:
         sources, input_names = self._sources_of(chain[0])
         inputs: Sequence[TaskInput] | None = None
         reducing: list[StepSpec] = []
         mapping: list[StepSpec] = []
         reading = frozenset([self._last.stage] if self._last and not chain[0].inputs else [])
-        self._last = None
+        self._null_group = any(each.null_group for each in self._stages_read(chain))
+        self._last, writes = None, self._outputs.get(chain[-1].number)
         for step in (*chain, None):
             if step:
                 mapping.append(step)
@@ -178,11 +193,11 @@ class Planner:
                     continue
             partitions = (step.reducers or self._reducers) if step else 1
             sink: Sink = ToShuffle(step.number, partitions) if step else ToPairs()
-            if ends_job and not step and not self._awaits_keys:
-                sink = self._output.sink()
             route = self._route(
                 [*reducing, *mapping], mapping, sink, [] if reducing else input_names
             )
+            if writes and not step:
+                route = writes.route_of_step(route, self._null_group)
             label = (
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
@@ -198,7 +213,14 @@ class Planner:
             if step:
                 inputs, reading = yield from self._reduces(step, output, partitions)
                 reducing, mapping = [step], []
-        self._last = self._named[chain[-1].name] = output
+        self._last = self._named[chain[-1].name] = replace(output, null_group=self._null_group)
+        if writes:
+            writes.kept = [output]
+
+    def _stages_read(self, chain: Sequence[StepSpec]) -> list[StageOutput]:
+        names = [*chain[0].inputs, *(name for step in chain for name in step.sides)]
+        last = [self._last] if self._last and not chain[0].inputs else []
+        return last + [self._named[name] for name in names if name in self._named]
 
     def _tally_input(self, output: StageOutput) -> None:
         """Add up a stage that is the first to read some input."""
@@ -259,12 +281,6 @@ class Planner:
         )
         return [TaskInput(work, weight) for work in works], reading
 
-    def _rewrite(
-        self, label: str, stored: StageOutput, inputs: Sequence[TaskInput], sink: Sink
-    ) -> Planning[StageOutput]:
-        self._named, reading = {}, frozenset([stored.stage])
-        return self._stage(label, inputs, Route(sink=sink), stored.step_name, reading)
-
     def _manifest(self, output: StageOutput) -> Blob:
         folder = f"{self._settings.work_folder}/{output.stage}"
         # Every reader would spend a request on each empty file.
@@ -284,7 +300,8 @@ class Planner:
     ) -> Planning[StageOutput]:
         number, manifests, self._manifests = self._stages, self._manifests, {}
         self._stages += 1
-        keeps = reading | {output.stage for output in self._named.values()}
+        kept = [each for output in self._outputs.values() for each in output.kept]
+        keeps = reading | {each.stage for each in (*self._named.values(), *kept)}
         tasks = yield Stage(number, label, inputs, route, manifests, keeps, steps)
         for done in tasks:
             self._result.counters.update(done.result.counters)

@@ -78,6 +78,8 @@ class StageOutput:
     stage: int
     tasks: Sequence[TaskOutput]
     step_name: str
+    # A shuffle on the way here has had None beside other keys, so None may be a key in an output.
+    null_group: bool = False
 
     def blobs(self) -> list[Blob]:
         return [blob for done in self.tasks for blob in done.blobs()]
@@ -98,6 +100,8 @@ class PlanResult:
     notes: list[str] = field(default_factory=list)
     # The output has None as a key, and no bare records.
     null_keys: bool = False
+    # The same for each of a job's `outputs`. `parts` then has the parts of all.
+    outputs: dict[str, "PlanResult"] = field(default_factory=dict)
 
 
 Planning = Generator[Stage, Sequence[TaskOutput], T]

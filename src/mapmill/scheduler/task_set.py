@@ -217,5 +217,11 @@ class TaskSet:
         counts = self._tasks - self.unfinished, self._tasks
         stage = self.stage
         return Progress(
-            stage.number, stage.label, done_bytes, self._total_bytes, *counts, stage.steps
+            stage.number,
+            stage.label,
+            done_bytes,
+            self._total_bytes,
+            *counts,
+            stage.steps,
+            output=stage.route.output,
         )

@@ -62,6 +62,13 @@ class JobSpec(Struct, frozen=True):
     input_format: str | None = None
     has_output_folder: bool = False
     table: OutputTable = OutputTable()
+    # The steps that are written to folders of their own, by name. If none, the last is the output.
+    outputs: dict[str, OutputTable] = {}
+
+    def output_names(self) -> dict[int, str]:
+        """Each output's name, by the number of its step. A job's only output has the empty name."""
+        latest = {step.name: step.number for step in self.steps()}
+        return {latest[name]: name for name in self.outputs} or {len(self.steps()) - 1: ""}
 
     def loops(self) -> list[LoopSpec]:
         return [item for item in self.items if isinstance(item, LoopSpec)]

@@ -6,10 +6,11 @@ An output's is its `_SUCCESS` file. Every later release must read what this one 
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 from msgspec import Struct, msgpack
+from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, UsageError
@@ -50,9 +51,46 @@ class Manifest(_Stamp, frozen=True, omit_defaults=True):
     null_keys: bool = False
     # Of `pairs`: what it takes to give them the columns that a Parquet output would have.
     table: OutputTable | None = None
+    # A job's named outputs. Their parts are not listed here, but in `parts`, as `NAME/...`.
+    outputs: dict[str, "Manifest"] = {}
 
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+    def output(self, name: str) -> "Manifest":
+        """The manifest in the folder of a named output."""
+        own = (part for part in self.parts if part.name.startswith(f"{name}/"))
+        parts = tuple(replace(part, name=part.name.removeprefix(f"{name}/")) for part in own)
+        return replace(self.outputs[name], parts=parts)
+
+    def files(self) -> dict[str, bytes]:
+        """Each `_SUCCESS` to write, by its relative path. That of the whole comes last."""
+        named = {f"{name}/{MANIFEST_NAME}": self.output(name).encode() for name in self.outputs}
+        return named | {MANIFEST_NAME: self.encode()}
+
+
+def of_outputs(outputs: Mapping[str, Manifest]) -> Manifest:
+    """The manifest of a folder that holds each of these outputs of one run under its name."""
+    any_one = next(iter(outputs.values()))
+    return Manifest(
+        any_one.mapmill,
+        _LATEST_VERSION,
+        any_one.output_format,
+        any_one.compression,
+        tuple(
+            replace(part, name=f"{name}/{part.name}")
+            for name, manifest in outputs.items()
+            for part in manifest.parts
+        ),
+        any_one.counters,
+        any_one.rejected,
+        outputs={name: replace(each, parts=()) for name, each in outputs.items()},
+    )
+
+
+def choose_an_output(whole: str, choices: Iterable[str]) -> UsageError:
+    """Outputs differ in their columns and meaning, so they are never read as one."""
+    return UsageError(f"{whole} has named outputs: choose {' or '.join(choices)}")
 
 
 def format_version_of(output_format: str) -> int:
@@ -61,7 +99,8 @@ def format_version_of(output_format: str) -> int:
 
 
 def own_names(manifest: Manifest) -> set[str]:
-    return {MANIFEST_NAME, REJECTED_NAME, *(part.name for part in manifest.parts)}
+    named = (f"{name}/{MANIFEST_NAME}" for name in manifest.outputs)
+    return {MANIFEST_NAME, REJECTED_NAME, *named, *(part.name for part in manifest.parts)}
 
 
 def decode_manifest(data: bytes) -> Manifest | None:

@@ -1,9 +1,10 @@
 """A run's metrics, progress and outcome, as dataclasses so that the server's API can list them."""
 
 import heapq
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from typing import Annotated, Literal
 
@@ -95,6 +96,16 @@ def merge(parts: Sequence[TaskMetrics]) -> TaskMetrics:
 
 
 @dataclass(frozen=True)
+class OutputSummary:
+    """The size of one of a job's named outputs."""
+
+    parts: int
+    bytes: int
+    pairs: int
+    null_keys: bool
+
+
+@dataclass(frozen=True)
 class Summary:
     """What `--json` prints. Fields may be added, and are never renamed or removed."""
 
@@ -119,6 +130,21 @@ class Summary:
     findings: list[str]
     # The output has None as a key, and no bare records.
     null_keys: bool = False
+    # Of a job with `outputs`, by name. The fields above have the totals.
+    outputs: dict[str, OutputSummary] = field(default_factory=dict)
+
+    def of_output(self, name: str) -> "Summary":
+        """As if this named output were the job's only one."""
+        own = self.outputs[name]
+        return replace(
+            self,
+            output=self.output and posixpath.join(self.output, name),
+            output_parts=own.parts,
+            output_bytes=own.bytes,
+            output_pairs=own.pairs,
+            null_keys=own.null_keys,
+            outputs={},
+        )
 
 
 @dataclass(frozen=True)
@@ -170,6 +196,8 @@ class Progress:
     steps: tuple[str, ...] = ()
     # Once it has finished.
     figures: TaskMetrics | None = None
+    # The named output that it writes.
+    output: str = ""
 
     @property
     def share(self) -> float:

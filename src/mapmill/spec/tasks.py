@@ -7,7 +7,7 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.hive import Partition
 from mapmill.spec.job import JobSpec
 from mapmill.spec.summary import TaskMetrics
-from mapmill.spec.table import SourceTypes, TypeFindings
+from mapmill.spec.table import OutputTable, SourceTypes, TypeFindings
 
 
 class CsvHeader(Struct, frozen=True):
@@ -158,6 +158,9 @@ class Route(Struct, frozen=True):
     sides: dict[str, Blob] = {}
     # For each input that it reads: the steps that have done so before, and listed its bad records.
     earlier_readers: dict[str, tuple[int, ...]] = {}
+    # If the sink writes or surveys an output: its name in the job's `outputs`, and its columns.
+    output: str = ""
+    table: OutputTable = OutputTable()
 
 
 class UserCall(Struct, frozen=True, array_like=True):

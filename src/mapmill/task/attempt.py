@@ -77,8 +77,8 @@ def _maps_input_to_output(ctx: TaskContext, work: Read) -> bool:
 
 
 def _run_route(ctx: TaskContext, job: Job, work: Read | Reduce) -> TaskResult:
-    ctx.output_format = StepAdapter(ctx, job.steps[-1]).output_format
-    ctx.table = job.table
+    ctx.output_format = StepAdapter(ctx, job.output_step(ctx.task.route.output)).output_format
+    ctx.table = ctx.task.route.table
     ctx.user.task = variables_of(ctx.task)
     sink = _make_sink(ctx, job)
     if isinstance(work, Reduce):

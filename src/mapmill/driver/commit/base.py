@@ -32,6 +32,7 @@ from mapmill.spec.manifest import (
     ManifestPart,
     decode_manifest,
     format_version_of,
+    of_outputs,
     own_names,
 )
 from mapmill.spec.tasks import WrittenFile
@@ -158,6 +159,14 @@ def _numbered(tasks: Sequence[TaskOutput]) -> Iterator[tuple[int, WrittenFile, B
 
 
 def name_parts(publish: Publish, options: Options) -> Output:
+    if publish.outcome.outputs:
+        named = {
+            name: name_parts(Publish(outcome, publish.rejected, publish.rejected_count), options)
+            for name, outcome in publish.outcome.outputs.items()
+        }
+        whole = of_outputs({name: output.manifest for name, output in named.items()})
+        blobs = [blob for output in named.values() for blob in output.parts]
+        return Output(whole, blobs, list(publish.rejected))
     files = list(_numbered(publish.outcome.parts))
     extension = extension_of(options.format, options.compression)
     digits = max(len(str(max((number for number, _, _ in files), default=0))), 5)

@@ -26,7 +26,7 @@ from mapmill.driver.options import Options
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import StorageError, UsageError
 from mapmill.spec.journal import Publishing
-from mapmill.spec.manifest import MANIFEST_NAME, REJECTED_NAME
+from mapmill.spec.manifest import REJECTED_NAME
 from mapmill.spec.units import MB
 from mapmill.storage.local import exchange, os_errors, remove, sync
 
@@ -131,9 +131,12 @@ class LocalCommitter(WorkFolder):
         os.makedirs(staged, exist_ok=True)
         for part, blob in zip(manifest.parts, parts, strict=True):
             _move(blob, f"{staged}/{part.name}")
-        Path(staged, MANIFEST_NAME).write_bytes(manifest.encode())
-        for path in (f"{staged}/{MANIFEST_NAME}", *(folder for folder, _, _ in os.walk(staged))):
-            sync(path)
+        for name, data in manifest.files().items():
+            Path(staged, name).parent.mkdir(exist_ok=True)
+            Path(staged, name).write_bytes(data)
+            sync(f"{staged}/{name}")
+        for folder, _, _ in os.walk(staged):
+            sync(folder)
 
     def _swap_in(self) -> None:
         staged, target = self._staged, self._target

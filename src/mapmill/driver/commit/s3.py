@@ -9,6 +9,9 @@ exists. Publishing goes in this order, and `--resume` repeats it after an interr
 4. Copy the parts from the work folder, then write the skipped records.
 5. Write `_SUCCESS`, then delete the marker.
 
+The folder of each named output has a marker and a `_SUCCESS` too, since it is read by itself. No
+`_SUCCESS` is written until the parts of all outputs are in place.
+
 A single-file output needs no marker: after the skipped records, one copy publishes it.
 """
 
@@ -196,15 +199,26 @@ class S3Committer:
         marker, success = f"{self._target}/{PUBLISHING_NAME}", f"{self._target}/{MANIFEST_NAME}"
         targets = [f"{self._target}/{part.name}" for part in manifest.parts]
         names = {each.removeprefix(f"{self._target}/") for each in old} | own_names(manifest)
+        inner = [
+            f"{self._target}/{name.removesuffix(MANIFEST_NAME)}"
+            for name in names
+            if name.endswith(f"/{MANIFEST_NAME}")
+        ]
+        inner_markers = [folder + PUBLISHING_NAME for folder in inner]
+        names |= {each.removeprefix(f"{self._target}/") for each in inner_markers}
         self._s3.put(marker, "\n".join(sorted(names)).encode())
-        self._s3.delete([success])
+        for each in inner_markers:
+            self._s3.put(each, b"")
+        self._s3.delete([success, *(folder + MANIFEST_NAME for folder in inner)])
         self._s3.abort_uploads(f"{self._target}/")
-        self._s3.delete({*old, self._target} - {marker, *targets})
+        self._s3.delete({*old, self._target} - {marker, *inner_markers, *targets})
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             list(pool.map(self._copy, parts, targets))
         self._write_rejected(output)
         self._lock.confirm()
-        self._s3.put(success, manifest.encode())
+        for name, data in manifest.files().items():
+            self._s3.put(f"{self._target}/{name}", data)
+        self._s3.delete(inner_markers)
         self._s3.delete([marker])
 
     def _copy(self, part: Blob, target: str) -> None:
