@@ -337,3 +337,8 @@ def test_top_ranks_by_a_function_and_keeps_ties_in_input_order():
     assert [row["n"] for row in best] == [5, 2, 4]
     with pytest.raises(mr.UsageError, match="key must be a function"):
         mr.top(3, key="score")
+
+
+def test_a_top_combiner_with_another_key_function_still_runs():
+    least, greatest = mr.top(1, key=lambda n: -n), mr.top(1, key=lambda n: n)
+    assert summed([1, 2, 3, 4], greatest, combiner=least) == [3]

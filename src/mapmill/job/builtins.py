@@ -36,6 +36,9 @@ class Builtin:
         for value in self.reduce(values):
             yield key, value
 
+    def is_like(self, other: "Builtin") -> bool:
+        return self.name == other.name and self.key is other.key
+
     def __repr__(self) -> str:
         return f"mr.{self.name}"
 

@@ -178,7 +178,7 @@ class Step:
         """The reducer, if it is a built-in that may combine by itself."""
         if not isinstance(self.reducer, Builtin) or self.sort_values:
             return None
-        alike = isinstance(self.combiner, Builtin) and self.combiner.name == self.reducer.name
+        alike = isinstance(self.combiner, Builtin) and self.combiner.is_like(self.reducer)
         return self.reducer if self.combiner is None or alike else None
 
 
