@@ -1,25 +1,38 @@
 """Add each customer's name (CSV: id, name) to their orders (Parquet: order, customer, amount).
 
-    mr run examples/join.py customers.csv orders.parquet -o joined.parquet
+    mr run examples/join.py --input customers=customers.csv --input orders=orders.parquet \\
+        -o joined.parquet
 
-Values arrive in input order, so with the customers named first, no order is held in memory.
+Values arrive in the order of a step's `input`, so a customer comes before their orders, and no
+order is held in memory.
 """
 
 import mapmill as mr
 
 
-def mapper(source, row):
+def name_by_id(source, customer):
     # CSV gives text and Parquet gives numbers, and "42" is not the key 42.
-    yield int(row["id"] if "name" in row else row["customer"]), row
+    yield int(customer["id"]), customer["name"]
 
 
-def reducer(customer, rows):
+def order_by_customer(source, order):
+    yield order["customer"], order
+
+
+def join(customer, values):
     name = None
-    for position, row in enumerate(rows):
-        if "name" in row:
-            if position:
-                raise ValueError("give the customers before the orders, and each customer once")
-            name = row["name"]
-        else:
+    for value in values:
+        if isinstance(value, dict):
             mr.increment("orders without a customer", name is None)
-            yield None, {**row, "name": name}
+            yield None, {**value, "name": name}
+        elif name is None:
+            name = value
+        else:
+            raise ValueError(f"two customers have the id {customer}")
+
+
+job = mr.Job(
+    mr.Step(name_by_id, input="customers", name="names"),
+    mr.Step(order_by_customer, input="orders", name="purchases"),
+    mr.Step(reducer=join, input=["names", "purchases"]),
+)

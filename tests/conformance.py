@@ -50,6 +50,15 @@ TYPED_KEYS = """
         mr.Step(reducer=mr.top(1, key=lambda totals: totals[1]), reducers=1),
     )
 """
+NAMED = """
+    import mapmill as mr
+
+    job = mr.Job(
+        mr.Step(lambda source, line: [("line", line)], input="lines", name="first"),
+        mr.Step(lambda source, row: [("row", row["note"])], input="rows", name="second"),
+        mr.Step(reducer=lambda key, values: [(key, list(values))], input=["first", "second"], reducers=1),
+    )
+"""
 TABLE = """
     def mapper(source, row):
         yield None, {"twice": 2 * int(row["n"]), "note": row["note"]}
@@ -89,6 +98,7 @@ def check(run, folder):
             [at / "in", "--param", "n=60", "--file", side, "--skip-bad-records", 1],
         ),
         "keys": (TYPED_KEYS, [at / "in"]),
+        "named": (NAMED, ["--input", f"lines={at}/in", "--input", f"rows={table}", "--limit", 3]),
         "table": (TABLE, [table, "--output-format", "parquet"]),
     }
     for name, (code, arguments) in cases.items():

@@ -78,14 +78,17 @@ def test_join():
     )
     customers.to_csv("customers.csv", sep=";", index=False), orders.to_parquet("orders.parquet")
     result = mr.run(
-        example("join"), ["customers.csv", "orders.parquet"], "joined.parquet", reducers=3
+        example("join"),
+        {"customers": "customers.csv", "orders": "orders.parquet"},
+        "joined.parquet",
+        reducers=3,
     )
     expected = orders.merge(customers.rename(columns={"id": "customer"}), how="left")
     pd.testing.assert_frame_equal(
         pd.read_parquet("joined.parquet").sort_values("order", ignore_index=True), expected
     )
     assert result.counters == {"orders without a customer": expected["name"].isna().sum()}
-    check("join", "customers.csv", "orders.parquet")
+    check("join", "--input", "customers=customers.csv", "--input", "orders=orders.parquet")
 
 
 def test_sessions():

@@ -17,7 +17,7 @@ from mapmill.cli.output import json_option, summary_text
 from mapmill.client.progress import ProgressDisplay
 from mapmill.spec.blob import is_url
 from mapmill.spec.errors import JobFailed, UsageError
-from mapmill.spec.formats import INPUT_FORMATS, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
+from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, OUTPUT_COMPRESSIONS, OUTPUT_EXTENSIONS
 from mapmill.spec.summary import Fault
 from mapmill.spec.units import parse_size
 from mapmill.spec.urls import Url
@@ -36,8 +36,9 @@ class JobCommand(click.Command):
     def parse_args(self, context: click.Context, given: list[str]) -> list[str]:
         end = given.index("--") if "--" in given else len(given)
         if given[end + 1 :]:
-            named = self.make_parser(context).parse_args(given[:end])[0].get("inputs")
-            if isinstance(named, tuple) and named:
+            parsed = self.make_parser(context).parse_args(given[:end])[0]
+            inputs = parsed.get("inputs"), parsed.get("named_inputs")
+            if any(isinstance(some, tuple | list) and some for some in inputs):
                 given, context.meta[_ARGUMENTS] = given[:end], given[end + 1 :]
         return super().parse_args(context, given)
 
@@ -56,9 +57,31 @@ def _settings(context: click.Context, option: click.Parameter, given: list[str])
     return {name: value for name, _, value in (text.partition("=") for text in given)}
 
 
+def _named_inputs(
+    context: click.Context, option: click.Parameter, given: list[str]
+) -> list[tuple[str, str]]:
+    named = [text.partition("=")[::2] for text in given]
+    for text, (name, path) in zip(given, named, strict=True):
+        if not (name and path):
+            raise UsageError(f"--input takes NAME=PATH, not {text!r}")
+    # Not every shell expands a tilde after an equals sign.
+    return [(name, os.path.expanduser(path)) for name, path in named]
+
+
 _READING = (
     click.argument("job", type=click.Path(readable=False)),
     click.argument("inputs", metavar="INPUT...", nargs=-1, type=click.Path(readable=False)),
+    click.option(
+        "--input",
+        "named_inputs",
+        multiple=True,
+        metavar="NAME=PATH",
+        callback=_named_inputs,
+        help="An input for Step(input=NAME). Repeatable.",
+    ),
+    click.option(
+        "--limit", type=int, metavar="N", help="Read only each input name's first N records."
+    ),
     click.option(
         "-r", "--reducers", type=int, metavar="N", help="Reduce tasks. Default: by input size."
     ),
@@ -260,18 +283,23 @@ class JobCall:
         self,
         job: str,
         inputs: tuple[str, ...],
+        named_inputs: list[tuple[str, str]],
         output: str | None,
         files: list[str],
         as_json: bool,
         **given: Any,
     ) -> None:
         from mapmill.driver.options import Options, job_at, name_files
+        from mapmill.spec.job import NamedInput
 
         scripts: dict[str, str] = {}
         if code := _streaming_job(scripts, given):
             inputs = (job, *inputs)
-        if not inputs:
+        self.inputs = [NamedInput(JOB_INPUT, path) for path in inputs]
+        self.inputs += map(NamedInput._make, named_inputs)
+        if not self.inputs:
             raise UsageError("Missing argument 'INPUT...'.")
+        given["input_names"] = list(dict.fromkeys(each.name for each in self.inputs))
         named = scripts | name_files(files)
         arguments = _attach_all(click.get_current_context().meta.get(_ARGUMENTS, ()), named)
         given |= {"scripts": frozenset(scripts), "arguments": arguments, "files": named}
@@ -279,7 +307,7 @@ class JobCall:
         binary = self.options.compression or self.options.format in ("parquet", "pairs")
         if self.options.output is None and binary and os.isatty(1):
             raise UsageError("this output is not text: name a file with -o, or redirect it")
-        self.code, self.inputs, self.as_json = code or job_at(job), inputs, as_json
+        self.code, self.as_json = code or job_at(job), as_json
 
     def run(self, coordinator: "Coordinator | None" = None) -> None:
         """Run the job on `coordinator`, or else where --on says, and print its summary."""
