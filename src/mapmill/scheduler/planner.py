@@ -21,7 +21,7 @@ from mapmill.scheduler.stages import (
 )
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError
-from mapmill.spec.failure import Failure
+from mapmill.spec.failure import Failure, printable
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec, steps_of
 from mapmill.spec.manifest import encode_listing
@@ -306,6 +306,8 @@ class Planner:
         for done in tasks:
             self._result.counters.update(done.result.counters)
             self._counted.update(done.result.counters)
+            for note in done.result.notes:
+                self._note(printable(note))
         return StageOutput(number, tasks, step_name)
 
     def _note(self, note: str) -> None:
