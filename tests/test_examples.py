@@ -1,5 +1,6 @@
 """Each example against an answer worked out another way."""
 
+import bz2
 import json
 import os
 import random
@@ -32,6 +33,17 @@ def words_of(path):
     return [
         "".join(run) for letters, run in groupby(Path(path).read_text(), str.isalpha) if letters
     ]
+
+
+def test_wikilinks():
+    texts = ["[[Cat]] [[Dog|dogs]] [[Cat]]", "[[Cat#Diet]] &amp; [[ Émile ]]", ""]
+    pages = "".join(
+        f"<page><title>P{n}</title><revision><text>{text}</text></revision></page>"
+        for n, text in enumerate(texts)
+    )
+    xml = f'<mediawiki xmlns="http://www.mediawiki.org/xml/export-0.11/">{pages}</mediawiki>'
+    dump = write("pages.xml.bz2", bz2.compress(xml.encode()))
+    assert dict(mr.run(example("wikilinks"), dump).pairs()) == {"Cat": 2, "Dog": 1, "Émile": 1}
 
 
 def test_wordcount():
