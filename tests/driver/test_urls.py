@@ -166,6 +166,20 @@ def test_a_refusal_says_why_and_shows_no_secret(site, path, content, habits, mes
     assert os.listdir() == []
 
 
+@pytest.mark.slow
+def test_a_url_in_the_wrong_place_shows_no_secret(site):
+    url, job = site.put("/a.txt?key=hunter2", b"a"), job_file(COPY)
+    for arguments in (
+        [url, job],
+        [job, job, "--file", url],
+        [job, job, "-o", url],
+        [job, "--input", url],
+    ):
+        said = cli("run", *arguments, status=2).stderr
+        assert f"{site.url}/a.txt" in said and "hunter2" not in said
+    assert cli("run", job, "--input", f"named={url}").stdout == f"{site.url}/a.txt\ta\n"
+
+
 def test_a_page_that_is_named_as_one_is_read(site):
     assert records(site.put("/a.html", PAGE), input_format="bytes") == [PAGE]
 

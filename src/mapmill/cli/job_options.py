@@ -62,8 +62,8 @@ def _named_inputs(
 ) -> list[tuple[str, str]]:
     named = [text.partition("=")[::2] for text in given]
     for text, (name, path) in zip(given, named, strict=True):
-        if not (name and path):
-            raise UsageError(f"--input takes NAME=PATH, not {text!r}")
+        if not (name and path) or is_url(text):
+            raise UsageError(f"--input takes NAME=PATH, not {_without_secrets(text)!r}")
     # Not every shell expands a tilde after an equals sign.
     return [(name, os.path.expanduser(path)) for name, path in named]
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from mapmill.spec.blob import is_remote
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import (
@@ -18,6 +19,7 @@ from mapmill.spec.formats import (
     output_kind,
 )
 from mapmill.spec.job import JobCode, RunSpec
+from mapmill.spec.urls import Url
 
 
 def _check_choice(option: str, value: object, choices: Iterable[str]) -> None:
@@ -104,7 +106,9 @@ class Options:
         if self.resume and self.output is None:
             raise UsageError("--resume needs the -o of the run to go on with")
         if re.match(r"(?!s3://)\w+://", self.output or ""):
-            raise UsageError(f"output {self.output} is neither a path nor an s3:// URL")
+            raise UsageError(
+                f"output {Url.parse(self.output or '').name} is neither a path nor an s3:// URL"
+            )
         if self.keep is not None and not (self.resume and self.keep):
             raise UsageError("--keep takes a step, and goes with --resume")
         if (self.cache or self.cache_bytes) and not self.incremental:
@@ -170,7 +174,15 @@ def require_job_name(path: str) -> None:
         raise UsageError(f"job {path} is not a .py file, a folder, a zip or a wheel")
 
 
+def _refuse_url(what: str, path: str) -> None:
+    if is_remote(path):
+        raise UsageError(
+            f"{what} {Url.parse(path).name} is a URL, as only an input may be: download it"
+        )
+
+
 def job_at(path: str) -> JobCode:
+    _refuse_url("job", path)
     if os.path.isfile(path):
         require_job_name(path)
     elif not os.path.isdir(path):
@@ -182,11 +194,14 @@ def name_files(files: Mapping[str, str] | Iterable[str]) -> dict[str, str]:
     """Side files by the names that `mr.file` knows them by."""
     named: dict[str, str] = {}
     if not isinstance(files, Mapping):
-        for path in map(os.path.abspath, files):
+        for given in files:
+            _refuse_url("--file", given)
+            path = os.path.abspath(given)
             if named.setdefault(os.path.basename(path), path) != path:
                 raise UsageError(f"two files given with --file are named {os.path.basename(path)}")
         files = named
     for path in files.values():
+        _refuse_url("--file", path)
         if not (os.path.isfile(path) or os.path.isdir(path)):
             raise UsageError(f"--file {path}: no such file")
     return {name: os.path.abspath(path) for name, path in files.items()}
