@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged, StorageError, TaskError, UsageError
 from mapmill.spec.formats import READ_AS, output_kind
+from mapmill.spec.hive import Partition, partition_of
 from mapmill.spec.job import InputFile
 from mapmill.spec.manifest import MANIFEST_NAME, Manifest, choose_an_output, decode_manifest
 from mapmill.spec.tasks import Split
@@ -61,11 +62,18 @@ class OutputReader:
     blobs: list[Blob]
     # Whether None is a key. This comes from the manifest, since text has no null.
     null_keys: bool = False
+    partition_by: tuple[str, ...] = ()
 
     @staticmethod
     def of_folder(path: str, manifest: Manifest) -> "OutputReader":
         blobs = [Blob(os.path.join(path, part.name), part.size) for part in manifest.parts]
-        return OutputReader(manifest.output_format, manifest.compression, blobs, manifest.null_keys)
+        return OutputReader(
+            manifest.output_format,
+            manifest.compression,
+            blobs,
+            manifest.null_keys,
+            manifest.partition_by,
+        )
 
     @staticmethod
     def each_in(path: str, manifest: Manifest) -> dict[str, "OutputReader"]:
@@ -92,9 +100,17 @@ class OutputReader:
         problem = "is not an output of Mapmill" if os.path.exists(path) else "does not exist"
         raise UsageError(f"{path} {problem}")
 
+    def _partition(self, blob: Blob) -> Partition:
+        """The columns that a part lacks, because its folders name them."""
+        levels = len(self.partition_by) if self.format == "parquet" else 0
+        return partition_of("/".join(blob.location.split("/")[-levels - 1 :]))
+
     def as_inputs(self) -> list[InputFile]:
         format = READ_AS.get(self.format, self.format)
-        return [InputFile(blob.location, blob, format) for blob in self.blobs]
+        return [
+            InputFile(blob.location, blob, format, partition=self._partition(blob))
+            for blob in self.blobs
+        ]
 
     def pairs(self, decode: Callable[[Any], list[Any]] | None = None) -> Iterator[Pair]:
         """`decode` turns a column of the pairs format into its values."""
@@ -107,6 +123,7 @@ class OutputReader:
         compression = None if self.format == "parquet" else self.compression
         for file in self.as_inputs():
             split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)
+            split = replace(split, partition=file.partition)
             if self.format in ("csv", "tsv"):
                 split = replace(split, first_line=1)
             try:

@@ -58,7 +58,7 @@ class PendingOutput:
         """Run whatever stages must follow the step's own, and put the parts in the result."""
         (last,) = self.kept
         result.parts = yield from self._planner.finish(last, self._is_stored, self._awaits_keys)
-        result.null_keys = self._planner.null_keys
+        result.null_keys, result.partition_by = self._planner.null_keys, self._table.partition_by
         folders = {done.folder for done in result.parts}
         self.kept = [each for each in self.kept if any(t.folder in folders for t in each.tasks)]
 

@@ -100,6 +100,7 @@ class PlanResult:
     notes: list[str] = field(default_factory=list)
     # The output has None as a key, and no bare records.
     null_keys: bool = False
+    partition_by: tuple[str, ...] = ()
     # The same for each of a job's `outputs`. `parts` then has the parts of all.
     outputs: dict[str, "PlanResult"] = field(default_factory=dict)
 

@@ -6,7 +6,7 @@ An output's is its `_SUCCESS` file. Every later release must read what this one 
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct, msgpack
@@ -49,6 +49,8 @@ class Manifest(_Stamp, frozen=True, omit_defaults=True):
     rejected: int
     # The parts have None as a key, and no bare records.
     null_keys: bool = False
+    # The columns that name the parts' folders. Parquet parts do not hold them.
+    partition_by: tuple[str, ...] = ()
     # Of `pairs`: what it takes to give them the columns that a Parquet output would have.
     table: OutputTable | None = None
     # A job's named outputs. Their parts are not listed here, but in `parts`, as `NAME/...`.
@@ -93,9 +95,10 @@ def choose_an_output(whole: str, choices: Iterable[str]) -> UsageError:
     return UsageError(f"{whole} has named outputs: choose {' or '.join(choices)}")
 
 
-def format_version_of(output_format: str) -> int:
-    """Only `pairs` has changed since version 1, so older releases can read the other formats."""
-    return _LATEST_VERSION if output_format == "pairs" else 1
+def format_version_of(output_format: str, partition_by: Sequence[str] = ()) -> int:
+    """1 for an output that the releases which know only that version read rightly."""
+    lacks_columns = output_format == "parquet" and partition_by
+    return _LATEST_VERSION if output_format in ("pairs", "json") or lacks_columns else 1
 
 
 def own_names(manifest: Manifest) -> set[str]:

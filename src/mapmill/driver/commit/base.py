@@ -178,13 +178,14 @@ def name_parts(publish: Publish, options: Options) -> Output:
     parts.sort(key=lambda entry: entry[0])
     manifest = Manifest(
         mapmill=VERSION,
-        format_version=format_version_of(options.format),
+        format_version=format_version_of(options.format, publish.outcome.partition_by),
         output_format=options.format,
         compression=options.compression,
         parts=tuple(part for _, part, _ in parts),
         counters=dict(sorted(publish.outcome.counters.items())),
         rejected=publish.rejected_count,
         null_keys=publish.outcome.null_keys,
+        partition_by=publish.outcome.partition_by,
     )
     return Output(manifest, [blob for _, _, blob in parts], list(publish.rejected))
 

@@ -46,6 +46,20 @@ def _move(blob: Blob, path: str) -> None:
         os.rename(blob.location, path)
 
 
+def _make_subfolders(root: str, names: Iterable[str]) -> None:
+    """On a disk that ignores case, one folder's parts would hide or join those of another."""
+    by_inode: dict[int, str] = {}
+    for name in dict.fromkeys(names):
+        for folder in (Path(name), *Path(name).parents):
+            os.makedirs(root / folder, exist_ok=True)
+            other = by_inode.setdefault(os.stat(root / folder).st_ino, str(folder))
+            if other != str(folder):
+                raise StorageError(
+                    f"cannot write both {other} and {folder}, which this disk takes for one "
+                    "folder: make the names differ in more than case, or write to another disk"
+                )
+
+
 def _join(blobs: Sequence[Blob], path: str) -> None:
     _move(blobs[0], path)
     with open(path, "ab") as sink:
@@ -129,6 +143,7 @@ class LocalCommitter(WorkFolder):
             _join(parts, staged)
             return
         os.makedirs(staged, exist_ok=True)
+        _make_subfolders(staged, (os.path.dirname(part.name) for part in manifest.parts))
         for part, blob in zip(manifest.parts, parts, strict=True):
             _move(blob, f"{staged}/{part.name}")
         for name, data in manifest.files().items():
