@@ -342,3 +342,41 @@ def test_top_ranks_by_a_function_and_keeps_ties_in_input_order():
 def test_a_top_combiner_with_another_key_function_still_runs():
     least, greatest = mr.top(1, key=lambda n: -n), mr.top(1, key=lambda n: n)
     assert summed([1, 2, 3, 4], greatest, combiner=least) == [3]
+
+
+def looked_up(side_keys, key, look_up):
+    job = mr.Job(
+        mr.Step(lambda *_: [(each, "found") for each in side_keys], name="codes"),
+        mr.Step(lambda *_: [(None, look_up(mr.side("codes"), key))], input="input", side="codes"),
+    )
+    return mr.test(job, ["x"])
+
+
+def by_index(table, key):
+    try:
+        return table[key]
+    except KeyError as error:
+        return error.args
+
+
+@pytest.mark.parametrize("look_up", [lambda t, key: t.get(key), lambda t, key: key in t, by_index])
+def test_a_side_lookup_of_another_kind_is_noted(look_up):
+    result = looked_up(["200", None], 200, look_up)
+    assert list(result.pairs()) == [(None, look_up({}, 200))]
+    (note,) = result.summary.notes
+    assert "the keys of codes are str, but mr.side looked up number" in note
+
+
+@pytest.mark.parametrize(
+    "side_keys, key",
+    [(["200"], "404"), (["200"], None), (["200", 1], 2), ([1], Decimal(2)), ([], 1), ([1], 1j)],
+)
+def test_an_ordinary_miss_in_a_side_step_is_not_noted(side_keys, key):
+    assert looked_up(side_keys, key, lambda table, key: table.get(key)).summary.notes == []
+
+
+def test_later_side_lookups_are_the_dicts_own():
+    def look_up(table, key):
+        return {table.get(key) for _ in range(2000)}, type(table).get is dict.get
+
+    assert list(looked_up([DAY], DAY, look_up).pairs()) == [(None, ({"found"}, True))]

@@ -44,7 +44,7 @@ class UserContext:
         scratch: str | None = None,
     ) -> None:
         self.params, self.files, self.arguments, self.scratch = params, files, arguments, scratch
-        self.sides: dict[str, SideTable] = {}
+        self.sides: Mapping[str, SideTable] = {}
         # The task's own thread has separate counters, since a lock would triple the cost.
         self._thread = get_ident()
         self._counters: Counts = defaultdict(int)

@@ -8,11 +8,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from mapmill.columns import values
-from mapmill.columns.blocks import BlockReader
 from mapmill.job import importing
 from mapmill.job.adapters.scripts import pin_scripts
-from mapmill.job.context import SideTable, UserContext
+from mapmill.job.context import UserContext
 from mapmill.job.importing import LoadedModules
 from mapmill.job.loader import load, support_spawning
 from mapmill.job.model import Job
@@ -20,11 +18,11 @@ from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, Damaged, StorageError, TaskError
 from mapmill.spec.events import Event, Failed, Finished
-from mapmill.spec.failure import Failure, Place, escape_surrogates, show
+from mapmill.spec.failure import Failure, escape_surrogates
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import TaskResult, TaskSpec
 from mapmill.storage.attempt_files import AttemptFiles
-from mapmill.storage.base import Store, read_listing
+from mapmill.storage.base import Store
 from mapmill.storage.local import full_disk_message
 from mapmill.storage.routing import RoutingStore
 from mapmill.storage.snapshot import Snapshot
@@ -32,25 +30,9 @@ from mapmill.task.attempt import run_attempt
 from mapmill.task.context import SkippedRecords, TaskContext
 from mapmill.task.errors import UserErrors, write_failure_snapshot
 from mapmill.task.forks import guard_forks
+from mapmill.task.sides import LoadedSide
 from mapmill.worker.resources import LARGEST_BUFFER
 from mapmill.worker.status import SharedTaskStatus
-
-
-def _load_side(store: Store, name: str, manifest: Blob) -> SideTable:
-    table = SideTable()
-    for blob in read_listing(store, manifest):
-        for block in BlockReader(store, blob).tagged(0):
-            keys, before = values.decode(block[0]), len(table)
-            dict.update(table, zip(keys, values.decode(block[1]), strict=True))
-            if len(table) < before + len(keys):
-                added = iter(list(table)[before:])
-                repeated = next(key for key in keys if next(added, keys) is not key)
-                message = (
-                    f"mr.side({name!r}) is a dict, but that step yields a key more than once: "
-                    "give it a reducer that yields one value for each key"
-                )
-                raise TaskError(Failure(message, Place(show(repeated)), final=True))
-    return table
 
 
 class TaskRunner:
@@ -69,7 +51,7 @@ class TaskRunner:
         self._store: Store | None = None
         self.snapshot = Snapshot(setup.scratch)
         self._modules = None if setup.remote else LoadedModules(self.snapshot)
-        self._sides: dict[Blob, SideTable] = {}
+        self._sides: dict[Blob, LoadedSide] = {}
         # What the last failed attempt raised, if `keeps_errors`, for a debugger in this process.
         self.last_error: BaseException | None = None
         support_spawning()
@@ -131,7 +113,7 @@ class TaskRunner:
                 # Loading happens once per worker, so what it counts would depend on the workers.
                 context.counters.clear()
             with ctx.metrics.whole:
-                context.sides = self._sides_of(task, store)
+                context.sides = sides = self._sides_of(task, store)
                 try:
                     result = run_attempt(ctx, self._job, report)
                 except TaskError as error:
@@ -143,17 +125,19 @@ class TaskRunner:
         return replace(
             result,
             counters=dict(counters),
+            notes=tuple(note for name, side in sides.items() for note in side.notes(name)),
             modules=self._modules.digests(context.used_files) if self._modules else {},
             figures=ctx.metrics.result(low_memory=limits.buffer_bytes < LARGEST_BUFFER),
             rejected=skipped.commit(),
         )
 
-    def _sides_of(self, task: TaskSpec, store: Store) -> dict[str, SideTable]:
+    def _sides_of(self, task: TaskSpec, store: Store) -> dict[str, LoadedSide]:
         wanted = task.route.sides
         self._sides = {blob: self._sides[blob] for blob in wanted.values() if blob in self._sides}
         for name, blob in wanted.items():
             if blob not in self._sides:
-                self._sides[blob] = _load_side(store, name, blob)
+                self._sides[blob] = LoadedSide.load(store, name, blob)
+            self._sides[blob].watch()
         return {name: self._sides[blob] for name, blob in wanted.items()}
 
 
