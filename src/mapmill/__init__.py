@@ -11,6 +11,7 @@ from mapmill.spec.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from mapmill.client.api import Result, run, test
+    from mapmill.client.given import records
     from mapmill.client.server import Client
 else:
 
@@ -20,6 +21,10 @@ else:
             from mapmill.client import api
 
             return getattr(api, name)
+        if name == "records":
+            from mapmill.client.given import records
+
+            return records
         if name == "Client":
             from mapmill.client.server import Client
 
@@ -46,6 +51,7 @@ __all__ = [
     "mean",
     "min",
     "param",
+    "records",
     "run",
     "side",
     "sum",

@@ -8,10 +8,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import count
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
+from mapmill.client.given import ArrowStream, GivenRecords, input_of, is_arrow_stream
+from mapmill.client.given import records as as_records
 from mapmill.client.launch import launch
 from mapmill.client.output_reader import OutputReader
 from mapmill.client.pack import pack_job
@@ -152,31 +155,48 @@ def _files(files: Files) -> dict[str, str]:
     return name_files(os.fspath(path) for path in paths)
 
 
-Inputs: TypeAlias = Iterable[PathLike | Result] | PathLike | Result
+Input: TypeAlias = PathLike | Result | GivenRecords | ArrowStream
+Inputs: TypeAlias = Iterable[Input] | Input
+TestRecords: TypeAlias = Iterable[Any] | ArrowStream
 
 
-def _by_name(inputs: Inputs | Mapping[str, Inputs]) -> dict[str, list[PathLike | Result]]:
-    named = inputs if isinstance(inputs, Mapping) else {JOB_INPUT: inputs}
-    found = {
-        name: [some] if isinstance(some, str | os.PathLike | Result) else list(some)
-        for name, some in named.items()
-    }
+def _is_one_input(given: object) -> bool:
+    return isinstance(given, str | os.PathLike | Result | GivenRecords) or is_arrow_stream(given)
+
+
+def _by_name(inputs: Inputs | Mapping[str, Inputs]) -> dict[str, list[Input]]:
+    named: Mapping[str, Any] = inputs if isinstance(inputs, Mapping) else {JOB_INPUT: inputs}
+    found: dict[str, list[Input]] = {name: [] for name in named}
+    for name, some in named.items():
+        for each in some if isinstance(some, Iterable) and not _is_one_input(some) else [some]:
+            if not _is_one_input(each):
+                raise UsageError(
+                    f"an input is a path, a Result or a table, not {type(each).__name__}: "
+                    "to give records, wrap them in mr.records(...)"
+                )
+            found[name].append(each)
     for name in found or [JOB_INPUT]:
         if not found.get(name):
             raise UsageError("there are no inputs" + f" named {name!r}" * (name != JOB_INPUT))
     return found
 
 
-def _arguments(inputs: Iterable[PathLike | Result]) -> Iterator[str | InputFile]:
+def _arguments(name: str, inputs: Iterable[Input]) -> Iterator[str | InputFile]:
+    """Data from Python has its input's name as its source, with a number after the first."""
+    source, numbers = "records" if name == JOB_INPUT else name, count(1)
     for each in inputs:
         if isinstance(each, Result):
             yield from each._stored.as_inputs()
         elif isinstance(each, str | os.PathLike):
             yield os.fspath(each)
         else:
-            raise UsageError(
-                f"an input is a path or a Result, not {type(each).__name__}: see mr.test"
-            )
+            yield input_of(f"{source}-{n}" if (n := next(numbers)) > 1 else source, each)
+
+
+def _test_inputs(source: str, some: TestRecords) -> list[InputFile]:
+    if isinstance(some, Result):
+        return some._stored.as_inputs()
+    return [input_of(source, as_records(some))]
 
 
 def _reading_with(job: JobLike, function: InputFunction) -> Job:
@@ -280,14 +300,16 @@ def run(
     else:
         code, classes = pack_job(as_job(job), classes, resumable=incremental or not temporary)
     display, advice = ProgressDisplay(progress), None if temporary else _how_to_resume
-    named = [NamedInput(name, each) for name, some in by_name.items() for each in _arguments(some)]
+    named = [
+        NamedInput(name, each) for name, some in by_name.items() for each in _arguments(name, some)
+    ]
     summary, manifest = launch(code, named, options, display, advice)
     return Result(options, manifest, summary, code, classes, temporary)
 
 
 def test(
     job: JobLike,
-    records: Iterable[Any] | Mapping[str, Iterable[Any]],
+    records: TestRecords | Mapping[str, TestRecords],
     *,
     params: Mapping[str, object] | None = None,
     files: Files = (),
@@ -297,16 +319,14 @@ def test(
     The mapper's source is "records", or each key if `records` is a dict of lists. Those keys are
     the inputs' names too.
     """
-    from mapmill.client.inline import InlineExecutor, stored_records
+    from mapmill.client.inline import InlineExecutor
 
     temporary = TemporaryFolder()
     by_source = records if isinstance(records, Mapping) else {"records": records}
     inputs = [
-        NamedInput(
-            str(source) if by_source is records else JOB_INPUT,
-            stored_records(str(source), some, f"{temporary.path}/records-{at}"),
-        )
-        for at, (source, some) in enumerate(by_source.items())
+        NamedInput(str(source) if by_source is records else JOB_INPUT, file)
+        for source, some in by_source.items()
+        for file in _test_inputs(str(source), some)
     ]
     output = os.path.join(temporary.path, "out")
     options = Options(

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mapmill.columns import values
-from mapmill.columns.blocks import BlockWriter
+from mapmill.columns.pairs import Pairs
 from mapmill.driver.driver import RunContext
+from mapmill.formats.given import write_given
+from mapmill.formats.writers import PairsWriter
 from mapmill.job.model import Job
-from mapmill.spec.errors import BadValue, UsageError
 from mapmill.spec.events import Event
 from mapmill.spec.job import InputFile, WorkerSetup
 from mapmill.spec.tasks import TaskSpec
@@ -21,15 +22,13 @@ from mapmill.worker import status
 def stored_records(
     source: str, records: Iterable[Any], folder: str, as_pairs: bool = False
 ) -> InputFile:
-    if isinstance(records, str | bytes):
-        raise UsageError("records must be a list, such as text.splitlines()")
-    try:
-        frozen = list(map(values.snapshot, records))
-    except BadValue as error:
-        raise UsageError(f"a record of {source}: {error}") from None
-    file = BlockWriter(AttemptFiles(LocalStore(), folder).create("records"))
-    column = values.encode(frozen)
-    file.write(values.fields(column) if as_pairs else [values.constant(None, len(frozen)), column])
+    file = AttemptFiles(LocalStore(), folder).create("records")
+    if as_pairs:
+        writer = PairsWriter(file)
+        writer.write(Pairs(*values.fields(values.encode(list(map(values.snapshot, records))))))
+        writer.close()
+    else:
+        write_given(file, source, records)
     return InputFile(source, file.commit().blob(folder), "pairs" if as_pairs else "given")
 
 

@@ -62,17 +62,21 @@ def _from_dict(given: dict[Any, Any]) -> _Table | _Constant:
     return _Table(list(given), columns, lengths.pop() or 0)
 
 
+def with_index_as_columns(frame: Any) -> Any:
+    """A pandas index holds data, as after `groupby`, unless it only numbers the rows."""
+    levels = map(frame.index.get_level_values, range(frame.index.nlevels))
+    kept = [
+        at
+        for at, level in enumerate(levels)
+        if (level.dtype.kind not in "iu" if level.name is None else level.name not in frame)
+    ]
+    return frame.reset_index(kept) if kept else frame
+
+
 def _from_pandas(given: Any, pandas: Any) -> Any:
     """Whatever pandas counts as missing is None."""
     if isinstance(given, pandas.DataFrame):
-        # An index holds data, as after `groupby` or `describe`, unless it only numbers the rows.
-        levels = map(given.index.get_level_values, range(given.index.nlevels))
-        kept = [
-            at
-            for at, level in enumerate(levels)
-            if (level.dtype.kind not in "iu" if level.name is None else level.name not in given)
-        ]
-        given = given.reset_index(kept) if kept else given
+        given = with_index_as_columns(given)
         columns = [_from_pandas(column, pandas) for _, column in given.items()]
         return _Table(list(map(str, given.columns)), columns, len(given))
     if isinstance(given, pandas.MultiIndex):

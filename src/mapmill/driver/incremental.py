@@ -198,6 +198,9 @@ class IncrementalExecutor:
             sides = {name: self._side_checksums(manifest) for name, manifest in route.sides.items()}
             if all(None not in checksums for checksums in sides.values()):
                 versions = [self._input_versions[blob] for blob in task.blobs()]
+                # Data from Python is in a new place each time. A split still has its source's name.
+                splits = tuple(replace(split, blob=Blob("", 0)) for split in work.splits)
+                work = replace(work, splits=splits)
                 return digest((self._setting, work, versions, replace(route, sides={}), sides))
         return None
 

@@ -19,7 +19,7 @@ from mapmill.driver.pipes import PipeCopy
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import UsageError
 from mapmill.spec.hive import filled, partition_names, partition_of
-from mapmill.spec.job import InputArgument, InputFile, with_name
+from mapmill.spec.job import InputArgument, InputFile, UnwrittenInput, with_name
 from mapmill.spec.listing import (
     Pattern,
     is_hidden,
@@ -30,7 +30,8 @@ from mapmill.spec.listing import (
     wildcard_matches,
 )
 from mapmill.spec.manifest import MANIFEST_NAME
-from mapmill.storage.local import os_errors, version_of
+from mapmill.storage.attempt_files import AttemptFile
+from mapmill.storage.local import LocalStore, os_errors, version_of
 from mapmill.storage.routing import RoutingStore
 
 # A file's device and inode, as one number, which takes a third of a tuple's memory.
@@ -180,6 +181,18 @@ def _folder_of(name: str) -> str:
     return name[: name.rfind("/") + 1]
 
 
+def _written(data: UnwrittenInput, path: str) -> InputFile:
+    """Its stamp is a hash of its content, by which a later run knows the same data."""
+    assert data.write
+    file = AttemptFile(path, LocalStore().create(path), checksummed=True)
+    try:
+        data.write(file)
+        stamp = str(file.commit().checksum)
+    finally:
+        file.discard()
+    return InputFile(data.name, Blob(path, file.size), data.format, stamp)
+
+
 class InputListing:
     """The files that a run's input arguments name, by path or by URL."""
 
@@ -201,7 +214,8 @@ class InputListing:
             before = len(self._entries)
             if isinstance(argument, InputFile):
                 self._entries.append(argument)
-                self.protect(argument.blob.location)
+                if not isinstance(argument, UnwrittenInput):
+                    self.protect(argument.blob.location)
             elif argument in objects:
                 self._add_objects(objects[argument])
             elif argument == "-":
@@ -254,7 +268,9 @@ class InputListing:
         files = []
         names = chain.from_iterable(map(repeat, self._names, self.counts))
         for at, (name, entry) in enumerate(zip(names, self._entries, strict=True)):
-            if isinstance(entry, InputFile):
+            if isinstance(entry, UnwrittenInput):
+                file = _written(entry, f"{scratch}/input-{at}")
+            elif isinstance(entry, InputFile):
                 file = readable_by_range(self._store, entry, f"{scratch}/input-{at}")
             else:
                 path = f"{scratch}/input-{at}"

@@ -1,5 +1,6 @@
 """One run from beginning to end: list inputs, check the output, drive, publish, clean up."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ from mapmill.scheduler.scheduler import Scheduler
 from mapmill.spec.blob import is_s3
 from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import Failure
-from mapmill.spec.job import InputArgument, JobCode
+from mapmill.spec.job import InputArgument, InputFile, JobCode
 from mapmill.spec.journal import Published, Publishing
 from mapmill.spec.manifest import Manifest
 from mapmill.spec.summary import Summary
@@ -54,6 +55,15 @@ def list_inputs(
     for path in filter(None, (code.path, *options.files.values())):
         listing.protect(path)
     return listing
+
+
+def _in_work_folder(file: InputFile, committer: OutputCommitter, store: RoutingStore) -> InputFile:
+    """Data from Python is written to this machine's disk, which Ray's other nodes do not see."""
+    folder, name = os.path.split(file.blob.location)
+    if folder != committer.scratch or not file.format:
+        return file
+    store.copy(file.blob, location := f"{committer.work_folder}/{name}")
+    return structs.replace(file, blob=structs.replace(file.blob, location=location))
 
 
 def _cannot_be_resumed(error: BaseException, committer: OutputCommitter) -> bool:
@@ -178,6 +188,8 @@ class Run:
         setting = settings_fingerprint(code, snapshot, options) if recorded else {}
         fingerprint = setting | inputs_fingerprint(files) if self._how_to_resume else {}
         journal = self._open_journal(committer, fingerprint, snapshot.code)
+        if options.on == "ray" and is_s3(committer.work_folder):
+            files = [_in_work_folder(file, committer, store) for file in files]
         context = RunContext(
             spec,
             snapshot.sources,

@@ -7,26 +7,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mapmill.columns import values
 from mapmill.columns.blocks import BlockReader
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.csv_reader import read_csv
+from mapmill.formats.given import read_given
 from mapmill.formats.json_reader import read_json
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
 from mapmill.formats.partitions import with_partition
 from mapmill.formats.record_range import RecordRange
 from mapmill.formats.records import ReadContext, Records
-from mapmill.spec.failure import Place, show
 from mapmill.spec.formats import ARCHIVE_FORMATS, FUNCTION, PATHS
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB
 
 # Under a limit, this is about how much is read beyond it.
 _RANGE_BATCH_BYTES = 64 * KB
-
-
-def row_place(source: str, first: int, items: list[Any], row: int) -> Place:
-    return Place(show(items[row]), source, first + row + 1)
 
 
 def read_pairs(reading: ReadContext, split: Split) -> Iterator[Pairs]:
@@ -37,15 +32,6 @@ def read_pairs(reading: ReadContext, split: Split) -> Iterator[Pairs]:
     for offset, block in zip(entries["offset"].tolist(), file.read(entries), strict=True):
         reading.advance(offset - split.start)
         yield from Pairs(*block).split(reading.batch_bytes)
-
-
-def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:
-    """Records that were passed in from Python, and stored as the values of pairs."""
-    first = 0
-    for pairs in read_pairs(reading, split):
-        items = values.decode(pairs.values)
-        yield Records(split.source, items, partial(row_place, split.source, first, items))
-        first += len(items)
 
 
 def _read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:

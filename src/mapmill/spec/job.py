@@ -1,8 +1,8 @@
 """A job's structure without its code, and the settings that every worker of a run needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from posixpath import normpath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -116,6 +116,12 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     def is_traceable(self) -> bool:
         """Whether a change to it would show in a later run."""
         return bool(self.stamp or (is_remote(self.blob.location) and self.blob.version))
+
+
+class UnwrittenInput(InputFile, frozen=True):
+    """Data from Python, which has no blob until the run calls `write` with a binary file."""
+
+    write: Callable[[Any], None] | None = None
 
 
 class NamedInput(NamedTuple):

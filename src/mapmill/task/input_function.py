@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from mapmill.columns.values import is_immutable
-from mapmill.formats.readers import row_place
+from mapmill.formats.given import row_place
 from mapmill.formats.records import ReadContext, Records
 from mapmill.formats.text import stored_bytes
 from mapmill.job.model import Function

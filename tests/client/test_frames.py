@@ -1,0 +1,204 @@
+"""Tables and records from Python as inputs, and results as tables."""
+
+import datetime
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import duckdb
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from support import job_file, leftovers, pairs_of, write
+
+import mapmill as mr
+
+ROWS = mr.Step(lambda _, row: [(None, row)])
+SOURCES = mr.Step(lambda source, row: [(source, row)])
+DATA = [
+    {"name": "a name that is too long to be inline", "n": 1, "day": datetime.date(2026, 1, 2)},
+    {"name": None, "n": 2, "day": None},
+]
+
+
+def given(records, job=ROWS):
+    return [row for _, row in mr.test(job, records).pairs()]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pd.DataFrame,
+        lambda rows: pd.DataFrame(rows).astype({"name": "category"}),
+        pl.DataFrame,
+        lambda rows: pl.DataFrame(rows).cast({"name": pl.Categorical}),
+        pa.Table.from_pylist,
+        lambda rows: pa.Table.from_pylist(rows).to_reader(1),
+        lambda rows: duckdb.from_arrow(pa.Table.from_pylist(rows)),
+        lambda rows: mr.records(pd.DataFrame(rows)),
+    ],
+)
+def test_a_table_gives_its_rows(make):
+    assert given(make(DATA)) == DATA
+
+
+def test_a_batch_mapper_gets_plain_strings():
+    @mr.batch
+    def types(_, batch):
+        yield None, str(batch.schema.types)
+
+    frame = pl.DataFrame({"a": ["x"], "b": [["y"]]}).cast({"b": pl.List(pl.Categorical)})
+    (found,) = given(frame, mr.Step(types))
+    assert "string" in found and "view" not in found and "dictionary" not in found
+
+
+def test_dictionaries_may_differ_between_batches():
+    chunks = [pa.array([word]).dictionary_encode() for word in "ab"]
+    assert given(pa.table({"k": pa.chunked_array(chunks)})) == [{"k": "a"}, {"k": "b"}]
+
+
+def test_a_pandas_index_is_kept_unless_it_only_numbers_the_rows():
+    frame = pd.DataFrame({"k": ["a", "b", "b"], 7: [1, 2, 3]})
+    assert given(frame.iloc[[2, 0]]) == [{"k": "b", "7": 3}, {"k": "a", "7": 1}]
+    assert given(frame.groupby("k").sum()) == [{"k": "a", "7": 1}, {"k": "b", "7": 5}]
+    assert given(frame[:1].rename_axis("id")) == [{"id": 0, "k": "a", "7": 1}]
+
+
+@pytest.mark.parametrize("make", [pd.Series, pl.Series, lambda items: pa.chunked_array([items])])
+def test_a_column_gives_its_values(make):
+    assert given(make(["a", None, "b"])) == ["a", None, "b"]
+
+
+def test_no_rows():
+    for empty in (pd.DataFrame(), pl.DataFrame({"a": []}), pd.Series([]), mr.records([])):
+        assert given(empty) == []
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (pd.DataFrame({"a": [1, "x"]}), "in the column 'a'"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns are named 'a'"),
+        (pd.DataFrame({"a": pd.period_range("2026", periods=2, freq="M")}), "'a' holds periods"),
+        (pl.DataFrame({"a": [object()]}), "'a' holds objects"),
+    ],
+)
+def test_a_frame_that_arrow_cannot_hold(frame, message):
+    with pytest.raises(mr.UsageError, match=f"records cannot be read.*{message}.*mr.records"):
+        given(frame)
+
+
+def test_a_record_is_frozen_when_it_is_yielded():
+    def refilled(row):
+        for row["n"] in range(3):
+            yield row
+
+    records = mr.records(refilled({}))
+    assert given(records) == [{"n": 0}, {"n": 1}, {"n": 2}]
+    with pytest.raises(mr.UsageError, match="read already"):
+        given(records)
+
+
+def test_records_are_split_and_keep_their_numbers():
+    from mapmill.client.given import input_of
+
+    lines = [f"{n:999}" for n in range(1000)]
+    inputs = [input_of("lines", mr.records(lines))]
+    assert [line for _, line in pairs_of(ROWS, inputs, split_bytes=300_000)] == lines
+    with pytest.raises(mr.JobFailed) as caught:
+        pairs_of(mr.Step(lambda _, n: [(1 // (int(n) - 900), 1)]), inputs, split_bytes=300_000)
+    assert caught.value.failure.place.line == 901
+
+
+def test_names_and_an_earlier_result():
+    job = mr.Job(
+        mr.Step(lambda source, row: [(source, row["n"])], input="frame", name="first"),
+        mr.Step(input=["first", "list", "earlier"]),
+    )
+    earlier = mr.test(mr.Step(lambda _, n: [((n, n), {n})]), [3])
+    inputs = {"frame": pl.DataFrame({"n": [1]}), "list": [2], "earlier": earlier}
+    assert list(mr.test(job, inputs).pairs()) == [("frame", 1), ("list", 2), ((3, 3), {3})]
+
+
+def test_bare_records_are_refused_with_advice():
+    with pytest.raises(mr.UsageError, match=r"not dict.*mr\.records"):
+        mr.run(ROWS, DATA)
+
+
+@pytest.mark.slow
+def test_a_source_that_raises_publishes_nothing():
+    def broken(item):
+        yield item
+        raise OSError("the source is gone")
+
+    with pytest.raises(OSError, match="the source is gone"):
+        mr.run(ROWS, mr.records(broken(1)), "out", workers=1)
+    batch = pa.record_batch({"n": [1]})
+    with pytest.raises(mr.UsageError, match="the source is gone"):
+        mr.run(
+            ROWS, pa.RecordBatchReader.from_batches(batch.schema, broken(batch)), "out", workers=1
+        )
+    assert not os.path.exists("out") and not leftovers()
+
+
+@pytest.mark.slow
+def test_records_are_not_all_held():
+    tracemalloc.start()
+    try:
+        counting = mr.Step(lambda _, text: [(0, len(text))], reducer=mr.sum)
+        result = mr.run(counting, mr.records(f"{n:100000}" for n in range(1000)), workers=1)
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()
+    assert list(result.pairs()) == [(0, 10**8)]
+
+
+@pytest.mark.slow
+def test_resume_and_incremental_go_by_content():
+    def reducer(key, values):
+        with open(marker):
+            yield key, sum(values)
+
+    marker = os.path.abspath("marker")
+    job = mr.Step(lambda _, row: [(0, row["n"])], reducer=reducer)
+
+    def run(number, *output, **options):
+        inputs = [pa.table({"n": [number]}), mr.records([{"n": 10}])]
+        return mr.run(job, inputs, *output, workers=1, max_attempts=1, **options)
+
+    with pytest.raises(mr.JobFailed):
+        run(1, "out")
+    write(marker, "")
+    with pytest.raises(mr.UsageError, match="input records"):
+        run(2, "out", resume=True)
+    assert list(run(1, "out", resume=True).pairs()) == [("0", 11)]
+    for number, reused in ((1, 0), (2, 1)):
+        result = run(number, incremental=True)
+        assert (list(result.pairs()), result.summary.reused_tasks) == ([(0, number + 10)], reused)
+
+
+@pytest.mark.slow
+def test_records_of_a_class_that_only_the_script_has():
+    script = """
+        import dataclasses, mapmill as mr
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+
+        result = mr.run(mr.Step(lambda _, p: [(p.x, p)]), mr.records([Point(1)]), workers=1)
+        assert list(result.pairs()) == [(1, Point(1))]
+    """
+    subprocess.run([sys.executable, job_file(script, "script.py")], check=True)
+
+
+@pytest.mark.slow
+def test_on_a_server(user, monkeypatch):
+    monkeypatch.setenv("MAPMILL_SERVER", user.client.url)
+    monkeypatch.setenv("MAPMILL_TOKEN", user.token)
+    pl.DataFrame({"n": [3]}).write_ipc("a.arrow")
+    inputs = {"a": [pd.DataFrame({"n": [1]}), mr.records([{"n": 2}])], "b": "a.arrow"}
+    result = mr.run(SOURCES, inputs, on="server")
+    assert list(result.pairs()) == [("a", {"n": 1}), ("a-2", {"n": 2}), ("a.arrow", {"n": 3})]
