@@ -74,6 +74,31 @@ OWN_FORMAT = """
     def mapper(source, word):
         yield word, 1
 """
+FILTER = """
+    import os
+    import mapmill as mr
+
+    def judge(source, line):
+        mr.increment("judged")
+        yield " " in line, line
+
+    def clean(ok, line):
+        mr.increment("cleaned")
+        if ok:
+            yield None, {"text": line}
+
+    def rejected(ok, line):
+        assert not os.path.exists(mr.param("stop", "stop"))
+        if not ok:
+            yield line, len(line)
+
+    job = mr.Job(
+        mr.Step(judge, name="judged"),
+        mr.Step(clean, input="judged", name="clean"),
+        mr.Step(rejected, reducer=mr.sum, input="judged", name="rejected"),
+        outputs=["clean", "rejected"],
+    )
+"""
 
 
 def check(run, folder):
@@ -99,6 +124,7 @@ def check(run, folder):
         ),
         "keys": (TYPED_KEYS, [at / "in"]),
         "named": (NAMED, ["--input", f"lines={at}/in", "--input", f"rows={table}", "--limit", 3]),
+        "outputs": (FILTER, [at / "in", "--output-format", "csv"]),
         "table": (TABLE, [table, "--output-format", "parquet"]),
     }
     for name, (code, arguments) in cases.items():

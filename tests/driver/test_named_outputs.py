@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from conformance import FILTER
 from support import ROOT, cli, job_file, leftovers, pairs_of, run_inline, tree, write
 
 import mapmill as mr
@@ -16,31 +17,6 @@ from mapmill.driver.run import Run
 from mapmill.spec.job import JobCode
 
 LINES = ["a b", "x", "b c", "y"]
-FILTER = """
-    import os
-    import mapmill as mr
-
-    def judge(source, line):
-        mr.increment("judged")
-        yield " " in line, line
-
-    def clean(ok, line):
-        mr.increment("cleaned")
-        if ok:
-            yield None, {"text": line}
-
-    def rejected(ok, line):
-        assert not os.path.exists(mr.param("stop", "stop"))
-        if not ok:
-            yield line, len(line)
-
-    job = mr.Job(
-        mr.Step(judge, name="judged"),
-        mr.Step(clean, input="judged", name="clean"),
-        mr.Step(rejected, reducer=mr.sum, input="judged", name="rejected"),
-        outputs=["clean", "rejected"],
-    )
-"""
 CLEAN, REJECTED = [(None, {"text": "a b"}), (None, {"text": "b c"})], [("x", 1), ("y", 1)]
 
 

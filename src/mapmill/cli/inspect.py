@@ -18,7 +18,7 @@ from mapmill.cli.job_options import JobCall, JobCommand, reading_options
 from mapmill.cli.output import format_time, json_option, say, show, show_json
 from mapmill.client.progress import ProgressDisplay
 from mapmill.spec import failure
-from mapmill.spec.addresses import id_in
+from mapmill.spec.addresses import id_in, output_in
 from mapmill.spec.errors import BadValue, JobFailed, TaskError, UsageError
 from mapmill.spec.failure import Failure, printable, shorten
 from mapmill.spec.formats import LINE_FORMATS, extension_of, output_kind, untrusted_pairs
@@ -169,7 +169,7 @@ def _jsonable(value: Any) -> Any:
     return value if _is_number(value) or isinstance(value, str | bool | None) else str(value)
 
 
-def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str:
+def _download(id: str, name: str | None, output: str | None, overwrite: bool, scratch: str) -> str:
     from mapmill.client.remote import download_results, summary_of
     from mapmill.client.server import Client
     from mapmill.driver.options import Options
@@ -189,7 +189,7 @@ def _download(id: str, output: str | None, overwrite: bool, scratch: str) -> str
     if options.single and not job.single and how.output_format not in LINE_FORMATS:
         raise UsageError(f"these results are {how.output_format} parts: -o must name a folder")
     with closing(ProgressDisplay()) as watch:
-        download_results(client, job, options, watch)
+        download_results(client, job, name, options, watch)
     return output
 
 
@@ -214,15 +214,15 @@ def results(
 ) -> None:
     """Chart the largest values of OUT, or list its first pairs if they are not numbers.
 
-    OUT is an output, or the ID of a job on the server.
+    OUT is an output, or the ID of a job on the server. OUT/NAME is one of its named outputs.
     """
     from mapmill.client.output_reader import OutputReader
 
-    id = None if os.path.exists(out) else id_in(out, "job:", "")
+    id, name = (None, None) if os.path.exists(out) else output_in(out, "job:", "")
     if output and not id:
         raise UsageError(f"-o is for the results of a server's job, and {out} is not a job's ID")
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
-        found = OutputReader.each_at(_download(id, output, overwrite, scratch) if id else out)
+        found = OutputReader.each_at(_download(id, name, output, overwrite, scratch) if id else out)
         trusted = input_format or all(each.format != "pairs" for each in found.values())
         if not trusted and not output:
             raise untrusted_pairs(out)

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from msgspec import structs
 from xxhash import xxh3_128
 
 from mapmill.client.server import Client
@@ -23,12 +24,18 @@ from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
 from mapmill.driver.run import committer_for, list_inputs
 from mapmill.spec import api
-from mapmill.spec.addresses import id_in
+from mapmill.spec.addresses import id_in, output_in
 from mapmill.spec.blob import Blob, is_remote
 from mapmill.spec.errors import Damaged, JobFailed, StorageError, UsageError
 from mapmill.spec.failure import SURROGATE, Failure, printable
 from mapmill.spec.job import InputArgument, InputFile, JobCode, with_name
-from mapmill.spec.manifest import Manifest, ManifestPart, format_version_of, is_part_name
+from mapmill.spec.manifest import (
+    Manifest,
+    ManifestPart,
+    format_version_of,
+    is_part_name,
+    of_outputs,
+)
 from mapmill.spec.protocol import PYTHON
 from mapmill.spec.summary import DOWNLOADING, UPLOADING, Progress, Summary
 from mapmill.spec.units import MB
@@ -124,11 +131,11 @@ class Uploader:
 
 
 def _reference(given: InputArgument) -> api.Input | None:
-    """`job:ID` and `file:ID` name what is on the server already."""
+    """`job:ID`, `job:ID/NAME` and `file:ID` name what is on the server already."""
     if not isinstance(argument := with_name(given).argument, str):
         return None
-    job, file = id_in(argument, "job:"), id_in(argument, "file:")
-    return api.Input(job=job, file=file) if job or file else None
+    (job, output), file = output_in(argument, "job:"), id_in(argument, "file:")
+    return api.Input(job=job, output=output, file=file) if job or file else None
 
 
 class JobSubmitter:
@@ -272,21 +279,42 @@ def fetch(store: RoutingStore, location: str, files: Iterable[api.Download]) -> 
     return Blob(location, size)
 
 
-def _result_files(client: Client, job: api.Job, rejected: bool) -> Iterator[api.ResultFile]:
+def _result_files(client: Client, job: api.Job) -> Iterator[api.ResultFile]:
     """List result files lazily: URLs expire, so each page is requested only when needed."""
-    return (
-        file for page in client.results(job.id) for file in page.items if file.rejected == rejected
-    )
+    return (file for page in client.results(job.id) for file in page.items)
+
+
+def _with_outputs(manifest: Manifest, summary: Summary) -> Manifest:
+    if any("/" in name or not is_part_name(f"{name}/part-00000") for name in summary.outputs):
+        raise StorageError("the server lists an output whose name is not a folder's")
+    named = {
+        name: structs.replace(manifest, null_keys=each.null_keys)
+        for name, each in summary.outputs.items()
+    }
+    whole = structs.replace(manifest, outputs=named)
+    return of_outputs({name: whole.output(name) for name in named})
 
 
 def _download(
-    client: Client, job: api.Job, out: OutputCommitter, options: Options, watch: ProgressListener
+    client: Client,
+    job: api.Job,
+    out: OutputCommitter,
+    options: Options,
+    watch: ProgressListener,
+    output: str | None = None,
 ) -> tuple[Summary, Manifest]:
+    """`output` chooses one of the job's named outputs."""
     summary, get = summary_of(job), partial(fetch, RoutingStore())
+    folder = summary.folder_of(output, job.id) if output or options.single else ""
+    summary = summary.of_output(output) if output else summary
+
+    def is_part(file: api.ResultFile) -> bool:
+        return not file.rejected and file.name.startswith(folder)
+
     files, blobs = list[api.ResultFile](), list[Blob]()
     with ThreadPoolExecutor(_THREADS) as pool:
         for page in client.results(job.id):
-            wanted = [] if options.single else [[file] for file in page.items if not file.rejected]
+            wanted = [] if options.single else [[file] for file in page.items if is_part(file)]
             places = [f"{out.work_folder}/{len(blobs) + at}" for at in range(len(wanted))]
             files += page.items
             for blob in pool.map(get, places, wanted):
@@ -294,23 +322,28 @@ def _download(
                 sizes = sum(each.size for each in blobs), summary.output_bytes
                 counts = len(blobs), summary.output_parts
                 watch.update(Progress(DOWNLOADING, "download", *sizes, *counts))
-    parts = [file for file in files if not file.rejected]
+    parts = list(filter(is_part, files))
     if not all(is_part_name(part.name) for part in parts):
         raise StorageError("the server lists a result whose name is not a part's")
     if options.single:
-        blobs = [get(f"{out.work_folder}/whole", _result_files(client, job, rejected=False))]
-    rejected = _result_files(client, job, rejected=True) if len(parts) < len(files) else None
+        listed = (file for file in _result_files(client, job) if is_part(file))
+        blobs = [get(f"{out.work_folder}/whole", listed)]
+    rejected = (file for file in _result_files(client, job) if file.rejected)
     manifest = Manifest(
         page.mapmill,
         format_version_of(page.output_format),
         page.output_format,
         page.compression,
-        tuple(ManifestPart(part.name, part.size, part.pairs) for part in parts),
+        tuple(
+            ManifestPart(part.name.removeprefix(folder), part.size, part.pairs) for part in parts
+        ),
         summary.counters,
         summary.rejected,
         summary.null_keys,
     )
-    lists = [get(f"{out.work_folder}/rejected", rejected)] if rejected else []
+    if summary.outputs:
+        manifest = _with_outputs(manifest, summary)
+    lists = [get(f"{out.work_folder}/rejected", rejected)] if summary.rejected else []
     watch.close()
     out.publish(Output(manifest, blobs, lists), Journal(out))
     rejected_file = out.rejected_path() if lists else None
@@ -318,11 +351,11 @@ def _download(
 
 
 def download_results(
-    client: Client, job: api.Job, options: Options, watch: ProgressListener
+    client: Client, job: api.Job, output: str | None, options: Options, watch: ProgressListener
 ) -> None:
     store = RoutingStore()
     with _open_output(options, InputListing([], store), store) as committer:
-        _download(client, job, committer, options, watch)
+        _download(client, job, committer, options, watch, output)
 
 
 def run_on_server(

@@ -39,3 +39,10 @@ def id_in(text: str, *prefixes: str) -> str | None:
     """The ID of a job or file on a server, if the text is one after any of these prefixes."""
     found = re.fullmatch(f"(?:{'|'.join(prefixes)})({ID})", text)
     return found[1] if found else None
+
+
+def output_in(text: str, *prefixes: str) -> tuple[str | None, str | None]:
+    """The job's ID in `ID` or `ID/NAME` after any of these prefixes, and the output's name."""
+    job, _, name = text.partition("/")
+    id = id_in(job, *prefixes)
+    return id, (name.rstrip("/") or None) if id else None

@@ -185,6 +185,9 @@ class Input(_Request):
     # `partition_by` made those folders, so they are added in other formats too.
     own_partition: bool = False
 
+    # Of a job with named outputs: the one to read.
+    output: str | None = _given({"max_length": 255}, default=None)
+
 
 @dataclass(frozen=True)
 class SideFile(_Request):

@@ -10,7 +10,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import Failure, Place
+from mapmill.spec.manifest import choose_an_output
 
 # Neighbouring partitions are counted together beyond this, to avoid state of maps times reducers.
 PARTITION_BINS = 32
@@ -132,6 +134,15 @@ class Summary:
     null_keys: bool = False
     # Of a job with `outputs`, by name. The fields above have the totals.
     outputs: dict[str, OutputSummary] = field(default_factory=dict)
+
+    def folder_of(self, output: str | None, whole: str) -> str:
+        """What the names of one output's parts begin with. Messages call the job `whole`."""
+        if output is None and self.outputs:
+            raise choose_an_output(whole, (f"{whole}/{name}" for name in self.outputs))
+        if output is not None and output not in self.outputs:
+            known = ", ".join(self.outputs) or "none"
+            raise UsageError(f"{whole} has no output named {output!r} (known: {known})")
+        return "" if output is None else f"{output}/"
 
     def of_output(self, name: str) -> "Summary":
         """As if this named output were the job's only one."""

@@ -192,12 +192,13 @@ def show_logs(call: CurrentRequest, id: Id, cursor: Cursor = None) -> Response:
 
 
 @router.get("/jobs/{id}/download")
-def download_results(call: CurrentRequest, id: Id) -> Response:
+def download_results(call: CurrentRequest, id: Id, output: str | None = None) -> Response:
     service = call.service
-    format, blobs = service.jobs.parts(call.caller, id)
+    format, blobs = service.jobs.parts(call.caller, id, output)
     if not _is_joinable(service.jobs.get(call.caller, id)):
         raise conflict("these parts cannot be joined into one file: download them one by one")
-    headers = download_headers(id + extension_of(format.output_format, format.compression))
+    stem = f"{id}-{output}" if output else id
+    headers = download_headers(stem + extension_of(format.output_format, format.compression))
     headers["Content-Length"] = str(sum(blob.size for blob in blobs))
     store = service.file_store.store()
     chunks = chain.from_iterable(read_chunks(store, blob, 0, blob.size, MB) for blob in blobs)

@@ -98,14 +98,21 @@ def _file_name(name: str) -> str:
     return name if name.strip(".") else "file"
 
 
-def _results_of(connection: Connection, owner: str, id: str) -> list[InputFile]:
+def _part_rows(connection: Connection, id: str, output: str | None) -> list[Any]:
+    """The parts of a finished job's only output, or of the one with this name."""
+    summary = connection.execute(select(jobs.c.summary).where(jobs.c.id == id)).scalar_one()
+    folder = wire.decode(summary, Summary).folder_of(output, f"job:{id}")
+    parts = select(results).where(results.c.job == id, ~results.c.rejected).order_by(results.c.seq)
+    return [row for row in connection.execute(parts) if row.name.startswith(folder)]
+
+
+def _results_of(connection: Connection, owner: str, id: str, output: str | None) -> list[InputFile]:
     query = select(jobs.c.written_as).where(jobs.c.id == id, jobs.c.owner == owner)
     if (job := connection.execute(query).first()) is None:
         raise not_found(f"job: {id}")
     if job.written_as is None:
         raise conflict(f"job {id} has no results")
     format = wire.decode(job.written_as, ResultFormat).output_format
-    parts = select(results).where(results.c.job == id, ~results.c.rejected).order_by(results.c.seq)
     return [
         InputFile(
             f"{id}/{row.name}",
@@ -113,7 +120,7 @@ def _results_of(connection: Connection, owner: str, id: str) -> list[InputFile]:
             READ_AS.get(format, format),
             partition=partition_of(row.name),
         )
-        for row in connection.execute(parts)
+        for row in _part_rows(connection, id, output)
     ]
 
 
@@ -121,7 +128,10 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
     if any((each.file is None) == (each.job is None) for each in given):
         raise invalid("an input names either a file or a job")
     rows = owned_files(connection, owner, [each.file for each in given if each.file])
-    of_jobs = {id: _results_of(connection, owner, id) for id in {e.job for e in given} if id}
+    if any(each.file and each.output is not None for each in given):
+        raise invalid("an input's output goes with a job, not with a file")
+    named = {(each.job, each.output) for each in given if each.job}
+    of_jobs = {each: _results_of(connection, owner, *each) for each in named}
     found: list[InputFile] = []
     for each in given:
         name = each.name or JOB_INPUT
@@ -138,7 +148,8 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
                 )
             )
         found += (
-            structs.replace(file, input_name=name) for file in of_jobs.get(each.job or "", ())
+            structs.replace(file, input_name=name)
+            for file in of_jobs.get((each.job or "", each.output), ())
         )
         if len(found) > MAX_INPUTS:
             raise invalid(f"a job may read {MAX_INPUTS:,} files")
@@ -359,11 +370,10 @@ class Jobs:
         code, files, options = submission.code, submission.files, submission.job_options
         return api.Replay(code, files, options.params, options.arguments, artifacts, snapshot)
 
-    def parts(self, caller: Caller, id: str) -> tuple[ResultFormat, list[Blob]]:
-        query = select(results).where(results.c.job == id, ~results.c.rejected)
+    def parts(self, caller: Caller, id: str, output: str | None) -> tuple[ResultFormat, list[Blob]]:
         with self._database.read() as connection:
             format = _result_format(connection, caller, id)
-            rows, root = connection.execute(query.order_by(results.c.seq)), self._file_store.root
+            rows, root = _part_rows(connection, id, output), self._file_store.root
             return format, [Blob(f"{root}/{row.location}", row.size) for row in rows]
 
     def cancel(self, caller: Caller, id: str) -> Job:
