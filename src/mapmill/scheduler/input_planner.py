@@ -15,12 +15,14 @@ from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.job import InputFile, JobSpec
 from mapmill.spec.tasks import Count, RecordCount
-from mapmill.spec.units import MB
+from mapmill.spec.units import KB, MB
 
 T = TypeVar("T")
 # Tasks that share the last span each read it from its start, so it is kept short.
 _SPAN_BYTES = 16 * MB
 _SPANS_IN_TASK = 1000
+# A reader reports no progress until it asks for its second chunk.
+_FIRST_READ_BYTES = 64 * KB
 # Gives more of a pipe, of which a file holds only the start.
 ReadMore = Callable[[InputFile], InputFile]
 # Yields the work of a task, and is sent its counts.
@@ -164,5 +166,5 @@ class InputPlanner:
         if not is_last and self._splitting.is_seekable(source):
             return source
         whole = source.whole()
-        size = min(count.size_bytes, source.size) if is_last else source.size
+        size = min(count.size_bytes or _FIRST_READ_BYTES, source.size) if is_last else source.size
         return replace(source, span=Span(whole.start, whole.end, size, count.records))
