@@ -204,7 +204,6 @@ class JobSubmitter:
                 next(ids),
                 format=file.format,  # type: ignore[arg-type]
                 partition=dict(file.partition),
-                own_partition=file.own_partition,
             )
             for file in data
         )

@@ -11,7 +11,6 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.formats import (
     ARCHIVE_FORMATS,
     PATHS,
-    TABLE_FORMATS,
     TEXT_FORMATS,
     archive_kind,
     file_kind,
@@ -222,8 +221,7 @@ def source_of(file: InputFile, format: str | None) -> InputSource:
             input_name=file.input_name,
         )
     kind = file_kind(file.name, file.format or format)
-    partitioned = (*TABLE_FORMATS, "jsonl", "json") if file.own_partition else ("parquet",)
-    partition = file.partition if kind[0] in partitioned else ()
+    partition = file.partition if kind[0] == "parquet" else ()
     return InputSource(
         file.name,
         file.blob,

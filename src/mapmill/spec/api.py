@@ -182,8 +182,6 @@ class Input(_Request):
     name: str | None = _given(_NAME, default=None)
     # Of a file: the columns that its partition folders name, which are added to Parquet's rows.
     partition: dict[str, str | None] = _given({"max_length": 100}, default_factory=dict)
-    # `partition_by` made those folders, so they are added in other formats too.
-    own_partition: bool = False
 
     # Of a job with named outputs: the one to read.
     output: str | None = _given({"max_length": 255}, default=None)

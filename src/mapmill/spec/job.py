@@ -102,8 +102,6 @@ class InputFile(Struct, frozen=True, array_like=True, gc=False):
     input_name: str = JOB_INPUT
     # What the `name=value` folders between the input and this file say.
     partition: Partition = ()
-    # `partition_by` made those folders, so they hold columns of other formats than Parquet too.
-    own_partition: bool = False
     # It is the start of a pipe, which may have more.
     partial: bool = False
 

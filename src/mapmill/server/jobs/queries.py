@@ -144,7 +144,6 @@ def _inputs(connection: Connection, owner: str, given: list[Input]) -> list[Inpu
                     each.format,
                     input_name=name,
                     partition=tuple(each.partition.items()),
-                    own_partition=each.own_partition,
                 )
             )
         found += (
