@@ -66,7 +66,15 @@ def as_parquet(some):
     return sink.getvalue().to_pybytes()
 
 
+def as_arrow(some):
+    sink, table = pa.BufferOutputStream(), pa.table({"n": list(some)})
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table, 30)
+    return sink.getvalue().to_pybytes()
+
+
 WRITERS = {
+    "arrow": as_arrow,
     "jsonl": as_jsonl,
     "csv": as_csv,
     "json": lambda some: json.dumps([{"n": n} for n in some]).encode(),
@@ -79,7 +87,9 @@ def values_of(job, inputs, **options):
     return [value for _, value in pairs_of(job, inputs, **options)]
 
 
-@pytest.mark.parametrize("archive", [None, "zip", pytest.param("gztar", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "archive", [None, *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("zip", "gztar"))]
+)
 @pytest.mark.parametrize("extension", WRITERS)
 def test_every_step_gets_the_first_records_across_files(extension, archive, monkeypatch):
     monkeypatch.setattr(input_planner, "_SPAN_BYTES", 600)
@@ -197,6 +207,17 @@ def test_an_endless_pipe(format, start):
     found = values_of(mr.Step(number), "pipe", input_format=format, limit=20_000)
     feeder.join(10)
     assert found == list(range(20_000)) and not feeder.is_alive()
+
+
+@pytest.mark.slow
+def test_endless_data_from_python():
+    batches = (pa.record_batch({"n": [n, n + 1]}) for n in itertools.count(0, 2))
+    inputs = {
+        "table": pa.RecordBatchReader.from_batches(pa.schema({"n": pa.int64()}), batches),
+        "values": mr.records({"n": n} for n in itertools.count(10)),
+    }
+    result = mr.run(mr.Step(lambda _, row: [(None, row["n"])]), inputs, limit=3)
+    assert [value for _, value in result.pairs()] == [0, 1, 2, 10, 11, 12]
 
 
 @pytest.mark.parametrize("limit", [0, -1, 1.5, "3", True])

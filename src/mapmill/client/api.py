@@ -181,7 +181,7 @@ def _by_name(inputs: Inputs | Mapping[str, Inputs]) -> dict[str, list[Input]]:
     return found
 
 
-def _arguments(name: str, inputs: Iterable[Input]) -> Iterator[str | InputFile]:
+def _arguments(name: str, inputs: Iterable[Input], limit: int | None) -> Iterator[str | InputFile]:
     """Data from Python has its input's name as its source, with a number after the first."""
     source, numbers = "records" if name == JOB_INPUT else name, count(1)
     for each in inputs:
@@ -190,7 +190,7 @@ def _arguments(name: str, inputs: Iterable[Input]) -> Iterator[str | InputFile]:
         elif isinstance(each, str | os.PathLike):
             yield os.fspath(each)
         else:
-            yield input_of(f"{source}-{n}" if (n := next(numbers)) > 1 else source, each)
+            yield input_of(f"{source}-{n}" if (n := next(numbers)) > 1 else source, each, limit)
 
 
 def _test_inputs(source: str, some: TestRecords) -> list[InputFile]:
@@ -301,7 +301,9 @@ def run(
         code, classes = pack_job(as_job(job), classes, resumable=incremental or not temporary)
     display, advice = ProgressDisplay(progress), None if temporary else _how_to_resume
     named = [
-        NamedInput(name, each) for name, some in by_name.items() for each in _arguments(name, some)
+        NamedInput(name, each)
+        for name, some in by_name.items()
+        for each in _arguments(name, some, limit)
     ]
     summary, manifest = launch(code, named, options, display, advice)
     return Result(options, manifest, summary, code, classes, temporary)

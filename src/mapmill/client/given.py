@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 from mapmill.spec.blob import Blob
@@ -60,20 +61,23 @@ def records(items: Iterable[Any] | ArrowStream) -> GivenRecords | ArrowStream:
     return GivenRecords(items)  # type: ignore[arg-type]
 
 
-def input_of(source: str, given: GivenRecords | ArrowStream) -> InputFile:
+def input_of(source: str, given: GivenRecords | ArrowStream, limit: int | None = None) -> InputFile:
+    """With a limit, the data is taken only that far, so it may be endless."""
     if not isinstance(given, GivenRecords) and _is_column(given):
         given = GivenRecords(_values_of(source, given))
     if isinstance(given, GivenRecords):
         return UnwrittenInput(
-            source, Blob("", 0), "given", write=partial(_write_records, source, given)
+            source, Blob("", 0), "given", write=partial(_write_records, source, given, limit)
         )
-    return UnwrittenInput(source, Blob("", 0), "arrow", write=partial(_write_table, source, given))
+    return UnwrittenInput(
+        source, Blob("", 0), "arrow", write=partial(_write_table, source, given, limit)
+    )
 
 
-def _write_records(source: str, items: Iterable[Any], file: AttemptFile) -> None:
+def _write_records(source: str, items: Iterable[Any], limit: int | None, file: AttemptFile) -> None:
     from mapmill.formats.given import write_given
 
-    write_given(file, source, items)
+    write_given(file, source, items if limit is None else islice(items, limit))
 
 
 def _is_column(given: Any) -> bool:
@@ -135,7 +139,14 @@ def _batches(table: Any) -> "tuple[pa.Schema, Iterator[pa.RecordBatch]]":
     return reader.schema, iter(reader)
 
 
-def _write_table(source: str, table: ArrowStream, file: AttemptFile) -> None:
+def _first_rows(batches: "Iterable[pa.RecordBatch]", rows: int) -> "Iterator[pa.RecordBatch]":
+    for batch in batches:
+        yield batch.slice(0, rows)
+        if (rows := rows - len(batch)) <= 0:
+            return
+
+
+def _write_table(source: str, table: ArrowStream, limit: int | None, file: AttemptFile) -> None:
     import pyarrow as pa
 
     from mapmill.columns.slices import Slicer, plain_schema
@@ -150,7 +161,7 @@ def _write_table(source: str, table: ArrowStream, file: AttemptFile) -> None:
         ) from None
     try:
         with pa.ipc.new_file(file, plain_schema(schema)) as writer:
-            for batch in batches:
+            for batch in batches if limit is None else _first_rows(batches, limit):
                 for part in slicer.slices(batch):
                     writer.write_batch(part)
     except (pa.ArrowException, OSError) as error:
