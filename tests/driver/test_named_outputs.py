@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import count
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -14,7 +15,9 @@ from mapmill.client.inline import InlineExecutor
 from mapmill.client.output_reader import OutputReader
 from mapmill.driver.options import Options
 from mapmill.driver.run import Run
+from mapmill.spec.errors import StorageError
 from mapmill.spec.job import JobCode
+from mapmill.storage.s3 import S3
 
 LINES = ["a b", "x", "b c", "y"]
 CLEAN, REJECTED = [(None, {"text": "a b"}), (None, {"text": "b c"})], [("x", 1), ("y", 1)]
@@ -255,6 +258,43 @@ def test_a_result_gives_each_output_and_never_mixes_them():
         list(result)
     del result
     assert list(clean.pairs()) == CLEAN
+
+
+def test_one_output_is_an_input_and_no_input_mixes_them():
+    run_filter("runs/1", output_format="jsonl")
+    for one in ("runs/1/clean", "runs/*/clean", "runs/**/clean/*"):
+        assert [row for _, row in pairs_of(mr.Step(), one)] == [row for _, row in CLEAN]
+    for both in ("runs/1/", "runs/1/*", "runs", "runs/**/*.jsonl", "runs/1/*/part-00000.jsonl"):
+        with pytest.raises(mr.UsageError, match="choose runs/1/clean or runs/1/rejected"):
+            pairs_of(mr.Step(), both)
+    assert len(pairs_of(mr.Step(), ["runs/1/clean", "runs/1/rejected"])) == 4
+
+
+@pytest.mark.slow
+def test_on_s3_no_output_can_be_read_until_all_are_in_place(bucket, monkeypatch):
+    out, copy, copies = f"{bucket.url}/out", S3.copy, count()
+    run_inline(mr.Job(*steps("clean", "old"), outputs=["clean", "old"]), "in.txt", out)
+
+    def copy_one(self, *arguments):
+        if next(copies):
+            raise StorageError("cut off")
+        copy(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(mr.JobFailed, match="cut off"):
+        patch.setattr(S3, "copy", copy_one)
+        run_filter(out, overwrite=True)
+    assert not [key for key in bucket.keys("out/") if key.endswith("_SUCCESS")]
+    for name in ("clean", "rejected"):
+        with pytest.raises(mr.UsageError, match=r"partly published|matches no objects"):
+            pairs_of(mr.Step(), f"{out}/{name}")
+    run_filter(out, overwrite=True, resume=True)
+    run_filter("expected")
+    assert bucket.tree("out") == tree("expected") and not bucket.leftovers()
+    assert read(f"{out}/rejected") == REJECTED and len(pairs_of(mr.Step(), f"{out}/clean")) == 2
+    with pytest.raises(mr.UsageError, match=f"choose {out}/clean or"):
+        pairs_of(mr.Step(), out)
+    run_inline(mr.Step(), "in.txt", out, overwrite=True)
+    assert list(bucket.tree("out")) == ["_SUCCESS", "part-00000.txt"]
 
 
 def test_a_stored_output_of_format_version_2_still_opens():

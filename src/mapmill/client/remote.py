@@ -32,9 +32,8 @@ from mapmill.spec.job import InputArgument, InputFile, JobCode, with_name
 from mapmill.spec.manifest import (
     Manifest,
     ManifestPart,
-    format_version_of,
+    decode_manifest,
     is_part_name,
-    of_outputs,
 )
 from mapmill.spec.protocol import PYTHON
 from mapmill.spec.summary import DOWNLOADING, UPLOADING, Progress, Summary
@@ -283,15 +282,20 @@ def _result_files(client: Client, job: api.Job) -> Iterator[api.ResultFile]:
     return (file for page in client.results(job.id) for file in page.items)
 
 
-def _with_outputs(manifest: Manifest, summary: Summary) -> Manifest:
-    if any("/" in name or not is_part_name(f"{name}/part-00000") for name in summary.outputs):
+def _manifest_of(page: api.Results, summary: Summary, parts: Iterable[api.ResultFile]) -> Manifest:
+    head = (page.manifest and decode_manifest(page.manifest.encode())) or Manifest(
+        page.mapmill,
+        1,
+        page.output_format,
+        page.compression,
+        (),
+        summary.counters,
+        summary.rejected,
+    )
+    if any("/" in name or not is_part_name(f"{name}/part-00000") for name in head.outputs):
         raise StorageError("the server lists an output whose name is not a folder's")
-    named = {
-        name: structs.replace(manifest, null_keys=each.null_keys)
-        for name, each in summary.outputs.items()
-    }
-    whole = structs.replace(manifest, outputs=named)
-    return of_outputs({name: whole.output(name) for name in named})
+    listed = tuple(ManifestPart(part.name, part.size, part.pairs) for part in parts)
+    return structs.replace(head, parts=listed)
 
 
 def _download(
@@ -328,20 +332,8 @@ def _download(
         listed = (file for file in _result_files(client, job) if is_part(file))
         blobs = [get(f"{out.work_folder}/whole", listed)]
     rejected = (file for file in _result_files(client, job) if file.rejected)
-    manifest = Manifest(
-        page.mapmill,
-        format_version_of(page.output_format),
-        page.output_format,
-        page.compression,
-        tuple(
-            ManifestPart(part.name.removeprefix(folder), part.size, part.pairs) for part in parts
-        ),
-        summary.counters,
-        summary.rejected,
-        summary.null_keys,
-    )
-    if summary.outputs:
-        manifest = _with_outputs(manifest, summary)
+    manifest = _manifest_of(page, summary, parts)
+    manifest = manifest.output(output) if output else manifest
     lists = [get(f"{out.work_folder}/rejected", rejected)] if summary.rejected else []
     watch.close()
     out.publish(Output(manifest, blobs, lists), Journal(out))

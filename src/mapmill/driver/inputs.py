@@ -29,7 +29,7 @@ from mapmill.spec.listing import (
     table_markers_above,
     wildcard_matches,
 )
-from mapmill.spec.manifest import MANIFEST_NAME
+from mapmill.spec.manifest import MANIFEST_NAME, refuse_mixed_outputs
 from mapmill.storage.attempt_files import AttemptFile
 from mapmill.storage.local import LocalStore, os_errors, version_of
 from mapmill.storage.routing import RoutingStore
@@ -151,6 +151,10 @@ def _search(argument: str) -> _Search:
     raise UsageError(f"input {argument} {problem}")
 
 
+def _contents_of(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
 def _stamp(status: os.stat_result) -> str:
     """The ctime, which no program can set. Empty if too coarse and recent to show a change."""
     too_fresh = status.st_ctime_ns % 10**9 == 0 and time.time() - status.st_ctime < 2
@@ -236,6 +240,8 @@ class InputListing:
     def _add_files(self, argument: str) -> None:
         search = _search(argument)
         refuse_tables(argument, search.files, search.markers)
+        with os_errors("read", argument):
+            refuse_mixed_outputs(argument, search.files, search.markers, _contents_of)
         names = sorted(search.files)
         unmatched = [name for name in names if name not in search.matched]
         self._add([search.files[name] for name in names], argument, unmatched)

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 from urllib.parse import unquote
@@ -21,7 +21,7 @@ from mapmill.spec.listing import (
     table_markers_above,
     wildcard_matches,
 )
-from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME
+from mapmill.spec.manifest import MANIFEST_NAME, PUBLISHING_NAME, refuse_mixed_outputs
 from mapmill.spec.units import MB
 from mapmill.spec.urls import Url
 from mapmill.storage.base import read_chunks
@@ -83,7 +83,7 @@ def _refuse_unpublished(argument: str, chosen: list[Blob], locations: set[str]) 
             )
 
 
-def _search(bucket: _Bucket, argument: str) -> Objects:
+def _search(bucket: _Bucket, argument: str, read: Callable[[Blob], bytes]) -> Objects:
     key = argument.partition("://")[2].partition("/")[2]
     may_be_file = (key or not is_s3(argument)) and not argument.endswith("/")
     if may_be_file and (blob := bucket.stat(argument)):
@@ -104,6 +104,8 @@ def _search(bucket: _Bucket, argument: str) -> Objects:
             locations.update(blob.location for blob in bucket.under(log))
     names = [blob.location for blob in chosen]
     refuse_tables(argument, names, locations)
+    manifests = {blob.location: blob for blob in listed if blob.location.endswith(MANIFEST_NAME)}
+    refuse_mixed_outputs(argument, names, manifests, lambda name: read(manifests[name]))
     matched = {blob.location for blob in _select(chosen, folder, pattern, inside=False)}
     files = [InputFile(blob.location, blob) for blob in chosen]
     return Objects(argument, files, [name for name in names if name not in matched])
@@ -113,7 +115,7 @@ def _on_s3(store: RoutingStore, argument: str) -> Objects:
     from mapmill.storage.s3 import split_url  # Lazily, since it loads boto3.
 
     split_url(argument)
-    found = _search(store.s3, argument)
+    found = _search(store.s3, argument, lambda blob: store.read(blob, 0, blob.size))
     for file in found.files:
         split_url(file.name)
     return found
@@ -135,9 +137,16 @@ def _on_file_system(store: RoutingStore, url: Url) -> Objects:
         )
     if url.scheme in ("s3", "s3a"):
         raise UsageError(f"input {url.name}: write s3:// at its start")
-    from mapmill.storage.filesystems import FileSystemListing  # Lazily, since it loads fsspec.
+    from mapmill.storage.filesystems import (
+        FileSystemListing,
+        read,
+    )  # Lazily, since it loads fsspec.
 
-    found = _search(FileSystemListing(url), url.name)
+    found = _search(
+        FileSystemListing(url),
+        url.name,
+        lambda blob: read(url.named(blob.location), blob, 0, blob.size),
+    )
     for at, file in enumerate(found.files):
         store.url_store.add(own := url.named(file.name))
         found.files[at] = replace(file, blob=replace(file.blob, location=own.location))

@@ -305,6 +305,8 @@ class Results(Page[ResultFile]):
     mapmill: str
     output_format: str
     compression: str | None
+    # The output's `_SUCCESS` with no parts listed. A job that 0.3.0 has run has none.
+    manifest: str | None = None
 
 
 @dataclass(frozen=True)

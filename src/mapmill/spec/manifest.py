@@ -6,7 +6,8 @@ An output's is its `_SUCCESS` file. Every later release must read what this one 
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct, msgpack
@@ -117,6 +118,27 @@ def decode_manifest(data: bytes) -> Manifest | None:
         return msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+def refuse_mixed_outputs(
+    argument: str, chosen: Collection[str], seen: Iterable[str], read: Callable[[str], bytes]
+) -> None:
+    """Raise if an input is a folder of named outputs, or reaches into several of one folder's."""
+    stamped = {posixpath.dirname(path) for path in seen if path.endswith(f"/{MANIFEST_NAME}")}
+    named, reached = argument.rstrip("/"), set[str]()
+    for folder in set(map(posixpath.dirname, chosen)) if stamped else ():
+        while folder not in reached:
+            reached.add(folder)
+            folder = posixpath.dirname(folder)
+    # Reading a manifest may cost a request, so only those that could be at fault are read.
+    subfolders = Counter(posixpath.dirname(each) for each in reached if each)
+    suspects = {folder for folder, count in subfolders.items() if count > 1}
+    suspects |= {named} & set(map(posixpath.dirname, stamped))
+    for whole in sorted(stamped & suspects):
+        manifest = decode_manifest(read(f"{whole}/{MANIFEST_NAME}"))
+        if manifest and manifest.outputs:
+            choices = (f"{whole}/{name}" for name in manifest.outputs)
+            raise choose_an_output(f"input {whole}", choices)
 
 
 def subfolder_problem(folder: str) -> str | None:

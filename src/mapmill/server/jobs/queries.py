@@ -60,6 +60,8 @@ class ResultFormat(Struct, frozen=True):
     mapmill: str
     output_format: str
     compression: str | None
+    # As in `api.Results`.
+    manifest: str | None = None
 
 
 class Submission(Struct, frozen=True):

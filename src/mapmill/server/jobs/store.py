@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, TypeVar
 
+from msgspec import structs
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from mapmill.cluster.leases import MAX_COUNTERS, JobLimits
@@ -217,7 +218,8 @@ class SqlJobStore:
         named += [(REJECTED_NAME, 0, True)] * len(output.rejected)
         rows = self._result_rows(named, [*output.parts, *output.rejected])
         size = sum(blob.size for blob in (*output.parts, *output.rejected))
-        format = ResultFormat(manifest.mapmill, manifest.output_format, manifest.compression)
+        head = to_json(structs.replace(manifest, parts=()))
+        format = ResultFormat(manifest.mapmill, manifest.output_format, manifest.compression, head)
         values = {"summary": to_json(summary), "written_as": to_json(format), "result_bytes": size}
 
         def succeed(connection: Connection) -> None:
