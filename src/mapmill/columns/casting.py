@@ -105,15 +105,19 @@ def _cast(array: Column, kind: pa.DataType, declared: bool) -> Column:
     return array.cast(kind)
 
 
-def _scalars(items: list[Any], kind: pa.DataType, declared: bool) -> Column:
+def _scalars(items: list[Any], types: set[type], kind: pa.DataType, declared: bool) -> Column:
     """Each Python type is converted by itself, so that a value's fate is not its neighbours'."""
-    types = set(map(type, items))
     if len(types) > 1:
         rows = [[at for at, item in enumerate(items) if type(item) is each] for each in types]
-        parts = [_scalars([items[at] for at in some], kind, declared) for some in rows]
+        parts = [
+            _scalars([items[at] for at in some], {type(items[some[0]])}, kind, declared)
+            for some in rows
+        ]
         return arrays.take(pa.concat_arrays(parts), arrays.inverse(np.concatenate(rows)))
     if _types.is_decimal(kind) and types <= {Decimal, int}:
         return _decimals(arrays.from_strings(list(map(str, items))), kind)
+    if types == {float}:
+        return _cast(values.encode_uniform(items, float), kind, declared)
     if types == {UUID}:
         return _cast(arrays.from_bytes([item.bytes for item in items]), kind, declared)
     return _cast(to_arrow(items), kind, declared)
@@ -200,8 +204,9 @@ def _from_objects(items: list[Any], kind: pa.DataType, declared: bool) -> Column
         build = _structs if _types.is_struct(kind) else _maps if _types.is_map(kind) else _lists
         return build(items, kind, declared, None if missing is None else arrays.from_numpy(missing))
     if missing is None:
-        return _scalars(items, kind, declared)
-    present = _scalars([item for item in items if item is not None], kind, declared)
+        return _scalars(items, types, kind, declared)
+    items = [item for item in items if item is not None]
+    present = _scalars(items, types - {type(None)}, kind, declared)
     return present.take(arrays.from_numpy(np.cumsum(~missing) - ~missing, ~missing))
 
 

@@ -160,7 +160,9 @@ def _records(
     start: int,
     end: int,
 ) -> Iterator[Records]:
-    names = _Decoder(schema).schema.names
+    fields = _Decoder(schema).schema
+    reading.note_types(fields)
+    names = fields.names
     if len(set(names)) < len(names):
         raise ValueError("two of its columns have the same name")
     wanted = (

@@ -43,6 +43,10 @@ def _row_groups(
     """Rows are taken as spread evenly over the file; a split owns the groups that begin in it."""
     footer = Footer(reading.store, blob)
     metadata = footer.metadata
+    # INT96 times have no unit of their own.
+    columns = zip(footer.fields, footer.columns, strict=True)
+    int96 = {name for name, column in columns if column.physical_type == "INT96"}
+    reading.note_types(field for field in footer.schema if field.name not in int96)
     # Some writers leave the file's own count of rows at 0.
     counts = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
     total, done = sum(counts), 0

@@ -1,6 +1,6 @@
 """What every reader is given, and the batches that it gives back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -43,6 +43,8 @@ class ReadContext:
     buffer_bytes: int = 128 * MB
     # Called with the size of a Parquet page that is larger than the worker's share of memory.
     note_page: Callable[[int], None] = lambda _: None
+    # Called with the Arrow fields of a file that has types, for the output to keep.
+    note_types: Callable[[Iterable[Any]], None] = lambda _: None
     csv: CsvOptions = field(default_factory=CsvOptions)
     # Called for each row of CSV that is skipped because it is empty.
     count_empty_row: Callable[[], None] = lambda: None

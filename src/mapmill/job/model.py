@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, TypeVar
 
 from mapmill.job.builtins import Builtin, top
-from mapmill.job.output_table import checked_table
+from mapmill.job.output_table import checked_table, with_last_mapper
 from mapmill.job.outputs import checked_outputs
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
@@ -252,12 +252,14 @@ class Job:
                 self.steps.append(step)
         self._check_inputs()
         if outputs is None:
-            self.table = checked_table(output_columns, output_schema, partition_by)
+            table = checked_table(output_columns, output_schema, partition_by)
+            self.table = with_last_mapper(table, self.steps)
         else:
             names = [step.name for step in self.steps if step.name]
-            self.outputs = checked_outputs(
-                outputs, names, output_columns, output_schema, partition_by
-            )
+            tables = checked_outputs(outputs, names, output_columns, output_schema, partition_by)
+            self.outputs = {
+                name: with_last_mapper(table, self.steps, name) for name, table in tables.items()
+            }
             self._check_last_step()
 
     def _check_last_step(self) -> None:

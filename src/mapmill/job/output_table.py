@@ -1,10 +1,16 @@
 """Checks a job's `output_columns`, `output_schema` and `partition_by`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import SURROGATE
 from mapmill.spec.table import OutputTable
+
+if TYPE_CHECKING:
+    from mapmill.job.model import Step
 
 
 def _column_names(option: str, given: object) -> tuple[str, ...]:
@@ -42,3 +48,18 @@ def checked_table(output_columns: object, output_schema: Any, partition_by: obje
     if not columns and set(names) not in ({"key", "value"}, {"value"}):
         columns = names
     return OutputTable(columns, bytes(schema.serialize()), partitions)
+
+
+def with_last_mapper(table: OutputTable, steps: Sequence["Step"], name: str = "") -> OutputTable:
+    """Find the mapper whose arrays become the keys and values of the named step, or the last."""
+    keeps_values = True
+    wanted: tuple[str, ...] = (name,) if name else ()
+    for number, step in reversed(list(enumerate(steps))):
+        if wanted and (step.name,) != wanted:
+            continue
+        selects = step.builtin is not None and step.builtin.name in ("min", "max")
+        keeps_values &= step.reducer is None or selects
+        if step.mapper is not None:
+            return replace(table, last_mapper=number, keeps_values=keeps_values)
+        wanted = step.inputs
+    return table

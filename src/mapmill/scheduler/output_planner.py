@@ -7,10 +7,13 @@ such as a table's columns, they store their pairs, and a later stage writes them
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from mapmill.scheduler.splits import TaskInput
 from mapmill.scheduler.stages import Planning, PlanSettings, StageOutput, TaskOutput
 from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import JobSpec
+from mapmill.spec.table import COLUMN_FORMATS, OutputTable, SourceTypes
 from mapmill.spec.tasks import (
     Read,
     Sink,
@@ -30,6 +33,25 @@ class OutputPlanner:
         self._has_folders = job.has_output_folder
         # The output has None as a key, and no bare records.
         self.null_keys = False
+        self._table = job.table
+        self._sources: tuple[SourceTypes, ...] = ()
+        self._misfits: tuple[str, ...] = ()
+
+    @property
+    def names_columns(self) -> bool:
+        """Whether the job names the columns, so that a None key is a null in one of them."""
+        return bool(self._table.columns) and self._settings.output_format in COLUMN_FORMATS
+
+    @property
+    def table(self) -> OutputTable | None:
+        """What a reader of `pairs` needs to give them the columns of a Parquet output."""
+        is_needed = self._table.is_declared or self._sources
+        if self._settings.output_format != "pairs" or not is_needed:
+            return None
+        return structs.replace(self._table, sources=self._sources)
+
+    def set_sources(self, sources: tuple[SourceTypes, ...]) -> None:
+        self._sources = () if self._table.schema else sources
 
     @property
     def _writes_as_one(self) -> bool:
@@ -41,7 +63,10 @@ class OutputPlanner:
         format = self._settings.output_format
         if format in TABLE_FORMATS or self._writes_as_one:
             draft = not (self._writes_as_one or self._has_folders or self._settings.limits_parts)
-            return ToPairs(survey=format != "pairs", null_keys=self.null_keys, draft=draft)
+            sources = self._sources if format == "parquet" else ()
+            return ToPairs(
+                format != "pairs", self.null_keys, draft, sources=sources, misfits=self._misfits
+            )
         return ToOutput(null_keys=self.null_keys, elements_only=self._settings.single)
 
     def finish(
@@ -55,8 +80,23 @@ class OutputPlanner:
             label = "survey" if isinstance(sink, ToPairs) else "write"
             last = yield from self._rewrite(label, last, sink)
         if isinstance(sink, ToPairs):
+            while not self._settle_types(last):
+                last = yield from self._rewrite("survey", last, self.sink())
             return (yield from self._parts_of(last))
         return last.tasks
+
+    def _settle_types(self, surveyed: StageOutput) -> bool:
+        """Whether the tasks agree on which columns keep their source's type.
+
+        If not, they agree after at most two more surveys: one with all sources, and one that
+        leaves out the misfits.
+        """
+        found = [each for done in surveyed.tasks if (each := done.result.type_findings)]
+        if any(each.sources != len(self._sources) for each in found):
+            return False
+        misfits = {name for each in found for name in each.misfits}
+        self._misfits = tuple(sorted({*self._misfits, *misfits}))
+        return all(misfits.isdisjoint(each.kept) for each in found)
 
     def _parts_of(self, surveyed: StageOutput) -> Planning[Sequence[TaskOutput]]:
         """Keep the drafts if all tasks have found the same layout, and write the other parts."""
@@ -73,7 +113,9 @@ class OutputPlanner:
         if drafts and all(drafts):
             return list(filter(None, drafts))
         rest = [done for done, draft in zip(tasks, drafts, strict=True) if not draft]
-        sink = ToOutput(layouts, self.null_keys, breaks)
+        sink = ToOutput(
+            layouts, self.null_keys, breaks, sources=self._sources, misfits=self._misfits
+        )
         written = yield from self._rewrite(
             "write", replace(surveyed, tasks=rest), sink, self._writes_as_one
         )

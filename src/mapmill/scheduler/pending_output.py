@@ -12,6 +12,7 @@ from mapmill.scheduler.output_planner import OutputPlanner
 from mapmill.scheduler.splits import TaskInput
 from mapmill.scheduler.stages import Planning, PlanResult, PlanSettings, StageOutput
 from mapmill.spec.job import JobSpec
+from mapmill.spec.table import SourceTypes
 from mapmill.spec.tasks import Route, Sink
 
 # Runs a stage, given its label, its inputs, their route and the name of their step.
@@ -46,9 +47,13 @@ class PendingOutput:
     def _is_stored(self) -> bool:
         return self._may_be_read or self._awaits_keys
 
-    def route_of_step(self, storing: Route, null_group: bool) -> Route:
+    def route_of_step(
+        self, storing: Route, null_group: bool, types: tuple[SourceTypes, ...]
+    ) -> Route:
         """The route of the tasks that make the output's pairs, given one that would store them."""
-        self._awaits_keys = null_group and self._format != "pairs"
+        has_one_form = self._format == "pairs" or self._planner.names_columns
+        self._awaits_keys = null_group and not has_one_form
+        self._planner.set_sources(types)
         return storing if self._is_stored else self._into(storing, self._planner.sink())
 
     def _into(self, route: Route, sink: Sink) -> Route:
@@ -57,8 +62,10 @@ class PendingOutput:
     def finish(self, result: PlanResult) -> Planning[None]:
         """Run whatever stages must follow the step's own, and put the parts in the result."""
         (last,) = self.kept
+        self._planner.set_sources(last.source_types)
         result.parts = yield from self._planner.finish(last, self._is_stored, self._awaits_keys)
         result.null_keys, result.partition_by = self._planner.null_keys, self._table.partition_by
+        result.table = self._planner.table
         folders = {done.folder for done in result.parts}
         self.kept = [each for each in self.kept if any(t.folder in folders for t in each.tasks)]
 

@@ -25,6 +25,7 @@ from mapmill.spec.failure import Failure, printable
 from mapmill.spec.formats import JOB_INPUT
 from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec, steps_of
 from mapmill.spec.manifest import encode_listing
+from mapmill.spec.table import in_order
 from mapmill.spec.tasks import (
     Describe,
     FindBounds,
@@ -184,7 +185,9 @@ class Planner:
         reducing: list[StepSpec] = []
         mapping: list[StepSpec] = []
         reading = frozenset([self._last.stage] if self._last and not chain[0].inputs else [])
-        self._null_group = any(each.null_group for each in self._stages_read(chain))
+        read = self._stages_read(chain)
+        self._null_group = any(each.null_group for each in read)
+        types = in_order(found for each in read for found in each.source_types)
         self._last, writes = None, self._outputs.get(chain[-1].number)
         for step in (*chain, None):
             if step:
@@ -197,7 +200,7 @@ class Planner:
                 [*reducing, *mapping], mapping, sink, [] if reducing else input_names
             )
             if writes and not step:
-                route = writes.route_of_step(route, self._null_group)
+                route = writes.route_of_step(route, self._null_group, types)
             label = (
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
@@ -208,12 +211,16 @@ class Planner:
                 else inputs
             )
             output = yield from self._stage(label, inputs, route, chain[-1].name, reading, names)
+            types = in_order(
+                [*types, *(t for done in output.tasks for t in done.result.source_types)]
+            )
             if first and not all(route.earlier_readers.values()):
                 self._tally_input(output)
             if step:
                 inputs, reading = yield from self._reduces(step, output, partitions)
                 reducing, mapping = [step], []
-        self._last = self._named[chain[-1].name] = replace(output, null_group=self._null_group)
+        output = replace(output, null_group=self._null_group, source_types=types)
+        self._last = self._named[chain[-1].name] = output
         if writes:
             writes.kept = [output]
 

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from mapmill.scheduler.splits import InputSource, Splitting, TaskInput
 from mapmill.spec.blob import Blob
+from mapmill.spec.table import OutputTable, SourceTypes
 from mapmill.spec.tasks import (
     Route,
     TaskResult,
@@ -80,6 +81,8 @@ class StageOutput:
     step_name: str
     # A shuffle on the way here has had None beside other keys, so None may be a key in an output.
     null_group: bool = False
+    # What the tasks on the way here have reported.
+    source_types: tuple[SourceTypes, ...] = ()
 
     def blobs(self) -> list[Blob]:
         return [blob for done in self.tasks for blob in done.blobs()]
@@ -100,6 +103,8 @@ class PlanResult:
     notes: list[str] = field(default_factory=list)
     # The output has None as a key, and no bare records.
     null_keys: bool = False
+    # As in the manifest.
+    table: OutputTable | None = None
     partition_by: tuple[str, ...] = ()
     # The same for each of a job's `outputs`. `parts` then has the parts of all.
     outputs: dict[str, "PlanResult"] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
+from mapmill.formats import source_types
 from mapmill.formats.counting import count_records
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.rechunk import rechunk
@@ -17,6 +18,7 @@ from mapmill.shuffle.reader import choose_bounds
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.events import BlockWritten, Event
 from mapmill.spec.formats import FUNCTION
+from mapmill.spec.table import in_order
 from mapmill.spec.tasks import (
     Count,
     Describe,
@@ -89,7 +91,11 @@ def _run_route(ctx: TaskContext, job: Job, work: Read | Reduce) -> TaskResult:
     else:
         records = _read(ctx, job, work, sink)
     return replace(
-        sink.commit(), records=records, empty_rows=ctx.empty_rows, page_bytes=ctx.page_bytes
+        sink.commit(),
+        records=records,
+        empty_rows=ctx.empty_rows,
+        page_bytes=ctx.page_bytes,
+        source_types=in_order(ctx.source_types),
     )
 
 
@@ -158,6 +164,8 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
     for reading in readings.values():
         reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
     new = {name for name, steps in ctx.task.route.earlier_readers.items() if not steps}
+    if ctx.keeps_types:
+        reading.note_types = lambda fields: ctx.source_types.add(source_types.of_input(fields))
     ctx.store.expect(ctx.task.blobs())
 
     def files() -> Iterator[tuple[ReadContext, Split, BatchOrigin]]:

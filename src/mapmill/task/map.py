@@ -12,6 +12,7 @@ import pyarrow as pa
 from mapmill.columns import foreign, tabular, values
 from mapmill.columns.objects import ReusedRecords
 from mapmill.columns.pairs import Pairs
+from mapmill.formats import source_types
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.records import ReadContext, Records
 from mapmill.job.model import Function, Step, is_batch
@@ -166,14 +167,16 @@ class BatchMapper:
         """With `checked`, a call fails if it yields what the output cannot hold."""
         self._checked = checked
         self._ctx, self._site, self._function, self._output = ctx, site, function, output
-        self._rows = 0
+        self._rows, self._reads_pairs = 0, False
 
     def map_records(self, records: Records, origin: BatchOrigin) -> None:
+        self._reads_pairs = False
         if len(items := records.items):
             batches = tabular.of_records(items) if isinstance(items, list) else [items]
             self._map_each(records.source, batches, records.place)
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
+        self._reads_pairs = True
         self._map_each(source, tabular.of_pairs(pairs), partial(pairs.place, source))
 
     def _map_each(self, source: str, batches: Iterable[tabular.Batch], place: Places) -> None:
@@ -246,7 +249,7 @@ class BatchMapper:
 
     def _results(self, source: str, batch: pa.RecordBatch) -> list[Pairs]:
         with self._ctx.metrics.user:
-            results = list(_columns(self._function(source, batch)))
+            results = list(self._columns(self._function(source, batch)))
         if self._checked:
             for pairs in results:
                 check_pairs(self._ctx, pairs)
@@ -255,21 +258,23 @@ class BatchMapper:
     def close(self) -> None:
         if finish := finish_of(self._function):
             with UserErrors(f"finish() of {self._site.who}"):
-                results = list(_columns(finish()))
+                results = list(self._columns(finish()))
             for pairs in results:
                 self._output.add(pairs)
 
-
-def _columns(result: Any) -> Iterator[Pairs]:
-    for pair in require_iterable(result):
-        keys, items = require_pair(pair)
-        keys, items = recognise_keys(keys), foreign.recognise(items)
-        count = foreign.length_of((keys, items))
-        if count != 0:
-            yield Pairs(
-                key_column(keys, count or 1),
-                foreign.to_column(items, count or 1, values.snapshot),
-            )
+    def _columns(self, result: Any) -> Iterator[Pairs]:
+        for pair in require_iterable(result):
+            keys, items = require_pair(pair)
+            keys, items = recognise_keys(keys), foreign.recognise(items)
+            count = foreign.length_of((keys, items))
+            if count != 0:
+                yield Pairs(
+                    key_column(keys, count or 1),
+                    foreign.to_column(items, count or 1, values.snapshot),
+                )
+            if count and self._ctx.keeps_types:
+                step, types = self._ctx.roles[self._site.who][0], foreign.types_of(keys, items)
+                self._ctx.source_types.add(source_types.of_batch(types, step, self._reads_pairs))
 
 
 def _place_from(place: Places, first: int, row: int) -> Place:

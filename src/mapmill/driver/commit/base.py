@@ -185,6 +185,7 @@ def name_parts(publish: Publish, options: Options) -> Output:
         counters=dict(sorted(publish.outcome.counters.items())),
         rejected=publish.rejected_count,
         null_keys=publish.outcome.null_keys,
+        table=publish.outcome.table,
         partition_by=publish.outcome.partition_by,
     )
     return Output(manifest, [blob for _, _, blob in parts], list(publish.rejected))
