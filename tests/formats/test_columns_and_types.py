@@ -389,6 +389,7 @@ def test_a_computed_decimal_is_never_rounded(numbers, scale):
     assert table["value"].to_pylist() == [[number] for number in numbers]
 
 
+@pytest.mark.slow
 def test_each_output_keeps_the_types_of_its_own_input():
     from pyarrow import feather
 

@@ -210,9 +210,16 @@ def _from_objects(items: list[Any], kind: pa.DataType, declared: bool) -> Column
     return present.take(arrays.from_numpy(np.cumsum(~missing) - ~missing, ~missing))
 
 
+def _has_required_field(kind: pa.DataType) -> bool:
+    """Lists and maps that are null have no items, so their fields do not count."""
+    is_sized = _types.is_struct(kind) or _types.is_fixed_size_list(kind)
+    fields = map(kind.field, range(kind.num_fields if is_sized else 0))
+    return any(not field.nullable or _has_required_field(field.type) for field in fields)
+
+
 def _nulls(count: int, kind: pa.DataType) -> Column:
-    """Unlike `pa.nulls`, `pa.array` leaves no nulls in the required fields of a nested type."""
-    return pa.array([None] * count, kind) if count and kind.num_fields else pa.nulls(count, kind)
+    """`pa.array` imports pandas, but unlike `pa.nulls` it leaves no nulls in required fields."""
+    return pa.array([None] * count, kind) if _has_required_field(kind) else pa.nulls(count, kind)
 
 
 def _to_type(column: Column | list[Any], kind: pa.DataType, declared: bool) -> Column:

@@ -29,9 +29,11 @@ def of_input(fields: Iterable[pa.Field]) -> SourceTypes:
 
 
 @lru_cache(64)
-def of_batch(pair: pa.Schema, step: int, reads_pairs: bool) -> SourceTypes:
-    """`pair` comes from `foreign.types_of`."""
-    return SourceTypes(_serialized(pair), step, reads_pairs)
+def of_batch(pair: pa.Schema, step: int, is_inferred: bool) -> SourceTypes | None:
+    """`pair` comes from `foreign.types_of`. None if the output would infer the same types."""
+    if is_inferred and _could_be_inferred(pa.struct(pair)):
+        return None
+    return SourceTypes(_serialized(pair), step, is_inferred)
 
 
 def _serialized(schema: pa.Schema) -> bytes:
@@ -65,7 +67,7 @@ def _keepable(kind: pa.DataType) -> pa.DataType:
 def _could_be_inferred(kind: pa.DataType) -> bool:
     if _types.is_list(kind) or _types.is_struct(kind) or _types.is_map(kind):
         return all(_could_be_inferred(kind.field(at).type) for at in range(kind.num_fields))
-    return bool(kind in _INFERRED or _types.is_decimal(kind))
+    return bool(kind in _INFERRED or _types.is_null(kind) or _types.is_decimal(kind))
 
 
 def _outline(pair: pa.Schema, name: str) -> Any:
@@ -106,11 +108,11 @@ def _named_types(source: SourceTypes, table: OutputTable) -> dict[str, pa.DataTy
 def _rank(source: SourceTypes, kind: pa.DataType, table: OutputTable) -> tuple[int, int]:
     """The nearer a mapper is to the output, the more its arrays count, and any more than the input.
 
-    But one that reads pairs is given inferred types, and says nothing by passing them on.
+    But one that is given inferred types says nothing by passing them on.
     """
     if source.step is None:
         return 1, 0
-    if source.reads_pairs and _could_be_inferred(kind):
+    if source.is_inferred and _could_be_inferred(kind):
         return 0, source.step
     return 2 + (source.step == table.last_mapper), source.step
 
@@ -121,7 +123,7 @@ def kept_types(table: OutputTable) -> dict[str, pa.DataType]:
     found: dict[str, dict[tuple[int, int], list[pa.Schema]]] = {}
     for source in table.sources:
         for name, kind in _named_types(source, table).items():
-            if source.reads_pairs and _types.is_decimal(kind):
+            if source.is_inferred and _types.is_decimal(kind):
                 continue  # Its precision follows the values of one batch.
             with suppress(LookupError):
                 column = pa.schema([(name, _keepable(kind))])

@@ -20,14 +20,14 @@ class SourceTypes(Struct, frozen=True, array_like=True):
 
     # A serialized schema. A mapper's has the fields "key" and "value".
     schema: bytes
-    # The mapper's step, and whether it was given an earlier step's pairs.
+    # The mapper's step, and whether its batch was made of Python values, with inferred types.
     step: int | None = None
-    reads_pairs: bool = False
+    is_inferred: bool = False
 
 
 def in_order(sources: Iterable[SourceTypes]) -> tuple[SourceTypes, ...]:
     """Each once, in an order that does not depend on which task has met it."""
-    return tuple(sorted(set(sources), key=lambda s: (s.schema, str(s.step), s.reads_pairs)))
+    return tuple(sorted(set(sources), key=lambda s: (s.schema, str(s.step), s.is_inferred)))
 
 
 class OutputTable(Struct, frozen=True, omit_defaults=True):

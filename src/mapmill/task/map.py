@@ -167,16 +167,16 @@ class BatchMapper:
         """With `checked`, a call fails if it yields what the output cannot hold."""
         self._checked = checked
         self._ctx, self._site, self._function, self._output = ctx, site, function, output
-        self._rows, self._reads_pairs = 0, False
+        self._rows, self._is_inferred = 0, False
 
     def map_records(self, records: Records, origin: BatchOrigin) -> None:
-        self._reads_pairs = False
+        self._is_inferred = isinstance(records.items, list)
         if len(items := records.items):
             batches = tabular.of_records(items) if isinstance(items, list) else [items]
             self._map_each(records.source, batches, records.place)
 
     def map_pairs(self, source: str, pairs: Pairs) -> None:
-        self._reads_pairs = True
+        self._is_inferred = True
         self._map_each(source, tabular.of_pairs(pairs), partial(pairs.place, source))
 
     def _map_each(self, source: str, batches: Iterable[tabular.Batch], place: Places) -> None:
@@ -274,7 +274,8 @@ class BatchMapper:
                 )
             if count and self._ctx.keeps_types:
                 step, types = self._ctx.roles[self._site.who][0], foreign.types_of(keys, items)
-                self._ctx.source_types.add(source_types.of_batch(types, step, self._reads_pairs))
+                if found := source_types.of_batch(types, step, self._is_inferred):
+                    self._ctx.source_types.add(found)
 
 
 def _place_from(place: Places, first: int, row: int) -> Place:
