@@ -235,6 +235,9 @@ class Job:
         _require(output_folder is None or callable(output_folder), "output_folder takes a function")
         self.items, self.output_folder = items, output_folder
         self.input_format = checked_input_format(input_format)
+        _require(
+            not (output_folder and partition_by), "give output_folder or partition_by, not both"
+        )
         self.csv = checked_csv(csv)
         if input_columns is not None:
             _require(

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import SURROGATE
+from mapmill.spec.hive import partition_folder
+from mapmill.spec.manifest import subfolder_problem
 from mapmill.spec.table import OutputTable
 
 if TYPE_CHECKING:
@@ -25,12 +27,29 @@ def _column_names(option: str, given: object) -> tuple[str, ...]:
     return names
 
 
+def _partition_names(given: object, columns: tuple[str, ...]) -> tuple[str, ...]:
+    names = _column_names("partition_by", given)
+    for name in names:
+        if columns and name not in columns:
+            raise UsageError(
+                f"partition_by names {name!r}, which is not among the columns "
+                f"({', '.join(columns)})"
+            )
+        if name.startswith(("_", ".")):
+            raise UsageError(
+                f"partition_by names {name!r}, but readers skip a folder that begins with "
+                f"{name[0]!r}: rename the column"
+            )
+        if problem := subfolder_problem(partition_folder(name, "x")):
+            raise UsageError(f"partition_by names {name!r}, which cannot be a folder: {problem}")
+    return names
+
+
 def checked_table(output_columns: object, output_schema: Any, partition_by: object) -> OutputTable:
     """Without `output_columns`, a schema names the columns, unless it has the default names."""
     columns = _column_names("output_columns", output_columns)
-    partitions = _column_names("partition_by", partition_by)
     if output_schema is None:
-        return OutputTable(columns, b"", partitions)
+        return OutputTable(columns, b"", _partition_names(partition_by, columns))
     import pyarrow as pa
 
     try:
@@ -47,7 +66,7 @@ def checked_table(output_columns: object, output_schema: Any, partition_by: obje
         )
     if not columns and set(names) not in ({"key", "value"}, {"value"}):
         columns = names
-    return OutputTable(columns, bytes(schema.serialize()), partitions)
+    return OutputTable(columns, bytes(schema.serialize()), _partition_names(partition_by, names))
 
 
 def with_last_mapper(table: OutputTable, steps: Sequence["Step"], name: str = "") -> OutputTable:

@@ -11,9 +11,10 @@ from msgspec import structs
 
 from mapmill.scheduler.splits import TaskInput
 from mapmill.scheduler.stages import Planning, PlanSettings, StageOutput, TaskOutput
+from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import JobSpec
-from mapmill.spec.table import COLUMN_FORMATS, OutputTable, SourceTypes
+from mapmill.spec.table import COLUMN_FORMATS, ONLY_PARTITIONS, OutputTable, SourceTypes
 from mapmill.spec.tasks import (
     Read,
     Sink,
@@ -30,7 +31,13 @@ class OutputPlanner:
 
     def __init__(self, settings: PlanSettings, job: JobSpec, rewrite: Rewrite) -> None:
         self._settings, self._run_stage = settings, rewrite
-        self._has_folders = job.has_output_folder
+        table = job.table
+        self._has_folders = job.has_output_folder or bool(table.partition_by)
+        if table.partition_by and settings.single:
+            raise UsageError("this job has partition_by, so -o must name a folder")
+        all_partitions = table.columns and set(table.columns) == set(table.partition_by)
+        if all_partitions and settings.output_format == "parquet":
+            raise UsageError(ONLY_PARTITIONS)
         # The output has None as a key, and no bare records.
         self.null_keys = False
         self._table = job.table
