@@ -10,8 +10,9 @@ from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from mapmill.client.api import Result, run, test
+    from mapmill.client.api import run, test
     from mapmill.client.given import records
+    from mapmill.client.result import Result
     from mapmill.client.server import Client
 else:
 

@@ -1,147 +1,31 @@
-"""The public functions `mr.run` and `mr.test`, and the `Result` that they return."""
+"""The public functions `mr.run` and `mr.test`."""
 
 import copy
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import cache, cached_property
 from itertools import count
-from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from mapmill.client.given import ArrowStream, GivenRecords, input_of, is_arrow_stream
 from mapmill.client.given import records as as_records
 from mapmill.client.launch import launch
-from mapmill.client.output_reader import OutputReader
 from mapmill.client.pack import pack_job
 from mapmill.client.progress import ProgressDisplay
-from mapmill.driver.code_bundle import source_files
+from mapmill.client.result import Result, TemporaryFolder
 from mapmill.driver.options import Options, job_at, name_files
 from mapmill.driver.run import Run
-from mapmill.job.context import UserContext
-from mapmill.job.loader import Imports, as_job, load
+from mapmill.job.loader import as_job
 from mapmill.job.model import InputFunction, Job, Step
-from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.csv_options import checked_csv
-from mapmill.spec.errors import BadValue, JobFailed, UsageError
-from mapmill.spec.formats import JOB_INPUT
+from mapmill.spec.errors import JobFailed, UsageError
+from mapmill.spec.formats import JOB_INPUT, InputFormat, OutputCompression, OutputFormat, RunOn
 from mapmill.spec.job import InputFile, JobCode, NamedInput
-from mapmill.spec.manifest import Manifest, choose_an_output
-from mapmill.spec.summary import Summary
-from mapmill.spec.units import parse_size, plural
-from mapmill.storage.routing import normalize
+from mapmill.spec.units import parse_size
 
-_CODE = (".py", ".zip", ".whl")
-# Results of one job share its classes, so that their values can be equal.
-_imports_by_job: dict[str, Imports] = {}
 PathLike: TypeAlias = str | os.PathLike[str]
 JobLike: TypeAlias = Job | Step | ModuleType | PathLike
 Files: TypeAlias = Mapping[str, PathLike] | Iterable[PathLike] | PathLike
-
-
-class TemporaryFolder:
-    """A folder that is removed once nothing refers to it, or when the program ends."""
-
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="mapmill-")
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-
-@cache
-def _scratch() -> TemporaryFolder:
-    return TemporaryFolder()
-
-
-class Result:
-    """A finished run. Without `output=`, its files last as long as this object does."""
-
-    def __init__(
-        self,
-        options: Options,
-        manifest: Manifest,
-        summary: Summary,
-        code: JobCode,
-        classes: list[type],
-        temporary: TemporaryFolder | None,
-    ) -> None:
-        path = normalize(options.output or "")
-        self.path: Path | str = path if is_s3(path) else Path(path)
-        self.summary = summary
-        self.counters: dict[str, int | float] = summary.counters
-        self._spec, self._classes, self._temporary = options.run_spec(code), classes, temporary
-        self._options, self._manifest = options, manifest
-
-    @property
-    def _stored(self) -> OutputReader:
-        path, manifest = str(self.path), self._manifest
-        if manifest.outputs:
-            raise choose_an_output("this result", (f"result[{n!r}]" for n in manifest.outputs))
-        stored = OutputReader.of_folder(path, manifest)
-        if self._options.single:
-            return replace(stored, blobs=[Blob(path, sum(part.size for part in manifest.parts))])
-        return stored
-
-    def __getitem__(self, name: str) -> "Result":
-        """One of the job's `outputs`."""
-        if name not in self._manifest.outputs:
-            known = ", ".join(self._manifest.outputs) or "none"
-            raise KeyError(f"this result has no output named {name!r} (known: {known})")
-        # Not `replace`, which would take a name such as "a.csv" for a single file's.
-        options = copy.copy(self._options)
-        options.output = f"{self.path}/{name}"
-        return Result(
-            options,
-            self._manifest.output(name),
-            self.summary.of_output(name),
-            self._spec.code,
-            self._classes,
-            self._temporary,
-        )
-
-    # Or Python would iterate by calling `__getitem__` with 0, 1 and so on.
-    __iter__ = None
-
-    def pairs(self) -> Iterator[tuple[Any, Any]]:
-        """Yield the output's pairs in order. Only the pairs format keeps every type exactly."""
-        # A generator, so that iterating keeps this object and its temporary files alive.
-        yield from self._stored.pairs(self._decode if self._spec.code.path else None)
-
-    @cached_property
-    def _imports(self) -> Imports:
-        spec = self._spec
-        files = source_files(spec.code, []).values() if os.path.exists(spec.code.path) else ()
-        edits = [file.stat().st_mtime_ns for file in files if file.suffix in _CODE]
-        job = repr((spec.code.path, edits, spec.params, spec.files, spec.arguments))
-        return _imports_by_job.setdefault(job, Imports())
-
-    def _decode(self, column: Any) -> list[Any]:
-        from mapmill.columns.values import decode, holds_pickles
-
-        if not holds_pickles(column):
-            return decode(column)
-        with self._imports:
-            try:
-                return decode(column)
-            except BadValue:
-                # Values are instances of the job's own classes, which only workers have loaded.
-                if self._imports.roots:
-                    raise
-            with UserContext(self._spec.params, self._spec.files, self._spec.arguments).active():
-                load(self._spec.code, _scratch().path)
-            return decode(column)
-
-    def rejected(self) -> list[dict[str, Any]]:
-        """The skipped records, each with its `source`, `line`, `record` and `error`."""
-        if not self.summary.rejected_file:
-            return []
-        return [entry for _, entry in OutputReader.at(self.summary.rejected_file).pairs()]
-
-    def __repr__(self) -> str:
-        return f"<Result: {plural(self.summary.output_pairs, 'pair')} in {self.path}>"
 
 
 def _params(params: Mapping[str, object] | None) -> dict[str, str]:
@@ -222,16 +106,16 @@ def run(
     reducers: int | None = None,
     workers: int | None = None,
     memory: int | str | None = None,
-    on: str = "local",
+    on: RunOn = "local",
     image: str | None = None,
     limit: int | None = None,
-    input_format: str | InputFunction | None = None,
+    input_format: InputFormat | InputFunction | None = None,
     encoding: str = "utf-8",
-    encoding_errors: str = "strict",
+    encoding_errors: Literal["strict", "replace"] = "strict",
     csv: Mapping[str, object] | None = None,
     exact_csv: bool = False,
-    output_format: str | None = None,
-    compress: str | None = None,
+    output_format: OutputFormat | None = None,
+    compress: OutputCompression | None = None,
     compress_level: int | None = None,
     part_size: int | str | None = None,
     params: Mapping[str, object] | None = None,

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from mapmill.spec.formats import READ_AS, output_kind
 from mapmill.spec.hive import Partition, partition_of
 from mapmill.spec.job import InputFile
 from mapmill.spec.manifest import MANIFEST_NAME, Manifest, choose_an_output, decode_manifest
+from mapmill.spec.table import OutputTable
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import MB
 from mapmill.storage.routing import RoutingStore
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 Pair = tuple[Any, Any]
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     """Parse a cell of text or CSV as JSON, or else return it as a string."""
     try:
         return json.loads(text, parse_constant=str) if text == text.strip() else text
@@ -35,10 +36,10 @@ def _parsed(text: str) -> Any:
 def _pair_of(record: Any, format: str) -> Pair:
     if format in READ_AS:
         key, separator, value = record.partition("\t" if format == "text" else " ")
-        return (key, _parsed(value)) if separator else (None, record)
+        return (key, parsed(value)) if separator else (None, record)
     if not isinstance(record, dict) or record.keys() != {"key", "value"}:
         return None, record
-    return record["key"], _parsed(record["value"]) if format in ("csv", "tsv") else record["value"]
+    return record["key"], parsed(record["value"]) if format in ("csv", "tsv") else record["value"]
 
 
 def _with_null_keys(records: "Records", format: str) -> Iterator[Pair]:
@@ -63,6 +64,7 @@ class OutputReader:
     # Whether None is a key. This comes from the manifest, since text has no null.
     null_keys: bool = False
     partition_by: tuple[str, ...] = ()
+    table: OutputTable = field(default_factory=OutputTable)
 
     @staticmethod
     def of_folder(path: str, manifest: Manifest) -> "OutputReader":
@@ -73,6 +75,7 @@ class OutputReader:
             blobs,
             manifest.null_keys,
             manifest.partition_by,
+            replace(manifest.table or OutputTable(), partition_by=()),
         )
 
     @staticmethod
@@ -116,10 +119,24 @@ class OutputReader:
         """`decode` turns a column of the pairs format into its values."""
         from mapmill.columns import values
         from mapmill.columns.pairs import Pairs
+
+        for batch in self.batches():
+            if isinstance(batch, Pairs):
+                items = (decode or values.decode)(batch.values)
+                yield from zip(values.decode(batch.keys), items, strict=True)
+            elif self.null_keys:
+                yield from _with_null_keys(batch, self.format)
+            else:
+                yield from (_pair_of(record, self.format) for record in batch.items)
+
+    def batches(self, wants_table: bool = False) -> Iterator[Any]:
+        """`Pairs` from the pairs format, and `Records` from the others."""
         from mapmill.formats.readers import read
         from mapmill.formats.records import ReadContext, refuse
 
-        reading = ReadContext(RoutingStore(), "utf-8", "strict", MB, refuse, lambda _: None)
+        reading = ReadContext(
+            RoutingStore(), "utf-8", "strict", MB, refuse, lambda _: None, wants_table
+        )
         compression = None if self.format == "parquet" else self.compression
         for file in self.as_inputs():
             split = Split(file.name, file.blob, file.format or "", compression, 0, file.blob.size)
@@ -127,14 +144,7 @@ class OutputReader:
             if self.format in ("csv", "tsv"):
                 split = replace(split, first_line=1)
             try:
-                for batch in read(reading, split):
-                    if isinstance(batch, Pairs):
-                        items = (decode or values.decode)(batch.values)
-                        yield from zip(values.decode(batch.keys), items, strict=True)
-                    elif self.null_keys:
-                        yield from _with_null_keys(batch, self.format)
-                    else:
-                        yield from (_pair_of(record, self.format) for record in batch.items)
+                yield from read(reading, split)
             except Damaged:
                 raise StorageError(
                     f"{file.name} is missing, or is not as its run wrote it"

@@ -1,6 +1,7 @@
 """The names of formats and compressions, and the extensions that choose them."""
 
 import posixpath
+from typing import Literal, get_args
 
 from mapmill.spec.errors import UsageError
 from mapmill.spec.units import MB
@@ -8,22 +9,15 @@ from mapmill.spec.units import MB
 # What a step lists in `input` to read the job's files.
 JOB_INPUT = "input"
 
-INPUT_FORMATS = (
-    "lines",
-    "jsonl",
-    "json",
-    "csv",
-    "tsv",
-    "parquet",
-    "arrow",
-    "files",
-    "bytes",
-    "pairs",
-)
+InputFormat = Literal[
+    "lines", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "files", "bytes", "pairs"
+]
+INPUT_FORMATS: tuple[str, ...] = get_args(InputFormat)
 # For adapters only: an input whose record is a local path to it, and text of bytes as they are.
 PATHS, RAW = "paths", "raw"
 # The input format of a job whose `input_format` is a function.
 FUNCTION = "function"
+OutputFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "pairs", "mr-out"]
 OUTPUT_EXTENSIONS = {
     "text": ".txt",
     "jsonl": ".jsonl",
@@ -35,6 +29,7 @@ OUTPUT_EXTENSIONS = {
     "mr-out": "",
 }
 COMPRESSION_EXTENSIONS = {"gzip": ".gz", "bz2": ".bz2", "xz": ".xz", "zstd": ".zst"}
+OutputCompression = Literal["gzip", "zstd"]
 # Each with its highest level. Above 19, zstd takes hundreds of megabytes for each part.
 OUTPUT_COMPRESSIONS = {"gzip": 9, "zstd": 19}
 
@@ -52,7 +47,8 @@ ARRAY_START, ARRAY_COMMA, ARRAY_END = b"[", b",", b"\n]\n"
 TABLE_FORMATS = ("csv", "tsv", "parquet")
 
 # What --on takes.
-PLACES = ("local", "ray", "server")
+RunOn = Literal["local", "ray", "server"]
+PLACES: tuple[str, ...] = get_args(RunOn)
 
 MAX_REDUCERS = 100_000
 MAX_WORKERS = 4096

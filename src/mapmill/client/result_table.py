@@ -1,0 +1,153 @@
+"""An output as an Arrow table, with the columns that a Parquet output would have."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+from typing import Any, Protocol
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from mapmill.client.output_reader import OutputReader, parsed
+from mapmill.columns import values
+from mapmill.columns.arrays import Column
+from mapmill.columns.casting import family_of_type
+from mapmill.columns.pairs import Pairs
+from mapmill.formats.layouts import Survey, Table, converted, read_schema
+from mapmill.spec.errors import TaskError
+from mapmill.spec.formats import READ_AS
+
+_ROWS = 4096
+Batches = tuple[pa.Schema, Iterable[pa.RecordBatch]]
+
+
+class Holder(Protocol):
+    """Keeps columns until the table's schema is known: a SpillFile, or `InMemory`."""
+
+    def write(self, columns: list[Column], /) -> Any: ...
+
+    def read(self, block: Any, /) -> list[Column]: ...
+
+
+class InMemory:
+    """A holder for a table that will be in memory anyway."""
+
+    def write(self, columns: list[Column]) -> list[Column]:
+        return columns
+
+    def read(self, block: list[Column]) -> list[Column]:
+        return block
+
+
+def _from_pairs(read: Callable[[], Iterator[Pairs]], table: Table, holder: Holder) -> Batches:
+    """Each batch is converted as it is surveyed, and again only if the whole has other types."""
+    while True:
+        survey, held = Survey(table), []
+        for pairs in read():
+            found = survey.add(pairs)
+            held.append((found.layout, holder.write(list(found.typed.values()))))
+        table = survey.table
+        if survey.is_settled:
+            break
+    layout = survey.layout()
+    schema = table.stored(table.merged([] if layout is None else [layout]))
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        rereads = any(own != schema for own, _ in held)
+        again = read() if rereads else iter(())
+        for own, block in held:
+            pairs = next(again, None)
+            if pairs is None or own == schema:
+                yield pa.RecordBatch.from_arrays(holder.read(block), schema=schema)
+            else:
+                yield converted("parquet", partial(table.batch, schema), pairs)
+
+    return schema, batches()
+
+
+def _from_parquet(output: OutputReader, holder: Holder) -> Batches:
+    from mapmill.formats.parquet_groups import Footer
+    from mapmill.storage.routing import RoutingStore
+
+    batches = (records.items for records in output.batches(wants_table=True))
+    if (first := next(batches, None)) is not None:
+        return first.schema, chain([first], batches)
+    if output.blobs:
+        return Footer(RoutingStore(), output.blobs[0]).schema, ()
+    return _from_pairs(lambda: iter(()), Table("parquet", output.table), holder)
+
+
+def _as_tuple(item: Any) -> Any:
+    return tuple(item) if isinstance(item, list) else item
+
+
+def _as_text(item: Any) -> Any:
+    return (
+        item if item is None or isinstance(item, str) else json.dumps(item, separators=(",", ":"))
+    )
+
+
+# Text has no tuples, and does not tell 12 from "12". These are tried until the values agree.
+_READINGS: list[Callable[[Any, Any], tuple[Any, Any]]] = [
+    lambda key, value: (key, value),
+    lambda key, value: (_as_tuple(key), value),
+    lambda key, value: (_as_tuple(key), _as_tuple(value)),
+    lambda key, value: (_as_text(key), _as_text(value)),
+]
+
+
+def _text_pairs(output: OutputReader, reading: Callable[[Any, Any], Any]) -> Iterator[Pairs]:
+    def rows() -> Iterator[Any]:
+        for key, value in output.pairs():
+            if (
+                output.format not in ("json", "jsonl")
+                and isinstance(key, str)
+                and key.startswith("[")
+            ):
+                key = parsed(key)
+            elif output.format in READ_AS and key is None and str(value).startswith("{"):
+                value = parsed(value)
+            yield reading(key, value)
+
+    pairs = rows()
+    while some := list(islice(pairs, _ROWS)):
+        yield Pairs(*map(values.encode, zip(*some, strict=True)))
+
+
+def _parsed_as(field: pa.Field, column: Column) -> Column:
+    """Text of the type that the job has declared for it, if Arrow can parse that."""
+    with suppress(pa.ArrowException):
+        if pa.types.is_string(column.type) and family_of_type(field.type) != "str":
+            return pc.if_else(pc.equal(column, ""), None, column).cast(field.type)
+        return column.cast(field.type)
+    return column
+
+
+def _as_declared(found: Batches, declared: pa.Schema) -> Batches:
+    """A column's type must hold all its batches, so this table is gathered in memory."""
+    table = pa.Table.from_batches(found[1], found[0])
+    fields = [field for field in declared if field.name in table.schema.names]
+    table = pa.table({field.name: _parsed_as(field, table[field.name]) for field in fields})
+    return table.schema, table.to_batches()
+
+
+def _from_text(output: OutputReader, holder: Holder) -> Batches:
+    table = Table("parquet", replace(output.table, schema=b""), output.null_keys)
+    for reading in _READINGS[:-1]:
+        with suppress(TaskError):
+            return _from_pairs(partial(_text_pairs, output, reading), table, holder)
+    return _from_pairs(partial(_text_pairs, output, _READINGS[-1]), table, holder)
+
+
+def table_of(output: OutputReader, holder: Holder) -> Batches:
+    """Raises TaskError if no table can hold the pairs."""
+    if output.format == "parquet":
+        return _from_parquet(output, holder)
+    if output.format != "pairs":
+        found, declared = _from_text(output, holder), output.table.schema
+        return _as_declared(found, read_schema(declared)) if declared else found
+    table = Table("parquet", output.table, output.null_keys)
+    return _from_pairs(output.batches, table, holder)
