@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import listed, pairs_of, run_inline, write
+from support import job_file, listed, pairs_of, run_inline, write
 
 import mapmill as mr
 from mapmill.columns import values
@@ -380,3 +380,23 @@ def test_later_side_lookups_are_the_dicts_own():
         return {table.get(key) for _ in range(2000)}, type(table).get is dict.get
 
     assert list(looked_up([DAY], DAY, look_up).pairs()) == [(None, ({"found"}, True))]
+
+
+@pytest.mark.slow
+def test_a_server_gives_typed_keys_and_the_note_on_side_lookups(user):
+    code = """
+        from datetime import date
+        import mapmill as mr
+
+        def days(source, line):
+            yield date.fromisoformat(line), (1, 2)
+
+        def look_up(day, totals):
+            yield day, (*totals, str(day) in mr.side("days"))
+
+        job = mr.Job(mr.Step(days, reducer=mr.sum, name="days"), mr.Step(look_up, side="days"))
+    """
+    path = write("in.txt", "2024-03-01\n" * 2)
+    said = user.cli("run", job_file(code), path, "--on", "server", "-o", "out").stderr
+    assert Path("out/part-00000.txt").read_text() == "2024-03-01\t[2,4,false]\n"
+    assert "the keys of days are date, but mr.side looked up str" in said
