@@ -67,6 +67,15 @@ COPY = """
     def mapper(source, row):
         yield None, row
 """
+KEPT_TYPES = """
+    import mapmill as mr
+
+    output_columns = ("shop", "cents")
+    reducer, reducers = mr.sum, 2
+
+    def mapper(source, row):
+        yield row["shop"], row["cents"]
+"""
 OWN_FORMAT = """
     def input_format(source, stream):
         return stream.read().decode().split()
@@ -115,7 +124,11 @@ def check(run, folder):
     table = write(at / "table.csv", 'n;note\n1;"two\nlines"\n2;=x\n')
     pq.write_to_dataset(pa.table({"n": [1, 2], "k": ["a/b", None]}), at / "lake", ["k"])
     array = write(at / "array.json", '[{"n": 3},\n {"n": 4}]')
+    narrow = pa.schema({"shop": pa.int16(), "cents": pa.int8()})
+    sales = pa.table({"shop": [1, 1, 2, 3, 4], "cents": [100, 100, 1, 1, 1]}, narrow)
+    pq.write_table(sales, at / "sales.parquet")
     cases = {
+        "types": (KEPT_TYPES, [at / "sales.parquet", "--output-format", "parquet"]),
         "readers": (COPY, [at / "lake", array]),
         "function": (OWN_FORMAT, [at / "in"]),
         "pipeline": (
