@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol, TypeAlias, TypeVar
 
 from mapmill.job.builtins import Builtin, top
 from mapmill.job.output_table import checked_table, with_last_mapper
 from mapmill.job.outputs import checked_outputs
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
-from mapmill.spec.formats import FUNCTION, INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS
+from mapmill.spec.formats import FUNCTION, INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS, InputFormat
 from mapmill.spec.job import JobSpec, LoopSpec, StepSpec, readers_of
 from mapmill.spec.table import OutputTable
 
@@ -24,6 +24,14 @@ Function = Callable[..., Any]
 InputFunction = Callable[[str, BinaryIO], Iterable[Any]]
 F = TypeVar("F", bound=Function)
 _BATCH_MARK = "mapmill_batch"
+
+
+class _TakesPair(Protocol):
+    def __call__(self, key: Any, value: Any, /) -> object: ...
+
+
+# A mapper, combiner or reducer: a function of two arguments, or a class whose instances are one.
+StepFunction: TypeAlias = Callable[[Any, Any], object] | type[_TakesPair]
 
 
 def batch(mapper: F) -> F:
@@ -101,9 +109,9 @@ class Step:
 
     def __init__(
         self,
-        mapper: Function | None = None,
-        combiner: Function | None = None,
-        reducer: Function | None = None,
+        mapper: StepFunction | None = None,
+        combiner: StepFunction | None = None,
+        reducer: StepFunction | None = None,
         *,
         reducers: int | None = None,
         partitioner: Callable[[Any, int], int] | None = None,
@@ -114,7 +122,9 @@ class Step:
         input: str | Sequence[str] | None = None,
         side: str | Sequence[str] | None = None,
     ) -> None:
-        self.mapper, self.combiner, self.reducer = mapper, combiner, reducer
+        self.mapper: Function | None = mapper
+        self.combiner: Function | None = combiner
+        self.reducer: Function | None = reducer
         self.reducers, self.partitioner, self.sort_values = reducers, partitioner, sort_values
         self.total_order, self.descending, self.name = bool(total_order), bool(descending), name
         self.inputs, self.sides = _names("input", input), _names("side", side)
@@ -198,7 +208,9 @@ class Loop:
         self.steps, self.until_zero, self.max_rounds = steps, until_zero, max_rounds
 
 
-def checked_input_format(input_format: str | InputFunction | None) -> str | InputFunction | None:
+def checked_input_format(
+    input_format: InputFormat | InputFunction | None,
+) -> str | InputFunction | None:
     _require(
         callable(input_format) or input_format in (None, *INPUT_FORMATS),
         f"input_format must be one of {', '.join(INPUT_FORMATS)}, or a function that takes "
@@ -219,7 +231,7 @@ class Job:
     def __init__(
         self,
         *items: Step | Loop,
-        input_format: str | InputFunction | None = None,
+        input_format: InputFormat | InputFunction | None = None,
         input_columns: Sequence[str] | None = None,
         csv: Mapping[str, object] | None = None,
         output_folder: Callable[[Any, Any], str] | None = None,
