@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import count
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conformance import FILTER
@@ -143,6 +144,44 @@ def test_each_output_has_its_own_rule_for_null_keys():
     )
     assert found["plain/part-00000.txt"] == b"1\nx\t1\n1\ny\t1\n"
     assert read("out/grouped")[0] == (None, 2)
+    manifests = [json.loads(found[f"{name}/_SUCCESS"]) for name in ("grouped", "plain")]
+    assert [each["format_version"] for each in manifests] == [2, 1]
+
+
+def by_length(**settings):
+    return mr.Job(
+        mr.Step(lambda _, line: [(str(len(line)), line)], name="lines"),
+        mr.Step(reducer=mr.count, name="counts", reducers=1),
+        outputs=["lines", "counts"],
+        **settings,
+    )
+
+
+def test_settings_for_columns_may_be_given_for_each_output():
+    counts = pa.schema({"length": pa.string(), "n": pa.int16()})
+    job = by_length(
+        output_columns={"lines": ["length", "text"]},
+        output_schema={"counts": counts},
+        partition_by={"lines": ["length"]},
+    )
+    run_inline(job, "in.txt", "out", output_format="parquet")
+    assert pq.read_table("out/lines/length=3").to_pydict() == {"text": ["a b", "b c"]}
+    assert pq.read_table("out/counts") == pa.table([["1", "3"], [2, 2]], schema=counts)
+    rows = [{"text": line, "length": str(len(line))} for line in sorted(LINES, key=len)]
+    for folder in ("out", ROOT / "tests/stored/partitions-v2"):
+        assert [row for _, row in read(f"{folder}/lines")] == rows
+    result = mr.test(job, LINES)
+    assert result["counts"].to_arrow() == pq.read_table("out/counts")
+    assert result["lines"].to_arrow().sort_by("length").to_pylist() == rows
+    with pytest.raises(mr.UsageError, match="has named outputs"):
+        result.to_arrow()
+
+
+def test_one_schema_may_hold_for_all_outputs():
+    job = by_length(output_schema={"length": pa.string(), "lines": pa.large_string()})
+    assert job.outputs["lines"].schema == job.outputs["counts"].schema != b""
+    job = by_length(output_schema={"counts": {"length": pa.string(), "n": pa.int8()}})
+    assert (job.outputs["lines"].columns, job.outputs["counts"].columns) == ((), ("length", "n"))
 
 
 def test_output_folder_divides_each_output():

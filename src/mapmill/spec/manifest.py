@@ -96,10 +96,12 @@ def choose_an_output(whole: str, choices: Iterable[str]) -> UsageError:
     return UsageError(f"{whole} has named outputs: choose {' or '.join(choices)}")
 
 
-def format_version_of(output_format: str, partition_by: Sequence[str]) -> int:
+def format_version_of(output_format: str, partition_by: Sequence[str], null_keys: bool) -> int:
     """1 for an output that the releases which know only that version read rightly."""
     lacks_columns = output_format == "parquet" and partition_by
-    return _LATEST_VERSION if output_format in ("pairs", "json") or lacks_columns else 1
+    spells_null = null_keys and output_format not in ("jsonl", "parquet")
+    is_new = output_format in ("pairs", "json") or lacks_columns or spells_null
+    return _LATEST_VERSION if is_new else 1
 
 
 def own_names(manifest: Manifest) -> set[str]:

@@ -178,7 +178,9 @@ def name_parts(publish: Publish, options: Options) -> Output:
     parts.sort(key=lambda entry: entry[0])
     manifest = Manifest(
         mapmill=VERSION,
-        format_version=format_version_of(options.format, publish.outcome.partition_by),
+        format_version=format_version_of(
+            options.format, publish.outcome.partition_by, publish.outcome.null_keys
+        ),
         output_format=options.format,
         compression=options.compression,
         parts=tuple(part for _, part, _ in parts),
