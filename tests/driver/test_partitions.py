@@ -241,7 +241,7 @@ def test_on_a_server(user):
     id = user.finished(job, source, "--output-format", "parquet", "--part-size", "1KB").id
     user.cli("results", id, "-o", "out")
     assert stored() == by_duckdb() == ROWS
-    copy = job_file("def mapper(source, row): yield None, row", "copy.py")
+    copy = job_file("def mapper(source, row): yield None, row", "again.py")
     user.cli("run", copy, f"job:{id}", "--on", "server", "-o", "copy.json")
     assert in_order(json.loads(Path("copy.json").read_text())) == ROWS
 
@@ -252,10 +252,10 @@ def test_thousands_of_partitions_stay_within_memory():
         partition_by = ["k"]
 
         def mapper(source, line):
-            for n in range(600_000):
-                yield None, {"k": n % 3000, "text": f"{n:0300}"}
+            for n in range(100_000):
+                yield None, {"k": n % 2000, "text": f"{n:02000}"}
     """)
     call = ["run", job, write("in.txt", "x"), "-o", "out", "--output-format", "parquet"]
     assert peak_mb(*call, "--workers", 1, "--memory", "256MB") < 256
     parts = json.loads(Path("out/_SUCCESS").read_text())["parts"]
-    assert [part["pairs"] for part in parts] == [200] * 3000
+    assert [part["pairs"] for part in parts] == [50] * 2000

@@ -97,9 +97,7 @@ class Executor(Protocol):
 
 def _summary_of(manifest: Manifest) -> OutputSummary:
     size, pairs = sum(p.size for p in manifest.parts), sum(p.pairs for p in manifest.parts)
-    return OutputSummary(
-        len(manifest.parts), size, pairs, manifest.null_keys, [*manifest.partition_by]
-    )
+    return OutputSummary(len(manifest.parts), size, pairs, manifest.null_keys)
 
 
 @dataclass
@@ -184,7 +182,6 @@ class Driver:
             notes=[*executor.notes, *publish.outcome.notes],
             findings=findings(stage.progress for stage in self.history.labelled_stages()),
             null_keys=manifest.null_keys,
-            partition_by=[*manifest.partition_by],
             outputs={name: _summary_of(manifest.output(name)) for name in manifest.outputs},
         )
         return summary, output

@@ -105,7 +105,6 @@ class OutputSummary:
     bytes: int
     pairs: int
     null_keys: bool
-    partition_by: list[str]
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,6 @@ class Summary:
     findings: list[str]
     # The output has None as a key, and no bare records.
     null_keys: bool = False
-    partition_by: list[str] = field(default_factory=list)
     # Of a job with `outputs`, by name. The fields above have the totals.
     outputs: dict[str, OutputSummary] = field(default_factory=dict)
 
@@ -156,7 +154,6 @@ class Summary:
             output_bytes=own.bytes,
             output_pairs=own.pairs,
             null_keys=own.null_keys,
-            partition_by=own.partition_by,
             outputs={},
         )
 
