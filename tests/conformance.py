@@ -108,6 +108,13 @@ FILTER = """
         outputs=["clean", "rejected"],
     )
 """
+PARTITIONED = """
+    partition_by = ["note"]
+
+    def mapper(source, row):
+        yield None, row
+        yield None, row
+"""
 
 
 def check(run, folder):
@@ -138,6 +145,7 @@ def check(run, folder):
         "keys": (TYPED_KEYS, [at / "in"]),
         "named": (NAMED, ["--input", f"lines={at}/in", "--input", f"rows={table}", "--limit", 3]),
         "outputs": (FILTER, [at / "in", "--output-format", "csv"]),
+        "partitioned": (PARTITIONED, [table, "--output-format", "parquet", "--part-size", 1]),
         "table": (TABLE, [table, "--output-format", "parquet"]),
     }
     for name, (code, arguments) in cases.items():
