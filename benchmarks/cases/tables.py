@@ -1,6 +1,6 @@
 """The readers and writers of tables, each beside the plainest way to get the same answer."""
 
-from benchmarks.cases import parts
+from benchmarks.cases import frames, parts
 from benchmarks.cases.everyday import rows
 from benchmarks.datasets import Dataset
 from benchmarks.engines import MAPMILL
@@ -22,4 +22,4 @@ CASES = [
     Case("json-in", [*map(_visits, ("jsonl.gz", "json.gz", "array.json")), _FUNCTION]),
     Case("partitions-in", [_visits("parquet"), _visits("hive")]),
 ]
-GROUP = Group("tables", [*CASES, *parts.CASES], [])
+GROUP = Group("tables", [*CASES, *parts.CASES, *frames.CASES], frames.FIGURES)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.feather
 import pyarrow.parquet
 from numpy.random import Generator
 
@@ -21,7 +22,7 @@ PACKERS = {
 }
 ENDINGS = ("jsonl", "csv", "parquet", *PACKERS)
 LOG_FILES = 100
-VISITS_FORMS = ("jsonl.gz", "json.gz", "array.json", "parquet", "hive")
+VISITS_FORMS = ("jsonl.gz", "json.gz", "array.json", "parquet", "hive", "arrow", "feather")
 
 
 def edges_as(ending: str, folder: Path, rng: Generator, scale: float) -> None:
@@ -56,6 +57,8 @@ def visits(form: str, folder: Path, rng: Generator, scale: float) -> None:
     table = table.set_column(0, "shop", table["shop"].cast(pa.string()))
     if form == "hive":
         pa.parquet.write_to_dataset(table, folder, ["shop"])
+    elif form in ("arrow", "feather"):
+        pa.feather.write_feather(table, path, "lz4" if form == "feather" else "uncompressed")
     elif form == "parquet":
         pa.parquet.write_table(table, path, row_group_size=100_000)
     else:

@@ -10,8 +10,9 @@ import duckdb
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from support import job_file, leftovers, pairs_of, write
+from support import job_file, leftovers, pairs_of, run_inline, write
 
 import mapmill as mr
 
@@ -202,3 +203,66 @@ def test_on_a_server(user, monkeypatch):
     inputs = {"a": [pd.DataFrame({"n": [1]}), mr.records([{"n": 2}])], "b": "a.arrow"}
     result = mr.run(SOURCES, inputs, on="server")
     assert list(result.pairs()) == [("a", {"n": 1}), ("a-2", {"n": 2}), ("a.arrow", {"n": 3})]
+    named = mr.Job(mr.Step(lambda _, row: [("k", row["n"])]), output_columns=("name", "n"))
+    table = pa.table({"name": ["k"], "n": pa.array([1], pa.int8())})
+    assert mr.run(named, table, on="server").to_arrow().equals(table)
+
+
+JOBS = {
+    "records": ROWS,
+    "pairs": mr.Step(lambda _, row: [((row["name"], row["n"]), [row["day"]])]),
+    "late types": mr.Step(
+        lambda _, row: [(None, {"a": n / 2 if n > 9000 else n}) for n in range(9002)]
+    ),
+    "named": mr.Job(
+        mr.Step(lambda _, row: [((row["day"], 1), row["n"])], reducer=mr.sum),
+        output_columns=("day", "one", "n"),
+    ),
+    "declared": mr.Job(
+        mr.Step(lambda _, row: [(row["n"], 1)]), output_schema={"a": pa.int8(), "b": pa.float32()}
+    ),
+    "null group": mr.Step(
+        lambda _, row: [(row["name"], {"n": row["n"]})], reducer=lambda k, v: [(k, next(v))]
+    ),
+    "empty": mr.Step(lambda _, row: None),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_result_is_the_table_of_a_parquet_output(name):
+    table = pa.Table.from_pylist(DATA)
+    table = table.set_column(1, "n", table["n"].cast(pa.int16()))
+    pq.write_table(table, "in.parquet")
+    run_inline(JOBS[name], "in.parquet", "out.parquet")
+    expected, result = pq.read_table("out.parquet"), mr.test(JOBS[name], table)
+    assert result.to_arrow().equals(expected) and pa.table(result).equals(expected)
+
+
+def test_round_trips():
+    result = mr.test(ROWS, frame := pd.DataFrame({"a": ["x", None], "b": [1.5, 2.0], "c": [1, 2]}))
+    pd.testing.assert_frame_equal(result.to_pandas(), frame)
+    assert pl.DataFrame(mr.test(ROWS, pl.DataFrame(DATA))).equals(pl.DataFrame(DATA))
+    assert duckdb.from_arrow(result).sum("c").fetchall() == [(3,)]
+
+
+def test_a_result_that_is_no_table():
+    result = mr.test(ROWS, [1, "a"])
+    for convert in (mr.Result.to_arrow, pa.table):
+        with pytest.raises(mr.UsageError, match=r"pairs\(\).*both number and str"):
+            convert(result)
+
+
+def test_a_table_of_the_job_files_own_dataclass():
+    code = "import dataclasses\n@dataclasses.dataclass\nclass Row:\n    n: list\n"
+    job = job_file(code + "def mapper(_, n): yield None, Row([n])")
+    assert mr.test(job, [1]).to_arrow().to_pylist() == [{"n": [1]}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("output", ["out", "o.csv", "o.jsonl.gz", "o.json", "o.parquet", "o.pairs"])
+def test_a_table_from_every_format(output):
+    columns = {"day": pa.date32(), "name": pa.string(), "n": pa.int32()}
+    job = mr.Job(mr.Step(lambda _, r: [((r["day"], r["name"]), r["n"])]), output_schema=columns)
+    rows = [DATA[0], {"name": "12", "n": 2, "day": None}]
+    table = mr.run(job, mr.records(rows), output, workers=1).to_arrow()
+    assert table.equals(pa.Table.from_pylist(rows, pa.schema(columns)))

@@ -17,6 +17,7 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.casting import family_of_type
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.layouts import Survey, Table, converted, read_schema
+from mapmill.formats.render import nones
 from mapmill.spec.errors import TaskError
 from mapmill.spec.formats import READ_AS
 
@@ -149,5 +150,6 @@ def table_of(output: OutputReader, holder: Holder) -> Batches:
     if output.format != "pairs":
         found, declared = _from_text(output, holder), output.table.schema
         return _as_declared(found, read_schema(declared)) if declared else found
-    table = Table("parquet", output.table, output.null_keys)
-    return _from_pairs(output.batches, table, holder)
+    has_keys = (not nones(pairs.keys).all() for pairs in output.batches())
+    null_keys = output.table.null_group and any(has_keys)
+    return _from_pairs(output.batches, Table("parquet", output.table, null_keys), holder)

@@ -306,23 +306,3 @@ class Survey:
         if not any(map(len, self._layouts)) or not self.is_settled:
             return None
         return self.table.merged(list(self._layouts))
-
-
-def as_arrow(
-    read: Callable[[], Iterable[Pairs]], table: OutputTable, null_keys: bool
-) -> pa.RecordBatchReader:
-    """Stored pairs as the table that a Parquet output would hold. `read` is called more than once.
-
-    Raises TaskError if no table can hold them.
-    """
-    survey = Survey(Table("parquet", table, null_keys))
-    while True:
-        for pairs in () if table.schema else read():
-            survey.add(pairs)
-        if survey.is_settled:
-            break
-        survey = Survey(survey.table)
-    rules, layout = survey.table, survey.layout()
-    schema = rules.stored(rules.merged([] if layout is None else [layout]))
-    batches = (converted("parquet", lambda some: rules.batch(schema, some), p) for p in read())
-    return pa.RecordBatchReader.from_batches(schema, batches)

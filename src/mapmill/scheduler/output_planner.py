@@ -49,13 +49,13 @@ class OutputPlanner:
         """Whether the job names the columns, so that a None key is a null in one of them."""
         return bool(self._table.columns) and self._settings.output_format in COLUMN_FORMATS
 
-    @property
-    def table(self) -> OutputTable | None:
-        """What a reader of `pairs` needs to give them the columns of a Parquet output."""
-        is_needed = self._table.is_declared or self._sources
-        if self._settings.output_format != "pairs" or not is_needed:
-            return None
-        return structs.replace(self._table, sources=self._sources)
+    def table(self, null_group: bool) -> OutputTable | None:
+        """What a reader of the output needs to give it the columns of a Parquet output."""
+        table, format = self._table, self._settings.output_format
+        if format == "pairs":
+            table = structs.replace(table, sources=self._sources, null_group=null_group)
+        is_needed = table.is_declared or table.sources or table.null_group
+        return table if is_needed and format != "parquet" else None
 
     def set_sources(self, sources: tuple[SourceTypes, ...]) -> None:
         self._sources = () if self._table.schema else sources

@@ -65,7 +65,7 @@ class PendingOutput:
         self._planner.set_sources(last.source_types)
         result.parts = yield from self._planner.finish(last, self._is_stored, self._awaits_keys)
         result.null_keys, result.partition_by = self._planner.null_keys, self._table.partition_by
-        result.table = self._planner.table
+        result.table = self._planner.table(last.null_group)
         folders = {done.folder for done in result.parts}
         self.kept = [each for each in self.kept if any(t.folder in folders for t in each.tasks)]
 

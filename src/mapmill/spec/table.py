@@ -46,6 +46,8 @@ class OutputTable(Struct, frozen=True, omit_defaults=True):
     # columns with a value that does not fit.
     sources: tuple[SourceTypes, ...] = ()
     misfits: tuple[str, ...] = ()
+    # A shuffle has had None beside other keys, so None is a key too unless no pair has another.
+    null_group: bool = False
 
     @property
     def is_declared(self) -> bool:
