@@ -135,7 +135,7 @@ def check(run, folder):
     sales = pa.table({"shop": [1, 1, 2, 3, 4], "cents": [100, 100, 1, 1, 1]}, narrow)
     pq.write_table(sales, at / "sales.parquet")
     cases = {
-        "types": (KEPT_TYPES, [at / "sales.parquet", "--output-format", "parquet"]),
+        "kept": (KEPT_TYPES, [at / "sales.parquet", "--output-format", "parquet"]),
         "readers": (COPY, [at / "lake", array]),
         "function": (OWN_FORMAT, [at / "in"]),
         "pipeline": (

@@ -16,6 +16,7 @@ from support import job_file, run_inline, write
 
 import mapmill as mr
 from mapmill.columns.casting import plainly_fits, to_field
+from mapmill.job.importing import module_of
 from mapmill.spec.errors import BadValue, JobFailed, UsageError
 
 NOON = dt.datetime(2024, 5, 6, 12)
@@ -183,11 +184,30 @@ def test_a_job_file_s_schema_is_the_output_s():
         def mapper(_, line):
             yield line, len(line)
     """
-    from mapmill.job.importing import module_of
-
     module = module_of(job_file(code))
     table = table_of(module, write("in.txt", "abc\n"))
     assert (table.schema, table.to_pylist()) == (module.output_schema, [{"n": 3, "word": "abc"}])
+
+
+def test_a_declared_categorical_holds_any_number_of_categories():
+    import polars as pl
+
+    words = [str(number) for number in range(300)]
+    for schema in (
+        {"a": pa.dictionary(pa.int8(), pa.string())},
+        pl.Schema({"a": pl.Categorical()}),
+    ):
+        run(*yielding([(word, None) for word in words], output_schema=schema), buffer_bytes=4000)
+        column = pl.read_parquet("out/*.parquet")["a"]
+        assert (column.dtype, column.to_list()) == (pl.Categorical, words)
+
+
+@pytest.mark.slow
+def test_a_result_has_the_columns_of_a_parquet_output():
+    result = mr.run(mr.Step(by_id, reducer=ungroup), files_of(TYPED, 2), workers=1)
+    assert result.to_arrow().sort_by("id") == TYPED
+    job, lines = yielding([(("a", 1), 2)], output_columns=["k", "m", "n"])
+    assert mr.run(job, lines, workers=1).to_arrow().to_pylist() == [{"k": "a", "m": 1, "n": 2}]
 
 
 def test_an_empty_output_has_its_columns():
@@ -273,7 +293,7 @@ def test_a_value_that_its_declared_type_would_alter_is_refused(kind, value):
         to_field([value], field, declared=True)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "steps",
     [

@@ -100,6 +100,8 @@ def _cast(array: Column, kind: pa.DataType, declared: bool) -> Column:
         raise BadValue(f"it is a value of type {given or array.type}")
     if wanted == "float":
         return _floats(array, kind, rounds=declared and given == "float")
+    if (given, wanted) == ("float", "int") and not pc.floor(array).equals(array):
+        raise BadValue("it is not a whole number")
     if wanted == "Decimal":
         return _decimals(pc.utf8_upper(array.cast(arrays.STR)), kind)
     return array.cast(kind)

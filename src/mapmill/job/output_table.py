@@ -58,6 +58,14 @@ def checked_table(output_columns: object, output_schema: Any, partition_by: obje
         raise UsageError(
             f"output_schema takes a pyarrow schema, or a dict of names and types: {error}"
         ) from None
+    for at, field in enumerate(schema):
+        # Each batch finds its own categories, so they have no order, and no bound on their number.
+        if pa.types.is_dictionary(field.type):
+            kind = (
+                pa.string() if field.type.value_type == pa.string_view() else field.type.value_type
+            )
+            categories = pa.dictionary(pa.int32(), kind)
+            schema = schema.set(at, pa.field(field.name, categories, field.nullable))
     names = _column_names("output_schema", schema.names)
     if columns and set(columns) != set(names):
         raise UsageError(
