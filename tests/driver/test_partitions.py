@@ -84,6 +84,19 @@ def test_dates_numbers_and_bools_make_nested_folders():
     assert [(row["day"], row["code"]) for row in by_duckdb()] == [(day, 200), (day, 201)]
 
 
+def test_a_column_keeps_a_space_in_its_name():
+    run(rows := [{"n": 0, "é b": "c"}], ["é b"])
+    assert by_polars() == by_duckdb() == stored() == rows
+
+
+def test_named_outputs_have_their_own_partitions():
+    steps = mr.Step(lambda *_: [(None, {"n": 0, "k": "a"})], name="x"), mr.Step(name="y")
+    job = mr.Job(*steps, outputs=["x", "y"], partition_by={"x": ["k"]})
+    run_inline(job, write("in.txt", "x"), "out", **PARQUET)
+    assert folders() == {"x", "x/k=a", "y"}
+    assert stored("out/x") == stored("out/y") == [{"n": 0, "k": "a"}]
+
+
 def test_values_that_are_equal_but_differ_in_type_keep_their_own_text():
     class Level(enum.IntEnum):
         HIGH = 7
@@ -181,6 +194,7 @@ def test_parquet_needs_a_column_that_is_no_partition():
         ({"output_columns": ["day", "n"]}, r"'k', which is not among the columns \(day, n\)"),
         ({"output_folder": lambda *_: "a"}, "output_folder or partition_by"),
         ({"by": ["_k"]}, "begins with"),
+        ({"by": ["a/b"]}, "would give as 'a%2Fb'"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(settings, cause):

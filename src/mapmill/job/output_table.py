@@ -40,7 +40,12 @@ def _partition_names(given: object, columns: tuple[str, ...]) -> tuple[str, ...]
                 f"partition_by names {name!r}, but readers skip a folder that begins with "
                 f"{name[0]!r}: rename the column"
             )
-        if problem := subfolder_problem(partition_folder(name, "x")):
+        if (folder := partition_folder(name, "x")) != f"{name}=x":
+            raise UsageError(
+                f"partition_by names {name!r}, which some readers would give as "
+                f"{folder.removesuffix('=x')!r}: rename the column"
+            )
+        if problem := subfolder_problem(folder):
             raise UsageError(f"partition_by names {name!r}, which cannot be a folder: {problem}")
     return names
 

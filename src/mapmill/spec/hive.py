@@ -27,9 +27,11 @@ def _unescape(text: str) -> str:
 
 def partition_folder(name: str, value: str | None) -> str:
     """The name of the folder for one column's value. `partition_of` gives both back exactly."""
+    # Polars and DuckDB do not unescape a column's name.
+    name = _escape(name).replace("%20", " ")
     if value == NULL_MARKER:
-        return f"{_escape(name)}=%5F{value[1:]}"
-    return f"{_escape(name)}={NULL_MARKER if value is None else _escape(value)}"
+        return f"{name}=%5F{value[1:]}"
+    return f"{name}={NULL_MARKER if value is None else _escape(value)}"
 
 
 def partition_of(path: str) -> Partition:
