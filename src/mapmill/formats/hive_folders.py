@@ -17,6 +17,7 @@ from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.rows import Mismatch, named_columns, row_of
+from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import SURROGATE, show
 from mapmill.spec.hive import NULL_MARKER, partition_folder
 from mapmill.spec.table import OutputTable
@@ -93,6 +94,16 @@ def _require_column(name: str, found: Sequence[object]) -> None:
             f"this row has no column {name!r}, only {show(list(found))} "
             "(give it one, which may be None, or name the columns with output_columns)"
         )
+
+
+def plainly_has_folder(key: Any, value: Any, table: OutputTable) -> bool:
+    """A quick test of one pair. What does not pass it may still pass `partition_folders`."""
+    try:
+        row = row_of(key, value, table.columns)
+        levels = [_folder(name, _text_of(name, row[name])) for name in table.partition_by]
+    except (BadValue, KeyError):
+        return False
+    return len("/".join(levels).encode()) <= _PATH_BYTES
 
 
 def partition_folders(pairs: Pairs, table: OutputTable, null_keys: bool = False) -> Column:

@@ -19,7 +19,7 @@ from mapmill.columns.arrays import Column
 from mapmill.columns.casting import plainly_fits, to_field
 from mapmill.columns.inference import common_type, storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.hive_folders import partition_folders
+from mapmill.formats.hive_folders import partition_folders, plainly_has_folder
 from mapmill.formats.json_text import to_json
 from mapmill.formats.render import render_lines, render_objects, survey_csv
 from mapmill.formats.rows import Columns, Mismatch, named_columns, row_of
@@ -187,7 +187,7 @@ class Table:
 
     def is_plainly_writable(self, key: Any, value: Any) -> bool:
         """A quick test of one pair. What does not pass it may still pass `survey`."""
-        if self.settings.partition_by:
+        if self.settings.partition_by and not plainly_has_folder(key, value, self.settings):
             return False
         has_columns = self.format in COLUMN_FORMATS
         try:
