@@ -157,3 +157,13 @@ def test_s3_packages_and_a_lambda_with_its_module(nodes, tmp_path, monkeypatch):
     """
     shown = subprocess.check_output([sys.executable, job_file(script, "mine/script.py")], text=True)
     assert shown == "{'x': 'xx'}\n"
+    script = f"""
+        import pyarrow as pa, mapmill as mr
+        job = mr.Step(lambda source, row: [(source, row["n"])])
+        inputs = [pa.table({{"n": [1]}}), mr.records([{{"n": 2}}])]
+        for output in (None, "{bucket.url}/given.parquet"):
+            print(mr.run(job, inputs, output, on="ray").to_arrow().to_pydict())
+    """
+    shown = subprocess.check_output([sys.executable, job_file(script, "given.py")], text=True)
+    assert shown == "{'key': ['records', 'records-2'], 'value': [1, 2]}\n" * 2
+    assert not bucket.leftovers()
