@@ -266,3 +266,9 @@ def test_a_table_from_every_format(output):
     rows = [DATA[0], {"name": "12", "n": 2, "day": None}]
     table = mr.run(job, mr.records(rows), output, workers=1).to_arrow()
     assert table.equals(pa.Table.from_pylist(rows, pa.schema(columns)))
+
+
+def test_a_batch_mappers_flat_table_is_not_pickled():
+    result = mr.test(mr.Step(mr.batch(lambda _, batch: [(None, batch)])), pl.DataFrame(DATA))
+    assert [row for _, row in result.pairs()] == DATA
+    assert b"pickle" not in next(result.path.glob("part-*")).read_bytes()

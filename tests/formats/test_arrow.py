@@ -9,7 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import job_file, pairs_of, peak_mb, run_inline, write
+from support import cli, job_file, pairs_of, peak_mb, run_inline, write
 from test_archives import tar_of
 
 import mapmill as mr
@@ -160,3 +160,14 @@ def test_one_huge_batch_stays_within_memory(compression):
     assert peak_mb("run", job, path, "-o", "out.txt", "--memory", "250MB", "--workers", 1) < 250
     with open("out.txt") as file:
         assert file.read() == "0\t300000000\n"
+
+
+@pytest.mark.slow
+def test_a_limit_on_a_piped_stream_with_long_batches():
+    path = write("a", ipc(pa.table({"n": [1] * 600_000}), pa.ipc.new_stream, 300_000))
+    job = job_file("def mapper(_, row): yield None, row['n']")
+    with open(path) as file:
+        assert (
+            cli("run", job, "-", "--input-format", "arrow", "--limit", 2, stdin=file).stdout
+            == "1\n1\n"
+        )

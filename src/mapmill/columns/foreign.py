@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from mapmill.columns import arrays, objects, values
 from mapmill.columns.arrays import Column
+from mapmill.columns.records import Record
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import escape_surrogates
 
@@ -220,12 +221,29 @@ def _rows(given: Any, count: int) -> list[Any]:
     return given if isinstance(given, list) else objects.to_objects(given, tuples=True)
 
 
+def _may_be_nested(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType))
+
+
+def _is_flat(table: _Table) -> bool:
+    """Whether its rows can stay in columns, as `records` describes."""
+    are_scalars = all(
+        isinstance(column, pa.Array) and not _may_be_nested(column.type) for column in table.columns
+    )
+    record = Record.of(dict.fromkeys(table.names))
+    return are_scalars and record is not None and len(record.names) == len(table.names)
+
+
 def to_column(given: Any, count: int, plain: Callable[[Any], Any]) -> Column:
     """Encode the result of `recognise`. `plain` checks each key, or snapshots each value."""
     if type(given) is tuple and 0 < len(given) <= values.MAX_TUPLE_ITEMS:
         return values.from_items([to_column(item, count, plain) for item in given])
     if isinstance(given, _Constant):
         return values.constant(plain(given.value), count)
+    if isinstance(given, _Table) and plain is values.snapshot and _is_flat(given):
+        columns = [to_column(column, count, plain) for column in given.columns]
+        return values.from_records(dict, tuple(given.names), columns)
     if isinstance(given, pa.Array) and (column := _typed(given)) is not None:
         return column
     return values.encode([plain(row) for row in _rows(given, count)])

@@ -133,6 +133,8 @@ def _read_range(
             )
     elif not start:
         _refuse_other_formats(source, head)
+        # The start of a pipe is not taken for a damaged file if its last byte has been read.
+        reading.store.read(blob, blob.size - 1, blob.size)
         stream = messages.stream()
         if not (first := next(stream, None)) or first.kind != SCHEMA:
             raise ValueError(CUT_SHORT)
