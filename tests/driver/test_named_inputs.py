@@ -4,6 +4,8 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import cli, job_file, pairs_of, run_inline, write
 
@@ -90,6 +92,18 @@ def test_one_file_under_two_names_is_two_inputs():
         summary = run_inline(both(), named(a=path, b=path), "out.txt", **options)
         assert (summary.input_records, summary.reused_tasks) == (4, reused)
         assert Path("out.txt").read_text() == "first\tx\nfirst\ty\nsecond\tx\nsecond\ty\n"
+
+
+def test_every_input_of_a_task_keeps_its_types():
+    """So many small files are packed into tasks, one of which reads both inputs."""
+    small = pa.array([1], pa.int8())
+    pq.write_table(pa.table({"x": small}), "a.parquet")
+    pq.write_table(pa.table({"y": small}), "b.parquet")
+    for at in range(70):
+        write(f"c/{at}.jsonl", "{}\n")
+    step = mr.Step(lambda _, row: [(None, row)], input=["a", "b", "c"])
+    run_inline(step, named(a="a.parquet", b="b.parquet", c="c"), "out.parquet")
+    assert pq.read_schema("out.parquet").types == [pa.int8(), pa.int8()]
 
 
 def test_a_command_makes_lines_of_its_own_input_only():

@@ -137,6 +137,8 @@ def _reading_for(
     """How a step reads one input, whose bad records and empty rows are reported only once."""
     reading = _reading(ctx, job)
     reading.undecoded = streams(step.mapper)
+    if ctx.keeps_types:
+        reading.note_types = lambda fields: ctx.source_types.add(source_types.of_input(fields))
     if earlier := ctx.task.route.earlier_readers.get(input_name):
         reading.count_empty_row = lambda: None
         if ctx.run.skip_bad_records:
@@ -164,8 +166,6 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
     for reading in readings.values():
         reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
     new = {name for name, steps in ctx.task.route.earlier_readers.items() if not steps}
-    if ctx.keeps_types:
-        reading.note_types = lambda fields: ctx.source_types.add(source_types.of_input(fields))
     ctx.store.expect(ctx.task.blobs())
 
     def files() -> Iterator[tuple[ReadContext, Split, BatchOrigin]]:
