@@ -413,6 +413,36 @@ def test_a_mapper_cannot_tell_that_its_record_is_reused(mapper, skip, format):
     assert pairs_of(step, numbered_file(format), skip_bad_records=skip) == expected
 
 
+class KeepsErrors:
+    def __init__(self):
+        self.errors = []
+
+    def __call__(self, source, row):
+        try:
+            int(row["b"])
+        except ValueError as error:
+            self.errors.append(error)
+
+    def finish(self):
+        for error in self.errors:
+            yield None, error.__traceback__.tb_frame.f_locals["row"]["b"]
+
+
+class KeepsErrorsAndYields(KeepsErrors):
+    def __call__(self, source, row):
+        try:
+            int(row["b"])
+        except ValueError as error:
+            self.errors.append(error)
+        yield None, "seen"
+
+
+@pytest.mark.parametrize("mapper", [KeepsErrors, KeepsErrorsAndYields])
+def test_a_kept_exception_shows_its_own_record(mapper):
+    found = [value for _, value in pairs_of(mr.Step(mapper), numbered_file("csv"))]
+    assert found[-3000:] == [f"b{n}" for n in range(3000)]
+
+
 def test_a_record_with_named_columns_is_not_reused():
     step = mr.Step(yields_twice)
     assert not can_reuse_record(mr.Job(step, input_columns=["a", "b"]), step)

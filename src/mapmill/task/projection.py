@@ -189,8 +189,10 @@ def can_reuse_record(job: Job, step: Step, input_name: str = JOB_INPUT) -> bool:
     if not (receiver := _receiver(step.mapper)) or None in _mapper_columns(step.mapper):
         return False
     function, variable, _ = receiver
-    # An inner function could outlive the call.
-    return variable not in function.__code__.co_cellvars
+    code = function.__code__
+    # An inner function could outlive the call, and so could the traceback of a caught exception.
+    catches = any(each.name == "PUSH_EXC_INFO" for each in _instructions(code))
+    return variable not in code.co_cellvars and not catches
 
 
 def project(items: Any, columns: Sequence[str]) -> Any:
