@@ -14,13 +14,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from services import Relay
 from support import pairs_of, run_inline, write
 
 import mapmill as mr
 from mapmill.client.inline import InlineExecutor
 from mapmill.scheduler import input_planner
 from mapmill.spec.job import NamedInput
-from mapmill.spec.units import KB
+from mapmill.spec.units import KB, MB
 from mapmill.storage.local import LocalStore
 
 
@@ -117,6 +118,12 @@ def test_each_name_has_its_own_limit_and_the_summary_says_so(limit, expected):
     assert any("--limit ended the input 'x'" in note for note in summary.notes) == (limit <= 5)
 
 
+@pytest.mark.parametrize("output", ["out.pairs", "out.parquet", "out.csv", "out.json"])
+def test_an_input_with_no_records(output):
+    summary = run_inline(mr.Step(number), write("in.csv", "n,m\n"), output, limit=2)
+    assert (summary.input_records, summary.output_pairs) == (0, 0)
+
+
 def test_an_input_function_is_not_run_to_its_end():
     job = mr.Job(mr.Step(), input_format=lambda source, stream: itertools.count())
     assert values_of(job, write("in", "x"), limit=5000) == list(range(5000))
@@ -139,6 +146,23 @@ def test_little_is_read_beyond_the_limit(name, read_bytes):
     summary = run_inline(mr.Step(), [name, "later.txt"], "out", limit=10)
     assert (summary.input_records, summary.input_files) == (10, 1)
     assert read_bytes[name] < 300 * KB and not read_bytes["later.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["in.txt", "in.txt.gz", "in.parquet"])
+def test_little_is_fetched_from_s3(name, bucket, monkeypatch):
+    monkeypatch.setattr(input_planner, "_SPAN_BYTES", 16 * MB)
+    text = random.Random(1).randbytes(10 * MB).hex("\n", 50)
+    lines = text.split()
+    if name.endswith("parquet"):
+        pq.write_table(pa.table({"line": lines}), name, compression="none")
+        lines = [{"line": line} for line in lines[:10]]
+    else:
+        write(name, gzip.compress(text.encode(), 0) if name.endswith("gz") else text)
+    url, relay = bucket.put(name, Path(name).read_bytes()), Relay(bucket.port)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", relay.url)
+    assert values_of(mr.Step(), url, limit=10) == lines[:10]
+    assert relay.passed_bytes < (8 if name.endswith("parquet") else 3) * MB
 
 
 def test_a_compressed_file_is_shared_between_workers():

@@ -1,39 +1,16 @@
 """Count the records at the start of an input, to find where `--limit` ends it."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from mapmill.formats.readers import files_of, read
-from mapmill.formats.record_range import length_of
+from mapmill.formats.record_range import LimitedStore, length_of
 from mapmill.formats.records import ReadContext
-from mapmill.spec.blob import Blob
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure
 from mapmill.spec.tasks import Count, RecordCount, Split
-from mapmill.storage.base import Store
-
-
-class _EndWatcher:
-    """A store that notes whether the last byte of a file has been read."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self.reached_end = store, False
-
-    def request_bytes(self, blob: Blob) -> int:
-        return self._store.request_bytes(blob)
-
-    def expect(self, blobs: Sequence[Blob]) -> None:
-        pass
-
-    def read(self, blob: Blob, start: int, end: int) -> bytes:
-        self.reached_end |= end >= blob.size
-        return self._store.read(blob, start, end)
-
-    def create(self, location: str, *, durable: bool = False) -> NoReturn:
-        raise AssertionError("readers write nothing")
 
 
 class _Counter:
@@ -62,7 +39,7 @@ def _count_partial(reading: ReadContext, split: Split, limit: int) -> RecordCoun
 
     A fault may come from that end too. A count below the limit asks for more of the pipe.
     """
-    counter, store = _Counter(), _EndWatcher(reading.store)
+    counter, store = _Counter(), LimitedStore(reading.store, limit)
     try:
         counter.count(dataclasses.replace(reading, store=store), split, limit + 1)
         is_whole = counter.records > limit

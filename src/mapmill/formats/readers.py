@@ -14,7 +14,7 @@ from mapmill.formats.given import read_given
 from mapmill.formats.json_reader import read_json
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
 from mapmill.formats.partitions import with_partition
-from mapmill.formats.record_range import RecordRange
+from mapmill.formats.record_range import LimitedStore, RecordRange
 from mapmill.formats.records import ReadContext, Records
 from mapmill.spec.formats import ARCHIVE_FORMATS, FUNCTION, PATHS
 from mapmill.spec.tasks import Split
@@ -70,10 +70,15 @@ _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] =
 
 
 def _files_in_range(
-    reading: ReadContext, split: Split, record_range: RecordRange
+    reading: ReadContext, split: Split, first: int, end: int
 ) -> Iterator[tuple[ReadContext, Split]]:
-    batch_bytes = min(reading.batch_bytes, _RANGE_BATCH_BYTES)
-    reading = dataclasses.replace(reading, batch_bytes=batch_bytes, record_range=record_range)
+    record_range = RecordRange(first, end)
+    reading = dataclasses.replace(
+        reading,
+        store=LimitedStore(reading.store, end),
+        batch_bytes=min(reading.batch_bytes, _RANGE_BATCH_BYTES),
+        record_range=record_range,
+    )
     for file in files_of(reading, replace(split, records=None)):
         yield file
         if record_range.is_done:
@@ -86,7 +91,7 @@ def files_of(reading: ReadContext, split: Split) -> Iterable[tuple[ReadContext, 
     If the split has a range of records, each file must be read before the next is asked for.
     """
     if split.records:
-        return _files_in_range(reading, split, RecordRange(*split.records))
+        return _files_in_range(reading, split, *split.records)
     if split.format not in ARCHIVE_FORMATS:
         return [(reading, split)]
     from mapmill.formats.members import members_of

@@ -6,18 +6,45 @@ that one mapper cannot be given may be a good record for another.
 
 import dataclasses
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from mapmill.columns.objects import ReusedRecords
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.records import Lines, ReadContext, Records
+from mapmill.spec.blob import Blob
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure
+from mapmill.spec.units import KB
+from mapmill.storage.base import Store
 
 Batch = Records | Pairs
 Reject = Callable[[Failure], None]
+_ASSUMED_RECORD_BYTES, _SMALLEST_REQUEST_BYTES = 100, 256 * KB
+
+
+class LimitedStore:
+    """A store for reading a file's first records, which asks for little more than they may take."""
+
+    def __init__(self, store: Store, records: int) -> None:
+        self._store = store
+        self._most_bytes = max(records * _ASSUMED_RECORD_BYTES, _SMALLEST_REQUEST_BYTES)
+        # Whether the last byte of a file has been read.
+        self.reached_end = False
+
+    def request_bytes(self, blob: Blob) -> int:
+        return min(self._store.request_bytes(blob), self._most_bytes)
+
+    def expect(self, blobs: Sequence[Blob]) -> None:
+        pass
+
+    def read(self, blob: Blob, start: int, end: int) -> bytes:
+        self.reached_end |= end >= blob.size
+        return self._store.read(blob, start, end)
+
+    def create(self, location: str, *, durable: bool = False) -> NoReturn:
+        raise AssertionError("readers write nothing")
 
 
 def length_of(batch: Batch) -> int:
