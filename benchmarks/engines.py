@@ -51,6 +51,7 @@ def _peer(module: str) -> Callable[[str, Path, Path], list[str]]:
 MAPMILL = Engine("mapmill", _mapmill, package="mapmill")
 API = Engine("api", _peer("api"), package="mapmill")
 FRAMES = Engine("frames", _peer("frames"), package="pandas")
+OVER_HTTP = Engine("http", _peer("web"), package="mapmill")
 ON_S3 = Engine("s3", _on_s3, package="boto3")
 PYSPARK = Engine("pyspark", _peer("spark"), package="pyspark")
 PLAIN = Engine("plain", _peer("plain"))

@@ -3,12 +3,17 @@
 from benchmarks.cases import frames, parts
 from benchmarks.cases.everyday import rows
 from benchmarks.datasets import Dataset
-from benchmarks.engines import MAPMILL
+from benchmarks.engines import MAPMILL, OVER_HTTP
 from benchmarks.model import Case, Contender, Group
 
 
 def _visits(form: str) -> Contender:
     return Contender(form, MAPMILL, "visits", Dataset(f"visits-{form}"))
+
+
+def _over_http(form: str) -> Case:
+    served = Contender("http", OVER_HTTP, "visits", Dataset(f"visits-{form}"))
+    return Case(f"http-{form}", [_visits(form), served], sample_memory=True)
 
 
 def _orders(form: str) -> Contender:
@@ -20,6 +25,7 @@ _FUNCTION = Contender("function", MAPMILL, "visits_function", Dataset("visits-js
 CASES = [
     Case("types-out", [_orders("declared"), _orders("named")], sample_memory=True),
     Case("json-in", [*map(_visits, ("jsonl.gz", "json.gz", "array.json")), _FUNCTION]),
+    *map(_over_http, ("jsonl.gz", "parquet")),
     Case("partitions-in", [_visits("parquet"), _visits("hive")]),
 ]
 GROUP = Group("tables", [*CASES, *parts.CASES, *frames.CASES], frames.FIGURES)
