@@ -170,8 +170,11 @@ class IncrementalExecutor:
         self._inner.prepare(run_context)
         self._cache.open()
         self._store, self._room_bytes = run_context.store, self._limit_bytes
+        # A version means something only at its location. A copy has a hash in its place.
         self._input_versions = {
-            file.blob: input_version(file) for file in run_context.files if file.is_traceable
+            file.blob: input_version(file) + (file.blob.location if file.blob.version else "")
+            for file in run_context.files
+            if file.is_traceable
         }
         for entry in run_context.journal.all(Accepted):
             self._note_checksums(entry.attempt, entry.result)
