@@ -105,6 +105,21 @@ def test_a_content_encoding_is_unpacked_once(site, name):
     assert records(site.put(f"/{name}", gzip.compress(TEXT))) == LINES
 
 
+def test_copies_keep_their_order(site):
+    site.longest_range = 0
+    urls = [site.put(f"/{n}.txt", b"%d\n" % n) for n in range(12)]
+    assert records(urls) == [str(n) for n in range(12)]
+
+
+def test_a_limit_copies_only_the_files_that_it_reaches(site):
+    site.longest_range = 0
+    contents = [b"a\nb\n", b"", b"c\nd\n", b"e\n"]
+    urls = [site.put(f"/{n}.txt.gz", gzip.compress(each)) for n, each in enumerate(contents)]
+    assert records(urls, limit=3) == ["a", "b", "c"]
+    copied = [path for path, headers in site.requests if "Range" not in headers]
+    assert copied == ["/0.txt.gz", "/1.txt.gz", "/2.txt.gz"]
+
+
 def test_the_query_is_not_part_of_the_name_but_chooses_the_file(site):
     urls = [site.put(f"/get.csv?id={n}&all=*", b"n\n%d\n" % n) for n in range(3)]
     empty = site.put("/an%20empty.txt", b"").replace("%20", " ")
@@ -384,6 +399,16 @@ def test_an_azure_blob_with_a_content_encoding_is_unpacked_once(container, name)
 
     settings = ContentSettings(content_encoding="gzip")
     assert records(container.put(name, gzip.compress(TEXT), content_settings=settings)) == LINES
+
+
+@pytest.mark.slow
+def test_an_encoded_azure_blob_may_take_several_requests(container):
+    from azure.storage.blob import ContentSettings
+
+    content, settings = bytes(33 << 20), ContentSettings(content_encoding="gzip")
+    url = container.put("a.bin", gzip.compress(content, 0), content_settings=settings)
+    job = mr.Step(lambda source, data: [(None, data == content)])
+    assert pairs_of(job, url, input_format="bytes") == [(None, True)]
 
 
 @pytest.mark.slow

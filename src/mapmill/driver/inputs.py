@@ -14,7 +14,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mapmill.driver.object_inputs import Objects, list_objects, path_or_url, readable_by_range
+from mapmill.driver.object_inputs import (
+    Objects,
+    downloaded,
+    list_objects,
+    needs_copy,
+    path_or_url,
+    side_by_side,
+)
 from mapmill.driver.pipes import PipeCopy
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import UsageError
@@ -209,6 +216,8 @@ class InputListing:
         # A str is a pipe that has yet to be read.
         self._entries: list[InputFile | str] = []
         self._pipes: dict[str, PipeCopy] = {}
+        # The URLs that are copied only if a limit reaches them, by the paths of their copies.
+        self._deferred: dict[str, InputFile] = {}
         self.identities: dict[Identity, str] = {}
         self.objects: set[str] = set()
         # How many files each argument names.
@@ -263,24 +272,45 @@ class InputListing:
             self.identities[identity(os.stat(path))] = path
 
     def read_more(self, file: InputFile) -> InputFile:
-        return self._pipes[file.blob.location].longer(file)
+        if (path := file.blob.location) in self._pipes:
+            return self._pipes[path].longer(file)
+        if needs_copy(self._deferred[path]):
+            self._deferred[path] = downloaded(self._store, self._deferred[path], path)
+        return self._deferred[path]
 
     def close(self) -> None:
         for pipe in self._pipes.values():
             pipe.close()
 
-    def files(self, scratch: str, limit: int | None = None) -> list[InputFile]:
-        """Copies pipes to `scratch`. With a limit it copies only their starts: see `read_more`."""
+    def files(self, scratch: str, limit: int | None = None, defers: bool = True) -> list[InputFile]:
+        """Copies pipes, and URLs that cannot be read by range, to `scratch`.
+
+        With a limit it leaves to `read_more` all but the start of a pipe and, if it `defers`,
+        the URLs after an input's first file.
+        """
         files = []
         names = chain.from_iterable(map(repeat, self._names, self.counts))
         for at, (name, entry) in enumerate(zip(names, self._entries, strict=True)):
             if isinstance(entry, UnwrittenInput):
                 file = _written(entry, f"{scratch}/input-{at}")
             elif isinstance(entry, InputFile):
-                file = readable_by_range(self._store, entry, f"{scratch}/input-{at}")
+                file = entry
             else:
                 path = f"{scratch}/input-{at}"
                 self._pipes[path] = PipeCopy(entry, name, path, limit)
                 file = self._pipes[path].first
             files.append(file if file.input_name == name else replace(file, input_name=name))
+        return self._with_copies(files, scratch, defers and limit is not None)
+
+    def _with_copies(self, files: list[InputFile], scratch: str, defers: bool) -> list[InputFile]:
+        paths = {at: f"{scratch}/input-{at}" for at, file in enumerate(files) if needs_copy(file)}
+        for at in list(paths) if defers else ():
+            if at and files[at - 1].input_name == files[at].input_name:
+                self._deferred[path := paths.pop(at)] = files[at]
+                with os_errors("write", path):
+                    Path(path).write_bytes(b"")
+                files[at] = replace(files[at], blob=Blob(path, 0), partial=True)
+        copies = side_by_side(lambda at: downloaded(self._store, files[at], paths[at]), list(paths))
+        for at, copy in zip(paths, copies, strict=True):
+            files[at] = copy
         return files

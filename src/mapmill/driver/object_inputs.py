@@ -4,7 +4,8 @@ import glob
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
 from urllib.parse import unquote
 
 from msgspec.structs import replace
@@ -30,7 +31,9 @@ from mapmill.storage.routing import RoutingStore
 
 # Each folder's name with its slash, and then the object's.
 _names_of = re.compile(r"[^/]*/|[^/]+").findall
-_PROBES_AT_ONCE = 8
+_REQUESTS_AT_ONCE = 8
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class _Bucket(Protocol):
@@ -49,6 +52,16 @@ class Objects(NamedTuple):
     files: list[InputFile]
     # The names of those that were found in folders, and not by a wildcard.
     unmatched: list[str]
+
+
+def side_by_side(request: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` in daemon threads, so that an error or Ctrl-C need not wait for other requests."""
+    if len(items) < 2:
+        return list(map(request, items))
+    from multiprocessing.pool import ThreadPool
+
+    with ThreadPool(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.imap(request, items))
 
 
 def _matches(pattern: Pattern, names: Sequence[str], inside: bool) -> bool:
@@ -167,15 +180,8 @@ def list_objects(store: RoutingStore, arguments: Iterable[object]) -> dict[str, 
     """What each URL among the arguments names. HTTP has one for each file, so those overlap."""
     texts = dict.fromkeys(each for each in arguments if isinstance(each, str))
     urls = [each for each in texts if is_remote(each)]
-    found: dict[str, Objects] = {}
-    if len(http := [each for each in urls if Url.parse(each).is_http]) > 1:
-        from concurrent.futures import ThreadPoolExecutor
-
-        pool = ThreadPoolExecutor(_PROBES_AT_ONCE)
-        try:
-            found.update(zip(http, pool.map(_objects_of, [store] * len(http), http), strict=True))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    http = [each for each in urls if Url.parse(each).is_http]
+    found = dict(zip(http, side_by_side(partial(_objects_of, store), http), strict=True))
     return {each: found.get(each) or _objects_of(store, each) for each in urls}
 
 
@@ -185,10 +191,13 @@ def path_or_url(argument: str) -> str:
     return unquote(argument[local.end() :]) if local else argument
 
 
-def readable_by_range(store: RoutingStore, file: InputFile, path: str) -> InputFile:
-    """The file, or else a copy of it at `path`, which later runs recognise by its hash."""
-    if file.blob.version or not is_url(file.blob.location):
-        return file
+def needs_copy(file: InputFile) -> bool:
+    """Whether it is at a URL that cannot be read by range."""
+    return not file.blob.version and is_url(file.blob.location)
+
+
+def downloaded(store: RoutingStore, file: InputFile, path: str) -> InputFile:
+    """A copy of the file at `path`, which later runs recognise by its hash."""
     store.url_store.download(file.blob, path)
     copy, hashed = Blob(path, blob_at(path).size), xxh3_128()
     for chunk in read_chunks(store, copy, 0, copy.size, MB):

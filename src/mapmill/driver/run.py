@@ -176,7 +176,11 @@ class Run:
         self, committer: OutputCommitter, listing: InputListing, executor: Executor
     ) -> tuple[Summary, Manifest]:
         options, code, store = self._options, self._code, self._store
-        files = listing.files(committer.scratch, options.limit)
+        # Both compare the hash of a URL's copy, which a deferred one does not have yet.
+        defers = not (options.resume or options.incremental)
+        files = listing.files(committer.scratch, options.limit, defers)
+        if any(file.partial for file in files):
+            self._how_to_resume = None
         data = [file.blob.location for file in files]
         data += [options.output or "", committer.rejected_path()]
         recorded = self._how_to_resume or options.incremental

@@ -23,7 +23,7 @@ _SPAN_BYTES = 16 * MB
 _SPANS_IN_TASK = 1000
 # A reader reports no progress until it asks for its second chunk.
 _FIRST_READ_BYTES = 64 * KB
-# Gives more of a pipe, of which a file holds only the start.
+# Gives more of a pipe or URL, of which a file holds only the start, or nothing yet.
 ReadMore = Callable[[InputFile], InputFile]
 # Yields the work of a task, and is sent its counts.
 Counting = Generator[Count, Sequence[RecordCount], T]
@@ -152,6 +152,8 @@ class InputPlanner:
         self, file: InputFile, left: dict[str, int], read_more: ReadMore
     ) -> Counting[list[InputSource]]:
         name = file.input_name
+        if left[name] and not file.blob.size:
+            file = read_more(file)
         while file.partial and left[name]:
             source = self._source_of(file)
             (count,) = yield Count((source.whole(),), left[name], partial=True)

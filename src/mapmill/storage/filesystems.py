@@ -15,7 +15,7 @@ from mapmill.storage.http import TRANSIENT_STATUSES, Transient, retry_request
 
 with needing("remote", "reading a URL other than http(s):// or s3://"):
     import fsspec
-    from fsspec.asyn import AsyncFileSystem
+    from fsspec.asyn import AsyncFileSystem, sync
     from fsspec.registry import known_implementations
 
 T = TypeVar("T")
@@ -154,6 +154,22 @@ def read(url: Url, blob: Blob, start: int, end: int) -> bytes:
     return data
 
 
+async def _copy_stored_from_azure(fs: Any, path: str, target: str) -> None:
+    """adlfs would have each range of an encoded blob unpacked by itself, which fails."""
+    container, name, version = fs.split_path(path)
+    async with fs.service_client.get_blob_client(container, name) as blob:
+        stream = await blob.download_blob(version_id=version, decompress=False)
+        with open(target, "wb") as file:
+            await stream.readinto(file)
+
+
+def _unpack(path: str) -> None:
+    with gzip.open(path) as packed:
+        os.unlink(path)
+        with open(path, "wb") as plain:
+            shutil.copyfileobj(packed, plain, MB)
+
+
 def _pack_again(path: str) -> None:
     """Put back the gzip that a client has removed, with no time in it, so that copies are equal."""
     with open(path, "rb") as plain:
@@ -165,12 +181,16 @@ def _pack_again(path: str) -> None:
 def download(url: Url, target: str) -> None:
     def copy(fs: Any, path: str) -> bool:
         before = _fresh_info(url, fs, path)
-        fs.get_file(path, target)
+        is_packed = _is_encoded(before) and "content_settings" in before
+        if is_packed:
+            sync(fs.loop, _copy_stored_from_azure, fs, path, target)
+        else:
+            fs.get_file(path, target)
         after = _fresh_info(url, fs, path)
         if any(before.get(key) != after.get(key) for key in ("size", "modify", *_VERSION_KEYS)):
             raise Damaged(url.name, "changed while it was being copied")
-        if _is_encoded(after) and url.compression == "gzip":
-            _pack_again(target)
+        if _is_encoded(after) and is_packed != (url.compression == "gzip"):
+            (_unpack if is_packed else _pack_again)(target)
         return True
 
     if not _call(url, copy):
