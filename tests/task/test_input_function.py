@@ -4,12 +4,18 @@ import gzip
 import io
 import shutil
 from contextlib import suppress
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+from servers import KINDS
 from support import cli, job_file, pairs_of, write
 
 import mapmill as mr
+from mapmill.client.api import _code_of
+from mapmill.driver.code_bundle import source_files, write_bundle
+from mapmill.driver.options import Options
+from mapmill.job.loader import Imports, load
 
 
 def numbers(source, stream):
@@ -48,6 +54,38 @@ def test_a_record_is_mapped_as_it_was_when_yielded():
 
     path = write("a.xml", "<r><a>x</a><a>y</a></r>")
     assert records(path, reused, mapper) == [["x"], "x", ["x", "y"], "y"]
+
+
+def one_object(source, stream):
+    record = SimpleNamespace()
+    for line in stream:
+        record.n = int(line)
+        yield record
+
+
+def inverse(source, record):
+    yield None, 1 / record.n
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_objects_are_mapped_before_the_function_resumes(limit):
+    path = write("a.dat", "".join(f"{n}\n" for n in range(1, 8194)))
+    expected = [1 / n for n in range(1, 8194)][:limit]
+    assert records(path, one_object, inverse, limit=limit) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("x", r"(?s)^input_format raised ValueError.*a.dat:5001\n"), ("0", r"a.dat:5001\n.*n=0")],
+)
+def test_an_error_among_objects_has_its_place(line, message):
+    with pytest.raises(mr.JobFailed, match=message):
+        records(write("a.dat", "1\n" * 5000 + f"{line}\n1\n"), one_object, inverse, max_attempts=1)
+
+
+def test_a_bad_object_is_skipped():
+    path = write("a.dat", "1\n0\n2\n")
+    assert records(path, one_object, inverse, skip_bad_records=1) == [1, 0.5]
 
 
 def test_a_batch_mapper():
@@ -102,5 +140,27 @@ def test_in_a_job_file_and_in_a_call():
     assert "Nothing found" in cli("check", *arguments).stdout
     result = mr.run(mr.Step(), "a.dat", input_format=lambda source, stream: [stream.read()])
     assert list(result.pairs()) == [("a.dat", b"x;y")]
-    with pytest.raises(mr.UsageError, match=r"set input_format in job\.py"):
-        mr.run(job, "a.dat", input_format=numbers)
+    result = mr.run(job, "a.dat", input_format=lambda source, stream: [stream.read(1).decode()])
+    assert list(result.pairs()) == [("x", 1)]
+
+
+@pytest.mark.parametrize("path", ["code/job.py", "code"])
+def test_it_is_sent_to_other_machines_with_a_job_file(path, tmp_path):
+    write("code/job.py", "def mapper(source, record): yield 'from the file', 1")
+    code, _ = _code_of(path, lambda source, stream: ["from the call"], [], resumable=False)
+    spec, bundle = write_bundle(Options().run_spec(code), source_files(code, []), str(tmp_path))
+    shutil.rmtree("code"), shutil.unpack_archive(bundle, "worker")
+    with Imports():
+        job = load(spec.under(f"{tmp_path}/worker").code, str(tmp_path))
+    assert list(job.steps[0].mapper("", "")) == [("from the file", 1)]
+    assert job.input_format("", None) == ["from the call"]
+
+
+@pytest.mark.slow
+def test_with_a_job_file_on_a_server(servers, request, monkeypatch):
+    user = servers(KINDS[0], request).user()
+    monkeypatch.setenv("MAPMILL_SERVER", user.client.url)
+    monkeypatch.setenv("MAPMILL_TOKEN", user.token)
+    job, path = job_file("def mapper(source, word): yield word, 1"), write("a.dat", "x;y")
+    result = mr.run(job, path, input_format=lambda _, file: file.read().split(b";"), on="server")
+    assert list(result.pairs()) == [(b"x", 1), (b"y", 1)]

@@ -1,11 +1,12 @@
 """The public functions `mr.run` and `mr.test`."""
 
-import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from types import ModuleType
 from typing import Any, Literal, TypeAlias
+
+from msgspec.structs import replace
 
 from mapmill.client.given import ArrowStream, GivenRecords, input_of, is_arrow_stream
 from mapmill.client.given import records as as_records
@@ -13,9 +14,10 @@ from mapmill.client.launch import launch
 from mapmill.client.pack import pack_job
 from mapmill.client.progress import ProgressDisplay
 from mapmill.client.result import Result, TemporaryFolder
+from mapmill.driver.code_bundle import entry_of
 from mapmill.driver.options import Options, job_at, name_files
 from mapmill.driver.run import Run
-from mapmill.job.loader import as_job
+from mapmill.job.loader import JobFileWithFormat, as_job, reading_with
 from mapmill.job.model import InputFunction, Job, Step
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import JobFailed, UsageError
@@ -83,15 +85,17 @@ def _test_inputs(source: str, some: TestRecords) -> list[InputFile]:
     return [input_of(source, as_records(some))]
 
 
-def _reading_with(job: JobLike, function: InputFunction) -> Job:
-    if isinstance(job, str | os.PathLike):
-        raise UsageError(
-            f"a function as input_format travels with the job's code: set input_format in "
-            f"{os.fspath(job)}, or import that file and pass the module"
-        )
-    changed = copy.copy(as_job(job))
-    changed.input_format = function
-    return changed
+def _code_of(
+    job: JobLike, function: InputFunction | None, classes: list[type], resumable: bool
+) -> tuple[JobCode, list[type]]:
+    """`function` replaces the job's `input_format`."""
+    if not isinstance(job, str | os.PathLike):
+        return pack_job(reading_with(as_job(job), function), classes, resumable)
+    code = job_at(os.fspath(job))
+    if function is None:
+        return code, classes
+    packed, classes = pack_job(JobFileWithFormat(entry_of(code), function), classes, resumable)
+    return replace(packed, path=code.path), classes
 
 
 def _how_to_resume(step: str | None) -> str:
@@ -142,8 +146,6 @@ def run(
     given = [each for some in by_name.values() for each in some]
     if resume and output is None:
         raise UsageError("resume needs the output of the run to continue")
-    if callable(input_format):
-        job = _reading_with(job, input_format)
     temporary = TemporaryFolder() if output is None else None
     options = Options(
         output=os.path.join(temporary.path, "out") if temporary else os.fspath(output or ""),
@@ -179,10 +181,8 @@ def run(
         report=None if report is None else os.fspath(report),
     )
     classes = [kind for each in given if isinstance(each, Result) for kind in each._classes]
-    if isinstance(job, str | os.PathLike):
-        code = job_at(os.fspath(job))
-    else:
-        code, classes = pack_job(as_job(job), classes, resumable=incremental or not temporary)
+    function = input_format if callable(input_format) else None
+    code, classes = _code_of(job, function, classes, resumable=incremental or not temporary)
     display, advice = ProgressDisplay(progress), None if temporary else _how_to_resume
     named = [
         NamedInput(name, each)

@@ -14,6 +14,7 @@ from typing import Any
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from mapmill.job.importing import own_file
+from mapmill.job.loader import JobFileWithFormat
 from mapmill.job.model import Job
 from mapmill.spec import pickling
 from mapmill.spec.errors import UsageError
@@ -100,7 +101,7 @@ class _Digester(pickling.Pickler):
 
 
 def pack_job(
-    job: Job, known_classes: Iterable[type], resumable: bool
+    job: Job | JobFileWithFormat, known_classes: Iterable[type], resumable: bool
 ) -> tuple[JobCode, list[type]]:
     """Pickle a job. Also return the classes from `__main__` that its values may have."""
     try:

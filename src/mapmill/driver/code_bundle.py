@@ -53,10 +53,12 @@ def _listed_files(path: Path) -> dict[str, Path]:
 
 def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
     """The job's files by path relative to its folder, leaving out the paths in `data`."""
-    path = Path(code.path)
-    if not code.path:
-        found = (imported([(name, True)], Path(root)) for name, root in code.modules)
-        return {name: file for files in found for name, file in files.items()}
+    found = (imported([(name, True)], Path(root)) for name, root in code.modules)
+    modules = {name: file for files in found for name, file in files.items()}
+    return modules | _files_at(Path(code.path), data) if code.path else modules
+
+
+def _files_at(path: Path, data: Iterable[str]) -> dict[str, Path]:
     if path.is_dir():
         left_out = set(map(os.path.realpath, data))
         files = (
@@ -72,7 +74,9 @@ def source_files(code: JobCode, data: Iterable[str]) -> dict[str, Path]:
 
 def entry_of(code: JobCode) -> str:
     """The job's path among its source files."""
-    return "." if os.path.isdir(code.path) else os.path.basename(code.path) or f"job{PICKLED_JOB}"
+    if code.pickled or not code.path:
+        return f"job{PICKLED_JOB}"
+    return "." if os.path.isdir(code.path) else os.path.basename(code.path)
 
 
 def sendable(

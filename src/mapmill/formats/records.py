@@ -53,6 +53,8 @@ class ReadContext:
     columns: tuple[str, ...] | None = None
     # The mapper can neither change a record nor keep it, so one dict may serve for every row.
     reuses_record: bool = False
+    # The mapper is done with each record before it asks for the next, so `LiveRecords` will do.
+    maps_in_turn: bool = False
     # Set if earlier steps read the input, all with the opposite `wants_table`. It replaces `reject`
     # for a row that they could convert, and so have not listed.
     reject_unlisted: Callable[[Failure], None] | None = None
@@ -78,7 +80,7 @@ class Records:
     """A batch of input records from one file."""
 
     source: str
-    # A list, a pyarrow.RecordBatch, or with `reuses_record` perhaps `ReusedRecords`.
+    # A list, a pyarrow.RecordBatch, or if the context allows, `ReusedRecords` or `LiveRecords`.
     items: Any
     # Where a row came from. Called only when something has gone wrong, so it may be slow.
     place: Callable[[int], Place]

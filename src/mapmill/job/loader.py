@@ -1,5 +1,6 @@
 """Loads a `Job` from a file, folder, zip, wheel or pickle, in the process that will run it."""
 
+import copy
 import difflib
 import importlib
 import io
@@ -11,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mapmill.job import importing
 from mapmill.job.builtins import Builtin
 from mapmill.job.context import UserContext, current
-from mapmill.job.model import Job, Step
+from mapmill.job.model import InputFunction, Job, Step
 from mapmill.spec.errors import UsageError, needing
 from mapmill.spec.job import PICKLED_JOB, JobCode
 from mapmill.storage.snapshot import (
@@ -52,6 +53,22 @@ _BOOT = "import sys; sys.path[:] = path; from mapmill.job.loader import set_up; 
 _entered: list[object] = []
 
 
+class JobFileWithFormat(NamedTuple):
+    """What is pickled for a job that is given by its path, with a function as `input_format`."""
+
+    # The job's path among its source files.
+    entry: str
+    input_format: InputFunction
+
+
+def reading_with(job: Job, function: InputFunction | None) -> Job:
+    """A copy of the job with this function as its `input_format`, if one is given."""
+    if function is not None:
+        job = copy.copy(job)
+        job.input_format = function
+    return job
+
+
 def load(code: JobCode, scratch: str, install: bool = False) -> Job:
     """With `install`, the packages that the job names are installed first."""
     global pickled_script
@@ -69,10 +86,19 @@ def _load(code: JobCode, scratch: str, install: bool) -> Job:
     if code.pickled:
         if code.script:
             importing.pinned_source(code.script, is_module=False)
-        return unpickle(code.pickled)
-    if path.suffix == PICKLED_JOB and path.is_file():
+        found = unpickle(code.pickled)
+    elif path.suffix == PICKLED_JOB and path.is_file():
         importing.import_from(path.parent)
-        return unpickle(path.read_bytes())
+        found = unpickle(path.read_bytes())
+    else:
+        return _from_path(path, scratch, install)
+    if not isinstance(found, JobFileWithFormat):
+        return as_job(found)
+    path = path if code.pickled else path.parent / found.entry
+    return reading_with(_from_path(path, scratch, install), found.input_format)
+
+
+def _from_path(path: Path, scratch: str, install: bool) -> Job:
     if importing.is_folder(path):
         return _from_folder(path, path, install)
     if path.suffix.lower() in (".zip", ".whl"):
@@ -88,14 +114,14 @@ class _JobUnpickler(pickle.Unpickler):
         return super().find_class("mapmill.job.adapters.command" if moved else module, name)
 
 
-def unpickle(data: bytes) -> Job:
+def unpickle(data: bytes) -> object:
     global pickled_script
     job, definitions = _JobUnpickler(io.BytesIO(data)).load()
     # With these in place, plain pickle can carry them and their instances by name.
     for each in definitions:
         setattr(sys.modules["__main__"], each.__name__, each)
     pickled_script = data if definitions else b""
-    return as_job(job)
+    return job
 
 
 def _from_file(path: Path, install: bool) -> Job:

@@ -138,7 +138,10 @@ def with_name(argument: InputArgument) -> NamedInput:
 
 
 class JobCode(Struct, frozen=True):
-    """A job's code: a path (file, folder, zip or wheel) or a pickle, and its import paths."""
+    """A job's code: a path (file, folder, zip or wheel) or a pickle, and its import paths.
+
+    If it has both, the pickle holds an `input_format` function for the job at the path.
+    """
 
     path: str = ""
     pickled: bytes = b""

@@ -1,5 +1,6 @@
 """Runs one task attempt: reads input or reduces a partition, then maps, then writes to a sink."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -35,7 +36,14 @@ from mapmill.spec.tasks import (
 from mapmill.storage.base import read_listing
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.input_function import read_with
-from mapmill.task.map import BatchOrigin, Mapper, NextMapper, ignore_failure, make_mapper
+from mapmill.task.map import (
+    BatchOrigin,
+    Mapper,
+    NextMapper,
+    RecordMapper,
+    ignore_failure,
+    make_mapper,
+)
 from mapmill.task.projection import can_reuse_record, columns_of, project
 from mapmill.task.reduce import ReduceTask
 from mapmill.task.sinks import FileSink, FolderSink, ShuffleSink, Sink, part_sink
@@ -200,6 +208,8 @@ def _map_file(
     # These readers may give more columns than they are asked for.
     gives_more = file.format in ("csv", "tsv", "jsonl", "json", "given", FUNCTION) or file.partition
     named = job.input_columns if gives_more else None
+    if file.format == FUNCTION and not (named or reading.record_range):
+        reading = dataclasses.replace(reading, maps_in_turn=isinstance(mapper, RecordMapper))
     for batch in read(reading, file):
         if isinstance(batch, Pairs):
             mapper.map_pairs(file.source, batch)

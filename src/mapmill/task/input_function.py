@@ -1,12 +1,13 @@
 """Reads a file with the user's own `input_format` function.
 
 The function may change or close a record once it resumes, as `yield element; element.clear()`
-does. So only copies of plain data wait in a batch, and any other record is mapped at once.
+does. So only copies of plain data wait in a batch. Any other record is mapped before it resumes.
 """
 
 import io
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from mapmill.columns.values import is_immutable
@@ -25,6 +26,7 @@ _BUFFER_BYTES = 64 * KB
 _VALUE_BYTES = 32
 _MAX_COPIED_DEPTH = 16
 _NUMBERS = {int, float, bool, type(None)}
+_CONTAINERS = {dict, list, tuple}
 
 
 class _ChunkStream(io.RawIOBase):
@@ -90,6 +92,40 @@ class _Batch:
         raise BadValue("not plain data")
 
 
+class LiveRecords:
+    """A batch that runs the function as it is iterated over, and holds only the current record.
+
+    Its length is how many it has given so far.
+    """
+
+    MAX_LENGTH = 4096
+
+    def __init__(self, first: Any, rest: Iterator[Any]) -> None:
+        self._current, self._rest, self._count = first, rest, 0
+        # What the function raised. It ends the batch, so that the mapper is not blamed for it.
+        self.error: BaseException | None = None
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, row: int) -> Any:
+        return self._current
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for record in chain([self._current], islice(self._rest, self.MAX_LENGTH - 1)):
+                if type(record) in _CONTAINERS:
+                    (batch := _Batch()).add(record)
+                    record = batch.items.pop()
+                self._current = record
+                self._count += 1
+                yield record
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.error = error
+
+
 def _records_of(result: Any) -> Iterator[Any]:
     if result is None or isinstance(result, str | bytes | Mapping):
         raise BadValue(f"it must yield its records, but returned {type(result).__name__}")
@@ -101,10 +137,15 @@ def read_with(function: Function, reading: ReadContext, split: Split) -> Iterato
     """An error in the function cannot be skipped, since the function cannot go on after it."""
     raw = _ChunkStream(stored_bytes(reading, split, 0, split.end))
     first, batch, has_ended = 0, _Batch(), False
+    live: LiveRecords | None = None
     failure: TaskError | None = None
     errors = UserErrors(
         "input_format", lambda: Place("", split.source, first + len(batch.items) + 1)
     )
+
+    def placed(items: Any) -> Records:
+        return Records(split.source, items, partial(row_place, split.source, first, items))
+
     with io.BufferedReader(raw, _BUFFER_BYTES) as stream:
         records: Iterator[Any] | None = None
         while not (has_ended or failure):
@@ -112,8 +153,15 @@ def read_with(function: Function, reading: ReadContext, split: Split) -> Iterato
                 with errors:
                     if records is None:
                         records = _records_of(function(split.source, stream))
+                    if live is not None and live.error:
+                        raise live.error
+                    live = None
                     for record in records:
-                        if not batch.add(record) or batch.size >= reading.batch_bytes:
+                        if not batch.add(record):
+                            if reading.maps_in_turn:
+                                live = LiveRecords(batch.items.pop(), records)
+                            break
+                        if batch.size >= reading.batch_bytes:
                             break
                     else:
                         has_ended = True
@@ -121,7 +169,10 @@ def read_with(function: Function, reading: ReadContext, split: Split) -> Iterato
                 failure = error
             raw.raise_error()
             if items := batch.items:
-                yield Records(split.source, items, partial(row_place, split.source, first, items))
+                yield placed(items)
             first, batch = first + len(items), _Batch()
+            if live is not None and not failure:
+                yield placed(live)
+                first += len(live)
     if failure:
         raise failure

@@ -24,6 +24,7 @@ from mapmill.task.calls import CallSite, FunctionRunner, finish_of, instantiate
 from mapmill.task.collector import require_iterable, require_pair
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.errors import UserErrors, failure_of
+from mapmill.task.input_function import LiveRecords
 from mapmill.task.projection import WholeRecord
 from mapmill.task.streaming import StepAdapter
 from mapmill.task.unwritable import CheckedMapper, check_pairs
@@ -103,7 +104,7 @@ def make_mapper(
     site = CallSite(ctx, who, skippable=True)
     if is_batch(function):
         return BatchMapper(ctx, site, instance, output, checked)
-    return _RecordMapper(ctx, site, CheckedMapper(ctx, instance) if checked else instance, output)
+    return RecordMapper(ctx, site, CheckedMapper(ctx, instance) if checked else instance, output)
 
 
 def _identity(key: object, value: object) -> list[tuple[object, object]]:
@@ -127,7 +128,9 @@ class _PassThrough:
         pass
 
 
-class _RecordMapper:
+class RecordMapper:
+    """Runs a mapper that takes one record at a time."""
+
     def __init__(
         self, ctx: TaskContext, site: CallSite, function: Function, output: PairConsumer
     ) -> None:
@@ -138,6 +141,8 @@ class _RecordMapper:
         keys: Iterator[str] = repeat(records.source)
         if isinstance(records.items, ReusedRecords):  # Their iterator cannot tell what is left.
             keys = iter([records.source] * len(records.items))
+        elif isinstance(records.items, LiveRecords):
+            keys = iter([records.source] * LiveRecords.MAX_LENGTH)
         items = iter(records.items)
         self._runner.call_each(keys, items, records.place, partial(origin.recall, records))
 
