@@ -209,7 +209,7 @@ def test_the_server_never_loads_a_job_and_a_job_gets_no_credentials(server, user
         TaskResult(layout=bytes(2 << 20)),
         TaskResult(job=JobSpec(())),
         TaskResult(job=JobSpec((StepSpec(0, "s", reducers=10**9),))),
-        TaskResult(job=JobSpec((StepSpec(0, "s", ("nowhere",)),))),
+        TaskResult(job=JobSpec((StepSpec(0, "s", sides=("nowhere",)),))),
         TaskResult(job=JobSpec((StepSpec(0, "s"), LoopSpec((), 10**12)))),
     ],
     ids=lambda result: str(result)[:120],
