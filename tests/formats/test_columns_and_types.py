@@ -424,3 +424,64 @@ def test_each_output_keeps_the_types_of_its_own_input():
         workers=1,
     )
     assert [pq.read_table(f"out/{name}")["n"].type for name in "xy"] == [pa.int8(), pa.uint32()]
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_row_under_a_key_keeps_the_types_of_its_fields(rows):
+    files = files_of(TYPED, rows)
+    values = table_of(mr.Job(mr.Step(by_id)), files)["value"].combine_chunks()
+    assert pa.Table.from_struct_array(values).equals(pq.read_table(files))
+
+    def change(_, row):
+        fields = {"small": row["id"] * 100, "price": row["price"], "half": Decimal("0.5")}
+        yield row["id"], None if row["id"] == 2 else fields
+
+    values = table_of(mr.Job(mr.Step(change)), files)["value"]
+    assert values.type == pa.struct(
+        {"small": pa.int64(), "price": pa.decimal128(9, 2), "half": pa.decimal128(38, 18)}
+    )
+    assert [row and row["small"] for row in values.to_pylist()] == [100, None, 300]
+    assert mr.run(mr.Job(mr.Step(change)), files, workers=1).to_arrow()["value"].type == values.type
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.float32(), 2), pa.large_list(pa.int8())])
+def test_a_batch_mapper_s_vectors_reach_a_reducer_as_they_were_yielded(kind):
+    @mr.batch
+    def embed(_, batch):
+        matrix = np.arange(8, dtype="f4").reshape(2, 4).T[1:3]
+        lists = pa.array([[9, 9], [1, 2], [3, 4]], kind)[1:]
+        yield "k", {"matrix": matrix, "lists": lists, "name": ["a", None]}
+        matrix[:] = 0
+
+    def check(_, rows):
+        for row in rows:
+            assert (type(row["lists"]), row["matrix"].dtype) == (list, np.float32)
+            row["matrix"] += 1
+            yield None, row
+
+    lines = write("in.txt", "x\n")
+    table = table_of(mr.Job(mr.Step(embed, reducer=check)), lines)
+    assert table.schema.types == [pa.list_(pa.float32(), 2), kind, pa.string()]
+    assert table.to_pydict() == {
+        "matrix": [[2, 6], [3, 7]],
+        "lists": [[1, 2], [3, 4]],
+        "name": ["a", None],
+    }
+    direct = mr.Job(mr.Step(embed), output_columns=("k", "matrix", "lists", "name"))
+    assert table_of(direct, lines).schema.types[1:] == table.schema.types
+    assert json.loads(text_of(direct, lines, "json"))[1]["matrix"] == [2, 6]
+
+
+def test_vectors_of_several_lengths_are_lists_or_a_bad_record():
+    @mr.batch
+    def embed(_, batch):
+        for line in batch["line"].to_pylist():
+            yield line, np.ones((1, len(line)), "f4")
+
+    lines = write("in.txt", "a\nbb\n")
+    table = table_of(mr.Job(mr.Step(embed)), lines)
+    assert table["value"].type == pa.list_(pa.float32())
+    assert table["value"].to_pylist() == [[1], [1, 1]]
+    schema = {"key": pa.string(), "value": pa.list_(pa.float16(), 1)}
+    with pytest.raises(JobFailed, match="its length is 2"):
+        run(mr.Job(mr.Step(embed), output_schema=schema), lines)

@@ -16,8 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mapmill.columns import arrays, values
-from mapmill.columns.arrays import Column
+from mapmill.columns import arrays, objects, values, vectors
+from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.inference import as_record, family_of, to_arrow, without_pandas_nulls
 from mapmill.columns.scalars import DECIMALS
 from mapmill.spec.errors import BadValue
@@ -131,8 +131,12 @@ def _require_family(items: list[Any], *families: str) -> None:
             raise BadValue(f"it is a value of type {type(item).__name__}")
 
 
-def _offsets(rows: list[Any], kind: pa.DataType) -> Column:
-    starts = arrays.from_numpy(arrays.starts_from(np.fromiter(map(len, rows), np.int64, len(rows))))
+def _lengths(rows: list[Any]) -> Numbers:
+    return np.fromiter(map(len, rows), np.int64, len(rows))
+
+
+def _offsets(lengths: Numbers, kind: pa.DataType) -> Column:
+    starts = arrays.from_numpy(arrays.starts_from(lengths))
     return starts if _types.is_large_list(kind) else starts.cast(pa.int32())
 
 
@@ -147,14 +151,24 @@ def _flattened(rows: list[Any]) -> Column | list[Any]:
 def _lists(rows: list[Any], kind: pa.DataType, declared: bool, mask: Column | None) -> Column:
     if not declared or not all(isinstance(row, list | tuple | np.ndarray) for row in rows):
         _require_family([row for row in rows if not (declared and type(row) is tuple)], "list")
-    if is_fixed := _types.is_fixed_size_list(kind):  # noqa: SIM102
-        if others := set(map(len, rows)) - {kind.list_size}:
-            raise BadValue(f"its length is {others.pop()}")
-    inner = to_field(_flattened(rows), kind.value_field, declared)
+    return _lists_of(_flattened(rows), _lengths(rows), kind, declared, mask)
+
+
+def _lists_of(
+    items: Column | list[Any],
+    lengths: Numbers,
+    kind: pa.DataType,
+    declared: bool,
+    mask: Column | None = None,
+) -> Column:
+    is_fixed = _types.is_fixed_size_list(kind)
+    if is_fixed and len(others := lengths[lengths != kind.list_size]):
+        raise BadValue(f"its length is {others[0]}")
+    inner = to_field(items, kind.value_field, declared)
     if is_fixed:
         return pa.FixedSizeListArray.from_arrays(inner, type=kind, mask=mask)
     make = pa.LargeListArray if _types.is_large_list(kind) else pa.ListArray
-    return make.from_arrays(_offsets(rows, kind), inner, type=kind, mask=mask)
+    return make.from_arrays(_offsets(lengths, kind), inner, type=kind, mask=mask)
 
 
 def _maps(rows: list[Any], kind: pa.DataType, declared: bool, mask: Column | None) -> Column:
@@ -167,7 +181,8 @@ def _maps(rows: list[Any], kind: pa.DataType, declared: bool, mask: Column | Non
         raise BadValue("it is neither a dict nor a list of pairs")
     keys = to_field([key for key, _ in entries], kind.key_field, declared)
     items = to_field([item for _, item in entries], kind.item_field, declared)
-    return pa.MapArray.from_arrays(_offsets(rows, kind), keys, items, type=kind, mask=mask)
+    offsets = _offsets(_lengths(rows), kind)
+    return pa.MapArray.from_arrays(offsets, keys, items, type=kind, mask=mask)
 
 
 def _structs(rows: list[Any], kind: pa.DataType, declared: bool, mask: Column | None) -> Column:
@@ -237,6 +252,13 @@ def _to_type(column: Column | list[Any], kind: pa.DataType, declared: bool) -> C
         return _decimals(column.field(0), kind)
     if not _types.is_struct(column.type):
         return _cast(column, kind, declared)
+    if vectors.is_vectors(column) and objects.is_list(kind):
+        numbers, starts = vectors.flattened(column)
+        return _lists_of(arrays.from_numpy(numbers), np.diff(starts), kind, declared)
+    if (named := values.dict_fields(column)) and _types.is_struct(kind):  # noqa: SIM102
+        if named.keys() == set(kind.names):
+            children = [to_field(named[field.name], field, declared) for field in kind]
+            return pa.StructArray.from_arrays(children, fields=list(kind))
     if values.is_tuples(column) and _types.is_struct(kind):
         items, names = values.fields(column), [field.name for field in kind]
         if len(items) == len(names) and (declared or names == [f.name for f in column.type]):

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mapmill.columns import arrays, objects, values
-from mapmill.columns.arrays import Column
+from mapmill.columns import arrays, objects, values, vectors
+from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.records import Record
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import escape_surrogates
@@ -49,6 +49,14 @@ class _Constant:
     """One value for every row."""
 
     value: Any
+
+
+class _Matrix(list[Numbers]):
+    """The rows of a two-dimensional array of numbers."""
+
+    def __init__(self, whole: Numbers) -> None:
+        super().__init__(whole)
+        self.whole = whole
 
 
 def _from_dict(given: dict[Any, Any]) -> _Table | _Constant:
@@ -94,7 +102,7 @@ def _from_pandas(given: Any, pandas: Any) -> Any:
 
 def _from_numpy(given: Any) -> Any:
     if given.ndim > 1:
-        return list(given)
+        return _Matrix(given) if vectors.holds_matrix(given) else list(given)
     if isinstance(given, np.ma.MaskedArray):
         if given.dtype.kind not in "mM":
             return given.tolist()
@@ -176,6 +184,9 @@ def length_of(given: Any) -> int | None:
 def _field_of(name: str, given: Any) -> pa.Field:
     if isinstance(given, pa.Array):
         return pa.field(name, given.type)
+    if isinstance(given, _Matrix):
+        whole = given.whole
+        return pa.field(name, pa.list_(pa.from_numpy_dtype(whole.dtype), whole.shape[1]))
     if isinstance(given, _Table):
         names = (escape_surrogates(str(each)) for each in given.names)
         return pa.field(name, pa.struct(map(_field_of, names, given.columns)))
@@ -226,13 +237,22 @@ def _may_be_nested(kind: pa.DataType) -> bool:
     return bool(pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType))
 
 
+def _is_vectors(given: Any) -> bool:
+    is_array = isinstance(given, pa.Array)
+    return vectors.holds_lists(given) if is_array else isinstance(given, _Matrix)
+
+
+def _is_scalars(given: Any) -> bool:
+    if isinstance(given, list):
+        return set(map(type, given)) <= values.SCALARS
+    return isinstance(given, pa.Array) and not _may_be_nested(given.type)
+
+
 def _is_flat(table: _Table) -> bool:
     """Whether its rows can stay in columns, as `records` describes."""
-    are_scalars = all(
-        isinstance(column, pa.Array) and not _may_be_nested(column.type) for column in table.columns
-    )
+    are_flat = all(_is_vectors(column) or _is_scalars(column) for column in table.columns)
     record = Record.of(dict.fromkeys(table.names))
-    return are_scalars and record is not None and len(record.names) == len(table.names)
+    return are_flat and record is not None and len(record.names) == len(table.names)
 
 
 def to_column(given: Any, count: int, plain: Callable[[Any], Any]) -> Column:
@@ -244,6 +264,9 @@ def to_column(given: Any, count: int, plain: Callable[[Any], Any]) -> Column:
     if isinstance(given, _Table) and plain is values.snapshot and _is_flat(given):
         columns = [to_column(column, count, plain) for column in given.columns]
         return values.from_records(dict, tuple(given.names), columns)
+    if plain is values.snapshot and _is_vectors(given):
+        is_matrix = isinstance(given, _Matrix)
+        return vectors.from_matrix(given.whole) if is_matrix else vectors.from_lists(given)
     if isinstance(given, pa.Array) and (column := _typed(given)) is not None:
         return column
     return values.encode([plain(row) for row in _rows(given, count)])

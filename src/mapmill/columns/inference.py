@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from mapmill.columns import arrays, values
+from mapmill.columns import arrays, values, vectors
 from mapmill.columns.arrays import Column
 from mapmill.columns.nanoseconds import extra_ns, total_ns
 from mapmill.columns.objects import Map
@@ -221,6 +221,8 @@ def to_arrow(
         if kind is None and values.is_tuples(column):
             fields = [to_arrow(field, alike=alike) for field in values.fields(column)]
             return values.from_items(fields)
+        if kind is None and vectors.is_vectors(column):
+            return vectors.as_inferred(column)
         if pa.types.is_struct(column.type):
             return _from_objects(values.decode(column), kind, alike)
         return _cast(column, _NARROW.get(column.type) if kind is None else kind)

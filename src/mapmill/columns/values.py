@@ -5,7 +5,8 @@ A column is one of:
 - a plain array of None, bool, int64, float64, str or bytes, with no nulls among the last five;
 - dates, datetimes, times, durations, decimals or UUIDs, as `scalars` encodes them;
 - tuples of one length: a struct of columns named "0", "1", ...;
-- dicts or dataclass instances of such scalars, as `records` describes;
+- lists of numbers, or rows of a matrix, from a batch mapper, as `vectors` describes;
+- dicts or dataclass instances of such scalars and vectors, as `records` describes;
 - pickles: a struct whose one field is "pickle";
 - a mixture: a struct whose field "tag" says which of the other fields holds each row.
 
@@ -27,7 +28,7 @@ from uuid import UUID
 import numpy as np
 import pyarrow as pa
 
-from mapmill.columns import arrays, objects, records
+from mapmill.columns import arrays, objects, records, vectors
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.records import Header, Record
 from mapmill.columns.scalars import DECIMALS, ENCODERS, UUIDS, ZONED
@@ -286,6 +287,8 @@ def decode(column: Column) -> list[Any]:
         values = list(map(Decimal, column.field(0).to_pylist()))
     elif column.type == UUIDS:
         values = [UUID(bytes=data) for data in column.field(0).to_pylist()]
+    elif vectors.is_vectors(column):
+        values = vectors.decode(column)
     elif pa.types.is_temporal(column.type):
         values = objects.to_objects(column)
     else:

@@ -55,7 +55,12 @@ def _text_of(name: str, value: Any) -> str | None:
 
 @lru_cache(16384)
 def _folder(name: str, text: str | None) -> str:
-    if text in ("", NULL_MARKER):
+    if text == "":
+        raise BadPartition(
+            f"{name!r} is '', and Spark refuses an output with a folder {name}= "
+            "(yield `value or None` in its place, or other text)"
+        )
+    if text == NULL_MARKER:
         raise BadPartition(
             f"{name!r} is {text!r}, which Hive folders cannot tell from None "
             "(yield None, or other text)"

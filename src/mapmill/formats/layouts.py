@@ -5,7 +5,7 @@ if all its values fit, or else the one that its values suggest. Each task survey
 Where tasks disagree on a source's type, the planner has them survey again.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -22,7 +22,7 @@ from mapmill.columns.pairs import Pairs
 from mapmill.formats.hive_folders import partition_folders, plainly_has_folder
 from mapmill.formats.json_text import to_json
 from mapmill.formats.render import render_lines, render_objects, survey_csv
-from mapmill.formats.rows import Columns, Mismatch, named_columns, row_of
+from mapmill.formats.rows import Columns, Mismatch, named_columns, record_fields, row_of
 from mapmill.formats.source_types import kept_types
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import SURROGATE, Failure, Place, show
@@ -130,8 +130,8 @@ class Surveyed(NamedTuple):
     typed: dict[str, Column]
     # For CSV and TSV: some cell holds one.
     has_line_breaks: bool = False
-    # The columns that do not fit their source's type.
-    misfits: frozenset[str] = frozenset()
+    # Whether each column that has a source's type fits it. A dict's fields are "column.field".
+    fits: Mapping[str, bool] = {}
 
 
 class Table:
@@ -141,7 +141,12 @@ class Table:
         self.format, self.settings, self.null_keys = format, settings, null_keys
         self._schema = read_schema(settings.schema) if settings.schema else None
         self._is_typed = format == "parquet"
-        self.kept = kept_types(settings) if self._is_typed and not settings.schema else {}
+        keeps_types = self._is_typed and not settings.schema
+        self._source_types = kept_types(replace(settings, misfits=())) if keeps_types else {}
+
+    def _kept(self, name: str, within: str = "") -> pa.DataType | None:
+        """The source's type for a column, or for a field `within` one, unless it is a misfit."""
+        return None if within + name in self.settings.misfits else self._source_types.get(name)
 
     def columns(self, pairs: Pairs) -> Columns:
         """Checked against `output_schema`, and in its order, but as the job yielded them."""
@@ -174,16 +179,27 @@ class Table:
         columns = named_columns(pairs, self.settings, self.null_keys)
         if self._schema is not None:
             return Surveyed(self._schema, columns, _declared(columns, self._schema, len(pairs)))
-        typed, misfits = {}, set()
-        for name, column in columns.items():
-            if name in self.kept:
-                with suppress(BadValue):
-                    typed[name] = to_field(column, pa.field(name, self.kept[name]), declared=False)
-                    continue
-                misfits.add(name)
-            typed[name] = to_arrow(column)
+        fits: dict[str, bool] = {}
+        typed = {name: self._typed(name, column, fits) for name, column in columns.items()}
         layout = pa.schema([(name, typed[name].type) for name in typed])
-        return Surveyed(layout, columns, typed, misfits=frozenset(misfits))
+        return Surveyed(layout, columns, typed, fits=fits)
+
+    def _typed(
+        self, name: str, column: Column | list[Any], fits: dict[str, bool], within: str = ""
+    ) -> Column:
+        """In its source's type if it fits, which is noted in `fits`, or else in its own."""
+        if (kind := self._kept(name, within)) is not None:
+            fits[within + name] = False
+            with suppress(BadValue):
+                array = to_field(column, pa.field(name, kind), declared=False)
+                fits[within + name] = True
+                return array
+        if self._source_types and not within:
+            column, fields, mask = record_fields(column)
+            if fields:
+                children = [self._typed(*each, fits, f"{name}.") for each in fields.items()]
+                return pa.StructArray.from_arrays(children, list(fields), mask=mask)
+        return to_arrow(column, name=within and name)
 
     def is_plainly_writable(self, key: Any, value: Any) -> bool:
         """A quick test of one pair. What does not pass it may still pass `survey`."""
@@ -213,7 +229,8 @@ class Table:
             return self._schema
         if not (found := [layout for layout in layouts if len(layout)]):
             names = self.settings.columns if self._schema is None else self._schema.names
-            return pa.schema([(n, self.kept.get(n, pa.null())) for n in names] or _EMPTY_LAYOUT)
+            kinds = [pa.null() if (kind := self._kept(n)) is None else kind for n in names]
+            return pa.schema(list(zip(names, kinds, strict=True)) or _EMPTY_LAYOUT)
         try:
             merged = pa.schema(common_type([pa.struct(layout) for layout in found]))
         except BadValue as error:
@@ -228,9 +245,15 @@ class Table:
         """The schema of a file with this layout."""
         if self._schema is not None or not self._is_typed:
             return layout
-        return pa.schema(
-            [f if f.name in self.kept else f.with_type(storable(f.type)) for f in layout]
-        )
+        return pa.schema(map(self._stored, layout))
+
+    def _stored(self, field: pa.Field, within: str = "") -> pa.Field:
+        kind = field.type
+        if self._kept(field.name, within) is not None:
+            return field
+        if not within and pa.types.is_struct(kind) and kind.num_fields:
+            return field.with_type(pa.struct([self._stored(f, f"{field.name}.") for f in kind]))
+        return field.with_type(storable(kind))
 
     def batch(
         self, schema: pa.Schema, pairs: Pairs, found: Surveyed | None = None
@@ -246,13 +269,23 @@ class Table:
                 converted.append(own)
             elif self._schema is not None:
                 converted.append(_as_declared(column, field))
-            elif field.name in self.kept:
-                converted.append(to_field(column, field, declared=False))
             elif own is not None and storable(own.type, keeps_structs=True) == field.type:
                 converted.append(own.cast(field.type))
             else:
-                converted.append(to_arrow(column, field.type))
+                converted.append(self._as_stored(column, field))
         return pa.RecordBatch.from_arrays(converted, schema=schema)
+
+    def _as_stored(self, column: Column | list[Any], field: pa.Field, within: str = "") -> Column:
+        kind = field.type
+        if self._kept(field.name, within) is not None:
+            return to_field(column, field, declared=False)
+        if self._source_types and not within and pa.types.is_struct(kind):
+            column, fields, mask = record_fields(column)
+            if fields:
+                nulls, within = pa.nulls(len(column)), f"{field.name}."
+                children = [self._as_stored(fields.get(f.name, nulls), f, within) for f in kind]
+                return pa.StructArray.from_arrays(children, fields=list(kind), mask=mask)
+        return to_arrow(column, kind, within and field.name)
 
 
 def _is_plain_scalar(item: Any) -> bool:
@@ -282,10 +315,10 @@ class Survey:
         if not self._layouts and self._met:
             self._change(sources=in_order([*self.table.settings.sources, *self._met]))
         found = converted(self.table.format, self.table.survey, pairs)
-        if found.misfits:
-            self._misfits |= found.misfits
-            self._change(misfits=tuple(sorted({*self.table.settings.misfits, *found.misfits})))
-        self._kept |= self.table.kept.keys() & found.columns.keys()
+        if misfits := {name for name, fits in found.fits.items() if not fits}:
+            self._misfits |= misfits
+            self._change(misfits=tuple(sorted({*self.table.settings.misfits, *misfits})))
+        self._kept |= found.fits.keys() - misfits
         self._layouts[found.layout] = None
         self.has_line_breaks |= found.has_line_breaks
         return found

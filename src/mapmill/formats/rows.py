@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.inference import fields_of, transpose
+from mapmill.columns.objects import Map
 from mapmill.columns.pairs import Pairs
 from mapmill.spec.errors import BadValue
 from mapmill.spec.failure import show
@@ -75,6 +78,27 @@ def _outline(column: Column) -> Any:
     if header := values.header_of(column):
         return dict(zip(header.names, values.fields(column.field(0)), strict=True))
     return None if column.type == arrays.NONE else column
+
+
+def record_fields(column: Column | list[Any]) -> tuple[Column | list[Any], Columns, Column | None]:
+    """The column, its fields if it holds only dicts, dataclasses and None, and which rows are None.
+
+    The column is given back decoded if that had to be done to find out.
+    """
+    if not isinstance(column, list):
+        if named := values.dict_fields(column):
+            return column, dict(named), None
+        if not (
+            column.type == values.PICKLES or values.is_mixed(column) or values.header_of(column)
+        ):
+            return column, {}, None
+        column = values.decode(column)
+    samples = dict(zip(map(type, column), column, strict=True))
+    if Map in samples or any(s is not None and _fields(s) is None for s in samples.values()):
+        return column, {}, None
+    missing = arrays.from_numpy(np.array([item is None for item in column], bool))
+    rows = column if samples.keys() <= {dict, NoneType} else list(map(_fields, column))
+    return column, dict(transpose(rows)), missing
 
 
 def _named(pairs: Pairs, names: Sequence[str]) -> Columns:

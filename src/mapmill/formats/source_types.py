@@ -129,7 +129,7 @@ def kept_types(table: OutputTable) -> dict[str, pa.DataType]:
                 column = pa.schema([(name, _keepable(kind))])
                 found.setdefault(name, {}).setdefault(_rank(source, kind, table), []).append(column)
     kept = {}
-    for name in found.keys() - set(table.misfits):
+    for name in found:
         schemas = found[name][max(found[name])]
         if len({family_of_type(schema[0].type) for schema in schemas}) == 1:
             with suppress(pa.ArrowException):
