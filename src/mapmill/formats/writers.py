@@ -125,7 +125,9 @@ class CsvWriter(_StreamWriter):
         self._put(self._rows(self.renderer, pairs, found))
 
 
-class _ParquetWriter:
+class ParquetWriter:
+    """Writes Parquet, in row groups that fit its buffer."""
+
     def __init__(
         self,
         file: AttemptFile,
@@ -140,6 +142,8 @@ class _ParquetWriter:
         self._batches: list[pa.RecordBatch] = []
         self._file, self._footer_bytes = file, 0
         self._buffered_bytes, self._table = 0, table
+        # The size in Arrow's form of all that it has been given.
+        self.added_bytes = 0
         try:
             self._writer = pq.ParquetWriter(
                 file,
@@ -158,7 +162,8 @@ class _ParquetWriter:
 
     def _add(self, batch: pa.RecordBatch) -> None:
         self._batches.append(batch)
-        self._buffered_bytes += batch.nbytes
+        self._buffered_bytes += (size := batch.nbytes)
+        self.added_bytes += size
         if self._buffered_bytes >= self._limit_bytes:
             self._write_row_group()
 
@@ -220,9 +225,9 @@ def _table_writer(
     output: ToOutput,
     layout: pa.Schema,
     buffer_bytes: int,
-) -> CsvWriter | _ParquetWriter:
+) -> CsvWriter | ParquetWriter:
     if table.format == "parquet":
-        return _ParquetWriter(file, run, layout, buffer_bytes, table)
+        return ParquetWriter(file, run, layout, buffer_bytes, table)
     return CsvWriter(file, table, run, output, layout.names)
 
 
@@ -238,7 +243,7 @@ class Draft:
         self._first: pa.Schema | None = None
         self._schema: pa.Schema | None = None
         self._has_line_breaks = False
-        self.writer: CsvWriter | _ParquetWriter | None = None
+        self.writer: CsvWriter | ParquetWriter | None = None
 
     def add(self, pairs: Pairs, found: Surveyed) -> None:
         table = self._survey.table

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from mapmill.columns import values
+from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter, Spilled, SpillFile
 from mapmill.columns.pairs import Pairs
@@ -21,6 +21,7 @@ from mapmill.formats.writers import (
     CsvWriter,
     Draft,
     PairsWriter,
+    ParquetWriter,
     open_writer,
 )
 from mapmill.job.model import Step
@@ -152,6 +153,15 @@ class FileSink:
     def written_bytes(self) -> int:
         return self._file.size
 
+    def add_measured(self, pairs: Pairs, size: int) -> int:
+        """Add pairs of this size, and return about their size before compression."""
+        if not isinstance(writer := self._writer, ParquetWriter):
+            self.add(pairs)
+            return size
+        before = writer.added_bytes
+        self.add(pairs)
+        return writer.added_bytes - before
+
     def flush(self) -> int:
         return self._writer.flush()
 
@@ -188,19 +198,26 @@ class RollingSink:
     once that data could fill the part even if it did not shrink at all.
     """
 
-    def __init__(self, open_part: Callable[[], FileSink], limit_bytes: int) -> None:
+    def __init__(self, open_part: Callable[[], FileSink], limit_bytes: int, format: str) -> None:
         self._open_part, self._limit_bytes = open_part, limit_bytes
+        # How many times their size in memory pairs may take on disk. Text spells out numbers.
+        self._growth = 2 if format == "parquet" else 8
         self._part: FileSink | None = None
         self._results: list[TaskResult] = []
-        # The part's size at its last flush, and the size in memory of the pairs added since.
+        # The part's size at its last flush, and the uncompressed size of what was added since.
         self._flushed_bytes = self._added_bytes = 0
 
     def add(self, pairs: Pairs) -> None:
-        limit = self._limit_bytes
-        for chunk in pairs.split(max(limit // 32, 1)) if len(pairs) else ():
+        limit, start = self._limit_bytes, 0
+        before = arrays.starts_from(values.row_bytes(pairs.keys) + values.row_bytes(pairs.values))
+        while start < len(pairs):
             self._part = part = self._part or self._open_part()
-            part.add(chunk)
-            self._added_bytes += chunk.nbytes
+            room = limit - max(self._flushed_bytes + self._added_bytes, part.written_bytes)
+            step = max(room, limit // 4) // self._growth + 1
+            end = min(int(np.searchsorted(before, before[start] + step)), len(pairs))
+            size = int(before[end] - before[start])
+            self._added_bytes += part.add_measured(pairs.slice(start, end), size)
+            start = end
             if self._added_bytes >= max(limit - self._flushed_bytes, limit // 8):
                 self._flushed_bytes, self._added_bytes = part.flush(), 0
             if max(self._flushed_bytes, part.written_bytes) >= limit - limit // 32:
@@ -215,7 +232,8 @@ class RollingSink:
 
 def _parts(ctx: TaskContext, output: ToOutput, subfolder: str = "") -> Sink:
     open_part = partial(FileSink, ctx, output, subfolder)
-    return RollingSink(open_part, ctx.run.part_bytes) if ctx.run.part_bytes else open_part()
+    limit = ctx.run.part_bytes
+    return RollingSink(open_part, limit, ctx.output_format) if limit else open_part()
 
 
 @lru_cache(4096)
