@@ -273,3 +273,20 @@ def test_thousands_of_partitions_stay_within_memory():
     assert peak_mb(*call, "--workers", 1, "--memory", "256MB") < 256
     parts = json.loads(Path("out/_SUCCESS").read_text())["parts"]
     assert [part["pairs"] for part in parts] == [50] * 2000
+
+
+@pytest.mark.parametrize(
+    "kind, given, folder",
+    [
+        (pa.int8(), [1, 1.0], "k=1"),
+        (pa.decimal128(12, 8), [0, 0.0, Decimal("0.0")], "k=0.00000000"),
+        (None, [None, pd.NaT, pd.NA], "k=__HIVE_DEFAULT_PARTITION__"),
+    ],
+)
+def test_values_that_are_one_in_their_column_share_a_folder(kind, given, folder):
+    rows = [(None, {"k": each, "n": 1}) for each in given]
+    schema = kind and {"k": kind, "n": pa.int8()}
+    job = mr.Job(mr.Step(lambda _, line: rows), partition_by=["k"], output_schema=schema)
+    run_inline(job, write("in.txt", "x"), "out", **PARQUET)
+    assert list(tree("out")) == ["_SUCCESS", f"{folder}/part-00000.parquet"]
+    assert len(list(OutputReader.at("out").pairs())) == len(given)

@@ -4,9 +4,9 @@ A value is refused unless its folder's name means that value to pandas, Polars, 
 """
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from uuid import UUID
 
@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
+from mapmill.columns.inference import without_pandas_nulls
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.rows import Mismatch, named_columns, row_of
 from mapmill.spec.errors import BadValue
@@ -44,6 +45,8 @@ def _text_of(name: str, value: Any) -> str | None:
         return str.__str__(value)
     if isinstance(value, int):
         return int.__repr__(value)
+    if isinstance(value, Decimal) and abs(value.adjusted()) < _NAME_BYTES:
+        return f"{value:f}"
     if isinstance(value, float | Decimal | UUID | datetime.date | datetime.time):
         return str(value)
     if value is None:
@@ -76,14 +79,15 @@ def _folder(name: str, text: str | None) -> str:
     return folder
 
 
-def _folders(name: str, column: Column) -> Column:
+def _folders(name: str, column: Column, decode: Callable[[Column], list[Any]]) -> Column:
     def each(some: Column) -> Column:
-        texts = (_text_of(name, value) for value in values.decode(some))
+        items = decode(some)
+        texts = (_text_of(name, item) for item in without_pandas_nulls(items, {*map(type, items)}))
         return arrays.from_strings([_folder(name, text) for text in texts])
 
     if values.is_mixed(column):
         rows, members = zip(*values.unmix(column), strict=True)
-        return values.interleave([_folders(name, member) for member in members], rows)
+        return values.interleave([_folders(name, member, decode) for member in members], rows)
     if column.type == arrays.NONE:
         return values.constant(_folder(name, None), len(column))
     if pa.types.is_struct(column.type):
@@ -111,8 +115,13 @@ def plainly_has_folder(key: Any, value: Any, table: OutputTable) -> bool:
     return len("/".join(levels).encode()) <= _PATH_BYTES
 
 
-def partition_folders(pairs: Pairs, table: OutputTable, null_keys: bool = False) -> Column:
-    """The folder of each pair, such as `day=2026-01-02/status=200`. Raises BadValue."""
+def partition_folders(
+    pairs: Pairs, table: OutputTable, null_keys: bool, decode: Callable[[str, Column], list[Any]]
+) -> Column:
+    """The folder of each pair, such as `day=2026-01-02/status=200`. Raises BadValue.
+
+    `decode` gives the values of the column of a name.
+    """
     if not len(pairs):
         return arrays.from_bytes([], arrays.STR)
     columns, levels = named_columns(pairs, table, null_keys), list[Column | bytes]()
@@ -126,7 +135,7 @@ def partition_folders(pairs: Pairs, table: OutputTable, null_keys: bool = False)
                 for row in map(row_of, values.decode(some.keys), values.decode(some.values)):
                     _require_column(name, list(row))
             column = values.encode(column)
-        levels += (b"/", _folders(name, column))
+        levels += (b"/", _folders(name, column, partial(decode, name)))
     folders = arrays.join(*levels[1:]).view(arrays.STR)
     if np.diff(arrays.offsets_of(folders)).max() > _PATH_BYTES:
         raise BadPartition(

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 from msgspec.structs import replace
 
-from mapmill.columns import values
+from mapmill.columns import objects, values
 from mapmill.columns.arrays import Column
-from mapmill.columns.casting import plainly_fits, to_field
+from mapmill.columns.casting import family_of_type, plainly_fits, to_field
 from mapmill.columns.inference import common_type, storable, to_arrow, transpose
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.hive_folders import partition_folders, plainly_has_folder
@@ -162,7 +162,16 @@ class Table:
         return render_lines(self.format, pairs, self.null_keys)
 
     def folders(self, pairs: Pairs) -> Column:
-        return partition_folders(pairs, self.settings, self.null_keys)
+        return partition_folders(pairs, self.settings, self.null_keys, self._partition_values)
+
+    def _partition_values(self, name: str, column: Column) -> list[Any]:
+        """In their declared type, so that 1 and 1.0, or one time in two zones, share a folder."""
+        if self._schema is not None:
+            field = self._schema.field(name)
+            family = family_of_type(field.type)
+            if family in ("int", "Decimal", "datetime with a zone") or field.type == pa.float64():
+                return objects.to_objects(_as_declared(column, field))
+        return values.decode(column)
 
     def survey(self, pairs: Pairs) -> Surveyed:
         """Raises BadValue if the output cannot hold these pairs."""
