@@ -146,7 +146,10 @@ def check(run, folder):
         "named": (NAMED, ["--input", f"lines={at}/in", "--input", f"rows={table}", "--limit", 3]),
         "outputs": (FILTER, [at / "in", "--output-format", "csv"]),
         "partitioned": (PARTITIONED, [table, "--output-format", "parquet", "--part-size", 1]),
-        "typed-parts": (COPY, [at / "sales.parquet", "--output-format", "parquet", "--part-size", 1]),
+        "typed-parts": (
+            COPY,
+            [at / "sales.parquet", "--output-format", "parquet", "--part-size", 1],
+        ),
         "json": (TABLE, [table, "--output-format", "json"]),
         "table": (TABLE, [table, "--output-format", "parquet"]),
     }

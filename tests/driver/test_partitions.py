@@ -150,7 +150,7 @@ def test_the_key_as_a_partition_may_be_none(format):
 @pytest.mark.parametrize(
     "row, cause",
     [
-        ({"n": 1, "k": ""}, "'k' is '', which Hive folders cannot tell from None"),
+        ({"n": 1, "k": ""}, "'k' is '', and Spark refuses .* `value or None`"),
         ({"n": 1, "k": "__HIVE_DEFAULT_PARTITION__"}, "cannot tell from None"),
         ({"n": 1, "k": "/" * 85}, "a name of 257 bytes"),
         ({"n": 1, "k": ["a"]}, "'k' holds a list"),

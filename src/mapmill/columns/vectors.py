@@ -68,8 +68,9 @@ def flattened(column: Column) -> tuple[Numbers, Numbers]:
 
 def decode(column: Column) -> list[Any]:
     numbers, starts = flattened(column)
-    copy = np.ndarray.tolist if _FORMS[column.type][0] == "list" else np.ndarray.copy
-    return [copy(numbers[start:end]) for start, end in pairwise(starts.tolist())]
+    rows = (numbers[start:end] for start, end in pairwise(starts.tolist()))
+    is_list = _FORMS[column.type][0] == "list"
+    return [row.tolist() if is_list else row.copy() for row in rows]
 
 
 def as_inferred(column: Column) -> Column:
