@@ -272,3 +272,68 @@ def test_a_batch_mappers_flat_table_is_not_pickled():
     result = mr.test(mr.Step(mr.batch(lambda _, batch: [(None, batch)])), pl.DataFrame(DATA))
     assert [row for _, row in result.pairs()] == DATA
     assert b"pickle" not in next(result.path.glob("part-*")).read_bytes()
+
+
+DAY, NOON = datetime.date(2026, 1, 2), datetime.datetime(2026, 1, 2, 12)
+EAST = datetime.timezone(datetime.timedelta(hours=2))
+
+
+@pytest.mark.parametrize(
+    ("items", "message"),
+    [
+        ([DAY, NOON], "both date and datetime"),
+        ([NOON, 3], "both datetime and number"),
+        (["x", None, b"y"], "both bytes and str"),
+        ([1.5, True], "both bool and number"),
+        ([[{"at": DAY}], [{"at": NOON}]], "both date and datetime"),
+        ([NOON, NOON.replace(tzinfo=EAST)], "and no zone"),
+        ([NOON.replace(tzinfo=datetime.UTC), NOON.replace(tzinfo=EAST)], "both UTC and UTC.02"),
+        ([pd.Timestamp(1)], "lose their nanoseconds"),
+        ([datetime.time(1, tzinfo=EAST)], "lose its zone"),
+    ],
+)
+def test_objects_that_arrow_would_change_are_refused(items, message):
+    with pytest.raises(mr.UsageError, match=f"column 'a'.*{message}.*mr.records"):
+        given(pd.DataFrame({"a": pd.Series(items, dtype=object)}))
+
+
+def test_missing_objects_are_no_mixture():
+    frame = pd.DataFrame({"a": [DAY, float("nan"), pd.NaT], "b": [["x"], None, ("y", None)]})
+    rows = [(DAY, ["x"]), (None, None), (None, ["y", None])]
+    assert [tuple(row.values()) for row in given(frame)] == rows
+
+
+def test_categories_of_intervals():
+    frame = pd.DataFrame({"bin": pd.cut([1, 9], [0, 2])})
+    assert given(frame) == [{"bin": {"left": 0, "right": 2}}, {"bin": None}]
+
+
+def test_a_lazy_frame_and_a_used_reader_are_refused():
+    for call in (mr.run, mr.test):
+        with pytest.raises(mr.UsageError, match=r"\.collect\(\)"):
+            call(ROWS, pl.LazyFrame(DATA))
+    reader = pa.Table.from_pylist(DATA).to_reader()
+    assert given(reader) == DATA
+    with pytest.raises(mr.UsageError, match="read already"):
+        given(reader)
+
+
+def test_to_pandas_rounds_no_integer_beside_a_null():
+    frame = pd.DataFrame({"n": [1, 2], "id": pd.array([2**60 + 1, None], "UInt64"), "x": 0.5})
+    pd.testing.assert_frame_equal(mr.test(ROWS, frame).to_pandas(), frame)
+    nested = mr.test(ROWS, [{"a": {"id": 2**60 + 1}}, {"a": {"id": None}}]).to_pandas()
+    assert nested["a"].tolist() == [{"id": 2**60 + 1}, {"id": None}]
+
+
+def test_declared_types_are_restored_a_batch_at_a_time(tmp_path):
+    from mapmill.client.result_table import _as_declared
+    from mapmill.columns.blocks import SpillFile
+
+    texts = [pa.record_batch({"a": [a] * 9000, "b": ["2026-01-02"] * 9000}) for a in "1x"]
+    declared, spill = pa.schema({"b": pa.date32(), "a": pa.int8()}), SpillFile(str(tmp_path))
+    before = pa.total_allocated_bytes()
+    schema, batches = _as_declared((texts[0].schema, texts), declared, spill)
+    assert pa.total_allocated_bytes() == before
+    assert schema == pa.schema({"b": pa.date32(), "a": pa.string()})
+    assert [batch[:1].to_pylist() for batch in batches] == [[{"b": DAY, "a": a}] for a in "1x"]
+    spill.close()

@@ -8,7 +8,13 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from mapmill.client.given import ArrowStream, GivenRecords, input_of, is_arrow_stream
+from mapmill.client.given import (
+    ArrowStream,
+    GivenRecords,
+    input_of,
+    is_arrow_stream,
+    refuse_lazy_frame,
+)
 from mapmill.client.given import records as as_records
 from mapmill.client.launch import launch
 from mapmill.client.pack import pack_job
@@ -56,6 +62,7 @@ def _by_name(inputs: Inputs | Mapping[str, Inputs]) -> dict[str, list[Input]]:
     for name, some in named.items():
         for each in some if isinstance(some, Iterable) and not _is_one_input(some) else [some]:
             if not _is_one_input(each):
+                refuse_lazy_frame(each)
                 raise UsageError(
                     f"an input is a path, a Result or a table, not {type(each).__name__}: "
                     "to give records, wrap them in mr.records(...)"

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
+from weakref import WeakSet
 
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, UsageError
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # The most rows that are converted at once.
 _MAX_ROWS = 65_536
+# An Arrow reader that is used up looks like one with no rows.
+_used_readers: WeakSet[object] = WeakSet()
 
 
 class ArrowStream(Protocol):
@@ -31,6 +34,11 @@ class ArrowStream(Protocol):
 
 def is_arrow_stream(given: object) -> TypeGuard[ArrowStream]:
     return hasattr(type(given), "__arrow_c_stream__")
+
+
+def refuse_lazy_frame(given: object) -> None:
+    if (polars := sys.modules.get("polars")) and isinstance(given, polars.LazyFrame):
+        raise UsageError("a LazyFrame has no rows yet: pass its .collect()")
 
 
 @dataclass(eq=False)
@@ -52,6 +60,7 @@ class GivenRecords:
 
 def records(items: Iterable[Any] | ArrowStream) -> GivenRecords | ArrowStream:
     """Make an input for `mr.run` from any iterable. Each item is one record."""
+    refuse_lazy_frame(items)
     if isinstance(items, GivenRecords) or is_arrow_stream(items):
         return items
     if isinstance(items, str | bytes):
@@ -102,6 +111,7 @@ def _pandas_batches(frame: Any) -> "tuple[pa.Schema, Iterator[pa.RecordBatch]]":
     import pyarrow as pa
 
     from mapmill.columns.foreign import with_index_as_columns
+    from mapmill.columns.object_columns import require_unaltered
 
     frame = with_index_as_columns(frame)
     frame = frame.set_axis(list(map(str, frame.columns)), axis=1)
@@ -111,8 +121,9 @@ def _pandas_batches(frame: Any) -> "tuple[pa.Schema, Iterator[pa.RecordBatch]]":
         if str(getattr(kind, "categories", frame[name]).dtype).startswith("period"):
             raise ValueError(f"the column {name!r} holds periods, which would be bare numbers")
         try:
+            require_unaltered(getattr(kind, "categories", frame[name]))
             fields += pa.Schema.from_pandas(frame[[name]], preserve_index=False)
-        except (pa.ArrowException, TypeError, OverflowError) as error:
+        except (pa.ArrowException, BadValue, TypeError, OverflowError) as error:
             raise ValueError(f"in the column {name!r}, {error}") from None
     schema = pa.schema(fields)
     convert = partial(pa.Table.from_pandas, schema=schema, preserve_index=False, nthreads=1)
@@ -151,10 +162,16 @@ def _write_table(source: str, table: ArrowStream, limit: int | None, file: Attem
 
     from mapmill.columns.slices import Slicer, plain_schema
 
+    if isinstance(table, pa.RecordBatchReader):
+        if table in _used_readers:
+            raise UsageError(
+                f"{source} is an Arrow reader that has been read already: make a new one"
+            )
+        _used_readers.add(table)
     slicer = Slicer(MB, _MAX_ROWS, trusted=True)
     try:
         schema, batches = _batches(table)
-    except (pa.ArrowException, ValueError) as error:
+    except (pa.ArrowException, BadValue, ValueError) as error:
         raise UsageError(
             f"{source} cannot be read as an Arrow table: {error}; "
             "change that, or pass its rows as dicts to mr.records"

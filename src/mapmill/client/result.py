@@ -153,8 +153,10 @@ class Result:
         return self._tabulated(build)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """The table of `to_arrow` as a DataFrame."""
-        return self.to_arrow().to_pandas()
+        """The table of `to_arrow` as a DataFrame. Integers beside nulls stay integers."""
+        from mapmill.client.result_table import data_frame
+
+        return data_frame(self.to_arrow())
 
     @cached_property
     def _stream_folder(self) -> TemporaryFolder:

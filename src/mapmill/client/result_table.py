@@ -118,21 +118,30 @@ def _text_pairs(output: OutputReader, reading: Callable[[Any, Any], Any]) -> Ite
         yield Pairs(*map(values.encode, zip(*some, strict=True)))
 
 
-def _parsed_as(field: pa.Field, column: Column) -> Column:
-    """Text of the type that the job has declared for it, if Arrow can parse that."""
-    with suppress(pa.ArrowException):
-        if pa.types.is_string(column.type) and family_of_type(field.type) != "str":
-            return pc.if_else(pc.equal(column, ""), None, column).cast(field.type)
-        return column.cast(field.type)
-    return column
+def _parsed_as(kind: pa.DataType, column: Column) -> Column:
+    if pa.types.is_string(column.type) and family_of_type(kind) != "str":
+        column = pc.if_else(pc.equal(column, ""), None, column)
+    return column.cast(kind)
 
 
-def _as_declared(found: Batches, declared: pa.Schema) -> Batches:
-    """A column's type must hold all its batches, so this table is gathered in memory."""
-    table = pa.Table.from_batches(found[1], found[0])
-    fields = [field for field in declared if field.name in table.schema.names]
-    table = pa.table({field.name: _parsed_as(field, table[field.name]) for field in fields})
-    return table.schema, table.to_batches()
+def _as_declared(found: Batches, declared: pa.Schema, holder: Holder) -> Batches:
+    """A column gets its declared type if Arrow can parse all its batches as that."""
+    own, held = found[0], []
+    kinds = {field.name: field.type for field in declared if field.name in own.names}
+    for batch in found[1]:
+        held.append(holder.write(batch.select(list(kinds)).columns))
+        for name, kind in kinds.items():
+            try:
+                _parsed_as(kind, batch[name])
+            except pa.ArrowException:
+                kinds[name] = own.field(name).type
+
+    def parsed_batch(block: Any) -> pa.RecordBatch:
+        columns = zip(kinds.values(), holder.read(block), strict=True)
+        typed = [each if each.type == kind else _parsed_as(kind, each) for kind, each in columns]
+        return pa.record_batch(typed, list(kinds))
+
+    return pa.schema(kinds), map(parsed_batch, held)
 
 
 def _from_text(output: OutputReader, holder: Holder) -> Batches:
@@ -149,7 +158,23 @@ def table_of(output: OutputReader, holder: Holder) -> Batches:
         return _from_parquet(output, holder)
     if output.format != "pairs":
         found, declared = _from_text(output, holder), output.table.schema
-        return _as_declared(found, read_schema(declared)) if declared else found
+        return _as_declared(found, read_schema(declared), holder) if declared else found
     has_keys = (not nones(pairs.keys).all() for pairs in output.batches())
     null_keys = output.table.null_group and any(has_keys)
     return _from_pairs(output.batches, Table("parquet", output.table, null_keys), holder)
+
+
+def data_frame(table: pa.Table) -> Any:
+    """By itself, Arrow makes floats of integers that are beside nulls, which rounds large ones."""
+    import pandas as pd
+
+    gapped = [pa.types.is_integer(each.type) and each.null_count for each in table.columns]
+    others = [at for at, flag in enumerate(gapped) if not flag]
+    frame = table.select(others).to_pandas(integer_object_nulls=True)
+    for at in filter(gapped.__getitem__, range(len(gapped))):
+        name = str(table[at].type).capitalize().replace("Uint", "UInt")
+        column = table[at].to_pandas(
+            types_mapper={table[at].type: pd.api.types.pandas_dtype(name)}.get
+        )
+        frame.insert(at, table.column_names[at], column)
+    return frame

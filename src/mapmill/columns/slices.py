@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import pyarrow as pa
 
-from mapmill.columns import arrays
+from mapmill.columns import arrays, objects
 from mapmill.columns.arrays import Column
 
 # A dictionary hides how long its rows are, so a first slice is short.
@@ -57,8 +57,9 @@ def _plain(column: Column, name: str, trusted: bool) -> Column:
             raise ValueError(f"the column {name!r} is damaged: {error}") from None
     if kind == column.type:
         return column
-    # Arrow cannot take rows from views, so they go first.
-    return column.cast(_plain_type(column.type, keep_dictionaries=True)).cast(kind)
+    # Arrow cannot take rows from views, so they go first. Nor can it cast a dictionary of structs.
+    column = column.cast(_plain_type(column.type, keep_dictionaries=True))
+    return objects.without_dictionary(column).cast(kind)
 
 
 class Slicer:
