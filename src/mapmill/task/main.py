@@ -12,6 +12,7 @@ from mapmill.job import importing
 from mapmill.spec.events import Event, Failed
 from mapmill.spec.failure import Failure
 from mapmill.task.forks import flush_streams
+from mapmill.task.monitor import monitor
 from mapmill.task.runner import TaskRunner
 from mapmill.worker import status
 from mapmill.worker.resources import LARGEST_BUFFER
@@ -50,6 +51,7 @@ def main() -> None:
         memory = mmap.mmap(status_file, status.SIZE)
         runner = TaskRunner(setup := connection.recv(), status.SharedTaskStatus(memory))
         _keep_freed_memory(setup.buffer_bytes)
+        monitor.start()
         # The job's own threads may import and spawn between tasks.
         with importing.installed(runner.snapshot), runner.new_context().active():
             while True:
