@@ -19,6 +19,7 @@ from support import job_file, pairs_of, peak_mb, run_inline, tree, write
 
 import mapmill as mr
 from mapmill.client.output_reader import OutputReader
+from mapmill.client.result_table import InMemory, table_of
 
 TEXTS = ["a/b", "a=b", "50%", "%41", " a b ", "é 日本", "US", "us", "..", "a+b", "x\ny", "*?[:]#"]
 PARQUET = {"output_format": "parquet"}
@@ -51,7 +52,7 @@ def folders():
 
 
 def by_polars():
-    return pl.read_parquet("out/**/*.parquet", hive_partitioning=True).sort("n").to_dicts()
+    return pl.scan_parquet("out", hidden_file_prefix="_").collect().sort("n").to_dicts()
 
 
 def by_duckdb():
@@ -290,3 +291,20 @@ def test_values_that_are_one_in_their_column_share_a_folder(kind, given, folder)
     run_inline(job, write("in.txt", "x"), "out", **PARQUET)
     assert list(tree("out")) == ["_SUCCESS", f"{folder}/part-00000.parquet"]
     assert len(list(OutputReader.at("out").pairs())) == len(given)
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_result_has_its_partition_columns_as_the_job_declares_them(count):
+    schema = pa.schema({"day": pa.date32(), "n": pa.int8(), "status": pa.int16()})
+    rows = [(datetime.date(2026, 1, 2), 1, 200), (None, 2, 404)][:count]
+    step = mr.Step(lambda _, line: [(None, row) for row in rows])
+
+    def table(**settings):
+        job = mr.Job(step, partition_by=["status", "day"], **settings)
+        run_inline(job, write("in.txt", "x"), "out", output_format="parquet", overwrite=True)
+        found, batches = table_of(OutputReader.at("out"), InMemory())
+        return pa.Table.from_batches(batches, found)
+
+    assert table(output_columns=schema.names).schema.names == schema.names
+    assert (typed := table(output_schema=schema)).schema == schema
+    assert [tuple(row.values()) for row in typed.to_pylist()] == rows

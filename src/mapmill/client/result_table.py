@@ -20,6 +20,7 @@ from mapmill.formats.layouts import Survey, Table, converted, read_schema
 from mapmill.formats.render import nones
 from mapmill.spec.errors import TaskError
 from mapmill.spec.formats import READ_AS
+from mapmill.spec.table import OutputTable
 
 _ROWS = 4096
 Batches = tuple[pa.Schema, Iterable[pa.RecordBatch]]
@@ -144,6 +145,15 @@ def _as_declared(found: Batches, declared: pa.Schema, holder: Holder) -> Batches
     return pa.schema(kinds), map(parsed_batch, held)
 
 
+def _with_partitions_as_declared(found: Batches, table: OutputTable, holder: Holder) -> Batches:
+    """Parquet's partition columns are read last and as text, whatever the job has declared."""
+    if table.schema:
+        return _as_declared(found, read_schema(table.schema), holder)
+    if not (names := list(table.columns)):
+        return found
+    return pa.schema(map(found[0].field, names)), (batch.select(names) for batch in found[1])
+
+
 def _from_text(output: OutputReader, holder: Holder) -> Batches:
     table = Table("parquet", replace(output.table, schema=b""), output.null_keys)
     for reading in _READINGS[:-1]:
@@ -155,7 +165,7 @@ def _from_text(output: OutputReader, holder: Holder) -> Batches:
 def table_of(output: OutputReader, holder: Holder) -> Batches:
     """Raises TaskError if no table can hold the pairs."""
     if output.format == "parquet":
-        return _from_parquet(output, holder)
+        return _with_partitions_as_declared(_from_parquet(output, holder), output.table, holder)
     if output.format != "pairs":
         found, declared = _from_text(output, holder), output.table.schema
         return _as_declared(found, read_schema(declared), holder) if declared else found

@@ -55,7 +55,8 @@ class OutputPlanner:
         if format == "pairs":
             table = structs.replace(table, sources=self._sources, null_group=null_group)
         is_needed = table.is_declared or table.sources or table.null_group
-        return table if is_needed and format != "parquet" else None
+        files_suffice = format == "parquet" and not table.partition_by
+        return table if is_needed and not files_suffice else None
 
     def set_sources(self, sources: tuple[SourceTypes, ...]) -> None:
         self._sources = () if self._table.schema else sources

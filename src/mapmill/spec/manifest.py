@@ -52,7 +52,7 @@ class Manifest(_Stamp, frozen=True, omit_defaults=True):
     null_keys: bool = False
     # The columns that name the parts' folders. Parquet parts do not hold them.
     partition_by: tuple[str, ...] = ()
-    # Of `pairs`: what it takes to give them the columns that a Parquet output would have.
+    # What a Result needs, beyond the parts, to give their columns names and types.
     table: OutputTable | None = None
     # A job's named outputs. Their parts are not listed here, but in `parts`, as `NAME/...`.
     outputs: dict[str, "Manifest"] = {}
