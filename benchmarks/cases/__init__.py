@@ -12,11 +12,13 @@ from benchmarks.cases import (
     memory,
     on_ray,
     pipelines,
+    slow_maps,
     tables,
     width,
 )
 
 GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
 GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP, tables.GROUP)
+GROUPS += (slow_maps.GROUP,)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.generators import everyday, records, tables, texts
+from benchmarks.generators import everyday, records, tables, texts, urls
 
 GENERATORS = {
     "books": texts.books,
@@ -29,6 +29,7 @@ GENERATORS = {
     "web-logs-zstd": partial(everyday.converted, everyday.web_logs, "zstd"),
     "orders": everyday.orders,
     "sales": everyday.sales,
+    "urls": urls.urls,
     "daily-logs": tables.daily_logs,
     **{f"visits-{form}": partial(tables.visits, form) for form in tables.VISITS_FORMS},
     **{f"edges-{ending}": partial(tables.edges_as, ending) for ending in tables.ENDINGS},

@@ -15,10 +15,15 @@ MR = [sys.executable, "-m", "mapmill"]
 KILL_AFTER_S = 2
 
 
-def main(name: str, folder: str, output: str, *options: str) -> None:
+def new_address() -> str:
+    """A free address for a coordinator, whose token is put in the environment."""
     os.environ["MAPMILL_TOKEN"] = os.urandom(16).hex()
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def main(name: str, folder: str, output: str, *options: str) -> None:
+    address = new_address()
     job = str(Path(__file__).parents[1] / "jobs" / f"{name}.py")
     passed_on = [option for option in options if option != "--kill"]
     command = [*MR, "coordinator", job, folder, "-o", output, "--listen", address, *passed_on]
