@@ -337,3 +337,13 @@ def test_declared_types_are_restored_a_batch_at_a_time(tmp_path):
     assert schema == pa.schema({"b": pa.date32(), "a": pa.string()})
     assert [batch[:1].to_pylist() for batch in batches] == [[{"b": DAY, "a": a}] for a in "1x"]
     spill.close()
+
+
+def test_an_index_is_not_lost_to_a_column_of_its_name():
+    frame = pd.DataFrame({"k": ["a", "a"]})
+    assert given(frame.set_index("k", drop=False)) == [{"k": "a"}] * 2
+    counts = frame.groupby("k").agg({"k": "count"})
+    with pytest.raises(mr.UsageError, match="both named 'k', but differ"):
+        given(counts)
+    with pytest.raises(mr.JobFailed, match="both named 'k', but differ"):
+        given(["x"], mr.Step(mr.batch(lambda *_: [(None, counts)])))

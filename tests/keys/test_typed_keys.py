@@ -17,12 +17,16 @@ from hypothesis import strategies as st
 from support import job_file, listed, pairs_of, run_inline, write
 
 import mapmill as mr
+from mapmill.client.inline import InlineExecutor
 from mapmill.columns import values
 from mapmill.columns.nanoseconds import with_ns
+from mapmill.driver.options import Options
+from mapmill.driver.run import Run
 from mapmill.keys.hashing import hash_partitions
 from mapmill.keys.normalized import normalize
 from mapmill.keys.plain import key_column, plain_key, recognise_keys, same_key
 from mapmill.keys.sort import distinct, distinct_of_many, sort_keys
+from mapmill.spec.job import JobCode
 
 YORK, TORONTO = ZoneInfo("America/New_York"), ZoneInfo("America/Toronto")
 EAST = timezone(timedelta(hours=2))
@@ -400,3 +404,86 @@ def test_a_server_gives_typed_keys_and_the_note_on_side_lookups(user):
     said = user.cli("run", job_file(code), path, "--on", "server", "-o", "out").stderr
     assert Path("out/part-00000.txt").read_text() == "2024-03-01\t[2,4,false]\n"
     assert "the keys of days are date, but mr.side looked up str" in said
+
+
+def moments(zone, start):
+    """Every half hour of five days, by the wall clock and with each `fold`."""
+    walls = [start + timedelta(minutes=30 * count, microseconds=count) for count in range(240)]
+    return [at.replace(tzinfo=zone, fold=fold) for fold in (0, 1) for at in walls]
+
+
+@pytest.mark.parametrize(
+    "name, start",
+    [
+        ("America/New_York", datetime(2024, 11, 1)),
+        ("America/New_York", datetime(2024, 3, 8)),
+        ("America/New_York", datetime(1883, 11, 16)),  # The offset had seconds until then.
+        ("Pacific/Apia", datetime(2011, 12, 28)),  # It skipped a whole day.
+        ("Asia/Tokyo", datetime.min),
+        ("America/New_York", datetime(9999, 12, 27)),
+    ],
+)
+def test_datetimes_in_a_named_zone_are_a_column_that_gives_them_back(name, start):
+    keys = moments(ZoneInfo(name), start)
+    column = values.encode(keys)
+    assert repr(values.decode(column)) == repr(keys)
+    assert normalize(column) == normalize(values.from_pickles(list(map(values.dumps, keys))))
+    if 1 < start.year < 9999:
+        assert values.encode(keys[:24]).type == pa.timestamp("us", name)
+
+
+def test_zones_that_a_name_would_not_give_back():
+    for zone in (ZoneInfo("UTC"), ZoneInfo.no_cache("Asia/Tokyo")):
+        keys = [NOON.replace(tzinfo=zone)]
+        column = values.encode(keys)
+        assert column.type == values.PICKLES and repr(values.decode(column)) == repr(keys)
+
+
+def test_a_zoned_column_with_a_repeated_hour():
+    hours = [datetime(2024, 10, 30, tzinfo=UTC) + timedelta(hours=n) for n in range(200)]
+    table = pa.table({"at": pa.array(hours, pa.timestamp("us", "America/New_York"))})
+    assert mr.test(mr.Step(lambda _, row: [(None, row)]), table).to_arrow().equals(table)
+
+    def by_hour(_, rows):
+        yield (rows["at"], "x"), 1
+
+    by_instant = mr.test(mr.Step(mr.batch(lambda *both: by_hour(*both)), reducer=mr.sum), table)
+    assert [at.astimezone(UTC) for (at, _), _ in by_instant.pairs()] == hours
+    assert by_instant.summary.notes == []
+    by_clock = mr.test(mr.Step(by_hour, reducer=mr.sum), table)
+    assert [(at.hour, n) for (at, _), n in by_clock.pairs() if n > 1] == [(1, 2)]
+    assert "a change of clocks repeats" in by_clock.summary.notes[0]
+    assert by_clock.to_arrow().schema.types[0][0].type == pa.timestamp("us", "UTC")
+    assert mr.test(mr.Step(by_hour, reducer=mr.sum), table[:90]).summary.notes == []
+
+
+@pytest.mark.parametrize(
+    "options, end", [({"output_format": "mr-out"}, " 2\n"), ({"output_format": "tsv"}, "\t2\n")]
+)
+def test_typed_keys_come_back_from_the_cache_and_on_resume(options, end):
+    keys = [Decimal("1.50"), DAY, NOON.replace(tzinfo=YORK), ID]
+    texts = ["1.50", "2024-03-01", "2024-03-01T12:00:00-05:00", str(ID)]
+    mapped, broken = [], [True]
+
+    def mapper(_, line):
+        mapped.append(line)
+        return [(key, 1) for key in keys]
+
+    def reducer(key, counts):
+        assert not broken
+        yield key, sum(counts)
+
+    path, step = write("in.txt", "x\ny\n"), mr.Step(mapper, reducer=reducer, reducers=1)
+    failing = Run(JobCode(), [path], Options("a", max_attempts=1, **options), how_to_resume=str)
+    with pytest.raises(mr.JobFailed):
+        failing.on(InlineExecutor(mr.Job(step)))
+    broken.clear()
+    resumed = Run(JobCode(), [path], Options("a", resume=True, **options), how_to_resume=str)
+    resumed.on(InlineExecutor(mr.Job(step)))
+    assert len(mapped) == 2
+    for output in "bc":
+        run_inline(step, path, output, incremental=True, **options)
+    assert len(mapped) == 4
+    for output in "abc":
+        (part,) = (each for each in Path(output).iterdir() if each.name[0] != "_")
+        assert part.read_text().endswith("".join(text + end for text in texts))

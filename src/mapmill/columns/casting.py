@@ -18,7 +18,13 @@ import pyarrow.compute as pc
 
 from mapmill.columns import arrays, objects, values, vectors
 from mapmill.columns.arrays import Column, Numbers
-from mapmill.columns.inference import as_record, family_of, to_arrow, without_pandas_nulls
+from mapmill.columns.inference import (
+    as_record,
+    aware_instants,
+    family_of,
+    to_arrow,
+    without_pandas_nulls,
+)
 from mapmill.columns.scalars import DECIMALS
 from mapmill.spec.errors import BadValue
 
@@ -252,6 +258,8 @@ def _to_type(column: Column | list[Any], kind: pa.DataType, declared: bool) -> C
         return _decimals(column.field(0), kind)
     if not _types.is_struct(column.type):
         return _cast(column, kind, declared)
+    if _types.is_timestamp(kind) and (instants := aware_instants(column)) is not None:
+        return _cast(instants, kind, declared)
     if vectors.is_vectors(column) and objects.is_list(kind):
         numbers, starts = vectors.flattened(column)
         return _lists_of(arrays.from_numpy(numbers), np.diff(starts), kind, declared)

@@ -71,14 +71,22 @@ def _from_dict(given: dict[Any, Any]) -> _Table | _Constant:
     return _Table(list(given), columns, lengths.pop() or 0)
 
 
+def _repeats(index: Any, column: Any) -> bool:
+    return bool(column.ndim == 1 and index.equals(sys.modules["pandas"].Index(column)))
+
+
 def with_index_as_columns(frame: Any) -> Any:
     """A pandas index holds data, as after `groupby`, unless it only numbers the rows."""
     levels = map(frame.index.get_level_values, range(frame.index.nlevels))
-    kept = [
-        at
-        for at, level in enumerate(levels)
-        if (level.dtype.kind not in "iu" if level.name is None else level.name not in frame)
-    ]
+    kept = []
+    for at, level in enumerate(levels):
+        if level.dtype.kind not in "iu" if level.name is None else level.name not in frame:
+            kept.append(at)
+        elif level.name is not None and not _repeats(level, frame[level.name]):
+            raise BadValue(
+                f"the index and a column are both named {level.name!r}, but differ "
+                "(rename one, or drop the index with reset_index(drop=True))"
+            )
     return frame.reset_index(kept) if kept else frame
 
 

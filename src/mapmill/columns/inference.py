@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -206,6 +207,21 @@ def _cast(array: Column, kind: pa.DataType | None) -> Column:
         raise
 
 
+def aware_instants(column: Column) -> Column | None:
+    """A mixture of aware datetimes, such as a named zone gives, converted member by member."""
+    if not values.is_mixed(column):
+        return None
+    rows, members = zip(*values.unmix(column), strict=True) if len(column) else ((), ())
+    if any(getattr(member.type, "tz", None) for member in members):
+        with suppress(BadValue):
+            parts = list(map(to_arrow, members))
+            if all(
+                part.type == pa.timestamp("us", "UTC") and not part.null_count for part in parts
+            ):
+                return values.interleave(parts, rows)
+    return None
+
+
 def to_arrow(
     column: Column | list[Any], kind: pa.DataType | None = None, name: str = "", alike: bool = False
 ) -> Column:
@@ -223,8 +239,12 @@ def to_arrow(
             return values.from_items(fields)
         if kind is None and vectors.is_vectors(column):
             return vectors.as_inferred(column)
+        if (instants := aware_instants(column)) is not None:
+            return _cast(instants, kind)
         if pa.types.is_struct(column.type):
             return _from_objects(values.decode(column), kind, alike)
+        if pa.types.is_timestamp(column.type) and column.type.tz:
+            column = column.view(pa.timestamp(column.type.unit, "UTC"))  # As `_times` gives it.
         return _cast(column, _NARROW.get(column.type) if kind is None else kind)
     except (BadValue, pa.ArrowException, OverflowError, TypeError, UnicodeError) as error:
         raise BadValue(f"in {name!r}, {error}" if name else str(error)) from None

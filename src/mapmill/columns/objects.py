@@ -23,7 +23,7 @@ from mapmill.spec.errors import BadValue
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _DAY_S = 86_400
 # The years 1 to 9999, in days from 1970.
-_FIRST_DAY, _END_DAY = -719_162, 2_932_897
+FIRST_DAY, END_DAY = -719_162, 2_932_897
 _BAD_YEAR = "Python has no date outside the years 1 to 9999"
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 # Measured: for more names than this, a dict display is no faster.
@@ -114,7 +114,7 @@ def _times(array: Column) -> list[Any]:
         _require_within(ticks, 0, day, "Python has no time of day outside 00:00 to 23:59")
         items = list(map(datetime.datetime.time, ticks.view(f"M8[{unit}]").tolist()))
     else:
-        _require_within(ticks, _FIRST_DAY * day, _END_DAY * day, _BAD_YEAR)
+        _require_within(ticks, FIRST_DAY * day, END_DAY * day, _BAD_YEAR)
         items = ticks.view(f"{'m' if kind.tz else 'M'}8[{unit}]").tolist()
         if kind.tz == "UTC":
             items = list(map(_EPOCH.__add__, items))
@@ -163,7 +163,7 @@ def _without_nulls(array: Column, tuples: bool) -> list[Any]:
     elif types.is_interval(kind):
         items = [_interval(*parts) for parts in array.to_pylist()]
     elif types.is_date32(kind):
-        _require_within(days := numbers_of(array), _FIRST_DAY, _END_DAY, _BAD_YEAR)
+        _require_within(days := numbers_of(array), FIRST_DAY, END_DAY, _BAD_YEAR)
         items = days.astype("M8[D]").tolist()
     elif types.is_decimal(kind):
         items = list(map(Decimal, array.cast(pa.string()).to_pylist()))

@@ -1,10 +1,12 @@
 """Dates, times, durations, decimals and UUIDs as columns that decode to exactly those values.
 
-A column holds no `fold`, and no zone but that of datetimes which are all in `datetime.UTC`.
+A column holds no `fold`. Its aware datetimes are all in `datetime.UTC` or all in one `ZoneInfo`,
+and none is a local time that a change of clocks repeats or skips.
 """
 
+import sys
 from collections.abc import Callable, Sequence
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import MAXYEAR, MINYEAR, UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import repeat
 from operator import attrgetter, is_
@@ -15,7 +17,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from mapmill.columns import arrays
+from mapmill.columns import arrays, objects
 from mapmill.columns.arrays import Column, Numbers
 
 DECIMALS = pa.struct([("decimal", arrays.STR)])
@@ -33,9 +35,58 @@ def _numbers(items: Sequence[Any], name: str) -> Numbers:
     return np.fromiter(map(attrgetter(name), items), np.int64, len(items))
 
 
+def _have_zone(zone: object, items: Sequence[Any]) -> bool:
+    return all(map(is_, map(attrgetter("tzinfo"), items), repeat(zone)))
+
+
 def _are_in(zone: object, items: Sequence[Any]) -> bool:
-    same = all(map(is_, map(attrgetter("tzinfo"), items), repeat(zone)))
-    return same and not any(map(attrgetter("fold"), items))
+    return _have_zone(zone, items) and not any(map(attrgetter("fold"), items))
+
+
+def is_named_zone(zone: object) -> bool:
+    return "zoneinfo" in sys.modules and type(zone) is sys.modules["zoneinfo"].ZoneInfo
+
+
+def depends_on_fold(moment: datetime) -> bool:
+    """Whether a change of clocks repeats or skips this local time."""
+    return moment.utcoffset() != moment.replace(fold=1 - moment.fold).utcoffset()
+
+
+def near_clock_change(instants: Column) -> Numbers:
+    """Which rows may be within a day of a change of their zone's offset, or of Python's limits.
+
+    No zone has changed its offset by more than a day, or twice in one day.
+    """
+    day_us, limits = _DAY_S * _SECOND_US, (objects.FIRST_DAY + 2, objects.END_DAY - 4)
+    days, codes = np.unique(objects.numbers_of(instants) // day_us, return_inverse=True)
+    inside = days.clip(*limits)
+    midnights, around = np.unique(inside[:, None] + np.arange(-1, 3), return_inverse=True)
+    moments = objects.to_objects(arrays.from_numpy(midnights * day_us).view(instants.type))
+    offsets = np.array([each.utcoffset().total_seconds() for each in moments])
+    changes = np.diff(offsets[around.reshape(-1, 4)]).any(axis=1)
+    near: Numbers = (changes | (days != inside))[codes]
+    return near
+
+
+def in_named_zone(items: Sequence[datetime]) -> tuple[Column, Numbers] | None:
+    """If all are in one `ZoneInfo`: their instants, and which rows those would not give back."""
+    zone: Any = items[0].tzinfo
+    # Arrow's "UTC" is decoded as `datetime.UTC`, and another name as the zone in the cache.
+    if not (is_named_zone(zone) and zone.key not in (None, "UTC") and _have_zone(zone, items)):
+        return None
+    try:
+        if type(zone)(zone.key) is not zone:
+            return None
+    except (KeyError, ValueError):  # It is from a file, under a name of the user's.
+        return None
+    micros = _numbers(items, "microsecond")
+    floats = np.fromiter(map(datetime.timestamp, items), float, len(items))
+    ticks = np.rint(floats - micros / _SECOND_US).astype(np.int64) * _SECOND_US + micros
+    instants = arrays.from_numpy(ticks).view(pa.timestamp("us", zone.key))
+    inexact = _numbers(items, "fold") > 0
+    for row in np.flatnonzero(near_clock_change(instants) & ~inexact).tolist():
+        inexact[row] = items[row].year in (MINYEAR, MAXYEAR) or depends_on_fold(items[row])
+    return instants, inexact
 
 
 def _dates(items: Sequence[date]) -> Column:

@@ -17,7 +17,7 @@ import pickle
 import struct
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -31,7 +31,7 @@ import pyarrow as pa
 from mapmill.columns import arrays, objects, records, vectors
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.records import Header, Record
-from mapmill.columns.scalars import DECIMALS, ENCODERS, UUIDS, ZONED
+from mapmill.columns.scalars import DECIMALS, ENCODERS, UUIDS, ZONED, in_named_zone, is_named_zone
 from mapmill.spec.errors import BadValue
 
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
@@ -83,7 +83,7 @@ class Pickled(bytes):
 def is_immutable(value: Any) -> bool:
     """Whether this is a scalar that cannot change, and holds no object of the user's."""
     if type(value) in ZONED:
-        return value.tzinfo is None or value.tzinfo is UTC
+        return value.tzinfo is None or value.tzinfo is UTC or is_named_zone(value.tzinfo)
     return type(value) in IMMUTABLE
 
 
@@ -126,6 +126,25 @@ def _pickle_datetimes(values: Sequence[datetime]) -> Column:
     return from_pickles([pickles[state] for state in states])
 
 
+def _zoned_datetimes(values: Sequence[datetime]) -> Column:
+    if not (found := in_named_zone(values)):
+        return _pickle_datetimes(values)
+    instants, inexact = found
+    return with_rows_replaced(
+        instants, inexact, lambda rows: _pickle_datetimes([values[row] for row in rows.tolist()])
+    )
+
+
+def with_rows_replaced(
+    column: Column, flags: Numbers, replacement: Callable[[Numbers], Column]
+) -> Column:
+    """`replacement` makes a column for the rows that are flagged, if there are any."""
+    if not flags.any():
+        return column
+    rows = np.flatnonzero(~flags), np.flatnonzero(flags)
+    return interleave([arrays.take(column, rows[0]), replacement(rows[1])], rows)
+
+
 def encode_uniform(values: Sequence[Any], kind: type) -> Column:
     """Encode values that all have exactly this type, and one form if they are tuples or records.
 
@@ -154,7 +173,7 @@ def encode_uniform(values: Sequence[Any], kind: type) -> Column:
         return from_records(values[0].kind, values[0].names, list(map(encode, columns)))
     if kind in ENCODERS and (column := ENCODERS[kind](values)) is not None:
         return column
-    return _pickle_datetimes(values) if kind is datetime else _pickle_each(values)
+    return _zoned_datetimes(values) if kind is datetime else _pickle_each(values)
 
 
 def rows_by_kind(values: Sequence[Any]) -> list[Sequence[int]]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
-from mapmill.columns.inference import fields_of, transpose
+from mapmill.columns.inference import aware_instants, fields_of, transpose
 from mapmill.columns.objects import Map
 from mapmill.columns.pairs import Pairs
 from mapmill.spec.errors import BadValue
@@ -71,6 +71,8 @@ def _outline(column: Column) -> Any:
 
     Raises LookupError if the rows may differ in form.
     """
+    if aware_instants(column) is not None:
+        return column
     if column.type == values.PICKLES or values.is_mixed(column):
         raise LookupError
     if values.is_tuples(column):
@@ -122,7 +124,8 @@ def named_columns(pairs: Pairs, table: OutputTable, null_keys: bool = False) -> 
     if table.columns:
         return _named(pairs, table.columns)
     kind = pairs.keys.type
-    if null_keys or not (kind in (arrays.NONE, values.PICKLES) or values.is_mixed(pairs.keys)):
+    may_be_none = kind in (arrays.NONE, values.PICKLES) or values.is_mixed(pairs.keys)
+    if null_keys or not may_be_none or aware_instants(pairs.keys) is not None:
         return {"key": pairs.keys, "value": pairs.values}
     if kind == arrays.NONE and (named := values.dict_fields(pairs.values)):
         return dict(named)

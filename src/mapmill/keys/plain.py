@@ -3,6 +3,7 @@
 A plain key is of exactly one of the types in `_ALLOWED`, or of a class of `columns.nanoseconds`.
 """
 
+import re
 import sys
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -14,8 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mapmill.columns import arrays, foreign, objects, values
-from mapmill.columns.arrays import Column
+from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.nanoseconds import extra_ns, with_ns, without_ns
+from mapmill.columns.scalars import depends_on_fold, near_clock_change
 from mapmill.keys import times
 from mapmill.spec.errors import BadValue
 
@@ -27,6 +29,8 @@ _ALLOWED = "None, bool, int, float, str, bytes, Decimal, date, datetime, time, t
 _ALWAYS_PLAIN = values.SCALARS | {date, datetime, time, timedelta, UUID}
 _KINDS = {type(None): "None", str: "str", bytes: "bytes", tuple: "tuple", UUID: "UUID"}
 _ARROW_UNITS = ("s", "ms", "us", "ns")
+# Pickles that name neither are not loaded to look for ambiguous times.
+_ZONE_MODULES = re.compile(b"zoneinfo|dateutil")
 
 
 def plain_key(key: Any, depth: int = 0) -> Any:
@@ -90,7 +94,7 @@ def _plain_time(key: Any) -> Any:
 
 def _as_instant(key: Any) -> Any:
     """pandas and Arrow tell the two passes of a repeated hour apart. Python does so by offset."""
-    if isinstance(key, datetime) and key.tzinfo is not None and times.depends_on_fold(key):
+    if isinstance(key, datetime) and key.tzinfo is not None and depends_on_fold(key):
         return key.replace(tzinfo=timezone(key.utcoffset() or timedelta()), fold=0)
     return key
 
@@ -134,6 +138,23 @@ def kinds_of(keys: Column) -> set[str]:
     return found
 
 
+def has_ambiguous_time(keys: Column) -> bool:
+    """Whether a key holds a local time that a change of clocks repeats or skips."""
+    if values.is_mixed(keys):
+        return any(has_ambiguous_time(member) for _, member in values.unmix(keys))
+    if values.is_tuples(keys):
+        return any(map(has_ambiguous_time, values.fields(keys)))
+    if keys.type != values.PICKLES or not _ZONE_MODULES.search(arrays.data_of(keys.field(0)).data):
+        return False
+    return any(map(_is_ambiguous, values.decode(values.distinct_as_stored(keys)[0])))
+
+
+def _is_ambiguous(key: Any) -> bool:
+    if type(key) is tuple:
+        return any(map(_is_ambiguous, key))
+    return isinstance(key, datetime) and depends_on_fold(key)
+
+
 def recognise_keys(given: Any) -> Any:
     """As `foreign.recognise`. As keys, numpy's times lose their type, so Arrow can hold them."""
     if type(given) is tuple:
@@ -164,7 +185,19 @@ def _typed_times(array: Column) -> Column | None:
     except pa.ArrowInvalid:  # Some have nanoseconds.
         return None
     # The array may be a view of a numpy array that the mapper goes on to change.
-    return column and arrays.from_numpy(objects.numbers_of(column).copy()).view(kind)
+    column = column and arrays.from_numpy(objects.numbers_of(column).copy()).view(kind)
+    if column and getattr(kind, "tz", None) not in (None, "UTC"):
+        near = near_clock_change(column)
+        return values.with_rows_replaced(column, near, lambda rows: _one_by_one(array, rows))
+    return column
+
+
+def _one_by_one(array: Column, rows: Numbers | None = None) -> Column:
+    """Convert each distinct key, of all rows or of some, in Python."""
+    array = array if rows is None else arrays.take(array, rows)
+    coded = array.dictionary_encode(null_encoding="encode")
+    keys = [_as_instant(plain_key(key)) for key in objects.to_objects(coded.dictionary)]
+    return arrays.take(values.encode(keys), arrays.to_numpy(coded.indices))
 
 
 def key_column(given: Any, count: int) -> Column:
@@ -177,7 +210,5 @@ def key_column(given: Any, count: int) -> Column:
         if is_time and (column := _typed_times(given)) is not None:
             return column
         if is_time or pa.types.is_decimal128(given.type):
-            coded = given.dictionary_encode(null_encoding="encode")
-            keys = [_as_instant(plain_key(key)) for key in objects.to_objects(coded.dictionary)]
-            return arrays.take(values.encode(keys), arrays.to_numpy(coded.indices))
+            return _one_by_one(given)
     return foreign.to_column(given, count, plain_key)

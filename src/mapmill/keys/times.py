@@ -17,6 +17,7 @@ import pyarrow as pa
 from mapmill.columns import arrays, objects
 from mapmill.columns.arrays import Column
 from mapmill.columns.nanoseconds import extra_ns, total_ns, without_ns
+from mapmill.columns.scalars import depends_on_fold
 
 TYPES = (date, time, timedelta)
 _TAGS = {
@@ -39,11 +40,6 @@ def kind_of(key: Any) -> str:
         name = "time" if isinstance(key, time) else "datetime"
         return f"naive {name}" if key.utcoffset() is None else f"aware {name}"
     return "date" if isinstance(key, date) else "timedelta"
-
-
-def depends_on_fold(key: datetime) -> bool:
-    """Whether a change of clocks repeats or skips this local time."""
-    return key.utcoffset() != key.replace(fold=1 - key.fold).utcoffset()
 
 
 def _wall_ns(key: Any) -> int:

@@ -17,7 +17,7 @@ from mapmill.columns import arrays
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter
 from mapmill.columns.pairs import Pairs
-from mapmill.keys.plain import kinds_of
+from mapmill.keys.plain import has_ambiguous_time, kinds_of
 from mapmill.shuffle.groups import DictEncoded, Groups, weigh
 from mapmill.shuffle.limits import MemoryLimits
 from mapmill.shuffle.reader import RangeIndex
@@ -116,6 +116,7 @@ class ShuffleWriter:
         self._partition_buffer: HashPartitionBuffer | None = None
         self._ranges = RangeIndex(partitioning.descending)
         self.key_kinds: set[str] = set()
+        self.has_ambiguous_time = False
 
     def add(self, pairs: Pairs) -> None:
         self._pending_bytes += weigh(pairs.keys, pairs.values)
@@ -176,7 +177,7 @@ class ShuffleWriter:
         sizes, self._pending_bytes = partition_buffer.sizes(), 0
         self._partition_buffer, self._probing = None, True
         for partition, groups in partition_buffer.drain():
-            self.key_kinds |= kinds_of(groups.keys)
+            self._note_kinds(groups)
             self.stats.count_partition(groups.keys, sizes, partition)
             self._write_partition(partition, groups)
 
@@ -213,6 +214,10 @@ class ShuffleWriter:
             self._file.write(block.to_block())
             self._ranges.add(block)
 
-    def _record_stats(self, groups: Groups) -> None:
+    def _note_kinds(self, groups: Groups) -> None:
         self.key_kinds |= kinds_of(groups.keys)
+        self.has_ambiguous_time = self.has_ambiguous_time or has_ambiguous_time(groups.keys)
+
+    def _record_stats(self, groups: Groups) -> None:
+        self._note_kinds(groups)
         self.stats.count_run(groups)

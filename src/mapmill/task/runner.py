@@ -125,7 +125,7 @@ class TaskRunner:
         return replace(
             result,
             counters=dict(counters),
-            notes=tuple(note for name, side in sides.items() for note in side.notes(name)),
+            notes=(*result.notes, *(n for name, side in sides.items() for n in side.notes(name))),
             modules=self._modules.digests(context.used_files) if self._modules else {},
             figures=ctx.metrics.result(low_memory=limits.buffer_bytes < LARGEST_BUFFER),
             rejected=skipped.commit(),

@@ -40,6 +40,12 @@ from mapmill.task.errors import UserErrors
 from mapmill.task.groups import in_lists
 from mapmill.task.streaming import StepAdapter
 
+_AMBIGUOUS_TIME = (
+    "some keys are local times that a change of clocks repeats or skips. As in a dict, both passes "
+    "of such an hour are one key, which meets none from another zone, pandas or a batch mapper: "
+    "to group by instant, yield at.astimezone(UTC)"
+)
+
 
 class Sink(PairConsumer, Protocol):
     """The last consumer of an attempt's pairs, which writes them to files."""
@@ -91,7 +97,8 @@ class ShuffleSink:
     def commit(self) -> TaskResult:
         file = self._writer.commit()
         self._metrics.shuffled = self._writer.stats.result(self._combinable)
-        return TaskResult((file,), key_kinds=tuple(sorted(self._writer.key_kinds)))
+        notes = (_AMBIGUOUS_TIME,) if self._writer.has_ambiguous_time else ()
+        return TaskResult((file,), key_kinds=tuple(sorted(self._writer.key_kinds)), notes=notes)
 
 
 def _write_or_skip(ctx: TaskContext, write: Callable[[Pairs], None], pairs: Pairs) -> None:

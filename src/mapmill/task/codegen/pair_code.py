@@ -247,7 +247,10 @@ class PairCode:
             elif shape.kind is int:
                 checks.append(f"{name}.bit_length() < {SHORT_BITS}")
             elif shape.kind in ZONED:
-                checks.append(f"({name}.tzinfo is None or {name}.tzinfo is UTC)")
+                from zoneinfo import ZoneInfo
+
+                self.names["ZoneInfo"], zone = ZoneInfo, f"{name}.tzinfo"
+                checks.append(f"({zone} is None or {zone} is UTC or type({zone}) is ZoneInfo)")
             elif shape.kind in (str, bytes):
                 checks.append(f"len({name}) < {SHORT}")
         elif isinstance(shape, AnyScalar):
