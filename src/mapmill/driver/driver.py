@@ -35,6 +35,7 @@ from mapmill.scheduler.stages import PlanSettings
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import Event, Finished
 from mapmill.spec.failure import Failure
+from mapmill.spec.formats import LINE_FORMATS
 from mapmill.spec.job import InputFile, RunSpec
 from mapmill.spec.journal import Accepted, Published, Publishing
 from mapmill.spec.manifest import Manifest
@@ -130,6 +131,9 @@ class Driver:
             input_names=options.input_names,
             limit=options.limit,
             limits_parts=bool(options.part_bytes),
+            appends_pieces=run_store.appends_pieces
+            and options.format in LINE_FORMATS
+            and not options.compression,
         )
         limits = options.max_attempts, options.skip_bad_records, options.task_timeout_s
         self.scheduler = Scheduler(

@@ -62,8 +62,8 @@ class AcceptedAttempts:
     def folder(self, stage: int, attempt: str) -> str:
         return f"{self._work_folder}/{stage}/{attempt}"
 
-    def done(self, entry: Accepted) -> TaskOutput:
-        return TaskOutput(self.folder(entry.stage, entry.attempt), entry.result)
+    def done(self, entry: Accepted, piece_of: str = "") -> TaskOutput:
+        return TaskOutput(self.folder(entry.stage, entry.attempt), entry.result, piece_of)
 
     def of_input(self, stage: Stage, number: int) -> list[Accepted] | None:
         """The task for this input, or for a rechunk its blocks' tasks, if all are accepted."""
@@ -80,7 +80,8 @@ class AcceptedAttempts:
         for number in range(len(stage.inputs)):
             if (entries := self.of_input(stage, number)) is None:
                 return None
-            results += map(self.done, entries)
+            piece_of = stage.inputs[number].piece_of
+            results += (self.done(entry, piece_of) for entry in entries)
         return results
 
     def files(self, stage: int) -> list[str]:

@@ -2,6 +2,9 @@
 
 Tasks write their parts themselves where they can. Where a part depends on what other tasks find,
 such as a table's columns, they store their pairs, and a later stage writes them.
+
+Where a part's work is divided among tasks, each makes a piece of it. The committer appends pieces
+of plain lines to each other. Others are stored, and the next stage that reads them joins them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +13,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from mapmill.scheduler.splits import TaskInput
-from mapmill.scheduler.stages import Planning, PlanSettings, StageOutput, TaskOutput
+from mapmill.scheduler.stages import Planning, PlanSettings, StageOutput, TaskOutput, by_part
 from mapmill.spec.errors import UsageError
 from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.job import JobSpec
@@ -66,11 +69,14 @@ class OutputPlanner:
         settings = self._settings
         return settings.single and settings.output_format not in settings.joined_formats
 
-    def sink(self) -> Sink:
+    def sink(self, in_pieces: bool = False) -> Sink:
         """The output itself, if tasks can write their parts without knowing of each other's."""
-        format = self._settings.output_format
-        if format in TABLE_FORMATS or self._writes_as_one:
-            draft = not (self._writes_as_one or self._has_folders or self._settings.limits_parts)
+        settings, format = self._settings, self._settings.output_format
+        several_files = self._has_folders or settings.limits_parts
+        appendable = settings.single or (settings.appends_pieces and not several_files)
+        joins = self._writes_as_one or (in_pieces and not appendable)
+        if format in TABLE_FORMATS or joins:
+            draft = not (joins or several_files)
             sources = self._sources if format == "parquet" else ()
             return ToPairs(
                 format != "pairs", self.null_keys, draft, sources=sources, misfits=self._misfits
@@ -83,7 +89,7 @@ class OutputPlanner:
         """The output's parts. `stored` pairs have yet to go to `sink`."""
         if stored:
             self.null_keys = awaits_keys and any(done.result.has_keys for done in last.tasks)
-        sink = self.sink()
+        sink = self.sink(in_pieces=not stored and any(done.piece_of for done in last.tasks))
         if stored:
             label = "survey" if isinstance(sink, ToPairs) else "write"
             last = yield from self._rewrite(label, last, sink)
@@ -136,7 +142,7 @@ class OutputPlanner:
         self, label: str, stored: StageOutput, sink: Sink, as_one: bool = False
     ) -> Planning[StageOutput]:
         """Read stored pairs once more, part for part, into another sink."""
-        splits = [source.split(0, source.blob.size) for source in stored.sources()]
-        reads = [tuple(splits)] if as_one else [(split,) for split in splits]
+        parts = [stored] if as_one else [replace(stored, tasks=t) for t in by_part(stored.tasks)]
+        reads = [tuple(source.whole() for source in part.sources()) for part in parts]
         inputs = [TaskInput(Read(some), sum(split.end for split in some)) for some in reads]
         return self._run_stage(label, stored, inputs, sink)

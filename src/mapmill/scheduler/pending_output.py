@@ -48,13 +48,13 @@ class PendingOutput:
         return self._may_be_read or self._awaits_keys
 
     def route_of_step(
-        self, storing: Route, null_group: bool, types: tuple[SourceTypes, ...]
+        self, storing: Route, null_group: bool, types: tuple[SourceTypes, ...], in_pieces: bool
     ) -> Route:
         """The route of the tasks that make the output's pairs, given one that would store them."""
         has_one_form = self._format == "pairs" or self._planner.names_columns
         self._awaits_keys = null_group and not has_one_form
         self._planner.set_sources(types)
-        return storing if self._is_stored else self._into(storing, self._planner.sink())
+        return storing if self._is_stored else self._into(storing, self._planner.sink(in_pieces))
 
     def _into(self, route: Route, sink: Sink) -> Route:
         return replace(route, sink=sink, output=self.name, table=self._table)

@@ -199,8 +199,6 @@ class Planner:
             route = self._route(
                 [*reducing, *mapping], mapping, sink, [] if reducing else input_names
             )
-            if writes and not step:
-                route = writes.route_of_step(route, self._null_group, types)
             label = (
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
@@ -210,6 +208,9 @@ class Planner:
                 if inputs is None
                 else inputs
             )
+            if writes and not step:
+                in_pieces = any(each.piece_of for each in inputs)
+                route = writes.route_of_step(route, self._null_group, types, in_pieces)
             output = yield from self._stage(label, inputs, route, chain[-1].name, reading, names)
             types = in_order(
                 [*types, *(t for done in output.tasks for t in done.result.source_types)]

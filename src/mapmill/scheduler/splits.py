@@ -100,6 +100,9 @@ class TaskInput:
 
     work: Work
     weight: int
+    # Set if it makes only a piece of a part: neighbouring tasks with the same name are joined.
+    # The tasks of a rechunked file's blocks all have that file's.
+    piece_of: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The parts of a plan: its settings, its stages, and what their tasks have written."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TypeVar
 
 from msgspec import structs
@@ -38,6 +39,8 @@ class PlanSettings:
     limit: int | None = None
     # `--part-size` was given.
     limits_parts: bool = False
+    # The committer can make a part of a folder by appending its pieces to each other.
+    appends_pieces: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class TaskOutput:
 
     folder: str
     result: TaskResult
+    # As in the task's input.
+    piece_of: str = ""
 
     def blobs(self) -> Iterator[Blob]:
         return (file.blob(self.folder) for file in self.result.files)
@@ -55,6 +60,13 @@ class TaskOutput:
         if not (draft := self.result.draft):
             return None
         return TaskOutput(self.folder, structs.replace(self.result, files=(draft,)))
+
+
+def by_part(tasks: Iterable[TaskOutput]) -> Iterator[list[TaskOutput]]:
+    """The tasks that make each part: one, or those of all its pieces."""
+    for piece_of, run in groupby(tasks, lambda done: done.piece_of):
+        found = list(run)
+        yield from [found] if piece_of else ([done] for done in found)
 
 
 @dataclass(frozen=True)

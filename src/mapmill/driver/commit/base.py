@@ -10,7 +10,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -21,7 +21,7 @@ from mapmill.driver.inputs import Identity, identity
 from mapmill.driver.journal import Journal, JournalStore
 from mapmill.driver.options import Options
 from mapmill.scheduler.scheduler import Publish
-from mapmill.scheduler.stages import TaskOutput
+from mapmill.scheduler.stages import TaskOutput, by_part
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, UsageError
 from mapmill.spec.formats import ARRAY_COMMA, ARRAY_END, ARRAY_START, LINE_FORMATS, extension_of
@@ -106,6 +106,7 @@ class WorkFolder:
     """A work folder on a local disk, with the journal in it as one file."""
 
     joined_formats: Sequence[str] = (*LINE_FORMATS, "json")
+    appends_pieces = True
 
     def __init__(self, folder: str) -> None:
         self.work_folder, self.scratch = folder, f"{folder}/scratch"
@@ -145,6 +146,24 @@ class Output:
     parts: Sequence[Blob]
     # Lists of skipped records, to be concatenated.
     rejected: Sequence[Blob]
+    # What is to be appended to those of `parts` that are only a part's first piece.
+    later_pieces: Mapping[Blob, Sequence[Blob]] = field(default_factory=dict)
+
+
+def _with_pieces_joined(
+    tasks: Sequence[TaskOutput],
+) -> tuple[list[TaskOutput], dict[Blob, Sequence[Blob]]]:
+    """One task for each part, and the pieces that are to be appended to its file."""
+    firsts, later = list[TaskOutput](), dict[Blob, Sequence[Blob]]()
+    for first, *others in by_part(tasks):
+        if others:
+            (file,) = first.result.files
+            pairs = sum(each.pairs for done in (first, *others) for each in done.result.files)
+            later[file.blob(first.folder)] = [blob for done in others for blob in done.blobs()]
+            whole = replace(first.result, files=(replace(file, pairs=pairs),))
+            first = TaskOutput(first.folder, whole)
+        firsts.append(first)
+    return firsts, later
 
 
 def _numbered(tasks: Sequence[TaskOutput]) -> Iterator[tuple[int, WrittenFile, Blob]]:
@@ -166,15 +185,20 @@ def name_parts(publish: Publish, options: Options) -> Output:
         }
         whole = of_outputs({name: output.manifest for name, output in named.items()})
         blobs = [blob for output in named.values() for blob in output.parts]
-        return Output(whole, blobs, list(publish.rejected))
-    files = list(_numbered(publish.outcome.parts))
+        later = {k: v for output in named.values() for k, v in output.later_pieces.items()}
+        return Output(whole, blobs, list(publish.rejected), later)
+    tasks, later = publish.outcome.parts, {}
+    if not options.single:
+        tasks, later = _with_pieces_joined(tasks)
+    files = list(_numbered(tasks))
     extension = extension_of(options.format, options.compression)
     digits = max(len(str(max((number for number, _, _ in files), default=0))), 5)
     parts = []
     for number, file, blob in files:
         stem = f"mr-out-{number}" if options.format == "mr-out" else f"part-{number:0{digits}}"
         name = posixpath.join(file.subfolder, stem + extension)
-        parts.append((file.subfolder, ManifestPart(name, file.size, file.pairs), blob))
+        size = file.size + sum(piece.size for piece in later.get(blob, ()))
+        parts.append((file.subfolder, ManifestPart(name, size, file.pairs), blob))
     parts.sort(key=lambda entry: entry[0])
     manifest = Manifest(
         mapmill=VERSION,
@@ -190,7 +214,7 @@ def name_parts(publish: Publish, options: Options) -> Output:
         table=publish.outcome.table,
         partition_by=publish.outcome.partition_by,
     )
-    return Output(manifest, [blob for _, _, blob in parts], list(publish.rejected))
+    return Output(manifest, [blob for _, _, blob in parts], list(publish.rejected), later)
 
 
 def as_json_array(output: Output, folder: str) -> Output:
@@ -235,6 +259,8 @@ class RunStore(JournalStore, Protocol):
     work_folder: str
     # The formats whose parts it can join into a single file.
     joined_formats: Sequence[str]
+    # Whether it publishes the `later_pieces` of an output.
+    appends_pieces: bool
 
     def freeing(self, locations: Sequence[str]) -> None:
         """Called before these are deleted. Raises if another driver has taken the work folder."""

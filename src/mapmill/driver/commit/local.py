@@ -118,7 +118,8 @@ class LocalCommitter(WorkFolder):
     def publish(self, output: Output, journal: Journal) -> None:
         begun = journal.last(Publishing)
         if not begun:
-            sync_all([*output.parts, *output.rejected])
+            later = [blob for pieces in output.later_pieces.values() for blob in pieces]
+            sync_all([*output.parts, *later, *output.rejected])
         with os_errors("write", self._target):
             if not begun or not begun.mark:
                 journal.commit(Publishing())
@@ -145,7 +146,10 @@ class LocalCommitter(WorkFolder):
         os.makedirs(staged, exist_ok=True)
         _make_subfolders(staged, (os.path.dirname(part.name) for part in manifest.parts))
         for part, blob in zip(manifest.parts, parts, strict=True):
-            _move(blob, f"{staged}/{part.name}")
+            if later := output.later_pieces.get(blob):
+                _join([blob, *later], f"{staged}/{part.name}")
+            else:
+                _move(blob, f"{staged}/{part.name}")
         for name, data in manifest.files().items():
             Path(staged, name).parent.mkdir(exist_ok=True)
             Path(staged, name).write_bytes(data)

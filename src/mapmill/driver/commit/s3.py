@@ -64,6 +64,7 @@ class S3Committer:
     """An OutputCommitter for s3://. Its journal is a series of numbered objects."""
 
     joined_formats: Sequence[str] = ()
+    appends_pieces = False
 
     def __init__(self, options: Options, store: RoutingStore, inputs: Collection[str]) -> None:
         self._options, self._store, self._s3, self._inputs = options, store, store.s3, inputs

@@ -50,6 +50,7 @@ class SqlJobStore:
 
     # Not `json`: each result is a file that another job may read.
     joined_formats: Sequence[str] = LINE_FORMATS
+    appends_pieces = False
 
     def __init__(self, database: Database, root: str, quota: Quota, id: str, owner: str) -> None:
         self._database, self._root, self._quota = database, root, quota
