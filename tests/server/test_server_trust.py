@@ -20,6 +20,7 @@ from mapmill.cluster.leases import JobLimits
 from mapmill.spec import wire
 from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
 from mapmill.spec.protocol import PYTHON, Join
+from mapmill.spec.table import OutputTable
 from mapmill.spec.tasks import TaskResult, WrittenFile
 from mapmill.spec.version import VERSION
 
@@ -207,6 +208,10 @@ def test_the_server_never_loads_a_job_and_a_job_gets_no_credentials(server, user
         TaskResult(records=2**70),
         TaskResult((WrittenFile("part-0", 1, -1),)),
         TaskResult(layout=bytes(2 << 20)),
+        TaskResult(schema=bytes(8 << 20)),
+        TaskResult(notes=("x" * (8 << 20),)),
+        TaskResult(job=JobSpec((StepSpec(0, "s"),), outputs={"nowhere": OutputTable()})),
+        TaskResult(job=JobSpec((StepSpec(0, "../s"),), outputs={"../s": OutputTable()})),
         TaskResult(job=JobSpec(())),
         TaskResult(job=JobSpec((StepSpec(0, "s", reducers=10**9),))),
         TaskResult(job=JobSpec((StepSpec(0, "s", sides=("nowhere",)),))),

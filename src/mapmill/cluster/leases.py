@@ -10,6 +10,7 @@ from math import isfinite
 
 from msgspec.structs import replace
 
+from mapmill.spec import wire
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.events import BlockWritten, Event, Failed, Finished, Lost
 from mapmill.spec.failure import Failure, printable, shorten
@@ -25,6 +26,7 @@ from mapmill.storage.routing import RoutingStore
 MAX_COUNTERS, _MAX_FILES, _MAX_STEPS = 10_000, 20_000, 1_000
 _NAME_CHARACTERS = 1_000
 _LARGEST = 2**53
+_MAX_REPORT_BYTES = 4 * MB
 _FILE_NAME = re.compile(r"[a-z]{1,20}-[0-9]{1,9}")
 
 
@@ -223,7 +225,9 @@ class JobLimits:
         if any(len(file.subfolder) > _NAME_CHARACTERS for file in result.written()):
             yield f"an output folder may have {_NAME_CHARACTERS:,} characters"
         texts = len(result.layout) + len(result.modules) * MB + len(str(result.key_kinds)) * 1000
-        if texts > MB or len(str(result.rejected)) > MB:
+        # What has a limit of its own is left out, so that this one covers every other field.
+        rest = wire.encode(replace(result, files=(), blocks=(), counters={}, counts=()))
+        if texts > MB or len(str(result.rejected)) > MB or len(rest) > _MAX_REPORT_BYTES:
             yield "it is too large"
         if result.job:
             yield from _job_problems(result.job)
@@ -254,5 +258,7 @@ def _job_problems(job: JobSpec) -> Iterator[str]:
         if unknown or step.name == JOB_INPUT or not 0 < (step.reducers or 1) <= MAX_REDUCERS:
             yield "a step is not valid"
         known.add(step.name)
+    if any(name not in names or "/" in name or subfolder_problem(name) for name in job.outputs):
+        yield "an output is not valid"
     if not all(item.steps for item in job.loops()):
         yield "a loop is empty"
