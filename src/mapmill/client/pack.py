@@ -3,6 +3,7 @@
 import dis
 import hashlib
 import io
+import linecache
 import os
 import sys
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from mapmill.job.loader import JobFileWithFormat
 from mapmill.job.model import Job
 from mapmill.spec import pickling
 from mapmill.spec.errors import UsageError
+from mapmill.spec.failure import shorten
 from mapmill.spec.job import JobCode
 from mapmill.storage.snapshot import is_own
 
@@ -39,6 +41,7 @@ class _ClassFinder(pickling.Pickler):
         self.classes: list[type] = []
         self.functions: list[Any] = []
         self.modules: dict[str, str] = {}
+        self.lines: dict[str, dict[int, str]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (ModuleType, FunctionType, type, pickling.CACHED_FUNCTION)):
@@ -50,7 +53,16 @@ class _ClassFinder(pickling.Pickler):
             found.append(value)
         if isinstance(value, CodeType):
             self._note_imports(value)
+            self._note_lines(value)
         return super().reducer_override(value)
+
+    def _note_lines(self, code: CodeType) -> None:
+        """Only the lines that can run are sent, and no other part of the script or notebook."""
+        # Generated code, such as a dataclass's, has this name.
+        if is_own(path := code.co_filename) and path != "<string>":
+            numbers = {line for _, _, line in code.co_lines() if line}
+            texts = {line: shorten(linecache.getline(path, line).strip()) for line in numbers}
+            self.lines.setdefault(path, {}).update(texts)
 
     def _note_imports(self, code: CodeType) -> None:
         """A function may import a module that this process has never loaded."""
@@ -109,7 +121,7 @@ def pack_job(
         finder.dump(job)
         digest = _Digester().digest(job) if resumable else ""
         classes = list(dict.fromkeys([*known_classes, *finder.classes]))
-        pickled = pickling.dumps((job, [*classes, *finder.functions]))
+        pickled = pickling.dumps((job, [*classes, *finder.functions], finder.lines))
     except Exception as error:
         raise UsageError(
             f"the job cannot be sent to workers ({error}): "

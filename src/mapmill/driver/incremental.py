@@ -223,7 +223,12 @@ class IncrementalExecutor:
         self._looked_up.add(key or "")
         if key and found and self._is_current(found) and self._cache.take(key, found, task.folder):
             idle = dataclasses.replace(
-                found.figures or TaskMetrics(), user_s=0, engine_s=0, waiting_s=0
+                found.figures or TaskMetrics(),
+                user_s=0,
+                engine_s=0,
+                waiting_s=0,
+                sampled_s=0,
+                hot_lines=(),
             )
             self._cached_events.append(Finished(task.attempt, replace(found, figures=idle)))
             self._note_checksums(task.attempt, found)

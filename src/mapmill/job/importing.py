@@ -27,6 +27,8 @@ _get_data, _path_stats = SourceFileLoader.get_data, SourceFileLoader.path_stats
 snapshot: Snapshot | None = None
 # The user's source files that this process has read from the snapshot.
 read_paths: set[str] = set()
+# The source of a pickled job's functions, by file and line: this machine may not have the files.
+sent_lines: dict[str, dict[int, str]] = {}
 # Modules that are not named after their files.
 renamed: dict[str, str] = {}
 # Not the file's own name, which may be that of a module in use: `random.py`, `csv.py`.

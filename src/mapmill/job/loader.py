@@ -116,7 +116,8 @@ class _JobUnpickler(pickle.Unpickler):
 
 def unpickle(data: bytes) -> object:
     global pickled_script
-    job, definitions = _JobUnpickler(io.BytesIO(data)).load()
+    job, definitions, *lines = _JobUnpickler(io.BytesIO(data)).load()
+    importing.sent_lines = dict(*lines)
     # With these in place, plain pickle can carry them and their instances by name.
     for each in definitions:
         setattr(sys.modules["__main__"], each.__name__, each)

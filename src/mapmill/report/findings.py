@@ -2,11 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 
-from mapmill.spec.summary import Progress, ShuffleMetrics, TaskMetrics, merge
+from mapmill.spec.failure import printable
+from mapmill.spec.summary import HotLine, Progress, ShuffleMetrics, TaskMetrics, merge
 
 # Smaller shuffles and shorter jobs get no findings.
 _MIN_PAIRS, _MIN_S = 100_000, 20
 _HOT_SHARE, _COMBINER_FACTOR, _USER_CODE_SHARE = 0.25, 10, 0.75
+# Less is too few samples to go by.
+_MIN_SAMPLED_S, _MIN_LINE_SHARE = 0.5, 0.01
+
+
+def hot_lines(metrics: TaskMetrics) -> list[tuple[HotLine, float]]:
+    """The lines that are worth showing, each with its share of the tasks' time."""
+    lines = metrics.hot_lines if metrics.sampled_s >= _MIN_SAMPLED_S else ()
+    return [(line, share) for line in lines if (share := metrics.share_of(line)) >= _MIN_LINE_SHARE]
 
 
 def _of_shuffle(shuffled: ShuffleMetrics) -> Iterator[tuple[str, str]]:
@@ -27,7 +36,12 @@ def _of_job(metrics: TaskMetrics) -> Iterator[str]:
         yield f"spilled {times}: more {'--memory' if metrics.cramped else '--reducers'} would help"
     if (total_s := metrics.user_s + metrics.engine_s + metrics.waiting_s) >= _MIN_S:
         if (share := metrics.user_s / total_s) >= _USER_CODE_SHARE:
-            yield f"the job's own code takes {share:.0%} of the time"
+            text = f"the job's own code takes {share:.0%} of the time"
+            # Without the source, since a server shows findings to admins too.
+            for line, part in hot_lines(metrics)[:1]:
+                where = printable(f"{line.file}:{line.line} in {line.function}")
+                text += f"; its hottest line is {where} ({part:.0%})"
+            yield text
         if (share := metrics.waiting_s / total_s) >= 0.5:
             yield f"{share:.0%} of the time goes to waiting for storage or for a free core"
 

@@ -16,7 +16,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from mapmill.report.findings import findings
+from mapmill.report.findings import findings, hot_lines
 from mapmill.spec.api import UNFINISHED, Job, Log
 from mapmill.spec.failure import printable, shorten
 from mapmill.spec.formats import JOB_INPUT
@@ -186,12 +186,14 @@ class JobReport:
         job, now_s = self.job, self.job.ended_s or time.time()
         progress = [stage.progress for stage in job.stages]
         logs = sorted(self.logs, key=lambda log: log.state not in ("failed", "lost"))
+        total = merge([each.figures for each in progress if each.figures])
         return {
             "job": job,
             "now_s": now_s,
             "live": job.state in UNFINISHED,
             "findings": job.summary.findings if job.summary else findings(progress),
-            "total": merge([each.figures for each in progress if each.figures]),
+            "total": total,
+            "hot_lines": hot_lines(total),
             "previews": previews(progress),
             "graph": graph(job.steps, job.stages) if job.steps else None,
             "timeline": timeline(self.attempts, job.stages, now_s) if self.attempts else None,

@@ -3,7 +3,7 @@
 import heapq
 import posixpath
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from typing import Annotated, Literal
@@ -17,9 +17,11 @@ from mapmill.spec.manifest import choose_an_output
 # Neighbouring partitions are counted together beyond this, to avoid state of maps times reducers.
 PARTITION_BINS = 32
 HOT_KEYS, SHOWN_PAIRS, SHOWN_CHARACTERS = 5, 10, 120
+HOT_LINES, _MOST_SECONDS = 10, 1e12
 # What a worker reports is checked against these bounds.
 Amount = Annotated[float, Meta(ge=-1e300, le=1e300)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+Seconds = Annotated[float, Meta(ge=0, le=_MOST_SECONDS)]
 Text = Annotated[str, Meta(max_length=2 * SHOWN_CHARACTERS)]
 
 
@@ -47,6 +49,18 @@ class Preview:
 
 
 @dataclass(frozen=True, slots=True)
+class HotLine:
+    """A line of the user's code, and the time that samples found in it and in its library calls."""
+
+    file: Text
+    line: Count
+    function: Text
+    # Empty if it is unknown, or not for this reader.
+    source: Text
+    seconds: Seconds
+
+
+@dataclass(frozen=True, slots=True)
 class TaskMetrics:
     """How a task's time divides, and what it shuffled."""
 
@@ -60,6 +74,23 @@ class TaskMetrics:
     cramped: bool = False
     shuffled: ShuffleMetrics | None = None
     preview: Preview | None = None
+    # The time that all samples stand for, whether they found the user's code or not.
+    sampled_s: Seconds = 0
+    hot_lines: Annotated[tuple[HotLine, ...], Meta(max_length=HOT_LINES)] = ()
+
+    def share_of(self, line: HotLine) -> float:
+        return line.seconds / (max(self.sampled_s, line.seconds) or 1)
+
+
+def hottest(lines: Iterable[HotLine]) -> tuple[HotLine, ...]:
+    """Add up the times of each line, and keep the lines with the most."""
+    totals: dict[tuple[str, int, str], HotLine] = {}
+    for each in lines:
+        if known := totals.get(key := (each.file, each.line, each.source)):
+            totals[key] = replace(known, seconds=min(known.seconds + each.seconds, _MOST_SECONDS))
+        else:
+            totals[key] = each
+    return tuple(heapq.nlargest(HOT_LINES, totals.values(), key=lambda each: each.seconds))
 
 
 def _merge_shuffled(parts: Sequence[ShuffleMetrics]) -> ShuffleMetrics:
@@ -94,6 +125,8 @@ def merge(parts: Sequence[TaskMetrics]) -> TaskMetrics:
         any(part.cramped and part.spills for part in parts),
         _merge_shuffled(shuffled) if shuffled else None,
         merge_previews(previews) if previews else None,
+        min(sum(part.sampled_s for part in parts), _MOST_SECONDS),
+        hottest(line for part in parts for line in part.hot_lines),
     )
 
 

@@ -24,6 +24,7 @@ from mapmill.spec.summary import (
     TaskMetrics,
     merge_previews,
 )
+from mapmill.task.sampler import Sampler
 
 _PREVIEWED_BYTES = 1 << 16
 _BRIEF = reprlib.Repr()
@@ -92,6 +93,7 @@ class MetricsRecorder:
 
     whole: Stopwatch = field(default_factory=Stopwatch)
     user: Stopwatch = field(default_factory=Stopwatch)
+    sampler: Sampler = field(default_factory=Sampler)
     spills: int = 0
     shuffled: ShuffleMetrics | None = None
     preview: Preview | None = None
@@ -120,5 +122,13 @@ class MetricsRecorder:
         times = (round(max(each, 0), 4) for each in (self.user.wall_s, engine_s, own_s - engine_s))
         user_s, engine_s, waiting_s = times
         return TaskMetrics(
-            user_s, engine_s, waiting_s, self.spills, low_memory, self.shuffled, self.preview
+            user_s,
+            engine_s,
+            waiting_s,
+            self.spills,
+            low_memory,
+            self.shuffled,
+            self.preview,
+            round(self.sampler.sampled_s, 4),
+            self.sampler.hot_lines(),
         )

@@ -14,16 +14,25 @@ import re
 import signal
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from time import perf_counter, sleep, thread_time
 from typing import Any
 
 TICK_S, _LONGEST_TICK_S = 0.02, 0.5
 # Ticks that take more than this share of a core come less often.
 _CPU_SHARE = 0.01
+# A thread asks for the interpreter's lock only after the switch interval. With Python's own, a tick
+# would mostly come at the task's next I/O, and not at the line that was running when it was due.
+_USUAL_SWITCH_US, _PROMPT_SWITCH_US = 5000, 100
 _FORK_FILTER = ("ignore", re.compile("This process .* multi-threaded"), DeprecationWarning, None, 0)
+
+
+def _change_switch_interval(old_us: int, new_us: int) -> None:
+    """An interval that the job has set stays."""
+    if round(sys.getswitchinterval() * 1e6) == old_us:
+        sys.setswitchinterval((new_us + 0.5) / 1e6)
 
 
 class Monitor:
@@ -31,6 +40,8 @@ class Monitor:
 
     def __init__(self) -> None:
         self._functions: list[Callable[[], object]] = []
+        # The time that the current tick stands for.
+        self.elapsed_s = self._ticked_s = 0.0
         self._wanted = threading.Event()
         # Held during a tick, and during a fork, so that no child inherits half a tick.
         self._lock = threading.RLock()
@@ -52,7 +63,9 @@ class Monitor:
         """Call a quick function on each tick, and never once the block has ended."""
         with self._lock:
             self._functions.append(function)
-            self._wanted.set()
+            if not self._wanted.is_set():
+                self._ticked_s = perf_counter()
+                self._wanted.set()
         try:
             yield
         finally:
@@ -60,18 +73,22 @@ class Monitor:
                 self._functions.remove(function)
 
     def _run(self) -> None:
-        pause_s, sleep, cpu_s = TICK_S, time.sleep, time.thread_time  # A job may patch `time`.
         while self._wanted.wait():
-            sleep(pause_s)
-            began_s = cpu_s()
+            _change_switch_interval(_PROMPT_SWITCH_US, _USUAL_SWITCH_US)
+            began_s = thread_time()
             with self._lock:
                 self._tick()
-            pause_s = min(max((cpu_s() - began_s) / _CPU_SHARE, TICK_S), _LONGEST_TICK_S)
+            # Other threads would switch among themselves that often too.
+            if _thread._count() == 1:
+                _change_switch_interval(_USUAL_SWITCH_US, _PROMPT_SWITCH_US)
+            sleep(min(max((thread_time() - began_s) / _CPU_SHARE, TICK_S), _LONGEST_TICK_S))
 
     def _tick(self) -> None:
         # A collection here would run the finalizers of the user's objects on the wrong thread.
         collects = gc.isenabled()
         gc.disable()
+        now_s = perf_counter()
+        self.elapsed_s, self._ticked_s = now_s - self._ticked_s, now_s
         self._restore_fork_warning()
         if not self._functions:
             self._wanted.clear()
@@ -100,6 +117,7 @@ class Monitor:
     def _in_child(self) -> None:
         self._lock = threading.RLock()
         self._restore_fork_warning()
+        _change_switch_interval(_PROMPT_SWITCH_US, _USUAL_SWITCH_US)
 
 
 monitor = Monitor()

@@ -30,6 +30,7 @@ from mapmill.task.attempt import run_attempt
 from mapmill.task.context import SkippedRecords, TaskContext
 from mapmill.task.errors import UserErrors, write_failure_snapshot
 from mapmill.task.forks import guard_forks
+from mapmill.task.monitor import monitor
 from mapmill.task.sides import LoadedSide
 from mapmill.worker.resources import LARGEST_BUFFER
 from mapmill.worker.status import SharedTaskStatus
@@ -112,7 +113,7 @@ class TaskRunner:
                     raise TaskError(Failure(message, final=True, usage=True))
                 # Loading happens once per worker, so what it counts would depend on the workers.
                 context.counters.clear()
-            with ctx.metrics.whole:
+            with ctx.metrics.whole, monitor.calling(ctx.metrics.sampler.sample):
                 context.sides = sides = self._sides_of(task, store)
                 try:
                     result = run_attempt(ctx, self._job, report)

@@ -214,10 +214,12 @@ def _job(row: Any, caller: Caller) -> Job:
     )
     if job.owner == caller.id:
         return job
-    # An admin may not see the preview of another user's results.
+    # An admin may not see the preview of another user's results, or the source of their code.
     for stage in job.stages:
         if metrics := stage.progress.figures:
-            stage.progress = replace(stage.progress, figures=replace(metrics, preview=None))
+            lines = tuple(replace(line, source="") for line in metrics.hot_lines)
+            shown = replace(metrics, preview=None, hot_lines=lines)
+            stage.progress = replace(stage.progress, figures=shown)
     return job
 
 
