@@ -6,6 +6,7 @@ from mapmill.job.adapters.command import command
 from mapmill.job.builtins import count, distinct, max, mean, min, sum, top
 from mapmill.job.context import file, increment, param, side
 from mapmill.job.model import Job, Loop, Step, batch
+from mapmill.job.per_worker import once, worker_index
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.version import VERSION as __version__
 
@@ -51,6 +52,7 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "once",
     "param",
     "records",
     "run",
@@ -58,4 +60,5 @@ __all__ = [
     "sum",
     "test",
     "top",
+    "worker_index",
 ]

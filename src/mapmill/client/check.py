@@ -30,6 +30,7 @@ from mapmill.job.builtins import Builtin
 from mapmill.job.context import UserContext
 from mapmill.job.loader import load
 from mapmill.job.model import Function, Job, describe
+from mapmill.job.per_worker import results_kept_across_loads
 from mapmill.scheduler.input_planner import InputPlanner
 from mapmill.scheduler.splits import Splitting
 from mapmill.spec.errors import JobFailed, TaskError, UsageError
@@ -338,6 +339,7 @@ def _load(code: JobCode, options: Options, scratch: str) -> Job:
         ) from None
 
 
+@results_kept_across_loads()
 def check(code: JobCode, inputs: Sequence[InputArgument], options: Options) -> CheckResult:
     with tempfile.TemporaryDirectory(prefix="mapmill-") as scratch:
         job = _load(code, options, scratch)
@@ -359,6 +361,7 @@ def check(code: JobCode, inputs: Sequence[InputArgument], options: Options) -> C
     trials, records = Trials(code, options), sample.some(_MIN_RECORDS)
     if not records:
         raise UsageError("the inputs hold no records to check with")
+    trials.run(records[:1], _PLAIN)  # So that the next is not timed loading a model.
     record_s = max(_busy_s(trials.run(records, _PLAIN), user_only=True) / len(records), 1e-6)
     records = sample.some(min(max(int(_TRIAL_S / record_s), _MIN_RECORDS), _MAX_RECORDS))
     if (plain := trials.run(records, _PLAIN)).failure:

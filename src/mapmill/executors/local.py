@@ -12,7 +12,7 @@ from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import TaskSpec
 from mapmill.worker.process import FALSE_STARTS, POLL_S, WorkerProcess
-from mapmill.worker.resources import default_memory_bytes, divide_memory
+from mapmill.worker.resources import default_memory_bytes, divide_memory, threads_for_each
 
 if TYPE_CHECKING:
     from mapmill.driver.driver import RunContext
@@ -42,13 +42,14 @@ class LocalExecutor:
         left_bytes = max(limit_bytes - reserved_bytes, limit_bytes // 4, 1)
         self._budget = divide_memory(self._options.workers, left_bytes, self._networked)
         self.workers, self.notes = self._budget.workers, self._budget.notes
+        self._threads = threads_for_each(self.workers)
         while len(self._processes) > self.workers:
             self._processes.pop().close()
 
     def _grow(self, wanted: int) -> None:
         try:
             for _ in range(min(wanted, self.workers - len(self._processes))):
-                self._processes.append(WorkerProcess(self._captured))
+                self._processes.append(WorkerProcess(self._captured, self._threads))
         except (OSError, StorageError) as error:
             self.stop()
             why = f"{error.strerror}; try fewer --workers" if isinstance(error, OSError) else error

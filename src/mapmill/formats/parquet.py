@@ -26,7 +26,7 @@ from mapmill.formats.arrow_batches import (
 from mapmill.formats.parquet_groups import Batches, Footer, RowGroup, zip_columns
 from mapmill.formats.records import ReadContext, Records
 from mapmill.spec.blob import Blob
-from mapmill.spec.errors import BadValue
+from mapmill.spec.errors import BadValue, StorageError
 from mapmill.spec.failure import show
 from mapmill.spec.tasks import Split
 
@@ -163,9 +163,14 @@ class _WholeRows:
 
     def __init__(self, reading: ReadContext, footer: Footer, group: RowGroup, first: int) -> None:
         self._reading, self._footer, self._group, self._first = reading, footer, group, first
-        self.close()
+        self._is_closed = False
+        self._rewind()
 
     def close(self) -> None:
+        self._is_closed = True
+        self._rewind()
+
+    def _rewind(self) -> None:
         self._batches: Batches | None = None
         # The rows of the file that the current batch holds.
         self._start = self._end = self._first
@@ -173,7 +178,7 @@ class _WholeRows:
 
     def _seek(self, row: int) -> None:
         if self._batches is None or row < self._start:
-            self.close()
+            self._rewind()
             reading = dataclasses.replace(self._reading, columns=None, wants_table=False)
             self._batches, self._convert = _batches(reading, self._footer, self._group)
         while row >= self._end:
@@ -188,6 +193,10 @@ class _WholeRows:
                 return self._batch.slice(first + row - self._start, 1)
         except (*READ_ERRORS, StopIteration):
             self._is_damaged = True
+        except StorageError:
+            # A sized batch may outlast the temporary copy of an archive's member.
+            if not self._is_closed:
+                raise
         return batch.slice(row, 1)
 
     def shown(self, first: int, batch: pa.RecordBatch, row: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol, TypeAlias, TypeVar, overload
 
 from mapmill.job.builtins import Builtin, top
 from mapmill.job.output_table import checked_table, with_last_mapper
@@ -34,17 +34,40 @@ class _TakesPair(Protocol):
 StepFunction: TypeAlias = Callable[[Any, Any], object] | type[_TakesPair]
 
 
-def batch(mapper: F) -> F:
-    """Mark a mapper that takes `(source, pyarrow.RecordBatch)` and yields `(keys, values)`."""
-    setattr(mapper, _BATCH_MARK, True)
+@overload
+def batch(mapper: F, *, size: int | None = None) -> F: ...
+@overload
+def batch(*, size: int | None = None) -> Callable[[F], F]: ...
+def batch(mapper: Function | None = None, *, size: int | None = None) -> Function:
+    """Mark a mapper that takes `(source, pyarrow.RecordBatch)` and yields `(keys, values)`.
+
+    With `size`, a batch has that many records, and `source` is None if they are of several files.
+    """
+    _require(
+        size is None or (type(size) is int and size >= 1),
+        f"a batch's size must be a whole number above 0, not {size!r}",
+    )
+    if mapper is None:
+        return partial(batch, size=size)
+    _require(callable(mapper), f"give a batch's size by name, as in @mr.batch(size={mapper!r})")
+    setattr(mapper, _BATCH_MARK, size or True)
     return mapper
 
 
+def _batch_mark(function: Any) -> Any:
+    """The size of its batches, True if they may have any, or None if it takes records."""
+    for each in (function, getattr(function, "__call__", None)):  # noqa: B004
+        if hasattr(each, _BATCH_MARK):
+            return getattr(each, _BATCH_MARK)
+    return _batch_mark(function.func) if hasattr(function, "func") else None
+
+
 def is_batch(function: Any) -> bool:
-    marked = (function, getattr(function, "__call__", None))  # noqa: B004
-    if any(hasattr(each, _BATCH_MARK) for each in marked):
-        return True
-    return hasattr(function, "func") and is_batch(function.func)
+    return _batch_mark(function) is not None
+
+
+def batch_size(function: Any) -> int | None:
+    return mark if type(mark := _batch_mark(function)) is int else None
 
 
 class Adapter:

@@ -16,6 +16,8 @@ from mapmill.spec.table import OutputTable
 
 # The extension of a job that was pickled to be sent to other machines.
 PICKLED_JOB = ".pickle"
+# The environment variable that is set in worker processes.
+IN_WORKER = "MAPMILL_IN_WORKER"
 
 
 class StepSpec(Struct, frozen=True, tag="StepSpec"):

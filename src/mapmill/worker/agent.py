@@ -25,7 +25,7 @@ from mapmill.spec.units import plural
 from mapmill.storage.http import Transient
 from mapmill.worker.client import ArtifactCache, CoordinatorClient, JobArtifacts, TokenRefused
 from mapmill.worker.process import FALSE_STARTS, WorkerProcess, without_folder
-from mapmill.worker.resources import divide_memory
+from mapmill.worker.resources import divide_memory, threads_for_each
 
 # How long a worker that is stopping waits for its slots to hand back their attempts.
 _SHUTDOWN_S = 1
@@ -50,9 +50,10 @@ class Slot:
     Heartbeats come from the slot's thread, so user code that holds the GIL cannot silence them.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, threads: int) -> None:
         self.name, self.stopping = name, False
-        self._process = WorkerProcess(captured=True)
+        self._new_process = partial(WorkerProcess, captured=True, threads=threads)
+        self._process = self._new_process()
         self._load_failure: Failure | None = None
 
     def serve(self, job: AssignedJob) -> Instructions | None:
@@ -94,7 +95,7 @@ class Slot:
         """Called between jobs, since no process may run the code of two."""
         self.close()
         if not self.stopping:
-            self._process = WorkerProcess(captured=True)
+            self._process = self._new_process()
 
     def _report(self, events: list[Event], claim: bool) -> Instructions:
         return self._job.client.report(Heartbeat(self._job.run, self.name, events, claim))
@@ -104,7 +105,7 @@ class Slot:
             if self.stopping:
                 return False
             if self._process.dead:
-                self._process = WorkerProcess(captured=True)
+                self._process = self._new_process()
             self._process.poll(0)
             while not self._process.ready and not self._process.dead:
                 self._process.poll()
@@ -181,8 +182,9 @@ class WorkerAgent:
     def _join_and_serve(self) -> Instructions:
         client = self._client
         budget = divide_memory(self._workers, self._memory_bytes, networked=True)
+        threads = threads_for_each(budget.workers)
         # Their processes load libraries while we wait for the coordinator.
-        unused = [Slot(f"{self._name}-{at}") for at in range(budget.workers)]
+        unused = [Slot(f"{self._name}-{at}", threads) for at in range(budget.workers)]
         with tempfile.TemporaryDirectory(prefix="mapmill-", ignore_cleanup_errors=True) as scratch:
             serve: Callable[[Slot], Instructions | None]
             try:

@@ -18,7 +18,7 @@ from typing import IO, Any
 from msgspec.structs import replace
 
 from mapmill.spec.events import BlockWritten, Event, Failed, Logged, Lost, Progressed
-from mapmill.spec.job import WorkerSetup
+from mapmill.spec.job import IN_WORKER, WorkerSetup
 from mapmill.spec.tasks import TaskSpec
 from mapmill.spec.units import KB
 from mapmill.storage.local import os_errors
@@ -42,8 +42,6 @@ _BOOT = (
     "from mapmill.task.main import main; main()"
 )
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
-# Workers are the parallelism; a thread pool in each would only compete with them.
-_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS")
 
 
 class WorkerProcess:
@@ -52,8 +50,11 @@ class WorkerProcess:
     It leads its own process group, so Ctrl-C reaches only the parent, which then kills it.
     """
 
-    def __init__(self, captured: bool = False) -> None:
-        """If `captured`, what it prints also becomes `Logged` events."""
+    def __init__(self, captured: bool = False, threads: int = 1) -> None:
+        """If `captured`, what it prints also becomes `Logged` events.
+
+        `threads` is how many the numeric libraries in it may use.
+        """
         self._capture = _OutputCapture() if captured else None
         printed_to = self._capture.writing if self._capture else 2
         self.echoes = True
@@ -67,7 +68,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=printed_to,
                 stderr=printed_to,
-                env=_environment(),
+                env=_environment(threads),
                 pass_fds=descriptors,
                 start_new_session=True,
             )
@@ -263,13 +264,14 @@ class Lifeline:
             os.close(self._writing)
 
 
-def _environment() -> dict[str, str]:
+def _environment(threads: int) -> dict[str, str]:
     return {
-        **dict.fromkeys(_ONE_THREAD, "1"),
+        **resources.thread_variables(threads),
         # Arrow's own allocator holds on to freed memory, which --memory could not then bound.
         "ARROW_DEFAULT_MEMORY_POOL": "system",
         **{name: value for name, value in os.environ.items() if name != "MAPMILL_TOKEN"},
         "PYTHONHASHSEED": "0",
+        IN_WORKER: "1",
     }
 
 

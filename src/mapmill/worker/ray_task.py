@@ -27,7 +27,8 @@ from mapmill.worker.process import WorkerProcess, without_folder
 from mapmill.worker.resources import divide_memory
 
 _BEAT_S = 0.5
-# An idle process is ended after this long, since Ray may keep its worker long after our run.
+# How often an idle process is checked. It is kept, with all that the job has loaded, while its run
+# lasts, and then ended, since Ray may keep its worker long after that.
 _IDLE_S = 5
 # Ray kills its worker and the worker's children without notice, so a grandchild deletes the folder.
 _DELETE_ON_EOF = 'exec 3<&0; (read -r _ <&3; rm -rf "$0") >/dev/null 2>&1 &'
@@ -74,7 +75,7 @@ class _CachedWorker:
             )
             undo.callback(self._cleaner.communicate)
             unzip(io.BytesIO(bundle), folder, "the job")
-            self.run, self.process = config.run, WorkerProcess(captured=True)
+            self.config, self.process = config, WorkerProcess(captured=True)
             undo.pop_all()
         self.process.echoes = False
         buffer_bytes = divide_memory(None, config.memory_bytes, networked=True).buffer_bytes
@@ -91,7 +92,9 @@ _idle: list[_CachedWorker] = []
 _timer: threading.Timer | None = None
 
 
-def _close_if_idle(cached: _CachedWorker) -> None:
+def _close_after_run(cached: _CachedWorker) -> None:
+    if cached in _idle and not _access_problem(cached.config, [cached.config.work_file]):
+        return _check_later(cached)
     try:
         _idle.remove(cached)
     except ValueError:
@@ -107,7 +110,7 @@ def _cached_worker_for(
     with suppress(IndexError):
         cached = _idle.pop()
         cached.process.events(True)  # Notices whether it has died while idle.
-        if cached.run == config.run and not cached.process.dead:
+        if cached.config.run == config.run and not cached.process.dead:
             return cached
         cached.close()
     # The node may have joined since `prepare_node` ran on all of them.
@@ -117,9 +120,13 @@ def _cached_worker_for(
 
 
 def _keep_idle(cached: _CachedWorker) -> None:
-    global _timer
     _idle.append(cached)
-    _timer = threading.Timer(_IDLE_S, _close_if_idle, [cached])
+    _check_later(cached)
+
+
+def _check_later(cached: _CachedWorker) -> None:
+    global _timer
+    _timer = threading.Timer(_IDLE_S, _close_after_run, [cached])
     _timer.daemon = True
     _timer.start()
 

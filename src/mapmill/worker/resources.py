@@ -19,6 +19,15 @@ _BUFFER_COPIES = 6
 _SMALLEST_USEFUL_BUFFER = 4 * MB
 # Beyond this, hash tables and sorts miss the cache more than they save in spills.
 LARGEST_BUFFER = 128 * MB
+# OpenMP's, which PyTorch and Arrow read too, and those of libraries that have their own.
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "RAYON_NUM_THREADS",
+)
 
 
 def _cgroup_values(controller: str, *names: str) -> Iterator[list[str]]:
@@ -43,6 +52,16 @@ def cores() -> int:
     ]
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
     return min([count or 1, *limits])
+
+
+def threads_for_each(workers: int) -> int:
+    return max(cores() // workers, 1)
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    """Defaults for a worker's numeric libraries. They never overrule the user's OMP_NUM_THREADS."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return dict.fromkeys(_THREAD_VARIABLES, chosen if chosen.isdigit() else str(threads))
 
 
 def default_memory_bytes() -> int:

@@ -1,0 +1,154 @@
+"""`@mr.batch(size=N)`, and what a bad record costs a batch mapper."""
+
+import tarfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import pairs_of, write
+
+import mapmill as mr
+
+ONE_TASK = {"split_bytes": 1 << 30}
+
+
+@pytest.fixture(autouse=True)
+def packed(monkeypatch):
+    monkeypatch.setattr("mapmill.scheduler.splits._PACK_BEYOND_TASKS", 0)
+
+
+def calls_of(size, inputs, *earlier, **options):
+    calls = []
+    mapper = mr.batch(size=size)(lambda source, batch: calls.append((source, batch.to_pylist())))
+    job = mr.Job(*earlier, mr.Step(mapper))
+    pairs_of(job, inputs, **ONE_TASK, **options)
+    return calls
+
+
+def write_numbers(path, numbers):
+    if path.endswith(".parquet"):
+        write(path, b"")
+        return pq.write_table(pa.table({"n": [str(n) for n in numbers], "x": numbers}), path)
+    line = {"txt": "{}\n", "csv": "{}\n", "jsonl": '{{"n":"{}"}}\n'}[path.rpartition(".")[2]]
+    write(path, "n\n" * path.endswith(".csv") + "".join(map(line.format, numbers)))
+
+
+def small_files(ending):
+    for file in range(7):
+        write_numbers(f"in/{file}.{ending}", [3 * file + row for row in range(3)])
+
+
+def refusing(bad, given, size):
+    @mr.batch(size=size)
+    def mapper(source, batch):
+        given.append(len(batch))
+        if str(bad) in batch[0].to_pylist():
+            raise ValueError("bad")
+        yield None, batch[0]
+
+    return mapper
+
+
+@pytest.mark.parametrize("ending", ["txt", "csv", "jsonl", "parquet"])
+def test_batches_have_their_size_across_files(ending):
+    small_files(ending)
+    calls = calls_of(2, "in")
+    assert [len(rows) for _, rows in calls] == [2] * 10 + [1]
+    assert [next(iter(row.values())) for _, rows in calls for row in rows] == [*map(str, range(21))]
+    assert [source for source, _ in calls[:3]] == [f"in/0.{ending}", None, f"in/1.{ending}"]
+
+
+@pytest.mark.parametrize("ending, line", [("txt", 2), ("csv", 3), ("jsonl", 2), ("parquet", 2)])
+@pytest.mark.parametrize("source", ["in", "in.tar"])
+def test_an_error_names_the_records_own_file_and_line(ending, line, source):
+    small_files(ending)
+    with tarfile.open("in.tar", "w") as archive:
+        archive.add("in")
+    job = mr.Job(mr.Step(refusing(4, [], 16)), input_columns=None if ending == "txt" else ["n"])
+    with pytest.raises(mr.JobFailed, match=rf"in/1.{ending}:{line}\n.*4"):
+        pairs_of(job, source, **ONE_TASK)
+
+
+def test_pairs_come_in_batches_of_the_size():
+    small_files("txt")
+    calls = calls_of(8, "in", mr.Step(lambda _, line: [(int(line), line)], name="first"))
+    assert [(source, len(rows)) for source, rows in calls] == [("first", n) for n in (8, 8, 5)]
+    assert [row["key"] for _, rows in calls for row in rows] == list(range(21))
+
+
+def test_a_batch_ends_where_files_have_other_columns_or_types():
+    write("csv/a.csv", "id,x\n1,a\n"), write("csv/b.csv", "id,y\n2,b\n")
+    write("csv/c.csv", "id,y\n\n3,c\n"), write("csv/d.csv", "y,id\nd,4\n")
+    assert [rows for _, rows in calls_of(9, "csv")] == [
+        [{"id": "1", "x": "a"}],
+        [{"id": "2", "y": "b"}, {"id": "3", "y": "c"}],
+        [{"y": "d", "id": "4"}],
+    ]
+    for name, value in zip("abcd", (None, 1, 2, 2.5), strict=True):
+        pq.write_table(pa.table({"v": [value]}), write(f"typed/{name}.parquet", b""))
+    found = [[row["v"] for row in rows] for _, rows in calls_of(9, "typed")]
+    assert repr(found) == "[[None, 1, 2], [2.5]]"
+
+
+def test_json_files_join_as_the_records_of_one_file_would():
+    write("in/a.jsonl", '{"a":1}\n'), write("in/b.jsonl", '{"b":2}\n')
+    assert calls_of(9, "in") == [(None, [{"a": 1, "b": None}, {"a": None, "b": 2}])]
+
+
+def test_a_batch_never_mixes_two_inputs():
+    mapper = mr.batch(size=9)(lambda source, batch: [(source, len(batch))])
+    result = mr.test(mr.Step(mapper, input=["a", "b"]), {"a": [1, 2], "b": [3]})
+    assert dict(result.pairs()) == {"a": 2, "b": 1}
+
+
+def test_the_last_batch_comes_before_finish():
+    @mr.batch(size=4)
+    class Sizes(list):
+        def __call__(self, source, batch):
+            self.append(len(batch))
+
+        def finish(self):
+            yield "sizes", list(self)
+
+    assert [size for _, size in pairs_of(mr.Step(Sizes), write("in", "x\n" * 6), **ONE_TASK)] == [
+        4,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("size", [1, 3, 32, None])
+@pytest.mark.parametrize("bad", [0, 64, 199])
+def test_a_bad_record_costs_at_most_three_more_batches(size, bad):
+    write_numbers("in.txt", range(200))
+    given, extra = [], 3 * (size or 200)
+    step = mr.Step(refusing(bad, given, size))
+    with pytest.raises(mr.JobFailed, match=f"in.txt:{bad + 1}\n"):
+        pairs_of(step, "in.txt", **ONE_TASK)
+    assert sum(given) <= min(bad + (size or 200), 200) + extra
+    given.clear()
+    found = pairs_of(step, "in.txt", skip_bad_records=1, **ONE_TASK)
+    assert [int(n) for _, n in found] == [n for n in range(200) if n != bad]
+    assert sum(given) <= 200 + extra
+
+
+@pytest.mark.parametrize("failing_calls", [1, 2, 3, 4, 5])
+def test_an_outage_is_not_blamed_on_a_record(failing_calls):
+    calls = []
+
+    @mr.batch(size=8)
+    def mapper(source, batch):
+        calls.append(batch)
+        if 1 < len(calls) <= 1 + failing_calls:
+            raise ConnectionError
+        yield None, batch[0]
+
+    write_numbers("in.txt", range(20))
+    assert [int(n) for _, n in pairs_of(mr.Step(mapper), "in.txt", **ONE_TASK)] == list(range(20))
+
+
+@pytest.mark.parametrize("size", [0, -1, 2.0, True, "3"])
+def test_a_wrong_size_is_refused(size):
+    with pytest.raises(mr.UsageError, match="whole number"):
+        mr.batch(size=size)
+    with pytest.raises(mr.UsageError, match="by name"):
+        mr.batch(size)
