@@ -13,6 +13,7 @@ from benchmarks.cases import (
     on_ray,
     pipelines,
     slow_maps,
+    slow_sampler,
     tables,
     width,
 )
@@ -20,5 +21,6 @@ from benchmarks.cases import (
 GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
 GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP, tables.GROUP)
 GROUPS += (slow_maps.GROUP,)
+GROUPS += (slow_sampler.GROUP,)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

@@ -96,6 +96,17 @@ def test_an_admin_sees_and_deletes_jobs_but_not_their_data(team):
     assert list(owner.client.jobs()) == []
 
 
+@pytest.mark.slow
+def test_only_its_owner_sees_the_source_of_a_jobs_hottest_lines(team):
+    owner, admin = team.user(), team.user("admin")
+    code = "import time\ndef mapper(k, v):\n    time.sleep(0.6)  # secret\n    yield v, 1"
+    job = owner.finished(job_file(code), write("in.txt", "a"))
+    line = job.stages[0].progress.figures.hot_lines[0]
+    assert (line.file, line.line, line.source) == ("job.py", 3, "time.sleep(0.6)  # secret")
+    seen = admin.http.get(f"/jobs/{job.id}").text
+    assert "hot_lines" in seen and "secret" not in seen
+
+
 def test_bad_tokens_are_refused(team):
     realm = team.realm
     tokens = {
