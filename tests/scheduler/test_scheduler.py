@@ -1,5 +1,7 @@
 """Faults as data: events go in, and effects are compared."""
 
+from functools import partial
+
 import pytest
 
 from mapmill.scheduler.planner import Planner, PlanSettings
@@ -8,7 +10,7 @@ from mapmill.scheduler.splits import InputSource, Splitting, default_reducers
 from mapmill.spec.blob import Blob
 from mapmill.spec.events import BlockWritten, Failed, Finished, Lost, Progressed
 from mapmill.spec.failure import Failure, Place
-from mapmill.spec.job import InputFile, JobSpec, StepSpec
+from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
 from mapmill.spec.manifest import decode_listing
 from mapmill.spec.tasks import Block, Read, Rechunk, TaskResult, UserCall, WrittenFile
 from mapmill.spec.units import GB, KB, MB
@@ -16,13 +18,13 @@ from mapmill.spec.units import GB, KB, MB
 COUNTED = TaskResult(counters={"n": 1})
 
 
-def mapping(name="in", size=10, shuffles=False, **policy):
-    """A scheduler at the map stage of a one-step job."""
-    settings = PlanSettings("work", Splitting(None, "utf-8"), 2, None, "text", False)
+def mapping(name="in", size=10, shuffles=False, split_bytes=None, items=(), **policy):
+    """A scheduler at the first map stage of a job, by default one of one step."""
+    settings = PlanSettings("work", Splitting(split_bytes, "utf-8"), 2, None, "text", False)
     inputs = [InputFile(name, Blob(name, size))]
     scheduler = Scheduler(lambda: Planner(inputs, settings).plan(), "work", Policy(**policy), "e")
     scheduler.start()
-    job = JobSpec((StepSpec(0, "s", shuffles=shuffles),))
+    job = JobSpec(tuple(items) or (StepSpec(0, "s", shuffles=shuffles),))
     scheduler.handle(Finished(scheduler.claim(0).attempt, TaskResult(job=job, workers=2)), 0)
     return scheduler
 
@@ -105,17 +107,125 @@ def test_an_attempt_without_progress_gets_one_backup_and_the_first_to_finish_cou
     assert effects[3].outcome.counters == {"n": 1}
 
 
-def test_an_attempt_twice_as_slow_as_the_median_gets_a_backup():
-    scheduler = mapping(size=100 * MB, remote=True)
-    slow, *others = iter(lambda: scheduler.claim(0), None)
-    for task in others:
-        scheduler.handle(Finished(task.attempt, COUNTED), 8)
-    backups = []
-    for now_s in (15, 17):
-        scheduler.handle(Progressed(slow.attempt, now_s / 100), now_s)
-        scheduler.tick(now_s)
-        backups.append(scheduler.claim(now_s) is not None)
-    assert backups == [False, True]
+def calls(count, each_s, after_s=0):
+    """When an attempt's calls end. It finishes with the last."""
+    return [after_s + each_s * (done + 1) for done in range(count)]
+
+
+NEVER = 10**6
+BACKUPS = {  # name: (when each task's calls end, the second at which some get a backup)
+    "even and quick": ([calls(100, 1)] * 3, {}),
+    "every call takes 30 s": ([calls(5, 30)] * 3, {}),
+    "every task is one call of ten minutes": ([calls(1, 600), calls(1, 620), calls(1, 700)], {}),
+    "calls of uneven length": ([calls(5, 20), calls(5, 25), calls(5, 30)], {}),
+    "a model loads for a minute": ([calls(50, 1, 60), calls(50, 1, 62), calls(50, 1, 70)], {}),
+    "it loads after the fetch": ([[1, *calls(50, 1, 60)]] * 3, {}),
+    "the only task loads a model": ([calls(50, 1, 60)], {}),
+    "the only task has long calls": ([calls(5, 30)], {}),
+    "the only task stops": ([[*calls(5, 1), NEVER]], {0: 15}),
+    "the only task never moves": ([[NEVER]], {0: 300}),
+    "stuck before any has finished": ([[NEVER], calls(100, 1), calls(100, 1)], {0: 10}),
+    "stuck beside one other": ([[NEVER], calls(100, 1)], {0: 10}),
+    "stuck among long calls": ([[30, NEVER], calls(5, 30), calls(5, 30)], {0: 90}),
+    "stuck after the model has loaded": ([[61, NEVER], *[calls(200, 1, 60)] * 2], {0: 183}),
+    "two are stuck on one machine": ([[NEVER], [NEVER], [2], [2], [2]], {0: 10, 1: 10}),
+    "a slow machine": ([calls(8, 5), calls(8, 1), calls(8, 1)], {0: 25}),
+    "a machine that is a little slower": ([calls(40, 1.5), calls(40, 1), calls(40, 1)], {}),
+}
+
+
+def with_tasks(count, **policy):
+    scheduler = mapping(size=count * MB, split_bytes=MB, **policy)
+    attempts = [task.attempt for task in iter(lambda: scheduler.claim(0), None)]
+    assert len(attempts) == count
+    return scheduler, attempts
+
+
+def play(scheduler, attempts, ends, now_s):
+    """Report what each attempt has done by this second."""
+    for attempt, own in zip(attempts, ends, strict=True):
+        share = sum(end_s <= now_s for end_s in own) / len(own)
+        event = Finished(attempt, COUNTED) if share == 1 else Progressed(attempt, share)
+        scheduler.handle(event, now_s)
+    scheduler.tick(now_s)
+
+
+@pytest.mark.parametrize("ends, expected", BACKUPS.values(), ids=list(BACKUPS))
+def test_only_a_task_that_falls_behind_its_stage_gets_a_backup(ends, expected):
+    (scheduler, attempts), backups = with_tasks(len(ends), remote=True), {}
+    for now_s in range(1, 720):
+        play(scheduler, attempts, ends, now_s)
+        while backup := scheduler.claim(now_s):
+            backups[backup.number] = now_s
+            attempts.append(backup.attempt)
+            ends = [*ends, [now_s + end_s for end_s in ends[-1]]]
+    assert backups == expected
+
+
+def test_progress_never_goes_back_and_is_full_only_at_the_end():
+    scheduler, (attempt,) = with_tasks(1)
+    shares = []
+    for fraction in (0.5, None, 0.1, 0.2, 0.99999):
+        if fraction is None:
+            scheduler.handle(Lost(attempt, "died"), 0)
+            attempt = scheduler.claim(0).attempt
+        else:
+            scheduler.handle(Progressed(attempt, fraction), 0)
+        shares.append(scheduler.progress()[-1].share)
+    assert shares == pytest.approx([0.5, 0.5, 0.55, 0.6, 0.994])
+    scheduler.handle(Finished(attempt, COUNTED), 0)
+    assert scheduler.progress()[-1].share == 1
+
+
+def test_time_left_leaves_out_a_models_loading_and_counts_the_queue():
+    scheduler = mapping(size=5 * MB, split_bytes=MB)
+    attempts = [scheduler.claim(0).attempt for _ in range(2)]
+    for now_s in range(1, 81):
+        play(scheduler, attempts, [calls(100, 1, 60)] * 2, now_s)
+    left = scheduler.progress()[-1].time_left
+    assert left.job_s == pytest.approx(80 + 2 * 100)
+    assert left.describe() == "about 4 min 40 s left for the job"
+
+
+def step(number, shuffles=False):
+    return StepSpec(number, f"s{number}", shuffles=shuffles)
+
+
+FORECASTS = {  # name: (the job, what is said halfway through each stage, all of which take 10 s)
+    "a shuffle": ([step(0, True)], [(5, "the reducer"), (5,)]),
+    "a later step": (
+        [step(0, True), step(1, True)],
+        [(5, "the reducer of s0", "s1"), (5, "the reducer of s1"), (5,)],
+    ),
+    "three rounds": (
+        [LoopSpec((step(0),), 3), step(1)],
+        [(25, "s1"), (15, "s1"), (5, "s1"), (5,)],
+    ),
+    "no known end": (
+        [LoopSpec((step(0, True),), 9, "n")],
+        [
+            (5, "the reducer", "further rounds of the loop"),
+            (5, "further rounds of the loop"),
+            (15, "further rounds of the loop"),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("items, expected", FORECASTS.values(), ids=list(FORECASTS))
+def test_time_left_for_the_job_says_what_it_leaves_out(items, expected):
+    scheduler, said = mapping(items=items), []
+    wrote = TaskResult((WrittenFile("part", 9, pairs=1),), counters={"n": 1}, records=1)
+    for now_s in range(0, 10 * len(expected), 10):
+        tasks = list(iter(partial(scheduler.claim, now_s), None))
+        for task in tasks:
+            scheduler.handle(Progressed(task.attempt, 0.5), now_s + 5)
+        scheduler.tick(now_s + 5)
+        left = scheduler.progress()[-1].time_left
+        said.append((round(left.job_s), *left.not_counted))
+        for task in tasks:
+            scheduler.handle(Finished(task.attempt, wrote), now_s + 10)
+    assert said == expected
 
 
 def test_damaged_map_output_is_remade_with_the_reducers_that_read_it():

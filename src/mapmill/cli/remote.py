@@ -177,7 +177,10 @@ def jobs(state: Any, everyone: bool, limit: int, as_json: bool) -> None:
 def _show_job(job: "Job") -> None:
     show(printable(f"{job.id} {job.name}: {'; '.join(filter(None, [job.state, job.activity]))}"))
     for at in (stage.progress for stage in job.stages[-20:]):
-        show(printable(f"  {at.label}: {at.done_tasks:,} of {at.total_tasks:,} tasks"))
+        share = f" ({at.share:.0%})" * (at.share < 1)
+        show(printable(f"  {at.label}: {at.done_tasks:,} of {at.total_tasks:,} tasks{share}"))
+    if job.time_left:
+        show(printable(f"  {job.time_left.describe()}"))
     if job.summary:
         show(summary_text(job.summary))
     if job.error:

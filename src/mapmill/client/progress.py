@@ -1,4 +1,4 @@
-"""Live progress for a terminal or a notebook: a row for each stage, with rate and time left."""
+"""Live progress for a terminal or a notebook: a row for each stage, and the job's time left."""
 
 import sys
 import time
@@ -33,9 +33,11 @@ class _Row:
         at, ended = self.progress, self.ended_s is not None
         seconds = max((self.ended_s or now_s) - self.started_s, 1e-3)
         done_bytes = at.total_bytes if ended else at.done_bytes
-        share = 1 if ended else done_bytes / (at.total_bytes or 1)
+        share = 1 if ended else at.share
         cells = int(share * _BAR_CELLS)
-        left = f"{_clock(seconds * (1 - share) / share)} left" if share else ""
+        left = f"{_clock(at.time_left.stage_s)} left" if at.time_left else ""
+        if at.stage < 0 and share:
+            left = f"{_clock(seconds * (1 - share) / share)} left"
         return (
             f"{self.label:{label_width}} {'━' * cells}{'·' * (_BAR_CELLS - cells)} {share:4.0%} "
             f"{f'{at.total_tasks if ended else at.done_tasks}/{at.total_tasks}':>7} "
@@ -109,7 +111,10 @@ class ProgressDisplay:
         if finished or now_s - self._shown_s >= _REFRESH_S:
             self._shown_s, width = now_s, max(len(row.label) for row in self._rows)
             self._screen = self._screen or (_Notebook() if in_notebook() else _Terminal())
-            self._screen.show("\n".join(row.text(now_s, width) for row in self._rows))
+            lines = [row.text(now_s, width) for row in self._rows]
+            if progress.time_left:
+                lines.append(printable(progress.time_left.describe(_clock)))
+            self._screen.show("\n".join(lines))
 
     def close(self) -> None:
         if self._screen:

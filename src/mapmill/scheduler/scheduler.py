@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from mapmill.scheduler.accepted import AcceptedAttempts, ReachedStage, stages_kept, step_number
+from mapmill.scheduler.forecast import Forecast
 from mapmill.scheduler.stages import Planning, PlanResult, TaskOutput
 from mapmill.scheduler.task_set import FAILED_TRIES, Attempt, RetryState, TaskSet
 from mapmill.spec.blob import Blob
@@ -33,7 +34,7 @@ from mapmill.spec.events import (
 from mapmill.spec.failure import Failure, too_many_rejected
 from mapmill.spec.job import JobSpec
 from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Kept
-from mapmill.spec.summary import Progress, merge
+from mapmill.spec.summary import Progress, TimeLeft, merge
 from mapmill.spec.tasks import Block, TaskResult, TaskSpec
 
 LEASE_S = 30
@@ -115,6 +116,7 @@ class Scheduler:
     """Hands out a plan's tasks stage by stage, retries them, and accepts one attempt of each."""
 
     _task_set: TaskSet
+    _time_left: TimeLeft | None
 
     def __init__(
         self,
@@ -138,6 +140,7 @@ class Scheduler:
         self._plan, self._over, self.tasks = self._make_plan(), False, 0
         self._finished: list[Progress] = []
         self._reached: list[ReachedStage] = []
+        self._forecast = Forecast()
         return self._advance(None) + self._check_rejected()
 
     @property
@@ -151,7 +154,10 @@ class Scheduler:
     def progress(self) -> list[Progress]:
         """Of the stages that have ended since the last call, and of the current one."""
         finished, self._finished = self._finished, []
-        return finished if self._over and finished else [*finished, self._task_set.progress()]
+        if self._over and finished:
+            return finished
+        time_left = None if self._over else self._time_left
+        return [*finished, dataclasses.replace(self._task_set.progress(), time_left=time_left)]
 
     def attempt(self, name: str) -> Attempt:
         return self._task_set.running[name]
@@ -219,8 +225,7 @@ class Scheduler:
         attempt.heard_s = now_s
         match event:
             case Progressed():
-                if event.fraction > attempt.fraction:
-                    attempt.fraction, attempt.moved_s = min(event.fraction, 1), now_s
+                attempt.pace.move(event.fraction, now_s)
                 return []
             case Logged():
                 return []
@@ -251,6 +256,8 @@ class Scheduler:
             effects += [Stop(attempt.name, event), *self.handle(event, now_s)]
         if policy.remote:
             self._task_set.find_stragglers(now_s)
+        if (left_s := self._task_set.left_s(now_s)) is not None and (job := self.job):
+            self._time_left = self._forecast.time_left(job, self._task_set.elapsed_s(now_s), left_s)
         return effects
 
     def _add_blocks(self, attempt: Attempt, blocks: Iterable[Block]) -> list[Effect]:
@@ -294,7 +301,8 @@ class Scheduler:
         entry = Accepted(task_set.stage.number, task.index, attempt.name, result)
         self._accepted.accept(entry)
         task_set.end(attempt)
-        task_set.finish(attempt, now_s)
+        task_set.finish(attempt, result, now_s)
+        self._forecast.add(task.input.weight * (not task.is_rechunk), result)
         effects = [
             Save(entry),
             *self._stop(task.running),
@@ -305,6 +313,7 @@ class Scheduler:
         if result.rejected and (abort := self._check_rejected()):
             return effects + abort
         if not task_set.unfinished:
+            self._forecast.measure(task_set.elapsed_s(now_s))
             effects += self._advance(self._accepted.results(task_set.stage))
         return effects
 
@@ -342,7 +351,8 @@ class Scheduler:
             ):
                 message = "--keep cannot be used, since the steps to keep have changed their shape"
                 return self._abort(Failure(message, usage=True))
-            self._task_set = TaskSet(stage, self._accepted)
+            self._task_set, self._time_left = TaskSet(stage, self._accepted), None
+            self._forecast.begin(stage)
             if self._task_set.unfinished:
                 break
             results = self._accepted.results(stage)

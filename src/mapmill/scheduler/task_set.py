@@ -3,26 +3,27 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import median
+from itertools import islice
 
 from msgspec.structs import replace
 
 from mapmill.scheduler.accepted import AcceptedAttempts
+from mapmill.scheduler.pace import Pace, StagePace
 from mapmill.scheduler.splits import TaskInput
 from mapmill.scheduler.stages import Stage
 from mapmill.spec.events import Lost
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.journal import WHOLE, TaskIndex
 from mapmill.spec.summary import Progress
-from mapmill.spec.tasks import Block, Read, Rechunk, Split, UserCall, splits_of
+from mapmill.spec.tasks import Block, Read, Rechunk, Reduce, Split, TaskResult, UserCall, splits_of
 from mapmill.spec.units import plural
 
 # An attempt that raised has failed, which is usually the code's doing. One whose process died is
 # lost, which is usually not.
 FAILED_TRIES, _LOST_TRIES = 3, 10
 _OUT_OF_MEMORY_TRIES = 2
-# Before this, a backup would cost more than it could save.
-_STRAGGLER_S = 10
+# Over more waves of tasks than this, it hardly matters how they fall on the workers.
+_PLACED_WAVES = 8
 
 
 @dataclass(slots=True)
@@ -102,8 +103,7 @@ class Attempt:
     folder: str
     started_s: float
     heard_s: float
-    moved_s: float
-    fraction: float = 0.0
+    pace: Pace
     backed_up: bool = False
 
 
@@ -123,10 +123,13 @@ class TaskSet:
         self._queue = deque(sorted(tasks, key=lambda task: not task.is_rechunk))
         self._stragglers: deque[Attempt] = deque()
         self._blocks: set[TaskIndex] = set()
-        self._seconds_per_byte: list[float] = []
+        self._pace = StagePace()
+        self._started_s: float | None = None
         self.unfinished, self._tasks = len(tasks), len(inputs)
         self._total_bytes = sum(task_input.weight for task_input in stage.inputs)
         self._done_bytes = self._total_bytes - sum(task.input.weight for task in tasks)
+        self._left_bytes: float = self._total_bytes - self._done_bytes
+        self._shown_left_bytes: float = self._left_bytes
 
     @property
     def waiting(self) -> int:
@@ -144,7 +147,9 @@ class TaskSet:
 
     def begin(self, name: str, task: PendingTask, now_s: float) -> Attempt:
         folder = self._accepted.folder(self.stage.number, name)
-        self.running[name] = attempt = Attempt(name, task, folder, now_s, now_s, now_s)
+        pace = Pace(task.input.weight or 1, now_s, now_s)
+        self.running[name] = attempt = Attempt(name, task, folder, now_s, now_s, pace)
+        self._started_s = now_s if self._started_s is None else self._started_s
         task.running.append(attempt)
         return attempt
 
@@ -156,12 +161,13 @@ class TaskSet:
         if not task.running:
             self._queue.appendleft(task)
 
-    def finish(self, attempt: Attempt, now_s: float) -> None:
+    def finish(self, attempt: Attempt, result: TaskResult, now_s: float) -> None:
         self.unfinished -= 1
         if not attempt.task.is_rechunk:
-            weight = attempt.task.input.weight
-            self._done_bytes += weight
-            self._seconds_per_byte.append((now_s - attempt.started_s) / (weight or 1))
+            self._done_bytes += attempt.task.input.weight
+            # An empty partition says nothing of how long the reducer takes.
+            if result.records or not isinstance(attempt.task.input.work, Reduce):
+                self._pace.finish(attempt.pace, now_s)
 
     def add_block(self, attempt: Attempt, block: Block) -> Iterator[str]:
         """Queue a task for a new block. Yields its location if no task needs it."""
@@ -195,25 +201,43 @@ class TaskSet:
         self._stragglers.clear()
         if self._queue:
             return
-        usual = median(self._seconds_per_byte) if self._seconds_per_byte else float("inf")
-        for attempt in self.running.values():
-            if attempt.backed_up or len(attempt.task.running) > 1:
-                continue
-            slow_s = max(2 * usual * (attempt.task.input.weight or 1), _STRAGGLER_S)
-            if now_s - attempt.moved_s >= _STRAGGLER_S or now_s - attempt.started_s >= slow_s:
-                self._stragglers.append(attempt)
+        attempts = {attempt.pace: attempt for attempt in self.running.values()}
+        for pace in self._pace.stragglers(attempts, now_s):
+            if not attempts[pace].backed_up and len(attempts[pace].task.running) == 1:
+                self._stragglers.append(attempts[pace])
 
     def describe(self, task: PendingTask) -> str:
         splits = splits_of(task.input.work)
         reading = f", which reads {splits[0].source}," if splits else ""
         return f"task {task.index[0]} of {self.stage.label or 'planning'}{reading}"
 
+    def _leading(self) -> list[Pace]:
+        """Of each running task's furthest attempt. A rechunk task counts through its blocks."""
+        tasks = dict.fromkeys(each.task for each in self.running.values())
+        return [
+            max((each.pace for each in task.running), key=lambda pace: pace.fraction)
+            for task in tasks
+            if not task.is_rechunk
+        ]
+
+    def elapsed_s(self, now_s: float) -> float:
+        return 0 if self._started_s is None else now_s - self._started_s
+
+    def left_s(self, now_s: float) -> float | None:
+        running = self._leading()
+        queued_bytes = self._total_bytes - self._done_bytes - sum(each.weight for each in running)
+        queued = islice(self._queue, _PLACED_WAVES * len(running))
+        weights = (task.input.weight for task in queued if not task.is_rechunk)
+        return self._pace.left_s(running, weights, queued_bytes, now_s)
+
     def progress(self) -> Progress:
-        tasks = {attempt.task for attempt in self.running.values() if not attempt.task.is_rechunk}
-        partial = sum(
-            task.input.weight * max(each.fraction for each in task.running) for task in tasks
-        )
-        done_bytes = min(self._done_bytes + partial, self._total_bytes)
+        partial = sum(pace.weight * pace.fraction for pace in self._leading())
+        left_bytes = max(self._total_bytes - self._done_bytes - partial, 0)
+        # After an attempt is lost, the rest of the bar stands for more work, and does not grow.
+        if left_bytes < self._left_bytes:
+            self._shown_left_bytes *= left_bytes / self._left_bytes
+        self._left_bytes = left_bytes
+        done_bytes = self._total_bytes - self._shown_left_bytes
         counts = self._tasks - self.unfinished, self._tasks
         stage = self.stage
         return Progress(

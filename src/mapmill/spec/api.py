@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from mapmill.spec.addresses import ID
 from mapmill.spec.formats import MAX_REDUCERS
-from mapmill.spec.summary import AttemptState, Fault, StageRecord, StepNode, Summary
+from mapmill.spec.summary import AttemptState, Fault, StageRecord, StepNode, Summary, TimeLeft
 from mapmill.spec.units import GB, MB
 
 T = TypeVar("T")
@@ -265,6 +265,10 @@ class Job(JobBrief):
     stages: list[StageRecord]
     summary: Summary | None
     error: Fault | None
+
+    @property
+    def time_left(self) -> TimeLeft | None:
+        return self.stages[-1].progress.time_left if self.stages and not self.ended_s else None
 
 
 @dataclass(frozen=True)

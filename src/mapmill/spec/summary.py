@@ -3,7 +3,7 @@
 import heapq
 import posixpath
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice, zip_longest
 from typing import Annotated, Literal
@@ -13,6 +13,7 @@ from msgspec import Meta
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.manifest import choose_an_output
+from mapmill.spec.units import format_seconds
 
 # Neighbouring partitions are counted together beyond this, to avoid state of maps times reducers.
 PARTITION_BINS = 32
@@ -227,6 +228,23 @@ UPLOADING, DOWNLOADING = -1, -2
 
 
 @dataclass(frozen=True)
+class TimeLeft:
+    """An estimate of the time until a stage ends, and until its job does."""
+
+    stage_s: float
+    job_s: float
+    # The work that `job_s` leaves out, since nothing has measured it yet. For display.
+    not_counted: tuple[str, ...] = ()
+
+    def describe(self, seconds: Callable[[float], str] = format_seconds) -> str:
+        if not self.not_counted:
+            return f"about {seconds(self.job_s)} left for the job"
+        *others, last = self.not_counted
+        listed = " and ".join(filter(None, [", ".join(others), last]))
+        return f"about {seconds(self.job_s)} left, plus {listed} (not measured yet)"
+
+
+@dataclass(frozen=True)
 class Progress:
     """How far a stage has come."""
 
@@ -242,12 +260,15 @@ class Progress:
     figures: TaskMetrics | None = None
     # The named output that it writes.
     output: str = ""
+    # While it runs, once a task has moved.
+    time_left: TimeLeft | None = None
 
     @property
     def share(self) -> float:
-        return (
-            1 if self.done_tasks == self.total_tasks else self.done_bytes / (self.total_bytes or 1)
-        )
+        """It rounds to 100% only once every task has finished."""
+        if self.done_tasks == self.total_tasks:
+            return 1
+        return min(self.done_bytes / (self.total_bytes or 1), 0.994)
 
 
 @dataclass(frozen=True)
