@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +39,8 @@ class ArchiveEntry:
     read: Callable[[int], bytes]
     # Of a link: its target, and whether that is relative to the link's own folder.
     link: tuple[str, bool] | None = None
+    # The shares of the archive at which it begins and ends.
+    span: tuple[float, float] = (0, 0)
 
 
 def _damaged(source: str, kind: str, why: object) -> TaskError:
@@ -104,7 +106,19 @@ def tar_entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
         except tarfile.TarError as error:
             raise _damaged(split.source, "tar", error) from None
 
-    head, chunks = peek(stored_bytes(reading, split, 0, split.end))
+    reached, unpacked_bytes = 0.0, 0
+
+    def reach(share: float) -> None:
+        nonlocal reached
+        reached = share
+
+    def unpacked() -> Iterator[bytes]:
+        nonlocal unpacked_bytes
+        for chunk in stored_bytes(replace(reading, reach=reach), split, 0, split.end):
+            unpacked_bytes += len(chunk)
+            yield chunk
+
+    head, chunks = peek(unpacked())
     if head[257:262] != b"ustar":
         _require_archive(split, head)
     if not head:
@@ -125,7 +139,9 @@ def tar_entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
                 yield ArchiveEntry(header.name, 0, bytes, (header.linkname, header.issym()))
             elif header.isreg():
                 member = archive.extractfile(header)
-                yield ArchiveEntry(header.name, header.size, partial(read, member))
+                scale = reached / unpacked_bytes
+                span = header.offset * scale, min(archive.offset * scale, 1)
+                yield ArchiveEntry(header.name, header.size, partial(read, member), span=span)
             elif header.type == b"M":
                 raise tarfile.ReadError("it is one volume of several")
     except (tarfile.TarError, ValueError) as error:
@@ -197,11 +213,13 @@ def zip_entries(reading: ReadContext, split: Split) -> Iterator[ArchiveEntry]:
         reading.advance(file.tell())
         return member.read(size)
 
+    total_bytes, done_bytes = sum(info.file_size for info in infos) or 1, 0
     for info in infos:
         if (name := _zip_name(info)).endswith("/"):
             continue
         member = _ZipMember(archive, info, split.source)
-        entry = ArchiveEntry(name, info.file_size, partial(read, member))
+        span = done_bytes / total_bytes, (done_bytes := done_bytes + info.file_size) / total_bytes
+        entry = ArchiveEntry(name, info.file_size, partial(read, member), span=span)
         if stat.S_ISLNK(info.external_attr >> 16) and 0 < entry.size <= 4 * KB:
             entry.link = entry.read(entry.size).decode(errors="backslashreplace"), True
         yield entry

@@ -188,9 +188,11 @@ def _records(
         shown = None if reading.columns is None else whole
         batch, done = decoder.decode(message).select(wanted), 0
         for part in slicer.slices(batch):
+            done += len(part)
+            reached = header.start + (header.end - header.start) * done // len(batch)
+            reading.reach((reached - start) / (max(header.end, end) - start))
             yield from records_of(reading, source, first, part, convert, shown, rows_before)
             message.release()
-            first, done = first + len(part), done + len(part)
-            reached = header.start + (header.end - header.start) * done // len(batch)
+            first += len(part)
             reading.advance(min(reached, end) - start)
         del message, whole, shown, batch

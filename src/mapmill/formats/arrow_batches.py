@@ -60,7 +60,7 @@ def read_table_file(
 
 @contextmanager
 def _decompressed(reading: ReadContext, split: Split) -> Iterator[Blob]:
-    quiet = dataclasses.replace(reading, advance=lambda _: None)
+    quiet = dataclasses.replace(reading, advance=lambda _: None, reach=lambda _: None)
     with NamedTemporaryFile(dir=reading.scratch) as copy:
         with os_errors("unpack", split.source):
             copy.writelines(stored_bytes(quiet, split, 0, split.blob.size))

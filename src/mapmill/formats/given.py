@@ -71,16 +71,28 @@ def row_place(source: str, first: int, items: list[Any], row: int) -> Place:
     return Place(show(items[row]), source, first + row + 1)
 
 
+def batches_of_block(
+    reading: ReadContext, block: Pairs, number: int, count: int
+) -> Iterator[Pairs]:
+    """Divide one of a split's `count` blocks."""
+    rows = 0
+    for batch in block.split(reading.batch_bytes):
+        rows += len(batch)
+        reading.reach((number + rows / (len(block) or 1)) / count)
+        yield batch
+
+
 def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:
     file, script = BlockReader(reading.store, split.blob), sys.modules["__main__"]
     entries = file.index[(file.index["offset"] >= split.start) & (file.index["offset"] < split.end)]
-    blocks = file.read(entries)
-    for (first, offset, *_), (column, classes) in zip(entries.tolist(), blocks, strict=True):
+    blocks = zip(entries.tolist(), file.read(entries), strict=True)
+    for number, ((first, offset, *_), (column, classes)) in enumerate(blocks):
         reading.advance(offset - split.start)
         for name, pickled in values.decode(classes):
             if getattr(getattr(script, name, None), "__module__", None) != "__main__":
                 setattr(script, name, pickle.loads(pickled))
-        for part in Pairs(values.constant(None, len(column)), column).split(reading.batch_bytes):
+        block = Pairs(values.constant(None, len(column)), column)
+        for part in batches_of_block(reading, block, number, len(entries)):
             try:
                 items = values.decode(part.values)
             except BadValue as error:

@@ -173,8 +173,9 @@ def stored_members(reading: ReadContext, split: Split) -> Iterator[tuple[ReadCon
             if format == "parquet":
                 partition = filled(split.partition + partition_of(path), columns())
                 member = replace(member, partition=partition)
-            store = _sequential_store(entry)
-            yield dataclasses.replace(reading, store=store, advance=lambda _: None), member
+            store, reach = _sequential_store(entry), reading.reach_between(*entry.span)
+            inner = dataclasses.replace(reading, store=store, advance=lambda _: None, reach=reach)
+            yield inner, member
     except UsageError as error:
         raise TaskError(Failure(str(error), final=True, usage=True)) from None
 
@@ -202,11 +203,12 @@ def _block_members(reading: ReadContext, block: Blob) -> Iterator[tuple[ReadCont
             cached, cached_at = store.read(block, start, max(end, ahead)), start
         return cached[start - cached_at : end - cached_at]
 
-    offset = 0
+    offset, total = 0, sum(member.blob.size for member in members) or 1
     for member in members:
         inner = _MemberStore(partial(read, offset))
         advance = partial(lambda before, done: reading.advance(before + done), offset)
-        yield dataclasses.replace(reading, store=inner, advance=advance), member
+        reach = reading.reach_between(offset / total, (offset + member.blob.size) / total)
+        yield dataclasses.replace(reading, store=inner, advance=advance, reach=reach), member
         offset += member.blob.size
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -49,16 +50,21 @@ def _row_groups(
     reading.note_types(field for field in footer.schema if field.name not in int96)
     # Some writers leave the file's own count of rows at 0.
     counts = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
-    total, done = sum(counts), 0
-    for number, count in enumerate(counts):
-        first, done = done, done + count
-        if not count or not start <= first * blob.size // total < end:
-            continue
+    *firsts, total = 0, *accumulate(counts)
+    owned = [
+        (number, first, count)
+        for number, (first, count) in enumerate(zip(firsts, counts, strict=True))
+        if count and start <= first * blob.size // total < end
+    ]
+    owned_rows = sum(count for _, _, count in owned)
+    for number, first, count in owned:
+        done = first + count
         group = RowGroup(reading, blob, footer, number)
         batches, convert = _batches(reading, footer, group)
         with closing(_WholeRows(reading, footer, group, first)) as rows:
             whole = None if reading.columns is None else rows
             for batch in batches:
+                reading.reach((first + len(batch) - owned[0][1]) / owned_rows)
                 yield from records_of(reading, source, first, batch, convert, whole)
                 first += len(batch)
                 reading.advance(first * blob.size // total - start)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from mapmill.columns.blocks import BlockReader
 from mapmill.columns.pairs import Pairs
 from mapmill.formats.csv_reader import read_csv
-from mapmill.formats.given import read_given
+from mapmill.formats.given import batches_of_block, read_given
 from mapmill.formats.json_reader import read_json
 from mapmill.formats.lines import read_bytes, read_file, read_jsonl, read_lines, read_path
 from mapmill.formats.partitions import with_partition
@@ -29,9 +29,10 @@ def read_pairs(reading: ReadContext, split: Split) -> Iterator[Pairs]:
         return
     file = BlockReader(reading.store, split.blob)
     entries = file.index[(file.index["offset"] >= split.start) & (file.index["offset"] < split.end)]
-    for offset, block in zip(entries["offset"].tolist(), file.read(entries), strict=True):
+    blocks = zip(entries["offset"].tolist(), file.read(entries), strict=True)
+    for number, (offset, block) in enumerate(blocks):
         reading.advance(offset - split.start)
-        yield from Pairs(*block).split(reading.batch_bytes)
+        yield from batches_of_block(reading, Pairs(*block), number, len(entries))
 
 
 def _read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
@@ -72,12 +73,13 @@ _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] =
 def _files_in_range(
     reading: ReadContext, split: Split, first: int, end: int
 ) -> Iterator[tuple[ReadContext, Split]]:
-    record_range = RecordRange(first, end)
+    record_range = RecordRange(first, end, reading.reach)
     reading = dataclasses.replace(
         reading,
         store=LimitedStore(reading.store, end),
         batch_bytes=min(reading.batch_bytes, _RANGE_BATCH_BYTES),
         record_range=record_range,
+        reach=lambda _: None,
     )
     for file in files_of(reading, replace(split, records=None)):
         yield file

@@ -85,8 +85,9 @@ def _rows_before(records: Records, failure: Failure) -> int:
 class RecordRange:
     """Selects the records at positions `first:end` of a split, across an archive's members."""
 
-    def __init__(self, first: int, end: int) -> None:
-        self._first, self._end = first, end
+    def __init__(self, first: int, end: int, reach: Callable[[float], None]) -> None:
+        """`reach` is as in `ReadContext`, for the range."""
+        self._first, self._end, self._reach = first, end, reach
         self._position = 0
         # A reader rejects the bad records of a batch before it yields the others.
         self._held: list[tuple[Failure, Reject]] = []
@@ -112,6 +113,7 @@ class RecordRange:
             for batch in read(holding):
                 start, end = self._advance(batch)
                 if start < end:
+                    self._reach((self._position - self._first) / (self._end - self._first))
                     yield _slice(batch, start, end)
                 if self.is_done:
                     return

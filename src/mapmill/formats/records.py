@@ -62,6 +62,12 @@ class ReadContext:
     record_range: "RecordRange | None" = None
     # Reads a file with the job's `input_format` function, if it has one.
     read_with_function: "Callable[[ReadContext, Split], Iterator[Records]] | None" = None
+    # Called before a batch is given, with the share of the split that is done once it is mapped.
+    reach: Callable[[float], None] = lambda _: None
+
+    def reach_between(self, start: float, end: float) -> Callable[[float], None]:
+        """A `reach` for a file that lies between these shares of the split."""
+        return lambda share: self.reach(start + share * (end - start))
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ it, so every line is read once whatever the split size.
 """
 
 import codecs
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -59,8 +60,9 @@ def require_decoded(text: str, reading: ReadContext) -> str:
 def _range(reading: ReadContext, split: Split, start: int, end: int, size: int) -> Iterator[bytes]:
     done_bytes = 0
     for chunk in read_chunks(reading.store, split.blob, start, end, size, ahead=True):
-        yield chunk
         done_bytes += len(chunk)
+        reading.reach(done_bytes / (end - start))
+        yield chunk
         reading.advance(done_bytes)
 
 
@@ -68,8 +70,24 @@ def stored_bytes(reading: ReadContext, split: Split, start: int, end: int) -> It
     """A range of a plain file, or all of a compressed one, decompressed."""
     if not split.compression:
         return _range(reading, split, start, end, reading.batch_bytes)
-    chunks = _range(reading, split, 0, split.blob.size, _COMPRESSED_READ_BYTES)
-    return decompress(chunks, split.compression, split.source, reading.batch_bytes)
+    return _unpacked(reading, split, split.compression)
+
+
+def _unpacked(reading: ReadContext, split: Split, compression: str) -> Iterator[bytes]:
+    read = reached = 0.0
+
+    def note(share: float) -> None:
+        nonlocal read
+        read = share
+
+    noting = dataclasses.replace(reading, reach=note)
+    chunks = _range(noting, split, 0, split.blob.size, _COMPRESSED_READ_BYTES)
+    for chunk in decompress(chunks, compression, split.source, reading.batch_bytes):
+        # Decompressors do not tell how much of their input they still hold. Only the last chunk
+        # is short.
+        reached = (reached + read) / 2 if len(chunk) == reading.batch_bytes else 1
+        reading.reach(reached)
+        yield chunk
 
 
 def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:

@@ -79,8 +79,11 @@ class SpilledRuns(Generic[T]):
 class ExternalSorter:
     """Sorts one partition's groups by key. A key may continue from one batch into the next."""
 
-    def __init__(self, limits: MemoryLimits, descending: bool) -> None:
-        self._limits, self._descending = limits, descending
+    def __init__(
+        self, limits: MemoryLimits, descending: bool, on_block: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_block` is called for each block that is spilled, in every pass of the merge."""
+        self._limits, self._descending, self._on_block = limits, descending, on_block
         self.total_values = self.spills = 0
         self._last_spilled = b""
 
@@ -113,8 +116,10 @@ class ExternalSorter:
         return groups.sorted(self._descending)
 
     def _to_blocks(self, batches: Iterable[Groups]) -> Blocks:
-        limit_bytes = self._limits.block_bytes
-        return (block.to_block() for groups in batches for block in groups.split(limit_bytes))
+        for groups in batches:
+            for block in groups.split(self._limits.block_bytes):
+                self._on_block()
+                yield block.to_block()
 
     def _merge(self, runs: Sequence[Blocks]) -> Iterator[Groups]:
         """Merge a window at a time, so that Python code runs once per block and not per key.

@@ -6,7 +6,7 @@ The bounds are quantiles of those keys, so no user code runs twice to sample the
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -32,9 +32,16 @@ _ABOVE_ALL = b"\xff" * (_PREFIX_BYTES + 1)
 
 
 def fetch_partition(
-    store: Store, work: Reduce, descending: bool, limits: MemoryLimits
+    store: Store,
+    work: Reduce,
+    descending: bool,
+    limits: MemoryLimits,
+    on_file: Callable[[float], None] = lambda _: None,
 ) -> Iterator[Groups]:
-    """Read one partition's blocks from every shuffle file, in the order of the map tasks."""
+    """Read one partition's blocks from every shuffle file, in the order of the map tasks.
+
+    `on_file` is called after each file, on any thread, with that file's share of all.
+    """
     bounds = work.bounds and next(BlockReader(store, work.bounds).tagged(0))[0]
 
     def groups_in(blob: Blob) -> Iterator[Groups]:
@@ -43,6 +50,7 @@ def fetch_partition(
             yield from map(Groups.from_block, file.tagged(work.partition))
         else:
             yield from _read_key_range(file, bounds, work.partition, descending)
+        on_file(1 / len(blobs))
 
     blobs = read_listing(store, work.manifest)
     if not blobs or (request_bytes := store.request_bytes(blobs[0])) == 1:

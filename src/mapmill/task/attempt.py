@@ -38,7 +38,7 @@ from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.input_function import read_with
 from mapmill.task.map import (
     BatchOrigin,
-    Mapper,
+    MeteredMapper,
     NextMapper,
     RecordMapper,
     ignore_failure,
@@ -90,7 +90,11 @@ def _run_route(ctx: TaskContext, job: Job, work: Read | Reduce) -> TaskResult:
     ctx.output_format = StepAdapter(ctx, job.output_step(ctx.task.route.output)).output_format
     ctx.table = ctx.task.route.table
     ctx.user.task = variables_of(ctx.task)
-    sink = _make_sink(ctx, job)
+    with ctx.progress.publishing(ctx.status):
+        return _run_to_sink(ctx, job, work, _make_sink(ctx, job))
+
+
+def _run_to_sink(ctx: TaskContext, job: Job, work: Read | Reduce, sink: Sink) -> TaskResult:
     if isinstance(work, Reduce):
         who, records = _who(ctx, job, "reducer", work.step), 0
         if not (reduction := ReduceTask(ctx, job.steps[work.step], who, work)).can_skip:
@@ -98,6 +102,7 @@ def _run_route(ctx: TaskContext, job: Job, work: Read | Reduce) -> TaskResult:
                 records = reduction.run(output)
     else:
         records = _read(ctx, job, work, sink)
+    ctx.progress.read_up_to(1)
     return replace(
         sink.commit(),
         records=records,
@@ -119,10 +124,12 @@ def _make_sink(ctx: TaskContext, job: Job) -> Sink:
 
 
 @contextmanager
-def _mappers(ctx: TaskContext, job: Job, sink: Sink) -> Iterator[tuple[Mapper, PairConsumer]]:
+def _mappers(
+    ctx: TaskContext, job: Job, sink: Sink
+) -> Iterator[tuple[MeteredMapper, PairConsumer]]:
     """Chain the route's mappers to the sink. Yields the first, and where a reducer's pairs go."""
     output: PairConsumer = sink
-    mappers: list[Mapper] = []
+    mappers: list[MeteredMapper] = []
     numbers = ctx.task.route.mappers
     last = max(
         (each for each in numbers if job.steps[each].mapper), default=min(numbers, default=0)
@@ -131,12 +138,14 @@ def _mappers(ctx: TaskContext, job: Job, sink: Sink) -> Iterator[tuple[Mapper, P
         for number in reversed(numbers):
             step, who = job.steps[number], _who(ctx, job, "mapper", number)
             checked = ctx.checks_output and number == last
-            mappers.insert(0, make_mapper(ctx, step, who, output, checked))
+            mapper = make_mapper(ctx, step, who, output, checked)
+            mappers.insert(0, MeteredMapper(ctx, step, who, mapper))
             # Steps share a task only with the step right before them.
             output = NextMapper(mappers[0], job.step_name(number - 1))
-        yield mappers[0] if mappers else make_mapper(ctx, Step(), "", output), output
-        for mapper in mappers:
-            mapper.close()
+        copier = MeteredMapper(ctx, Step(), "", make_mapper(ctx, Step(), "", output))
+        yield mappers[0] if mappers else copier, output
+        for each in mappers:
+            each.close()
 
 
 def _reading_for(
@@ -171,8 +180,10 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
         name: _reading_for(ctx, job, first, work, name)
         for name in {split.input_name for split in work.splits}
     }
-    for reading in readings.values():
-        reading.advance = lambda done: ctx.status.set_fraction((earlier_bytes + done) / total_bytes)
+
+    def reach(split: Split, share: float) -> None:
+        ctx.progress.read_up_to((earlier_bytes + share * (split.end - split.start)) / total_bytes)
+
     new = {name for name, steps in ctx.task.route.earlier_readers.items() if not steps}
     ctx.store.expect(ctx.task.blobs())
 
@@ -180,10 +191,12 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
         nonlocal earlier_bytes
         for split in work.splits:
             reading = readings[split.input_name]
+            reading.reach = partial(reach, split)
             for number, (own, file) in enumerate(files_of(reading, split)):
                 in_blocks = adapter.maps_blocks and file.format == "lines"
                 own.wants_table = reading.wants_table = in_blocks or is_batch(first.mapper)
                 yield own, file, BatchOrigin(reading, split, number)
+            reach(split, 1)
             earlier_bytes += split.end - split.start
 
     if streams(first.mapper):  # It is told its file's name, so it restarts for each.
@@ -202,14 +215,14 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
 
 
 def _map_file(
-    job: Job, mapper: Mapper, reading: ReadContext, file: Split, origin: BatchOrigin
+    job: Job, mapper: MeteredMapper, reading: ReadContext, file: Split, origin: BatchOrigin
 ) -> int:
     records = 0
     # These readers may give more columns than they are asked for.
     gives_more = file.format in ("csv", "tsv", "jsonl", "json", "given", FUNCTION) or file.partition
     named = job.input_columns if gives_more else None
     if file.format == FUNCTION and not (named or reading.record_range):
-        reading = dataclasses.replace(reading, maps_in_turn=isinstance(mapper, RecordMapper))
+        reading = dataclasses.replace(reading, maps_in_turn=isinstance(mapper.inner, RecordMapper))
     for batch in read(reading, file):
         if isinstance(batch, Pairs):
             mapper.map_pairs(file.source, batch)

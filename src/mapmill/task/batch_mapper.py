@@ -139,6 +139,7 @@ class BatchMapper:
             site.enter(self._rows, len(call.batch), call.place)
         outcome = self._try(call.source, call.batch)
         if isinstance(outcome, list):
+            self._ctx.progress.active.add(len(call.batch))
             for pairs in outcome:
                 self._output.add(pairs)
             return True

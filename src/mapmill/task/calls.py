@@ -115,23 +115,30 @@ class FunctionRunner:
         values: Iterable[Any],
         place: Callable[[int], Place],
         recall: Callable[[int], tuple[Any, Any]],
+        finished: Callable[[int], int] | None = None,
     ) -> None:
         """Call the function with each key and value.
 
         `keys`, or `values` if one key repeats, must know how many items are left. That tells which
-        call has failed, with no counting for each record.
+        call has failed, with no counting for each record. If calls differ in size, `finished` tells
+        how many items are done while the call of some row runs, and of all for the row after them.
         """
         counted = values if isinstance(keys, repeat) else keys
         count = length_hint(counted)
 
+        def row() -> int:
+            return count - length_hint(counted) - 1
+
         def here() -> Place:
-            return place(count - length_hint(counted) - 1)
+            return place(row())
 
         user_errors = UserErrors(self._site.who, here)
 
         def failed_call() -> tuple[Any, Any]:
-            return recall(count - length_hint(counted) - 1)
+            return recall(row())
 
+        meter = self._ctx.progress.active
+        meter.in_batch = (lambda: finished(max(row(), 0))) if finished else row
         if self._ctx.traced:
             self._collect(
                 chain.from_iterable(self._traced(keys, values, here)), user_errors, failed_call
@@ -142,6 +149,8 @@ class FunctionRunner:
             )
         else:
             self._generate(keys, iter(values), count, user_errors, failed_call)
+        meter.in_batch = None
+        meter.add(finished(count) if finished else count)
 
     def _generate(
         self,

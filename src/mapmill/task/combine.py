@@ -22,6 +22,7 @@ from mapmill.task.calls import CallSite, FunctionRunner, instantiate
 from mapmill.task.collector import require_iterable, require_pair
 from mapmill.task.context import PairBuffer, TaskContext
 from mapmill.task.groups import GroupSource, call_for_groups
+from mapmill.task.progress import COMBINER, ENGINE
 
 
 class _NumberedCalls:
@@ -71,7 +72,8 @@ class Combiner:
         site = CallSite(ctx, repr(function) if self._builtin else who, skippable=False)
         numbered = self._numbered.call_builtin if self._builtin else self._numbered.call
         self._runner = FunctionRunner(ctx, site, numbered, self._results)
-        self._context = ctx.user
+        self._context, self._progress = ctx.user, ctx.progress
+        self._meter = ctx.progress.meter(who, ENGINE if self._builtin else COMBINER)
         # The faster way, used for as long as the combiner yields one pair for each key.
         self._direct = None if self._builtin else FunctionRunner(ctx, site, instance, self._results)
 
@@ -94,13 +96,13 @@ class Combiner:
     def _combined(self, item: Groups | LongGroup, first: int, source: GroupSource) -> list[Pairs]:
         """Combined values under their keys' numbers. Where possible, keys are checked in one go."""
         if self._direct and isinstance(item, Groups):
-            earlier = self._context.begin_counting()
+            earlier, done = self._context.begin_counting(), self._meter.done
             results = self._call(self._direct, item, source)
             same_keys = bool(results) and (whole := Pairs.concat(results)).keys.equals(item.keys)
             self._context.end_counting(earlier, keep=same_keys)
             if same_keys:
                 return [Pairs(arrays.from_numpy(np.arange(first, first + len(item))), whole.values)]
-            self._direct = None
+            self._direct, self._meter.done = None, done
         self._numbered.numbers = count(first)
         return self._call(self._runner, item, source)
 
@@ -113,9 +115,10 @@ class Combiner:
     def _call_on_each(self, groups: Groups) -> DictEncoded:
         keys, first, parts = groups.keys, 0, []
         source = _BufferedGroups(groups, self._batch_bytes)
-        for item in whole_keys(source.read_groups()):
-            parts += self._combined(item, first, source)
-            first += len(item) if isinstance(item, Groups) else 1
+        with self._progress.running(self._meter, len(groups.values)):
+            for item in whole_keys(source.read_groups()):
+                parts += self._combined(item, first, source)
+                first += len(item) if isinstance(item, Groups) else 1
         if not parts:
             return DictEncoded(keys[:0], groups.offsets[:0], groups.values[:0])
         results = Pairs.concat(parts)

@@ -17,6 +17,7 @@ from mapmill.spec.tasks import Rejected, TaskSpec
 from mapmill.storage.attempt_files import AttemptFile, AttemptFiles
 from mapmill.storage.base import Store
 from mapmill.task.metrics import MetricsRecorder
+from mapmill.task.progress import TaskProgress
 from mapmill.worker.status import SharedTaskStatus
 
 
@@ -86,6 +87,7 @@ class TaskContext:
     # The step and role of each user function, by the name that messages give it.
     roles: dict[str, tuple[int, str]] = field(default_factory=dict)
     metrics: MetricsRecorder = field(default_factory=MetricsRecorder)
+    progress: TaskProgress = field(default_factory=TaskProgress)
     # Numbers the user functions of the attempt, the same way in every attempt of a task.
     site_numbers: "count[int]" = field(default_factory=count)
 

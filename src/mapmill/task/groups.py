@@ -1,7 +1,8 @@
 """Calls a reducer or combiner with each key and an iterator over its values."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from operator import getitem, length_hint
 from typing import Any, NoReturn, Protocol
 
@@ -18,6 +19,8 @@ from mapmill.spec.failure import Place, show
 from mapmill.task.calls import FunctionRunner
 
 _KEYS_AT_ONCE = 8192
+# Progress follows each key's values only if one key has at least this share of a batch.
+_HOT_SHARE = 1 / 64
 
 
 class GroupSource(Protocol):
@@ -73,14 +76,35 @@ def in_lists(keys: Column) -> Iterator[list[Any]]:
         yield values.decode(keys[start : start + _KEYS_AT_ONCE])
 
 
-def decoded(chunks: Iterable[Column]) -> Iterator[Any]:
-    return chain.from_iterable(map(_decoded, chunks))
-
-
 def _decoded(chunk: Column) -> Iterable[Any]:
     if len(chunk) and values.is_constant(chunk):
         return repeat(values.decode(chunk[:1])[0], len(chunk))
     return values.decode(chunk)
+
+
+class _ValuesTaken:
+    """Counts the values that the user's code has taken, by what is left of their iterator."""
+
+    def __init__(self) -> None:
+        self._current: tuple[int, Iterator[Any]] = 0, iter(())
+
+    def follow(self, lists: Iterable[Iterable[Any]]) -> Iterator[Iterator[Any]]:
+        total = 0
+        for items in lists:
+            iterator = iter(items)
+            total += length_hint(iterator)
+            self._current = total, iterator
+            yield iterator
+
+    def follow_each(self, items: Iterable[Any]) -> Iterator[Any]:
+        """For values that come one by one."""
+        self._current = sys.maxsize, (ticks := repeat(True, sys.maxsize))
+        return compress(items, ticks)
+
+    def finished(self, row: int) -> int:
+        """The last one taken is still being worked on."""
+        total, iterator = self._current
+        return total - length_hint(iterator) - 1
 
 
 def _values_of(key: Any, source: GroupSource) -> Iterator[Column]:
@@ -94,23 +118,30 @@ def _call_for_long_group(
     group: LongGroup,
     runner: FunctionRunner,
     source: GroupSource,
-    arrange: Callable[[Iterable[Column]], Iterable[Any]],
+    arrange: Callable[[Iterable[Column]], Iterable[Any]] | None,
 ) -> None:
-    call_ended = False
+    call_ended, count, taken = False, 0, _ValuesTaken()
 
     def chunks() -> Iterator[Column]:
-        # Not `yield from`, which would close the stream if the user drops this one unfinished.
-        for chunk in group.value_batches:  # noqa: UP028
+        nonlocal count
+        for chunk in group.value_batches:
+            count += len(chunk)
             yield chunk
         if call_ended:
             raise BadValue("a key's values were read after its call: keep them with list(values)")
 
     (key,) = values.decode(group.key)
+    items: Iterator[Any] = (
+        taken.follow_each(arrange(chunks()))
+        if arrange
+        else chain.from_iterable(taken.follow(map(_decoded, chunks())))
+    )
     runner.call_each(
         iter([key]),
-        [_StreamedValues.of(arrange(chunks()))],
+        [_StreamedValues.of(items)],
         lambda _: Place(show(key)),
         lambda _: (key, _values_of(key, source)),
+        lambda row: count if row else taken.finished(row),
     )
     call_ended = True
 
@@ -129,7 +160,7 @@ def call_for_groups(
     runner: FunctionRunner,
     source: GroupSource,
     arrange: Callable[[list[Any]], list[Any]] | None = None,
-    arrange_long: Callable[[Iterable[Column]], Iterable[Any]] = decoded,
+    arrange_long: Callable[[Iterable[Column]], Iterable[Any]] | None = None,
 ) -> None:
     """Call the function for each key. `arrange` orders a list, `arrange_long` a stream."""
     if isinstance(item, LongGroup):
@@ -139,9 +170,12 @@ def call_for_groups(
     if arrange:
         # Not `map`, which would take a StopIteration from the user's code for the last key.
         lists = (arrange(items) for items in lists)
+    offsets, taken = item.offsets - item.offsets[0], _ValuesTaken()
+    is_hot = np.diff(offsets).max(initial=0) >= max(_HOT_SHARE * len(item.values), 2)
     runner.call_each(
         iter(keys),
-        map(Values, map(iter, lists)),
+        map(Values, taken.follow(lists) if is_hot else map(iter, lists)),
         lambda row: Place(show(keys[row])),
         lambda row: (keys[row], [item.slice(row, row + 1).values]),
+        lambda row: max(int(offsets[row]), taken.finished(row)),
     )

@@ -19,6 +19,7 @@ from mapmill.task.batch_mapper import BatchMapper
 from mapmill.task.calls import CallSite, FunctionRunner, instantiate
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.input_function import LiveRecords
+from mapmill.task.progress import ENGINE, MAPPER
 from mapmill.task.projection import WholeRecord
 from mapmill.task.streaming import StepAdapter
 from mapmill.task.unwritable import CheckedMapper
@@ -81,6 +82,30 @@ class NextMapper:
 
     def add(self, pairs: Pairs) -> None:
         self.mapper.map_pairs(self.source, pairs)
+
+
+class MeteredMapper:
+    """Tells a mapper's `Meter` of each batch that the mapper is given."""
+
+    def __init__(self, ctx: TaskContext, step: Step, who: str, inner: Mapper) -> None:
+        self.inner, self._progress = inner, ctx.progress
+        self._meter = ctx.progress.meter(who, MAPPER if step.mapper else ENGINE)
+        self._meter.holds_items = not isinstance(inner, RecordMapper | _PassThrough)
+
+    def map_records(self, records: Records, origin: BatchOrigin) -> None:
+        is_live = isinstance(records.items, LiveRecords)
+        count = LiveRecords.MAX_LENGTH if is_live else len(records.items)
+        with self._progress.running(self._meter, count):
+            self.inner.map_records(records, origin)
+
+    def map_pairs(self, source: str, pairs: Pairs) -> None:
+        with self._progress.running(self._meter, len(pairs)):
+            self.inner.map_pairs(source, pairs)
+
+    def close(self) -> None:
+        with self._progress.running(self._meter, 0):
+            self.inner.close()
+        self._meter.done = self._meter.given
 
 
 def make_mapper(

@@ -18,6 +18,7 @@ from mapmill.task import aggregates
 from mapmill.task.calls import CallSite, FunctionRunner, instantiate
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.groups import call_for_groups
+from mapmill.task.progress import ENGINE, REDUCER
 from mapmill.task.streaming import StepAdapter
 
 
@@ -31,11 +32,15 @@ class ReduceTask:
 
     def __init__(self, ctx: TaskContext, step: Step, who: str, work: Reduce) -> None:
         self._ctx, self._step, self._who, self._work = ctx, step, who, work
-        self._sorter = ExternalSorter(ctx.limits, step.descending)
-        self._reducer, self._done_values = step.reducer, 0
+        self._sorter = ExternalSorter(ctx.limits, step.descending, ctx.progress.step)
+        self._reducer = step.reducer
         self._adapter = StepAdapter(ctx, step)
-        chunks = self._sorter.sort(fetch_partition(ctx.store, work, step.descending, ctx.limits))
-        first = deque(islice(chunks, 1))
+        self._meter = ctx.progress.meter(f"the groups of {who}", REDUCER)
+        fetching = ctx.progress.meter("the fetch", ENGINE)
+        fetched = fetch_partition(ctx.store, work, step.descending, ctx.limits, fetching.add)
+        with ctx.progress.running(fetching, 1, reached=1):
+            chunks = self._sorter.sort(fetched)
+            first = deque(islice(chunks, 1))
         # A command or an MRJob is not run on an empty partition, unless all are empty.
         self.can_skip = not first and streams(step.reducer) and not work.stands_in
         # Popped, so that nothing here keeps the first chunk once it has been reduced.
@@ -43,34 +48,40 @@ class ReduceTask:
 
     def run(self, output: PairConsumer) -> int:
         """Return how many values were reduced."""
-        step, chunks, self._output = self._step, self._chunks, output
+        progress, self._output = self._ctx.progress, output
         if program := self._adapter.start_reducer(self._who, output):
             self._reducer, self._output = None, program
-        if step.builtin:
-            self._run_builtin(step.builtin, chunks)
-        elif self._reducer is None and not step.sort_values:
-            for groups in with_first_key_form(self._with_progress(chunks)):
-                for pairs in groups.to_pairs(self._ctx.limits.batch_bytes):
-                    self._output.add(pairs)
-        else:
-            self._run_function(chunks)
+        with progress.running(self._meter, self._sorter.total_values, reached=1):
+            self._reduce(self._chunks)
+        progress.read_up_to(1)
         if program:
             program.close()
         self._ctx.metrics.spills = self._sorter.spills
         return self._sorter.total_values
+
+    def _reduce(self, chunks: Iterable[Groups]) -> None:
+        step = self._step
+        if step.builtin:
+            self._run_builtin(step.builtin, chunks)
+        elif self._reducer is None and not step.sort_values:
+            for groups in with_first_key_form(self._in_batches(chunks)):
+                for pairs in groups.to_pairs(self._ctx.limits.batch_bytes):
+                    self._meter.add(len(pairs))
+                    self._output.add(pairs)
+        else:
+            self._run_function(chunks)
 
     def read_groups(self) -> Iterator[Groups]:
         ctx = self._ctx
         for groups in fetch_partition(ctx.store, self._work, self._step.descending, ctx.limits):
             yield from groups.split(self._ctx.limits.batch_bytes)
 
-    def _with_progress(self, chunks: Iterable[Groups]) -> Iterator[Groups]:
-        """Report progress, in chunks small enough to be turned into Python objects."""
+    def _in_batches(self, chunks: Iterable[Groups]) -> Iterator[Groups]:
+        """Small enough to be turned into Python objects."""
         for chunk in chunks:
             for part in chunk.split(self._ctx.limits.batch_bytes):
+                self._ctx.progress.step()
                 yield part
-                self._done_values += len(part.values)
-                self._ctx.status.set_fraction(self._done_values / self._sorter.total_values)
 
     def _runner(self, function: Any, who: str) -> FunctionRunner:
         return FunctionRunner(
@@ -94,7 +105,7 @@ class ReduceTask:
     def _call_for_each_key(
         self, chunks: Iterable[Groups], runner: FunctionRunner, *arrangements: Any
     ) -> None:
-        for item in whole_keys(self._with_progress(chunks)):
+        for item in whole_keys(self._in_batches(chunks)):
             call_for_groups(item, runner, self, *arrangements)
         runner.close()
 
@@ -110,11 +121,12 @@ class ReduceTask:
             )
             return
         runner = self._runner(Builtin(builtin.name, builtin.finish), repr(builtin))
-        for item in whole_keys(self._with_progress(chunks)):
+        for item in whole_keys(self._in_batches(chunks)):
             if not isinstance(item, LongGroup):
                 folded = aggregates.finish(builtin, item.values, item.key_numbers(), len(item))
                 if folded is not None:
                     runner.flush()
+                    self._meter.add(len(item.values))
                     self._output.add(Pairs(item.keys, folded))
                     continue
             call_for_groups(item, runner, self)

@@ -31,6 +31,7 @@ from mapmill.task.context import SkippedRecords, TaskContext
 from mapmill.task.errors import UserErrors, write_failure_snapshot
 from mapmill.task.forks import guard_forks
 from mapmill.task.monitor import monitor
+from mapmill.task.progress import TaskProgress
 from mapmill.task.sides import LoadedSide
 from mapmill.worker.resources import LARGEST_BUFFER
 from mapmill.worker.status import SharedTaskStatus
@@ -53,6 +54,7 @@ class TaskRunner:
         self.snapshot = Snapshot(setup.scratch)
         self._modules = None if setup.remote else LoadedModules(self.snapshot)
         self._sides: dict[Blob, LoadedSide] = {}
+        self._progress = TaskProgress()
         # What the last failed attempt raised, if `keeps_errors`, for a debugger in this process.
         self.last_error: BaseException | None = None
         support_spawning()
@@ -101,6 +103,7 @@ class TaskRunner:
         skipped = SkippedRecords(run.skip_bad_records, attempt_files)
         limits = MemoryLimits(self._setup.buffer_bytes, self._setup.scratch)
         ctx = TaskContext(run, task, store, limits, attempt_files, self._status, context, skipped)
+        ctx.progress = self._progress
         with context.active():
             if self._job is None:
                 with UserErrors("loading the job"):

@@ -10,6 +10,8 @@ import select
 import shutil
 import subprocess
 import sys
+import termios
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,11 +38,14 @@ from mapmill.spec.tasks import Reduce, Split, TaskSpec
 from mapmill.spec.units import KB, MB, format_size
 from mapmill.task.context import PairBuffer, PairConsumer, TaskContext
 from mapmill.task.groups import in_lists
+from mapmill.task.progress import COMBINER, REDUCER
 from mapmill.worker.process import describe_exit
 
 _COUNTER = re.compile(rb"^reporter:counter:([^,\n]*),([^\n]*),(-?\d{1,30})\r?\n", re.M)
 _TAIL_BYTES, _LONGEST_MESSAGE_BYTES = 2 * KB, 64 * KB
 _POLL_MS = 100
+# A command that prints more than this at once is too fast to need its lines counted.
+_SLOW_OUTPUT_BYTES = 16 * KB
 # Hadoop sets each variable under its name from version 1 as well.
 _OLD_NAMES = {
     "mapreduce_job_id": "mapred_job_id",
@@ -74,11 +79,11 @@ class StepAdapter:
         format, last = ctx.run.output_format, step.mapper if step.reducer is None else step.reducer
         self.output_format = RAW if format == "text" and streams(last) else format
 
-    def start_mapper(self, who: str, output: PairConsumer) -> "CommandFunction | None":
-        return CommandFunction(self._ctx, self._mapper, who, output) if self._mapper else None
+    def start_mapper(self, who: str, output: PairConsumer) -> "CommandMapper | None":
+        return CommandMapper(self._ctx, self._mapper, who, output) if self._mapper else None
 
-    def start_reducer(self, who: str, output: PairConsumer) -> "CommandFunction | None":
-        return CommandFunction(self._ctx, self._reducer, who, output) if self._reducer else None
+    def start_reducer(self, who: str, output: PairConsumer) -> "CommandReducer | None":
+        return CommandReducer(self._ctx, self._reducer, who, output) if self._reducer else None
 
     def combiner(self, who: str) -> "CommandCombiner | None":
         fields = self._mapper.key_fields if self._mapper else 1
@@ -124,6 +129,30 @@ class _CombinedLineParser(_LineParser):
         super().add_lines(data)
 
 
+class _InputProgress:
+    """Estimates how many of its lines a command has finished.
+
+    One that reads more has finished what it had. Between reads, each line it prints counts as one.
+    """
+
+    def __init__(self) -> None:
+        self.lines = self.bytes = self.written_bytes = self.printed_lines = 0
+        self._read = self._read_before = self._counted = self._looked_s = 0.0
+
+    def newly_finished(self, pipe: int | None) -> float:
+        if not self.bytes or (now_s := time.monotonic()) - self._looked_s < _POLL_MS / 2000:
+            return 0
+        self._looked_s = now_s
+        unread = b"" if pipe is None else fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))
+        read_bytes = self.written_bytes - int.from_bytes(unread, sys.byteorder)
+        if (read := self.lines * read_bytes / self.bytes) > self._read:
+            self._read_before, self._read, self.printed_lines = self._read, read, 0
+        finished = min(self._read_before + self.printed_lines, self._read - 1)
+        new = max(finished - self._counted, 0)
+        self._counted += new
+        return new
+
+
 class Pipe:
     """A running command, with pipes to its standard input, output and error.
 
@@ -160,6 +189,9 @@ class Pipe:
         ctx.user.cleanups.callback(process.kill)
         assert process.stdin and process.stdout and process.stderr
         self._input, self._poll = process.stdin, select.poll()
+        self._progress = _InputProgress()
+        # A reading end of its input, once we have closed the writing end.
+        self._unread: int | None = None
         self._readers = {
             process.stdout.fileno(): self._read_stdout,
             process.stderr.fileno(): self._read_stderr,
@@ -174,6 +206,8 @@ class Pipe:
 
     def _read_stdout(self, data: bytes) -> None:
         self._printed += data
+        if len(data) < _SLOW_OUTPUT_BYTES:
+            self._progress.printed_lines += data.count(b"\n")
         if len(self._printed) >= self._ctx.limits.batch_bytes and b"\n" in data:
             end = self._printed.rindex(b"\n") + 1
             lines, self._printed = self._printed, self._printed[end:]
@@ -206,26 +240,35 @@ class Pipe:
             else:
                 self._poll.unregister(descriptor)
                 del self._readers[descriptor]
+        pipe = self._unread if self._input.closed else self._input.fileno()
+        self._ctx.progress.active.add(self._progress.newly_finished(pipe))
         return bool(ready)
 
-    def feed(self, data: bytes | memoryview) -> None:
+    def feed(self, data: bytes | memoryview, lines: int) -> None:
         """A command may stop reading, as `head` does. Its exit status says if that is wrong."""
         if self._input.closed:
             return
         rest, descriptor = memoryview(data), self._input.fileno()
+        self._progress.lines += lines
+        self._progress.bytes += len(rest)
         self._poll.register(descriptor, select.POLLOUT)
         try:
             while rest:
                 if not self._poll_pipes() and self._process.poll() is not None:
                     raise BrokenPipeError
                 with suppress(BlockingIOError):
-                    rest = rest[os.write(descriptor, rest) :]
+                    rest = rest[(size := os.write(descriptor, rest)) :]
+                    self._progress.written_bytes += size
         except BrokenPipeError:
             self._input.close()
         finally:
             self._poll.unregister(descriptor)
 
     def close(self) -> None:
+        with suppress(OSError, ValueError):  # Only Linux can open a pipe's other end.
+            pipe = f"/proc/self/fd/{self._input.fileno()}"
+            self._unread = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+            self._ctx.user.cleanups.callback(os.close, self._unread)
         self._input.close()
         ended = False
         # Its child processes may hold its pipes open. One read takes all that a pipe holds.
@@ -277,23 +320,18 @@ def _shuffled_lines(command: Command, pairs: Pairs) -> memoryview:
     return render_lines(RAW, pairs)
 
 
-class CommandFunction:
-    """A command as a mapper or reducer: it is fed lines, and what it prints becomes pairs."""
+class CommandMapper:
+    """A command as a mapper: it is fed lines, and what it prints becomes pairs."""
 
     def __init__(self, ctx: TaskContext, command: Command, who: str, output: PairConsumer) -> None:
-        self._command = command
         self._pipe = Pipe(ctx, command, who, _LineParser(output, command.key_fields))
 
-    def add(self, pairs: Pairs) -> None:
-        """As a reducer."""
-        self._pipe.feed(_shuffled_lines(self._command, pairs))
-
     def map_pairs(self, source: str, pairs: Pairs) -> None:
-        self._pipe.feed(render_lines(RAW, pairs))
+        self._pipe.feed(render_lines(RAW, pairs), len(pairs))
 
     def map_records(self, records: Records, origin: object) -> None:
         if isinstance(items := records.items, Lines):
-            self._pipe.feed(items.data)
+            self._pipe.feed(items.data, len(items))
         elif items:
             pairs = Pairs(values.constant(None, len(items)), values.encode(items))
             self.map_pairs(records.source, pairs)
@@ -302,11 +340,31 @@ class CommandFunction:
         self._pipe.close()
 
 
+class CommandReducer:
+    """A command as a reducer: it is fed a line for each value, in the order of the keys."""
+
+    def __init__(self, ctx: TaskContext, command: Command, who: str, output: PairConsumer) -> None:
+        self._command, self._progress = command, ctx.progress
+        self._pipe = Pipe(ctx, command, who, _LineParser(output, command.key_fields))
+        self._meter = ctx.progress.meter(who, REDUCER)
+        self._meter.holds_items = True
+
+    def add(self, pairs: Pairs) -> None:
+        with self._progress.running(self._meter, len(pairs)):
+            self._pipe.feed(_shuffled_lines(self._command, pairs), len(pairs))
+
+    def close(self) -> None:
+        with self._progress.running(self._meter, 0):
+            self._pipe.close()
+        self._meter.done = self._meter.given
+
+
 class CommandCombiner:
     """A command as a combiner. It is started once for each buffer of pairs."""
 
     def __init__(self, ctx: TaskContext, command: Command, key_fields: int, who: str) -> None:
         self._ctx, self._command, self._key_fields, self._who = ctx, command, key_fields, who
+        self._meter = ctx.progress.meter(who, COMBINER)
 
     def fold(self, encoded: DictEncoded) -> None:
         return None
@@ -315,13 +373,13 @@ class CommandCombiner:
         encoded = DictEncoded.merge(parts)
         printed = PairBuffer()
         ctx, limit_bytes = self._ctx, self._ctx.limits.batch_bytes
-        with ctx.user.cleaning():
+        with ctx.user.cleaning(), ctx.progress.running(self._meter, len(encoded.codes)):
             pipe = Pipe(
                 ctx, self._command, self._who, _CombinedLineParser(printed, self._key_fields)
             )
             for groups in encoded.to_groups().sorted(descending=False).split(limit_bytes):
                 for pairs in groups.to_pairs(limit_bytes):
-                    pipe.feed(_shuffled_lines(self._command, pairs))
+                    pipe.feed(_shuffled_lines(self._command, pairs), len(pairs))
             pipe.close()
         if not printed:
             return DictEncoded(encoded.keys[:0], encoded.codes[:0], encoded.values[:0])
