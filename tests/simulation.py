@@ -12,11 +12,13 @@ import multiprocessing
 import random
 import sys
 from collections import Counter
+from functools import partial
 from itertools import count
 
 from mapmill.scheduler.planner import Planner, PlanSettings
 from mapmill.scheduler.scheduler import Abort, Free, Policy, Publish, Save, Scheduler, Write
 from mapmill.scheduler.splits import Splitting
+from mapmill.scheduler.stages import by_part
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import Damaged
 from mapmill.spec.events import BlockWritten, Failed, Finished, HandedBack, Lost, Progressed
@@ -37,17 +39,19 @@ from mapmill.spec.tasks import (
 )
 
 FAULTS_END_S, DEADLINE_S = 300, 20_000
+# A step whose partitions may be divided into pieces.
+StepSpec = partial(StepSpec, divisible=True, has_own_reducer=True)
 FORK = (StepSpec(0, "a"), StepSpec(1, "b", ("a",)), StepSpec(2, "c", ("a",), shuffles=True))
-JOBS = [  # Each with how often a record is mapped, reduced or rewritten, and its named outputs.
+JOBS = [  # Each with how often a record is mapped or reduced, and its named outputs.
     ((StepSpec(0, "a"),), 1),
     ((StepSpec(0, "a", shuffles=True),), 2),
     ((StepSpec(0, "a", shuffles=True), StepSpec(1, "b", shuffles=True, total_order=True)), 3),
     ((StepSpec(0, "a"), StepSpec(1, "b", shuffles=True), StepSpec(2, "c", ("a",), ("b",))), 4),
-    ((StepSpec(0, "a"), LoopSpec((StepSpec(1, "b", shuffles=True),), 2)), 6),
+    ((StepSpec(0, "a"), LoopSpec((StepSpec(1, "b", shuffles=True),), 2)), 5),
     (FORK, 4, "b", "c"),
-    (FORK, 5, "a", "b", "c"),
+    (FORK, 4, "a", "b", "c"),
     ((StepSpec(0, "a"), StepSpec(1, "b", ("input",), shuffles=True)), 3, "b", "a"),
-    ((StepSpec(0, "a"), LoopSpec((StepSpec(1, "b"), StepSpec(2, "c")), 2)), 8, "a", "b", "c"),
+    ((StepSpec(0, "a"), LoopSpec((StepSpec(1, "b"), StepSpec(2, "c")), 2)), 5, "a", "b", "c"),
 ]
 
 
@@ -62,8 +66,9 @@ class World:
             self.files[name] = list(range(self.records, self.records + size))
             self.inputs.append(InputFile(name, Blob(name, size)))
             self.records += size
+        reducers, appends = rng.choice([None, None, 1, 2, 3]), rng.random() < 0.5
         self.settings = PlanSettings(
-            "work", Splitting(8, "utf-8"), rng.randint(1, 3), None, "text", False
+            "work", Splitting(8, "utf-8"), reducers, None, "text", False, appends_pieces=appends
         )
         self.rate = rng.choice([0.02, 0.1, 0.25])
         self.agenda, self.serial, self.now_s = [], count(), 0.0
@@ -95,9 +100,12 @@ class World:
             parts = [self.files[blob.location] for done in output.parts for blob in done.blobs()]
             records = sorted(record for part in parts for record in part)
             assert records == list(range(self.records)), "not each record once"
-        assert self.published.outcome.counters["seen"] == self.passes * self.records, (
-            "a counter is off"
-        )
+            last = self.job.steps()[-1]
+            if not self.job.outputs and last.shuffles:
+                parts = list(by_part(output.parts))
+                assert len(parts) == (self.settings.reducers or 1), "not a part for each partition"
+                assert self.settings.appends_pieces or len(parts) == len(output.parts), "unjoined"
+        assert outcome.counters["seen"] == self.passes * self.records, "a counter is off"
         return self.seen
 
     def boot(self):
@@ -239,12 +247,17 @@ class World:
                 for partition, record in output
                 if partition == work.partition
             ]
+            # A piece's bounds depend on all that the maps wrote, as they really do.
+            size, self.seen["piece"] = len(records), self.seen["piece"] + (work.pieces > 1)
+            start, end = (size * at // work.pieces for at in (work.piece, work.piece + 1))
+            records = records[start:end]
         self.rng.shuffle(records)
         if isinstance(sink := task.route.sink, ToShuffle):
             records = [(self.rng.randrange(sink.partitions), record) for record in records]
-        return TaskResult(
-            (self.write(task, "out", records, len(records)),), counters={"seen": len(records)}
-        )
+        # How often pairs are only copied depends on the workers, so that is not counted.
+        copies = isinstance(work, Read) and not task.route.mappers
+        counters = {} if copies else {"seen": len(records)}
+        return TaskResult((self.write(task, "out", records, len(records)),), counters=counters)
 
 
 def simulate(seed):

@@ -399,12 +399,15 @@ def is_constant(column: Column) -> bool:
     return bool(numbers[0] == numbers[-1] and (numbers == numbers[0]).all())
 
 
-def row_bytes(column: Column) -> Numbers:
-    """About how much memory each row takes."""
+def row_bytes(column: Column, unmixed: bool = False) -> Numbers:
+    """About how much memory each row takes or, if `unmixed`, would take among rows of its type."""
     sizes: Numbers = np.full(len(column), 8 + _name_bytes(column))
-    if pa.types.is_struct(column.type):
+    if unmixed and is_mixed(column):
+        for rows, member in unmix(column):
+            sizes[rows] = row_bytes(member, unmixed)
+    elif pa.types.is_struct(column.type):
         for field in fields(column):
-            sizes += row_bytes(field)
+            sizes += row_bytes(field, unmixed)
     elif column.type in (arrays.STR, arrays.BYTES):
         sizes += np.diff(arrays.offsets_of(column))
     return sizes

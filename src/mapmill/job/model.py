@@ -1,10 +1,11 @@
 """Jobs, steps and loops as users define them. Each checks its arguments when it is made."""
 
+import dis
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol, TypeAlias, TypeVar, overload
 
 from mapmill.job.builtins import Builtin, top
@@ -348,6 +349,24 @@ def takes_bytes(job: Job, input_name: str) -> bool:
     return any(streams(job.steps[number].mapper) for number in readers[:1])
 
 
+def _unwrapped(function: Any) -> Any:
+    return _unwrapped(function.func) if isinstance(function, partial) else function
+
+
+def _may_keep_state(reducer: Any) -> bool:
+    """Whether it is an object, or a function that assigns to a variable outside itself."""
+    if isinstance(function := _unwrapped(reducer), Builtin | None):
+        return False
+    if not isinstance(function, FunctionType) or hasattr(function, "finish"):
+        return True
+    code = function.__code__
+    return any(
+        each.opname == "STORE_GLOBAL"
+        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in dis.get_instructions(code)
+    )
+
+
 def _step(job: Job, number: int) -> StepSpec:
     step = job.steps[number]
     name = job.step_name(number)
@@ -360,6 +379,9 @@ def _step(job: Job, number: int) -> StepSpec:
         step.reducers,
         step.total_order,
         streams(step.mapper),
+        mapper_sees_task=streams(step.mapper) or hasattr(_unwrapped(step.mapper), "finish"),
+        has_own_mapper=step.mapper is not None,
+        has_own_reducer=not isinstance(step.reducer, Builtin | None),
     )
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from mapmill.scheduler.input_planner import InputPlanner, ReadMore, next_count
 from mapmill.scheduler.pending_output import PendingOutput
+from mapmill.scheduler.reduce_planner import count_pieces, in_pieces, may_divide
 from mapmill.scheduler.splits import InputSource, TaskInput, default_reducers
 from mapmill.scheduler.stages import (
     Planning,
@@ -18,6 +19,7 @@ from mapmill.scheduler.stages import (
     PlanSettings,
     Stage,
     StageOutput,
+    following_pieces,
 )
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError
@@ -76,7 +78,7 @@ class Planner:
             raise UsageError(f"this job has named outputs ({names}), so -o must name a folder")
         if job.has_output_folder and self._settings.single:
             raise UsageError("this job has an output_folder, so -o must name a folder")
-        self._one_step = len(job.steps()) == 1
+        self._job, self._one_step = job, len(job.steps()) == 1
         self._outputs = {
             step: PendingOutput(self._settings, job, step, self._stage)
             for step in job.output_names()
@@ -204,13 +206,15 @@ class Planner:
             )
             first, names = inputs is None, tuple(each.name for each in (*reducing, *mapping))
             inputs = (
-                self._splitting.task_inputs(sources, partitions, bool(input_names))
+                following_pieces(
+                    self._splitting.task_inputs(sources, partitions, bool(input_names)), read
+                )
                 if inputs is None
                 else inputs
             )
             if writes and not step:
-                in_pieces = any(each.piece_of for each in inputs)
-                route = writes.route_of_step(route, self._null_group, types, in_pieces)
+                has_pieces = any(each.piece_of for each in inputs)
+                route = writes.route_of_step(route, self._null_group, types, has_pieces)
             output = yield from self._stage(label, inputs, route, chain[-1].name, reading, names)
             types = in_order(
                 [*types, *(t for done in output.tasks for t in done.result.source_types)]
@@ -219,6 +223,7 @@ class Planner:
                 self._tally_input(output)
             if step:
                 inputs, reading = yield from self._reduces(step, output, partitions)
+                inputs = self._divided(inputs, step, output, chain[chain.index(step) + 1 :])
                 reducing, mapping = [step], []
         output = replace(output, null_group=self._null_group, source_types=types)
         self._last = self._named[chain[-1].name] = output
@@ -288,6 +293,21 @@ class Planner:
             Reduce(step.number, manifest, at, bounds, empty and not at) for at in range(partitions)
         )
         return [TaskInput(work, weight) for work in works], reading
+
+    def _divided(
+        self,
+        partitions: Sequence[TaskInput],
+        step: StepSpec,
+        shuffle: StageOutput,
+        later: Sequence[StepSpec],
+    ) -> Sequence[TaskInput]:
+        """`later` has the chain's other steps, whose mappers run up to the next shuffle."""
+        mapping = later[: next((at + 1 for at, each in enumerate(later) if each.shuffles), None)]
+        if step.reducers or self._settings.reducers or not may_divide(self._job, step, mapping):
+            return partitions
+        runs_user_code = step.has_own_reducer or any(each.has_own_mapper for each in mapping)
+        counts = count_pieces(shuffle, len(partitions), self._splitting, runs_user_code)
+        return [piece for each in map(in_pieces, partitions, counts) for piece in each]
 
     def _manifest(self, output: StageOutput) -> Blob:
         folder = f"{self._settings.work_folder}/{output.stage}"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from mapmill.spec.table import OutputTable, SourceTypes
 from mapmill.spec.tasks import (
     Route,
     TaskResult,
+    splits_of,
 )
 
 T = TypeVar("T")
@@ -101,6 +102,23 @@ class StageOutput:
 
     def sources(self) -> list[InputSource]:
         return [InputSource(self.step_name, blob, "pairs") for blob in self.blobs()]
+
+
+def following_pieces(inputs: Sequence[TaskInput], read: Iterable[StageOutput]) -> list[TaskInput]:
+    """These tasks, of which those that read the stored pieces of a part make one part too."""
+    names = {
+        blob.location: f"{done.piece_of} of stage {output.stage}"
+        for output in read
+        for done in output.tasks
+        if done.piece_of
+        for blob in done.blobs()
+    }
+
+    def named(task: TaskInput) -> TaskInput:
+        name = names and (splits := splits_of(task.work)) and names.get(splits[0].blob.location)
+        return replace(task, piece_of=name) if name else task
+
+    return list(map(named, inputs))
 
 
 @dataclass

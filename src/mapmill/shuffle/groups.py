@@ -68,6 +68,21 @@ class Groups:
             self.keys[start:end], offsets - offsets[0], self.values[offsets[0] : offsets[-1]]
         )
 
+    def take(self, rows: Numbers) -> "Groups":
+        """These groups, each with all its values."""
+        offsets, value_rows = self._value_rows(rows)
+        return Groups(arrays.take(self.keys, rows), offsets, arrays.take(self.values, value_rows))
+
+    def _value_rows(self, rows: Numbers) -> tuple[Numbers, Numbers]:
+        """The offsets that these groups would have by themselves, and the rows of their values."""
+        if self.one_value_each:
+            return self.offsets[: len(rows) + 1], rows
+        counts = np.diff(self.offsets)[rows]
+        offsets = arrays.starts_from(counts)
+        value_rows = np.repeat(self.offsets[rows] - offsets[:-1], counts)
+        value_rows += np.arange(len(value_rows))
+        return offsets, value_rows
+
     def first_and_last(self, descending: bool) -> Column:
         """The first and the last key, normalized."""
         return normalize(arrays.take(self.keys, np.array([0, len(self) - 1])), descending)
@@ -89,13 +104,7 @@ class Groups:
         order, firsts = sort_keys(self.keys, descending)
         if len(firsts) == 1:
             return Groups(self.keys[:1], self.offsets[[0, -1]], self.values)
-        if self.one_value_each:
-            rows, offsets = order, self.offsets
-        else:
-            counts = np.diff(self.offsets)[order]
-            offsets = arrays.starts_from(counts)
-            rows = np.repeat(self.offsets[order] - offsets[:-1], counts)
-            rows += np.arange(len(rows))
+        offsets, rows = self._value_rows(order)
         return Groups(
             arrays.take(self.keys, order[firsts]),
             np.append(offsets[firsts], offsets[-1]),

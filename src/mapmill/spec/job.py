@@ -34,6 +34,13 @@ class StepSpec(Struct, frozen=True, tag="StepSpec"):
     total_order: bool = False
     # Its mapper is an adapter, which takes lines whatever a file's extension is.
     reads_lines: bool = False
+    # Its reducer gives the same pairs if each key range of a partition has a task of its own.
+    divisible: bool = False
+    # Its mapper's pairs may depend on where a task ends: it is an adapter, or has `finish()`.
+    mapper_sees_task: bool = False
+    # Whether the user's code runs for each record, and for each key.
+    has_own_mapper: bool = False
+    has_own_reducer: bool = False
 
 
 class LoopSpec(Struct, frozen=True, tag="LoopSpec"):

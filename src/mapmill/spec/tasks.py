@@ -92,7 +92,7 @@ class FindBounds(Struct, frozen=True, tag="FindBounds"):
 
 
 class Reduce(Struct, frozen=True, tag="Reduce"):
-    """The work of fetching and reducing one partition."""
+    """The work of fetching and reducing one partition, or one key range of it."""
 
     step: int
     manifest: Blob
@@ -100,6 +100,9 @@ class Reduce(Struct, frozen=True, tag="Reduce"):
     bounds: Blob | None = None
     # The whole shuffle is empty, and this is its first partition.
     stands_in: bool = False
+    # Which of how many key ranges. The task finds their bounds.
+    piece: int = 0
+    pieces: int = 1
 
 
 Work = Describe | Count | Rechunk | Read | FindBounds | Reduce

@@ -33,6 +33,7 @@ from mapmill.spec.failure import Place, show
 from mapmill.spec.formats import TABLE_FORMATS
 from mapmill.spec.manifest import subfolder_problem
 from mapmill.spec.tasks import TaskResult, ToOutput, ToPairs
+from mapmill.spec.units import MB
 from mapmill.task import aggregates
 from mapmill.task.combine import Combiner
 from mapmill.task.context import PairConsumer, TaskContext
@@ -213,15 +214,33 @@ class RollingSink:
         self._results: list[TaskResult] = []
         # The part's size at its last flush, and the uncompressed size of what was added since.
         self._flushed_bytes = self._added_bytes = 0
+        self._pending: list[tuple[Pairs, Numbers]] = []
+        self._pending_bytes = 0
 
     def add(self, pairs: Pairs) -> None:
-        limit, start = self._limit_bytes, 0
-        before = arrays.starts_from(values.row_bytes(pairs.keys) + values.row_bytes(pairs.values))
+        sizes = values.row_bytes(pairs.keys, True) + values.row_bytes(pairs.values, True)
+        self._pending.append((pairs, sizes))
+        self._pending_bytes += int(sizes.sum())
+        if self._pending_bytes >= self._step_bytes():
+            self._write_pending()
+
+    def _step_bytes(self) -> int:
+        """How much to add to the part before its size is looked at again."""
+        limit, written = self._limit_bytes, self._part.written_bytes if self._part else 0
+        room = limit - max(self._flushed_bytes + self._added_bytes, written)
+        return min(max(room, limit // 4) // self._growth + 1, MB)
+
+    def _write_pending(self, is_last: bool = False) -> None:
+        """Only whole steps are written, so where a part ends does not depend on the batches."""
+        batches, lists = zip(*self._pending, strict=True)
+        pairs, sizes = Pairs.concat(batches), np.concatenate(lists)
+        limit, start, before = self._limit_bytes, 0, arrays.starts_from(sizes)
         while start < len(pairs):
+            end = int(np.searchsorted(before, before[start] + self._step_bytes()))
+            if end > len(pairs) and not is_last:
+                break
+            end = min(end, len(pairs))
             self._part = part = self._part or self._open_part()
-            room = limit - max(self._flushed_bytes + self._added_bytes, part.written_bytes)
-            step = max(room, limit // 4) // self._growth + 1
-            end = min(int(np.searchsorted(before, before[start] + step)), len(pairs))
             size = int(before[end] - before[start])
             self._added_bytes += part.add_measured(pairs.slice(start, end), size)
             start = end
@@ -230,8 +249,14 @@ class RollingSink:
             if max(self._flushed_bytes, part.written_bytes) >= limit - limit // 32:
                 self._results.append(part.commit())
                 self._part, self._flushed_bytes, self._added_bytes = None, 0, 0
+        self._pending = (
+            [(pairs.slice(start, len(pairs)), sizes[start:])] if sizes[start:].size else []
+        )
+        self._pending_bytes = int(before[-1] - before[start])
 
     def commit(self) -> TaskResult:
+        if self._pending:
+            self._write_pending(is_last=True)
         if self._part or not self._results:
             self._results.append((self._part or self._open_part()).commit())
         return _merged(self._results)
