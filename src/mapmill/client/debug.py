@@ -10,14 +10,15 @@ from typing import Any
 from mapmill.driver.options import Options
 from mapmill.job.context import SideTable, UserContext
 from mapmill.job.loader import load
-from mapmill.job.model import Job, is_batch
+from mapmill.job.model import Job, is_async, is_batch
 from mapmill.spec.errors import UsageError
 from mapmill.spec.failure import printable, shorten, show
 from mapmill.spec.job import JobCode, RunSpec
 from mapmill.storage.archives import unzip
 from mapmill.storage.routing import RoutingStore
-from mapmill.task.calls import instantiate
-from mapmill.task.collector import freeze, require_iterable
+from mapmill.task.call_slots import consume, on_loop
+from mapmill.task.collector import freeze, require_iterable, require_pair
+from mapmill.task.concurrent import instance_for
 from mapmill.task.errors import OUR_FILES, UserErrors, failure_of, read_failure_snapshot
 from mapmill.task.groups import Values
 from mapmill.task.projection import WholeRecord
@@ -44,11 +45,15 @@ def fetch_from_server(job: str, scratch: str) -> tuple[RunSpec, Path]:
 
 def _call(job: Job, number: int, role: str, key: Any, given: Any) -> None:
     step = job.steps[number]
-    function = instantiate(getattr(step, role), role)
+    function = instance_for(getattr(step, role), role)
     if role == "reducer" and step.sort_values:
         given = sorted(given, key=None if step.sort_values is True else step.sort_values)
     if isinstance(given, WholeRecord):
         given = given.as_given(job)
+    if is_async(function):
+        check = require_pair if is_batch(step.mapper) else freeze
+        on_loop(lambda: consume(function(key, given), check))
+        return
     results = require_iterable(function(key, given if role == "mapper" else Values(iter(given))))
     if is_batch(getattr(step, role)):
         deque(results, maxlen=0)

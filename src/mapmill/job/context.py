@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from threading import RLock, get_ident
 from typing import Any, NoReturn, TypeVar, overload
 
@@ -100,6 +101,25 @@ class UserContext:
             _current = previous
 
 
+class CallCounts:
+    """What one of several concurrent calls has counted, which is dropped unless it is kept."""
+
+    def __init__(self) -> None:
+        self.pending: Counts | None = defaultdict(int)
+
+    def activate(self) -> None:
+        """Take the counts of this `contextvars` context, and of asyncio tasks that it starts."""
+        _call_counts.set(self)
+
+    def keep(self) -> None:
+        """For the task's own thread. Later counts in the call's context go to the task."""
+        with _counting:
+            counted, self.pending = self.pending, None
+        if counted:
+            _current._add(counted)
+
+
+_call_counts = ContextVar[CallCounts | None]("mapmill_call_counts", default=None)
 # Outside a task, so that a unit test can call a mapper directly.
 _current = UserContext({}, {})
 
@@ -119,7 +139,8 @@ def increment(name: str, by: float = 1) -> None:
         context._counters[name] += by
     else:
         with _counting:
-            context._from_threads[name] += by
+            pending = call.pending if (call := _call_counts.get()) else None
+            (context._from_threads if pending is None else pending)[name] += by
 
 
 @overload

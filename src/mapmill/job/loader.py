@@ -33,7 +33,7 @@ ENTRY_POINT_GROUP = "mapmill.jobs"
 # The last job's pickle, if it holds functions or classes of a script's `__main__`.
 pickled_script = b""
 _ROLES = ("mapper", "combiner", "reducer")
-_OPTIONS = ("partitioner", "sort_values", "total_order", "descending", "reducers")
+_OPTIONS = ("partitioner", "sort_values", "total_order", "descending", "reducers", "concurrency")
 _JOB_OPTIONS = (
     "input_format",
     "input_columns",

@@ -1,6 +1,7 @@
 """Jobs, steps and loops as users define them. Each checks its arguments when it is made."""
 
 import dis
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -24,6 +25,7 @@ Function = Callable[..., Any]
 # Takes a file's name and its unpacked bytes, and yields its records.
 InputFunction = Callable[[str, BinaryIO], Iterable[Any]]
 F = TypeVar("F", bound=Function)
+MAX_CONCURRENCY = 10_000
 _BATCH_MARK = "mapmill_batch"
 
 
@@ -69,6 +71,16 @@ def is_batch(function: Any) -> bool:
 
 def batch_size(function: Any) -> int | None:
     return mark if type(mark := _batch_mark(function)) is int else None
+
+
+def is_async(function: Any) -> bool:
+    """Whether it is `async def`, or a class, an object or a `partial` whose calls are."""
+    if isinstance(function, partial):
+        return is_async(function.func)
+    return any(
+        inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each)
+        for each in (function, inspect.getattr_static(function, "__call__", None))
+    )
 
 
 class Adapter:
@@ -131,6 +143,9 @@ def _names(option: str, names: str | Sequence[str] | None) -> tuple[str, ...]:
 class Step:
     """A map, and a shuffle and reduce if it has a reducer, a partitioner or an ordering."""
 
+    # For a stored job that was pickled without it.
+    concurrency = 1
+
     def __init__(
         self,
         mapper: StepFunction | None = None,
@@ -145,6 +160,7 @@ class Step:
         name: str | None = None,
         input: str | Sequence[str] | None = None,
         side: str | Sequence[str] | None = None,
+        concurrency: int = 1,
     ) -> None:
         self.mapper: Function | None = mapper
         self.combiner: Function | None = combiner
@@ -152,7 +168,9 @@ class Step:
         self.reducers, self.partitioner, self.sort_values = reducers, partitioner, sort_values
         self.total_order, self.descending, self.name = bool(total_order), bool(descending), name
         self.inputs, self.sides = _names("input", input), _names("side", side)
+        self.concurrency = concurrency
         self._check_functions()
+        self._check_concurrency()
         _require(
             reducers is None or (type(reducers) is int and 1 <= reducers <= MAX_REDUCERS),
             f"reducers must be a whole number from 1 to {MAX_REDUCERS:,}, not {reducers!r}",
@@ -171,6 +189,11 @@ class Step:
             _require(callable(function), f"{role} must be a function, not {function!r}")
             _require(function is not top, "mr.top needs a number, as in mr.top(10)")
             _require(role == "mapper" or not is_batch(function), "only a mapper can be @mr.batch")
+            _require(
+                role == "mapper" or not is_async(function),
+                f"only a mapper can be async def: make the {role} a plain function, and await "
+                "in the mapper of a step of its own",
+            )
             if any(function is plain for plain in (sum, min, max)) and role != "sort_values":
                 name = function.__name__
                 raise UsageError(f"{role} is Python's own {name}: did you mean mr.{name}?")
@@ -197,6 +220,22 @@ class Step:
                 self.builtin,
                 f"{self.combiner} as a combiner would change the answer: give it as the reducer",
             )
+
+    def _check_concurrency(self) -> None:
+        count = self.concurrency
+        _require(
+            type(count) is int and 1 <= count <= MAX_CONCURRENCY,
+            f"concurrency must be a whole number from 1 to {MAX_CONCURRENCY:,}, not {count!r}",
+        )
+        _require(
+            count == 1 or not (self.mapper is None or streams(self.mapper)),
+            "concurrency applies to a mapper that is a Python function, and this step has none",
+        )
+
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether its mapper is called away from the task's thread: on threads or on a loop."""
+        return self.concurrency > 1 or is_async(self.mapper)
 
     @property
     def partition_fields(self) -> int | None:
@@ -382,6 +421,7 @@ def _step(job: Job, number: int) -> StepSpec:
         mapper_sees_task=streams(step.mapper) or hasattr(_unwrapped(step.mapper), "finish"),
         has_own_mapper=step.mapper is not None,
         has_own_reducer=not isinstance(step.reducer, Builtin | None),
+        concurrency=step.concurrency,
     )
 
 

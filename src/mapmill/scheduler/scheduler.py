@@ -216,6 +216,7 @@ class Scheduler:
             watch,
             skip,
             task.index[0],
+            can_retry=self._policy.max_attempts != 1,
         )
 
     def handle(self, event: Event, now_s: float) -> list[Effect]:

@@ -41,6 +41,8 @@ class StepSpec(Struct, frozen=True, tag="StepSpec"):
     # Whether the user's code runs for each record, and for each key.
     has_own_mapper: bool = False
     has_own_reducer: bool = False
+    # How many calls of its mapper a worker keeps in flight.
+    concurrency: int = 1
 
 
 class LoopSpec(Struct, frozen=True, tag="LoopSpec"):

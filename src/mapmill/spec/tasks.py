@@ -188,6 +188,8 @@ class TaskSpec(Struct, frozen=True):
     skip: tuple[UserCall, ...] = ()
     # Its place in its stage. The blocks of a rechunked file share one.
     number: int = 0
+    # The run allows a task more than one attempt.
+    can_retry: bool = False
 
     def blobs(self) -> list[Blob]:
         """What it reads, apart from the files that its manifests list."""

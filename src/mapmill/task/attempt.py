@@ -48,7 +48,7 @@ from mapmill.task.projection import can_reuse_record, columns_of, project
 from mapmill.task.reduce import ReduceTask
 from mapmill.task.sinks import FileSink, FolderSink, ShuffleSink, Sink, part_sink
 from mapmill.task.streaming import StepAdapter, variables_of
-from mapmill.task.unwritable import run_tracing_output
+from mapmill.task.unwritable import run_checking_output, run_tracing_output
 
 
 def run_attempt(ctx: TaskContext, job: Job, report: Callable[[Event], None]) -> TaskResult:
@@ -75,7 +75,10 @@ def run_attempt(ctx: TaskContext, job: Job, report: Callable[[Event], None]) -> 
             file.write([choose_bounds(ctx.store, outputs, work.partitions)])
             return TaskResult((file.commit(),))
         case Read() if _maps_input_to_output(ctx, work):
-            return run_tracing_output(ctx, partial(_run_route, ctx, job, work))
+            # Concurrent calls are slow, and may be paid for, so they are not made again.
+            is_costly = any(job.steps[number].is_concurrent for number in ctx.task.route.mappers)
+            run = run_checking_output if is_costly else run_tracing_output
+            return run(ctx, partial(_run_route, ctx, job, work))
         case Read() | Reduce():
             return _run_route(ctx, job, work)
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _FORMATS_WITH_COLUMNS = ("csv", "tsv", "lines")
 
 
-class _Call(NamedTuple):
+class BatchCall(NamedTuple):
     """The rows of one call of the mapper, and where they came from."""
 
     batch: pa.RecordBatch
@@ -44,7 +44,7 @@ class _Call(NamedTuple):
     def place(self) -> Place:
         return self.origins.place(self.first)
 
-    def halves(self) -> tuple["_Call", "_Call"]:
+    def halves(self) -> tuple["BatchCall", "BatchCall"]:
         middle = len(self.batch) // 2
         return (
             self._replace(batch=self.batch[:middle]),
@@ -98,7 +98,7 @@ class BatchMapper:
         for items, parts in groups:
             self._is_inferred, origins = all(part.is_inferred for part in parts), Origins(parts)
             for first, batch in self._batches(items, origins):
-                self._map(_Call(batch, origins, first))
+                self._map(BatchCall(batch, origins, first))
 
     def _batches(self, items: Any, origins: Origins) -> Iterator[tuple[int, pa.RecordBatch]]:
         """The rows as Arrow batches, each with the number of its first row."""
@@ -120,7 +120,7 @@ class BatchMapper:
                 yield first, batch
                 first += len(batch)
 
-    def _map(self, whole: _Call) -> None:
+    def _map(self, whole: BatchCall) -> None:
         pending = [whole]
         while pending:
             if self._run(call := pending.pop()):
@@ -128,7 +128,7 @@ class BatchMapper:
             else:
                 pending += reversed(call.halves())
 
-    def _run(self, call: _Call) -> bool:
+    def _run(self, call: BatchCall) -> bool:
         """Return False if these rows must be tried in two halves."""
         site, alone = self._site, len(call.batch) <= 1
         if site.is_fatal(self._rows, len(call.batch)):
@@ -158,7 +158,7 @@ class BatchMapper:
             self._last_good = source, batch
         return outcome
 
-    def _failure(self, error: BaseException, failed: _Call) -> TaskError:
+    def _failure(self, error: BaseException, failed: BatchCall) -> TaskError:
         """Find the bad record, at the cost of about one more batch.
 
         Of two halves only the first is tried, since the record is in the second if that passes.
@@ -193,7 +193,7 @@ class BatchMapper:
 
     def _results(self, source: str | None, batch: pa.RecordBatch) -> list[Pairs]:
         with self._ctx.metrics.user:
-            results = list(self._columns(self._function(source, batch)))
+            results = list(self._columns(self._function(source, batch), self._is_inferred))
         if self._checked:
             for pairs in results:
                 check_pairs(self._ctx, pairs)
@@ -202,13 +202,16 @@ class BatchMapper:
     def close(self) -> None:
         if self._regrouper:
             self._map_each(self._regrouper.flush())
+        self._finish()
+
+    def _finish(self) -> None:
         if finish := finish_of(self._function):
             with UserErrors(f"finish() of {self._site.who}"):
-                results = list(self._columns(finish()))
+                results = list(self._columns(finish(), self._is_inferred))
             for pairs in results:
                 self._output.add(pairs)
 
-    def _columns(self, result: Any) -> Iterator[Pairs]:
+    def _columns(self, result: Any, is_inferred: bool) -> Iterator[Pairs]:
         for pair in require_iterable(result):
             keys, items = require_pair(pair)
             keys, items = recognise_keys(keys), foreign.recognise(items)
@@ -220,5 +223,5 @@ class BatchMapper:
                 )
             if count and self._ctx.keeps_types:
                 step, types = self._ctx.roles[self._site.who][0], foreign.types_of(keys, items)
-                if found := source_types.of_batch(types, step, self._is_inferred):
+                if found := source_types.of_batch(types, step, is_inferred):
                     self._ctx.source_types.add(found)

@@ -20,6 +20,8 @@ from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.errors import ENGINE_ERRORS, FailedCall, Recall, UserErrors, failure_of
 
 Here = Callable[[], Place]
+# Errors that are not the record's fault.
+UNSKIPPABLE = (*ENGINE_ERRORS, MemoryError, NotGiven)
 # In a batch of this many calls, the first few show the shape of the pairs and the rest run inlined.
 _MIN_CALLS_TO_INLINE, _FIRST_CALLS = 1024, 128
 
@@ -81,7 +83,7 @@ class CallSite:
         earlier, keep = self._ctx.user.begin_counting(), True
         try:
             return results()
-        except (*ENGINE_ERRORS, MemoryError, NotGiven):
+        except UNSKIPPABLE:
             raise
         except BaseException as error:
             keep = False

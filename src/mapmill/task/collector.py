@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from itertools import islice, repeat
-from types import NoneType
+from types import AsyncGeneratorType, CoroutineType, NoneType
 from typing import Any
 
 import numpy as np
@@ -35,11 +35,22 @@ def require_pair(pair: Any) -> tuple[Any, Any]:
     return pair
 
 
+def _not_awaited(result: Any) -> BadValue:
+    if isinstance(result, CoroutineType):
+        result.close()
+    return BadValue(
+        f"expected (key, value) pairs, but {result.__name__}() is async def and was not awaited: "
+        "only a mapper that is itself async def can await, as must any decorator's wrapper"
+    )
+
+
 def require_iterable(result: Any) -> Iterable[Any]:
     """What a function returned, as something that may hold pairs."""
     if result is None:
         return ()
     if isinstance(result, str | bytes | dict) or not hasattr(result, "__iter__"):
+        if isinstance(result, CoroutineType | AsyncGeneratorType):
+            raise _not_awaited(result)
         advice = "return its .items()" if isinstance(result, dict) else _ASK_FOR_PAIRS
         raise BadValue(f"expected (key, value) pairs, got {shorten(show(result), 80)}: {advice}")
     return result  # type: ignore[no-any-return]

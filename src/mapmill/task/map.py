@@ -117,6 +117,11 @@ def make_mapper(
         return _PassThrough(output)
     if program := StepAdapter(ctx, step).start_mapper(who, output):
         return program
+    if step.is_concurrent:
+        from mapmill.task.concurrent import ConcurrentBatchMapper, ConcurrentMapper
+
+        kind = ConcurrentBatchMapper if is_batch(function) else ConcurrentMapper
+        return kind(ctx, CallSite(ctx, who, skippable=True), step, output, checked)
     instance = _identity if function is None else instantiate(function, who)
     site = CallSite(ctx, who, skippable=True)
     if is_batch(function):

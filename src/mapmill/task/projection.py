@@ -184,7 +184,7 @@ def columns_of(job: Job, input_name: str = JOB_INPUT) -> tuple[str, ...] | None:
 
 def can_reuse_record(job: Job, step: Step, input_name: str = JOB_INPUT) -> bool:
     """Whether the step's mapper only looks up columns, and only while its call lasts."""
-    if job.input_columns is not None or columns_of(job, input_name) is None:
+    if step.is_concurrent or job.input_columns is not None or columns_of(job, input_name) is None:
         return False
     if not (receiver := _receiver(step.mapper)) or None in _mapper_columns(step.mapper):
         return False

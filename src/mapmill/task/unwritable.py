@@ -41,9 +41,12 @@ class CheckedMapper:
 
     def __call__(self, key: Any, value: Any) -> Iterator[Any]:
         for pair in require_iterable(self._function(key, value)):
-            if not self._table.is_plainly_writable(*require_pair(pair)):
-                check_pairs(self._ctx, Pairs(*(values.encode([each]) for each in freeze(pair))))
+            self.check(pair)
             yield pair
+
+    def check(self, pair: Any) -> None:
+        if not self._table.is_plainly_writable(*require_pair(pair)):
+            check_pairs(self._ctx, Pairs(*(values.encode([each]) for each in freeze(pair))))
 
 
 def run_tracing_output(ctx: TaskContext, run: Callable[[], TaskResult]) -> TaskResult:
@@ -54,17 +57,23 @@ def run_tracing_output(ctx: TaskContext, run: Callable[[], TaskResult]) -> TaskR
     except UnwritablePairs as error:
         untraced = TaskError(error.failure)
     _reset_attempt(ctx)
+    result = run_checking_output(ctx, run)
+    # A mapper that remembers what it has seen, say, has now left out more than that value.
+    if not ctx.met_unwritable:
+        raise untraced
+    return result
+
+
+def run_checking_output(ctx: TaskContext, run: Callable[[], TaskResult]) -> TaskResult:
+    """Run a map task that writes the output, and check each pair as it is yielded."""
+    ctx.can_trace_output, ctx.checks_output = False, True
     try:
-        result = run()
+        return run()
     except TaskError as error:
         if isinstance(error.__cause__, _UnwritableValue):
             # The call itself does not fail, so `mr debug` would have nothing to show.
             error.failed_call = None
         raise
-    # A mapper that remembers what it has seen, say, has now left out more than that value.
-    if not ctx.met_unwritable:
-        raise untraced
-    return result
 
 
 def _reset_attempt(ctx: TaskContext) -> None:
@@ -72,4 +81,3 @@ def _reset_attempt(ctx: TaskContext) -> None:
     ctx.skipped.clear()
     ctx.user.counters.clear()
     ctx.site_numbers, ctx.empty_rows, ctx.metrics.preview = count(), 0, None
-    ctx.can_trace_output, ctx.checks_output = False, True
