@@ -15,7 +15,7 @@ test: $(VENV)/dev.installed
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 4 --dist worksteal -ra -m "not slow and not cluster"
 
-test-slow: $(VENV)/dev.installed
+test-slow: $(VENV)/dev.installed $(VENV)/model.installed
 	$(BIN)/pytest -n 4 --dist worksteal -ra -m slow
 
 # Kubernetes and Ray, one test at a time. Needs root, and `make services` first.
@@ -58,6 +58,12 @@ $(BIN)/pip:
 
 $(VENV)/base.installed: pyproject.toml requirements.lock | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.lock -e .
+	touch $@
+
+# What the recipe for a model needs of the bench extra.
+$(VENV)/model.installed: requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check -c requirements.lock \
+		huggingface-hub onnxruntime tokenizers
 	touch $@
 
 $(VENV)/%.installed: pyproject.toml requirements.lock | $(BIN)/pip

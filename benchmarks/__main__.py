@@ -96,6 +96,8 @@ def main() -> int:
     contenders = [each for group in groups for case in group.cases for each in case.contenders]
     if not contenders:
         parser.error("none of those cases runs on those engines")
+    for case in (case for group in groups for case in group.cases if case.download):
+        case.download()
     data = DataCache(options.data.resolve(), options.seed, options.scale)
     if options.generate_only:
         for contender in contenders:

@@ -69,5 +69,7 @@ POLARS = Engine("polars", _peer("polars_udf"), package="polars")
 DATATROVE = Engine("datatrove", _peer("trove"), package="datatrove")
 PIPELINE = Engine("pipeline", _peer("pipeline"))
 ARROW_HIVE = Engine("arrow-hive", _peer("hive"), package="pyarrow")
+EMBED_POOL = Engine("embed-pool", _peer("embed_pool"), package="onnxruntime")
+EMBED_RAY = Engine("embed-ray", _peer("embed_ray"), package="ray")
 
 ENGINES = {each.name: each for each in list(globals().values()) if isinstance(each, Engine)}

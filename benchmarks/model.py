@@ -39,6 +39,8 @@ class Case:
     expected: Callable[[Path], Iterable[bytes]] | None = None
     """The right output for an input folder. Without it, contenders must agree with each other."""
     sample_memory: bool = False
+    download: Callable[[], None] | None = None
+    """Fetches what the case needs, if that is missing, before the network is cut off."""
 
 
 @dataclass

@@ -13,6 +13,7 @@ from benchmarks.cases import (
     on_ray,
     pipelines,
     slow_maps,
+    slow_model,
     slow_sampler,
     tables,
     width,
@@ -22,5 +23,6 @@ GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster
 GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP, tables.GROUP)
 GROUPS += (slow_maps.GROUP,)
 GROUPS += (slow_sampler.GROUP,)
+GROUPS += (slow_model.GROUP,)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

@@ -16,6 +16,7 @@ GENERATORS = {
     "archive-gzip": texts.archive_gzip,
     "notes": texts.notes,
     "notes-joined": texts.notes_joined,
+    "short-texts": texts.short_texts,
     "random-lines": records.random_lines,
     "numbered-lines": records.numbered_lines,
     "distinct-keys": records.distinct_keys,

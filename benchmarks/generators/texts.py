@@ -41,6 +41,15 @@ def documents(folder: Path, rng: Generator, scale: float) -> None:
     write(folder / "documents.txt", map(lines, chunks(scaled(250_000, scale))))
 
 
+def short_texts(folder: Path, rng: Generator, scale: float) -> None:
+    """20,000 JSON lines, each with an ID and four to ten words."""
+    ids = np.arange(scaled(20_000, scale))
+    offsets = np.cumsum([0, *rng.integers(4, 11, len(ids))])
+    words = pa.ListArray.from_arrays(offsets, English(rng).words(offsets[-1]))
+    lines = as_bytes('{"id":', ids, ',"text":"', pc.binary_join(words, " "), '"}\n')
+    write(folder / "texts.jsonl", [lines])
+
+
 def archive(folder: Path, rng: Generator, scale: float) -> None:
     """The text of `archive_gzip`, uncompressed."""
     write(folder / "archive.txt", English(rng).prose(scaled(ARCHIVE_WORDS, scale)))
