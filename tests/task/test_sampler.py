@@ -84,6 +84,20 @@ def test_an_inlined_mapper_keeps_its_line_numbers():
     assert hot_lines_of(code, 1500, "--workers", 1)[0] == ("job.py:5", "time.sleep(wait())")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind, wait, give",
+    [
+        ("def", "time.sleep(0.7)", "yield v, 1"),
+        ("async def", "await asyncio.sleep(0.7)", "yield v, 1"),
+        ("async def", "await asyncio.sleep(0.7)", "return [(v, 1)]"),
+    ],
+)
+def test_calls_in_flight_count_for_the_line_at_which_they_wait(kind, wait, give):
+    code = f"import asyncio, time\nconcurrency = 8\n{kind} mapper(k, v):\n    {wait}\n    {give}"
+    assert hot_lines_of(code, 4)[0] == ("job.py:4", wait)
+
+
 def words(key, line):
     for word in line.split():
         yield word, 1

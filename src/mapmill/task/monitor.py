@@ -20,7 +20,7 @@ from contextlib import contextmanager, suppress
 from time import perf_counter, sleep, thread_time
 from typing import Any
 
-TICK_S, _LONGEST_TICK_S = 0.02, 0.5
+TICK_S, _LONGEST_TICK_S = 0.04, 0.5
 # Ticks that take more than this share of a core come less often.
 _CPU_SHARE = 0.01
 # A thread asks for the interpreter's lock only after the switch interval. With Python's own, a tick
