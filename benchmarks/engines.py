@@ -58,6 +58,7 @@ PLAIN = Engine("plain", _peer("plain"))
 DUCKDB = Engine("duckdb", _peer("duck"), package="duckdb")
 CLUSTER = Engine("cluster", _peer("cluster"), package="uvicorn")
 RAY_DATA = Engine("ray-data", _peer("ray_data"), package="ray")
+SLOW_API = Engine("slow-api", _peer("slow_api"), package="aiohttp")
 BUSY = Engine("busy", _peer("busy"), package="mapmill")
 FLOOR = Engine("floor", _peer("floor"), writes_output=False)
 

@@ -12,6 +12,7 @@ from benchmarks.cases import (
     memory,
     on_ray,
     pipelines,
+    slow_flight,
     slow_maps,
     slow_model,
     slow_sampler,
@@ -21,7 +22,10 @@ from benchmarks.cases import (
 
 GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
 GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP, tables.GROUP)
-GROUPS += (slow_maps.GROUP,)
+GROUPS += (
+    slow_flight.GROUP,
+    slow_maps.GROUP,
+)
 GROUPS += (slow_sampler.GROUP,)
 GROUPS += (slow_model.GROUP,)
 if "RAY_ADDRESS" in os.environ:

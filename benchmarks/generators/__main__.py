@@ -31,6 +31,7 @@ GENERATORS = {
     "orders": everyday.orders,
     "sales": everyday.sales,
     "urls": urls.urls,
+    "names": urls.names,
     "daily-logs": tables.daily_logs,
     **{f"visits-{form}": partial(tables.visits, form) for form in tables.VISITS_FORMS},
     **{f"edges-{ending}": partial(tables.edges_as, ending) for ending in tables.ENDINGS},

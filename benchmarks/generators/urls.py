@@ -1,4 +1,4 @@
-"""One short list of URLs, in each form that a small input takes."""
+"""One short list of URLs, in each form that a small input takes, and one of names."""
 
 import gzip
 import json
@@ -26,3 +26,8 @@ def urls(folder: Path, rng: np.random.Generator, scale: float) -> None:
     with zipfile.ZipFile(folder / "urls.zip", "w") as archive:
         for number, url in enumerate(found):
             archive.writestr(f"{number}.txt", url)
+
+
+def names(folder: Path, rng: np.random.Generator, scale: float) -> None:
+    """2,000 at any scale, since their benchmark has a fixed ideal time."""
+    (folder / "names.txt").write_text("".join(f"item-{n}\n" for n in rng.permutation(2000)))
