@@ -6,8 +6,13 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from services import require
 from support import ROOT, cli, write
 
 import mapmill
@@ -43,6 +48,20 @@ def test_the_tutorial():
 def test_the_recipes():
     page = ROOT / "docs/recipes.md"
     assert follow(page) == len(re.findall(r"^\$ ", page.read_text(), re.M)) > 0
+
+
+@pytest.mark.slow
+def test_the_recipe_for_a_model():
+    require(find_spec("onnxruntime"), "onnxruntime, which `make test-slow` installs")
+    recipe = (ROOT / "docs/recipes.md").read_text().partition("## Embed texts")[2].split("\n## ")[0]
+    follow(Path(write("recipe.md", recipe)))
+    shell(re.search(r"```sh\n(.*)", recipe)[1])
+    table = pq.read_table("vectors.parquet")
+    assert table["id"].to_pylist() == [1, 2, 3]
+    assert table["vector"].type.value_type == "float"
+    cat, kitten, rates = np.array(table["vector"].to_pylist())
+    assert len(cat) == 384 and cat @ cat == pytest.approx(1, abs=1e-4)
+    assert cat @ kitten > 0.5 > 0.2 > cat @ rates
 
 
 def test_the_readme():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from math import dist
 from pathlib import Path
 
@@ -55,12 +56,13 @@ class Vectors:
 
 
 TEXTS = Dataset("short-texts")
+contender = partial(Contender, job="embed", dataset=TEXTS, once=True, read=rows)
 CONTENDERS = [
-    Contender("mapmill", MAPMILL, "embed", TEXTS, ["--output-format", "parquet"], read=rows),
-    Contender("pool", EMBED_POOL, "embed", TEXTS, read=rows),
+    contender("mapmill", MAPMILL, options=["--output-format", "parquet"]),
+    contender("pool", EMBED_POOL),
 ]
 if "RAY_ADDRESS" in os.environ:
-    CONTENDERS.append(Contender("ray-data", EMBED_RAY, "embed", TEXTS, read=rows))
+    CONTENDERS.append(contender("ray-data", EMBED_RAY))
 GROUP = Group(
     "slow-model",
     [Case("embed", CONTENDERS, answer=Vectors, download=download_model)],

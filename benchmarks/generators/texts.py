@@ -15,6 +15,12 @@ from benchmarks.generators.english import English
 ARCHIVE_WORDS = 62_000_000
 DOCUMENT_WORDS = 50
 NOTE_BYTES = 1000
+# A model's tokenizer would cut a made-up word into several tokens.
+REAL_WORDS = """
+the a of in on with for and not very old new small large red cold fast late cat dog river city
+train price market music garden letter doctor school winter bread window runs sells finds opens
+waits reads
+"""
 
 
 def books(folder: Path, rng: Generator, scale: float) -> None:
@@ -45,7 +51,7 @@ def short_texts(folder: Path, rng: Generator, scale: float) -> None:
     """20,000 JSON lines, each with an ID and four to ten words."""
     ids = np.arange(scaled(20_000, scale))
     offsets = np.cumsum([0, *rng.integers(4, 11, len(ids))])
-    words = pa.ListArray.from_arrays(offsets, English(rng).words(offsets[-1]))
+    words = pa.ListArray.from_arrays(offsets, pa.array(rng.choice(REAL_WORDS.split(), offsets[-1])))
     lines = as_bytes('{"id":', ids, ',"text":"', pc.binary_join(words, " "), '"}\n')
     write(folder / "texts.jsonl", [lines])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Padding, Tokenizer, Truncation, set_max_threads
 
 import mapmill as mr
 
@@ -14,6 +14,7 @@ BATCH_SIZE = 32
 
 
 def load(threads):
+    set_max_threads(threads)
     tokenizer = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
     tokenizer.padding, tokenizer.truncation = Padding(), Truncation(256)
     options = onnxruntime.SessionOptions()

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-os.environ.update(OPENBLAS_NUM_THREADS="1", RAYON_NUM_THREADS="1")
+os.environ.update(OPENBLAS_NUM_THREADS="1")
 
 import numpy as np
 import pyarrow as pa
