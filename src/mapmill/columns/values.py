@@ -399,15 +399,12 @@ def is_constant(column: Column) -> bool:
     return bool(numbers[0] == numbers[-1] and (numbers == numbers[0]).all())
 
 
-def row_bytes(column: Column, unmixed: bool = False) -> Numbers:
-    """About how much memory each row takes or, if `unmixed`, would take among rows of its type."""
+def row_bytes(column: Column) -> Numbers:
+    """About how much memory each row takes."""
     sizes: Numbers = np.full(len(column), 8 + _name_bytes(column))
-    if unmixed and is_mixed(column):
-        for rows, member in unmix(column):
-            sizes[rows] = row_bytes(member, unmixed)
-    elif pa.types.is_struct(column.type):
+    if pa.types.is_struct(column.type):
         for field in fields(column):
-            sizes += row_bytes(field, unmixed)
+            sizes += row_bytes(field)
     elif column.type in (arrays.STR, arrays.BYTES):
         sizes += np.diff(arrays.offsets_of(column))
     return sizes

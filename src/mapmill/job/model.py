@@ -418,6 +418,7 @@ def _step(job: Job, number: int) -> StepSpec:
         step.reducers,
         step.total_order,
         streams(step.mapper),
+        divisible=not (streams(step.reducer) or _may_keep_state(step.reducer)),
         mapper_sees_task=streams(step.mapper) or hasattr(_unwrapped(step.mapper), "finish"),
         has_own_mapper=step.mapper is not None,
         has_own_reducer=not isinstance(step.reducer, Builtin | None),

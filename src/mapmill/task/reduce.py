@@ -1,7 +1,7 @@
 """The reduce side of a task: fetches one partition, sorts it by key and runs the reducer on it."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -12,6 +12,7 @@ from mapmill.job.builtins import Builtin
 from mapmill.job.model import Step, streams
 from mapmill.shuffle.external_sort import ExternalSorter, distinct_values, sorted_values
 from mapmill.shuffle.groups import Groups
+from mapmill.shuffle.pieces import fetch_piece
 from mapmill.shuffle.reader import LongGroup, fetch_partition, whole_keys, with_first_key_form
 from mapmill.spec.tasks import Reduce
 from mapmill.task import aggregates
@@ -37,14 +38,21 @@ class ReduceTask:
         self._adapter = StepAdapter(ctx, step)
         self._meter = ctx.progress.meter(f"the groups of {who}", REDUCER)
         fetching = ctx.progress.meter("the fetch", ENGINE)
-        fetched = fetch_partition(ctx.store, work, step.descending, ctx.limits, fetching.add)
         with ctx.progress.running(fetching, 1, reached=1):
-            chunks = self._sorter.sort(fetched)
+            chunks = self._sorter.sort(self._fetch(fetching.add))
             first = deque(islice(chunks, 1))
         # A command or an MRJob is not run on an empty partition, unless all are empty.
         self.can_skip = not first and streams(step.reducer) and not work.stands_in
         # Popped, so that nothing here keeps the first chunk once it has been reduced.
         self._chunks = chain((first.pop() for _ in range(len(first))), chunks)
+
+    def _fetch(self, on_file: Callable[[float], None]) -> Iterator[Groups]:
+        work, descending, limits = self._work, self._step.descending, self._ctx.limits
+        fetch = partial(fetch_partition, self._ctx.store, work, descending, limits)
+        if work.pieces == 1:
+            return fetch(on_file)
+        each_pass = partial(fetch, lambda share: on_file(share / 2))
+        return fetch_piece(each_pass, work.piece, work.pieces, descending, limits.buffer_bytes // 2)
 
     def run(self, output: PairConsumer) -> int:
         """Return how many values were reduced."""

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from mapmill.columns import arrays, values
+from mapmill.columns import arrays, canonical, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.columns.blocks import BlockWriter, Spilled, SpillFile
 from mapmill.columns.pairs import Pairs
@@ -210,6 +210,7 @@ class RollingSink:
         self._open_part, self._limit_bytes = open_part, limit_bytes
         # How many times their size in memory pairs may take on disk. Text spells out numbers.
         self._growth = 2 if format == "parquet" else 8
+        self._stores_columns = format == "pairs"
         self._part: FileSink | None = None
         self._results: list[TaskResult] = []
         # The part's size at its last flush, and the uncompressed size of what was added since.
@@ -218,7 +219,7 @@ class RollingSink:
         self._pending_bytes = 0
 
     def add(self, pairs: Pairs) -> None:
-        sizes = values.row_bytes(pairs.keys, True) + values.row_bytes(pairs.values, True)
+        sizes = canonical.row_bytes(pairs.keys) + canonical.row_bytes(pairs.values)
         self._pending.append((pairs, sizes))
         self._pending_bytes += int(sizes.sum())
         if self._pending_bytes >= self._step_bytes():
@@ -242,7 +243,10 @@ class RollingSink:
             end = min(end, len(pairs))
             self._part = part = self._part or self._open_part()
             size = int(before[end] - before[start])
-            self._added_bytes += part.add_measured(pairs.slice(start, end), size)
+            step = pairs.slice(start, end)
+            if self._stores_columns:  # Their size on disk depends on their form.
+                step = Pairs(canonical.form(step.keys), canonical.form(step.values))
+            self._added_bytes += part.add_measured(step, size)
             start = end
             if self._added_bytes >= max(limit - self._flushed_bytes, limit // 8):
                 self._flushed_bytes, self._added_bytes = part.flush(), 0
