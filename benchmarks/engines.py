@@ -60,6 +60,7 @@ CLUSTER = Engine("cluster", _peer("cluster"), package="uvicorn")
 RAY_DATA = Engine("ray-data", _peer("ray_data"), package="ray")
 SLOW_API = Engine("slow-api", _peer("slow_api"), package="aiohttp")
 BUSY = Engine("busy", _peer("busy"), package="mapmill")
+TIME_LEFT = Engine("time-left", _peer("time_left"), package="mapmill")
 FLOOR = Engine("floor", _peer("floor"), writes_output=False)
 
 DASK = Engine("dask", _peer("dask_bag"), package="dask")

@@ -36,6 +36,8 @@ class Measurement:
     peak_pss_bytes: int | None
     working_s: float | None
     """By the command's own word, without its start-up."""
+    off_by: float | None = None
+    """By the command's own word, the relative error of what it has foretold."""
 
 
 def measure(command: list[str], cwd: Path, log: Path, *, sample_memory: bool) -> Measurement:
@@ -58,8 +60,10 @@ def measure(command: list[str], cwd: Path, log: Path, *, sample_memory: bool) ->
         tail = log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:]
         raise RunFailedError("\n".join([f"exit status {status}", " ".join(command), *tail]))
     said = re.search(rb"^worked for ([\d.]+) s$", log.read_bytes(), re.M)
+    off = re.search(rb"^was off by ([\d.]+)$", log.read_bytes(), re.M)
     cpu_s = _children_cpu_s() - cpu_before_s
-    return Measurement(wall_s, cpu_s, peak.result() if peak else None, said and float(said[1]))
+    peak_bytes = peak.result() if peak else None
+    return Measurement(wall_s, cpu_s, peak_bytes, said and float(said[1]), off and float(off[1]))
 
 
 def _adopt_orphans() -> None:

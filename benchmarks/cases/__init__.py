@@ -15,6 +15,7 @@ from benchmarks.cases import (
     slow_flight,
     slow_maps,
     slow_model,
+    slow_progress,
     slow_sampler,
     tables,
     width,
@@ -27,6 +28,6 @@ GROUPS += (
     slow_maps.GROUP,
 )
 GROUPS += (slow_sampler.GROUP,)
-GROUPS += (slow_model.GROUP,)
+GROUPS += (slow_model.GROUP, slow_progress.GROUP)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)

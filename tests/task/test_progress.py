@@ -13,9 +13,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import pairs_of, write
+from support import job_file, pairs_of, write
 
 import mapmill as mr
+from mapmill.client.progress import ProgressDisplay
 from mapmill.task import progress
 from mapmill.worker.status import SharedTaskStatus
 
@@ -155,3 +156,46 @@ def test_the_slow_function_of_a_task_sets_its_fraction(ticks, steps, buffer_byte
 def test_batches_count_when_their_call_ends(ticks):
     pairs_of(mr.Job(mr.Step(slow_batches)), [write("in.txt", TEXT)])
     ticks.assert_even(10)
+
+
+WAITS_HALFWAY = """
+while read -r number rest; do
+    [ "$number" = 050 ] && until [ -e "$0" ]; do sleep 0.05; done
+    echo "$number"
+done
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "role", ["function", "async function", "mapper command", "reducer command"]
+)
+def test_a_worker_reports_how_far_its_code_is(role, monkeypatch):
+    """The job stops halfway, until that has been shown."""
+    gate = Path("gate").absolute()
+    command = f"mr.command({['sh', '-c', WAITS_HALFWAY, str(gate)]})"
+    job = {
+        "function": f"""
+            import os, time
+            def mapper(source, line):
+                while line == "050" and not os.path.exists({str(gate)!r}):
+                    time.sleep(0.05)
+            """,
+        "async function": f"""
+            import asyncio, os
+            concurrency = 100
+            async def mapper(source, line):
+                while line >= "050" and not os.path.exists({str(gate)!r}):
+                    await asyncio.sleep(0.05)
+            """,
+        "mapper command": f"import mapmill as mr; mapper = {command}",
+        "reducer command": f"import mapmill as mr; mapper, reducer = mr.command('cat'), {command}",
+    }[role]
+
+    def update(_, at):
+        if 0.3 < at.share < 0.6 and at.label == ("reduce" if "reducer" in role else "map"):
+            gate.touch()
+
+    monkeypatch.setattr(ProgressDisplay, "update", update)
+    mr.run(job_file(job), write("in.txt", TEXT), "out", workers=1, task_timeout=15, max_attempts=1)
+    assert gate.exists()

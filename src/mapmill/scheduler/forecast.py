@@ -54,8 +54,8 @@ class Forecast:
         """Mapmill's own work on the current stage's shuffle, taken to cost as much for a byte."""
         if not (self._task_s and self._written_bytes):
             return 0
-        moved_bytes = self._read_bytes + self._written_bytes
-        return stage_s * self._engine_s / self._task_s * 2 * self._written_bytes / moved_bytes
+        shuffled = min(self._written_bytes / (self._read_bytes or 1), 1)
+        return stage_s * self._engine_s / self._task_s * shuffled
 
     def measure(self, stage_s: float) -> None:
         """Set the current stage's whole time, all of which counts for its first phase."""

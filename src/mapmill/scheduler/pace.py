@@ -11,6 +11,8 @@ _STRAGGLER_S = 10
 _UNCOMPARED_S = 300
 # A straggler takes this many times as long as is usual in its stage.
 _SLOWER = 2
+# Until then, an attempt's fraction rests on guesses of its functions' times.
+_OBSERVED_S = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -36,9 +38,11 @@ class Pace:
 
     def whole_s(self) -> float | None:
         """How long the whole task takes at this pace, without its start-up if that can be told."""
+        if self.moved_s - self.started_s < _OBSERVED_S:
+            return None
         if self.fraction > self.first_fraction and self.moved_s > self.first_moved_s:
             return (self.moved_s - self.first_moved_s) / (self.fraction - self.first_fraction)
-        return (self.moved_s - self.started_s) / self.fraction if self.fraction else None
+        return (self.moved_s - self.started_s) / self.fraction
 
 
 class StagePace:
@@ -49,12 +53,14 @@ class StagePace:
         self._longest_pause_s = 0.0
         self._finished_s = self._finished_bytes = 0.0
 
-    def finish(self, pace: Pace, now_s: float) -> None:
+    def finish(self, pace: Pace, now_s: float, at_once: int) -> None:
+        """The last two waves of `at_once` tasks count most, since the first warm workers up."""
         pace.move(1, now_s)
         self._longest_pause_s = max(self._longest_pause_s, pace.longest_pause_s)
         self._seconds_per_byte.append((now_s - pace.started_s) / pace.weight)
-        self._finished_s += now_s - pace.started_s
-        self._finished_bytes += pace.weight
+        kept = 1 - 1 / (2 * max(at_once, 3))
+        self._finished_s = kept * self._finished_s + now_s - pace.started_s
+        self._finished_bytes = kept * self._finished_bytes + pace.weight
 
     def stragglers(self, running: Collection[Pace], now_s: float) -> Iterator[Pace]:
         """Those that stand still, or run, for much longer than the stage's other attempts."""
@@ -98,10 +104,12 @@ class StagePace:
             rate = median(whole_s / each.weight for each, whole_s in wholes.items())
         ends = []
         for each in tasks:
-            whole_s = wholes.get(each, rate * each.weight)
-            # It has worked on since it last moved, but is not taken to be further than one pause.
-            unseen_s = min(now_s - each.moved_s, each.longest_pause_s if each.fraction else whole_s)
-            ends.append(max(whole_s * (1 - each.fraction) - unseen_s, 0))
+            left_s = rate * each.weight - (now_s - each.started_s)
+            if each in wholes:
+                # It has worked on since it last moved, but for no more than one pause.
+                unseen_s = min(now_s - each.moved_s, each.longest_pause_s)
+                left_s = wholes[each] * (1 - each.fraction) - unseen_s
+            ends.append(max(left_s, 0))
         heapq.heapify(ends)
         for weight in next_weights:
             heapq.heapreplace(ends, ends[0] + rate * weight)

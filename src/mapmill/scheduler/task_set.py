@@ -167,7 +167,7 @@ class TaskSet:
             self._done_bytes += attempt.task.input.weight
             # An empty partition says nothing of how long the reducer takes.
             if result.records or not isinstance(attempt.task.input.work, Reduce):
-                self._pace.finish(attempt.pace, now_s)
+                self._pace.finish(attempt.pace, now_s, len(self.running) + 1)
 
     def add_block(self, attempt: Attempt, block: Block) -> Iterator[str]:
         """Queue a task for a new block. Yields its location if no task needs it."""

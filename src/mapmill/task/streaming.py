@@ -137,7 +137,7 @@ class _InputProgress:
 
     def __init__(self) -> None:
         self.lines = self.bytes = self.written_bytes = self.printed_lines = 0
-        self._read = self._read_before = self._counted = self._looked_s = 0.0
+        self._read = self._read_before = self._finished = self._looked_s = 0.0
 
     def newly_finished(self, pipe: int | None) -> float:
         if not self.bytes or (now_s := time.monotonic()) - self._looked_s < _POLL_MS / 2000:
@@ -146,10 +146,10 @@ class _InputProgress:
         unread = b"" if pipe is None else fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))
         read_bytes = self.written_bytes - int.from_bytes(unread, sys.byteorder)
         if (read := self.lines * read_bytes / self.bytes) > self._read:
-            self._read_before, self._read, self.printed_lines = self._read, read, 0
-        finished = min(self._read_before + self.printed_lines, self._read - 1)
-        new = max(finished - self._counted, 0)
-        self._counted += new
+            self._read_before, self._read = self._read, read
+        finished = max(self._read_before, self._finished + self.printed_lines)
+        new = max(min(finished, self._read - 1) - self._finished, 0)
+        self._finished, self.printed_lines = self._finished + new, 0
         return new
 
 
