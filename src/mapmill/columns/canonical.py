@@ -13,7 +13,7 @@ from mapmill.columns.arrays import Column, Numbers
 
 def _snapshots(column: Column) -> list[object]:
     """The rows as they were when they were yielded, before any batch was encoded."""
-    return list(map(values.snapshot, values.decode(column)))
+    return [values.snapshot(row, as_records=True) for row in values.decode(column)]
 
 
 def row_bytes(column: Column) -> Numbers:
