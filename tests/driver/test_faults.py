@@ -76,9 +76,8 @@ def test_a_record_that_kills_the_interpreter_is_named(crash, how):
             {crash}
     """
     )
-    errors = cli(
-        "run", job, write("in.txt", "a\npoison\nb\n"), "-o", "out", "--max-attempts", 2, status=1
-    ).stderr
+    options = "-o", "out", "--max-attempts", 2, "--workers", 1
+    errors = cli("run", job, write("in.txt", "a\npoison\nb\n"), *options, status=1).stderr
     assert how in errors and "in.txt:2" in errors and "record: poison" in errors
     assert not os.path.exists("out") and not leftovers()
 

@@ -218,7 +218,9 @@ class Driver:
         self.history.on_event(event)
         if isinstance(event, Finished) and event.result.job:
             # The plan depends on the workers, so their number is journalled with the job's shape.
-            event = Finished(event.attempt, replace(event.result, workers=self.executor.workers))
+            late = getattr(self.executor, "expects_workers", False)
+            result = replace(event.result, workers=self.executor.workers, expects_workers=late)
+            event = Finished(event.attempt, result)
         self.history.on_effects(effects := self.scheduler.handle(event, now_s))
         return effects
 

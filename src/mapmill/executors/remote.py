@@ -96,6 +96,8 @@ class Coordinator(RemoteExecutor):
     ) -> None:
         self._endpoint = WorkerEndpoint()
         super().__init__(TaskBroker(self._endpoint.tickets), workers)
+        # Unless it is told their number, it cannot know how many will join.
+        self.expects_workers = workers is None
         self._listener, self._token_is_new = listener, token is None
         self.token = token or secrets.token_urlsafe(24)
         self._memory_bytes, self._announce = memory_bytes, announce

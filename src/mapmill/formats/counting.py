@@ -1,7 +1,9 @@
-"""Count the records at the start of an input, to find where `--limit` ends it."""
+"""Count records: to find where `--limit` ends an input, or to divide a small one among workers."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
 
 from msgspec.structs import replace
 
@@ -10,7 +12,7 @@ from mapmill.formats.record_range import LimitedStore, length_of
 from mapmill.formats.records import ReadContext
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure
-from mapmill.spec.tasks import Count, RecordCount, Split
+from mapmill.spec.tasks import ALL_RECORDS, Count, RecordCount, Split
 
 
 class _Counter:
@@ -49,9 +51,28 @@ def _count_partial(reading: ReadContext, split: Split, limit: int) -> RecordCoun
     return RecordCount(limit if is_whole else 0, counter.size_bytes)
 
 
+def _estimates(reading: ReadContext, splits: Sequence[Split]) -> Iterator[int]:
+    """For splits of one file. One with a fault counts as empty, and so is not divided."""
+    if splits[0].format == "parquet" and not splits[0].compression:
+        from mapmill.formats.parquet import count_rows
+
+        yield from count_rows(reading.store, splits[0].blob, splits)
+        return
+    for split in splits:
+        counter, records = _Counter(), 0
+        with suppress(TaskError):
+            counter.count(reading, split, ALL_RECORDS)
+            records = counter.records
+        yield records
+
+
 def count_records(reading: ReadContext, work: Count) -> Iterator[RecordCount]:
     """A count for each split in turn, until they add up to the limit."""
     left = work.limit
+    if work.estimates:
+        for _, splits in groupby(work.splits, lambda split: split.blob):
+            yield from (RecordCount(records, 0) for records in _estimates(reading, list(splits)))
+        return
     if work.partial:
         yield _count_partial(reading, work.splits[0], left)
         return

@@ -1,7 +1,7 @@
 """The reader of Parquet files: which row groups a split owns, and their rows as records."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
@@ -30,6 +30,7 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import BadValue, StorageError
 from mapmill.spec.failure import show
 from mapmill.spec.tasks import Split
+from mapmill.storage.base import Store
 
 _MAGIC = b"PAR1"
 
@@ -38,24 +39,47 @@ def read_parquet(reading: ReadContext, split: Split) -> Iterator[Records]:
     return read_table_file(reading, split, "Parquet", (_MAGIC,), _row_groups)
 
 
-def _row_groups(
-    reading: ReadContext, source: str, blob: Blob, start: int, end: int
-) -> Iterator[Records]:
-    """Rows are taken as spread evenly over the file; a split owns the groups that begin in it."""
-    footer = Footer(reading.store, blob)
+def _row_counts(footer: Footer) -> list[int]:
+    """Of each row group. Some writers leave the file's own count of rows at 0."""
     metadata = footer.metadata
-    # INT96 times have no unit of their own.
-    columns = zip(footer.fields, footer.columns, strict=True)
-    int96 = {name for name, column in columns if column.physical_type == "INT96"}
-    reading.note_types(field for field in footer.schema if field.name not in int96)
-    # Some writers leave the file's own count of rows at 0.
-    counts = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+    return [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+
+
+def _owned_groups(
+    counts: list[int], blob: Blob, start: int, end: int
+) -> list[tuple[int, int, int]]:
+    """The number, first row and count of rows of each group that a split owns.
+
+    Rows are taken as spread evenly over the file; a split owns the groups that begin in it.
+    """
     *firsts, total = 0, *accumulate(counts)
-    owned = [
+    return [
         (number, first, count)
         for number, (first, count) in enumerate(zip(firsts, counts, strict=True))
         if count and start <= first * blob.size // total < end
     ]
+
+
+def count_rows(store: Store, blob: Blob, splits: Sequence[Split]) -> list[int]:
+    """The rows in each split of one file, by its footer alone. All are 0 if that is unreadable."""
+    try:
+        counts = _row_counts(Footer(store, blob))
+    except READ_ERRORS:
+        return [0] * len(splits)
+    owned = (_owned_groups(counts, blob, split.start, split.end) for split in splits)
+    return [sum(max(count, 0) for _, _, count in groups) for groups in owned]
+
+
+def _row_groups(
+    reading: ReadContext, source: str, blob: Blob, start: int, end: int
+) -> Iterator[Records]:
+    footer = Footer(reading.store, blob)
+    # INT96 times have no unit of their own.
+    columns = zip(footer.fields, footer.columns, strict=True)
+    int96 = {name for name, column in columns if column.physical_type == "INT96"}
+    reading.note_types(field for field in footer.schema if field.name not in int96)
+    counts = _row_counts(footer)
+    owned, total = _owned_groups(counts, blob, start, end), sum(counts)
     owned_rows = sum(count for _, _, count in owned)
     for number, first, count in owned:
         done = first + count

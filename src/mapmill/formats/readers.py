@@ -73,7 +73,7 @@ _READERS: dict[str, Callable[[ReadContext, Split], Iterator[Records | Pairs]]] =
 def _files_in_range(
     reading: ReadContext, split: Split, first: int, end: int
 ) -> Iterator[tuple[ReadContext, Split]]:
-    record_range = RecordRange(first, end, reading.reach)
+    record_range = RecordRange(first, end, split.open_ended, reading.reach)
     reading = dataclasses.replace(
         reading,
         store=LimitedStore(reading.store, end),

@@ -1,4 +1,4 @@
-"""Keep only the records of a split that lie in a range of positions, for `--limit`.
+"""Keep only the records of a split that lie in a range of positions: for `--limit`, or a piece.
 
 A bad record has a position like any other. So the range is the same for every step, although a row
 that one mapper cannot be given may be a good record for another.
@@ -16,6 +16,7 @@ from mapmill.formats.records import Lines, ReadContext, Records
 from mapmill.spec.blob import Blob
 from mapmill.spec.errors import TaskError
 from mapmill.spec.failure import Failure
+from mapmill.spec.tasks import ALL_RECORDS
 from mapmill.spec.units import KB
 from mapmill.storage.base import Store
 
@@ -85,9 +86,12 @@ def _rows_before(records: Records, failure: Failure) -> int:
 class RecordRange:
     """Selects the records at positions `first:end` of a split, across an archive's members."""
 
-    def __init__(self, first: int, end: int, reach: Callable[[float], None]) -> None:
+    def __init__(
+        self, first: int, end: int, open_ended: bool, reach: Callable[[float], None]
+    ) -> None:
         """`reach` is as in `ReadContext`, for the range."""
-        self._first, self._end, self._reach = first, end, reach
+        self._first, self._end = first, ALL_RECORDS if open_ended else end
+        self._expected, self._reach = end - first, reach
         self._position = 0
         # A reader rejects the bad records of a batch before it yields the others.
         self._held: list[tuple[Failure, Reject]] = []
@@ -105,15 +109,15 @@ class RecordRange:
             reading,
             reject=partial(self._hold, reading.reject),
             reject_unlisted=unlisted and partial(self._hold, unlisted),
-            # A reader does not say where an empty row is, so it may be outside the range.
-            count_empty_row=lambda: None,
+            # A reader does not say where an empty row is, so only an open range counts them.
+            count_empty_row=reading.count_empty_row if self._end == ALL_RECORDS else lambda: None,
             record_range=None,
         )
         try:
             for batch in read(holding):
                 start, end = self._advance(batch)
                 if start < end:
-                    self._reach((self._position - self._first) / (self._end - self._first))
+                    self._reach((self._position - self._first) / self._expected)
                     yield _slice(batch, start, end)
                 if self.is_done:
                     return

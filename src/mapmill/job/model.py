@@ -420,6 +420,7 @@ def _step(job: Job, number: int) -> StepSpec:
         streams(step.mapper),
         divisible=not (streams(step.reducer) or _may_keep_state(step.reducer)),
         mapper_sees_task=streams(step.mapper) or hasattr(_unwrapped(step.mapper), "finish"),
+        batch_size=batch_size(step.mapper) or 1,
         has_own_mapper=step.mapper is not None,
         has_own_reducer=not isinstance(step.reducer, Builtin | None),
         concurrency=step.concurrency,

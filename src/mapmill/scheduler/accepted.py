@@ -11,7 +11,7 @@ from mapmill.spec.blob import Blob
 from mapmill.spec.errors import UsageError
 from mapmill.spec.job import JobSpec
 from mapmill.spec.journal import WHOLE, Accepted, Dropped, Entry, Kept, RunStarted, TaskIndex
-from mapmill.spec.tasks import Rechunk, Reduce
+from mapmill.spec.tasks import Count, Rechunk, Reduce
 
 
 class AcceptedAttempts:
@@ -110,13 +110,16 @@ class ReachedStage:
     keeps: frozenset[int]
     # Differs if its tasks would not be the same ones.
     shape: str
+    # It only counts records, to divide the next stage's tasks.
+    estimates: bool
 
     @staticmethod
     def of(stage: Stage) -> "ReachedStage":
         work = stage.inputs[0].work if stage.inputs else None
         reducer = work.step if isinstance(work, Reduce) else None
         shape = hashlib.sha256(wire.encode((stage.route, len(stage.inputs), work))).hexdigest()[:16]
-        return ReachedStage(reducer, stage.route.mappers, stage.keeps, shape)
+        estimates = isinstance(work, Count) and work.estimates
+        return ReachedStage(reducer, stage.route.mappers, stage.keeps, shape, estimates)
 
     def is_beyond(self, step: int) -> bool:
         reduces = self.reducer is not None and self.reducer >= step
@@ -136,4 +139,5 @@ def step_number(job: JobSpec, name: str) -> int:
 def stages_kept(reached: Sequence[ReachedStage], freed: Container[int], step: int) -> int:
     """How many stages to reuse, counting the job's description. The last reached is unfinished."""
     count = next((at for at, each in enumerate(reached) if each.is_beyond(step)), len(reached) - 1)
+    count -= count > 0 and reached[count - 1].estimates
     return 0 if count < 2 or any(stage in freed for stage in reached[count].keeps) else count

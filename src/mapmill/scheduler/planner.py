@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mapmill.scheduler.input_planner import InputPlanner, ReadMore, next_count
+from mapmill.scheduler.map_pieces import MapDivision, may_divide_maps
 from mapmill.scheduler.pending_output import PendingOutput
 from mapmill.scheduler.reduce_planner import count_pieces, in_pieces, may_divide
 from mapmill.scheduler.splits import InputSource, TaskInput, default_reducers
@@ -31,6 +32,7 @@ from mapmill.spec.table import in_order
 from mapmill.spec.tasks import (
     Describe,
     FindBounds,
+    RecordCount,
     Reduce,
     Route,
     Sink,
@@ -70,9 +72,12 @@ class Planner:
 
     def plan(self) -> Planning[PlanResult]:
         described = yield from self._stage("", [TaskInput(Describe(), 0)], Route(), "")
-        job = described.tasks[0].result.job
+        found = described.tasks[0].result
+        job = found.job
         assert job
-        self._splitting = replace(self._splitting, workers=described.tasks[0].result.workers or 1)
+        self._splitting = replace(
+            self._splitting, workers=found.workers or 1, expects_workers=found.expects_workers
+        )
         if job.outputs and self._settings.single:
             names = ", ".join(job.outputs)
             raise UsageError(f"this job has named outputs ({names}), so -o must name a folder")
@@ -198,20 +203,20 @@ class Planner:
                     continue
             partitions = (step.reducers or self._reducers) if step else 1
             sink: Sink = ToShuffle(step.number, partitions) if step else ToPairs()
+            first = inputs is None
+            if inputs is None:
+                tasks = self._splitting.task_inputs(sources, partitions, bool(input_names))
+                inputs = following_pieces(tasks, read)
+                # The bounds between a total order's parts would depend on the pieces.
+                if not (step and step.total_order and partitions > 1):
+                    inputs = yield from self._divided_maps(inputs, mapping, sources, reading)
             route = self._route(
                 [*reducing, *mapping], mapping, sink, [] if reducing else input_names
             )
             label = (
                 self._label("reduce", reducing[0]) if reducing else self._label("map", mapping[0])
             )
-            first, names = inputs is None, tuple(each.name for each in (*reducing, *mapping))
-            inputs = (
-                following_pieces(
-                    self._splitting.task_inputs(sources, partitions, bool(input_names)), read
-                )
-                if inputs is None
-                else inputs
-            )
+            names = tuple(each.name for each in (*reducing, *mapping))
             if writes and not step:
                 has_pieces = any(each.piece_of for each in inputs)
                 route = writes.route_of_step(route, self._null_group, types, has_pieces)
@@ -229,6 +234,25 @@ class Planner:
         self._last = self._named[chain[-1].name] = output
         if writes:
             writes.kept = [output]
+
+    def _divided_maps(
+        self,
+        tasks: Sequence[TaskInput],
+        mapping: Sequence[StepSpec],
+        sources: Sequence[InputSource],
+        reading: frozenset[int],
+    ) -> Planning[Sequence[TaskInput]]:
+        """These tasks, or their pieces if workers would idle. It may take a stage to count."""
+        if not may_divide_maps(self._job, mapping, sources, self._splitting):
+            return tasks
+        division = MapDivision(tasks, sources, self._splitting.most_workers)
+        if not division.is_needed:
+            return tasks
+        counts: Sequence[RecordCount] = ()
+        if work := division.count():
+            counted = yield from self._stage("", [TaskInput(work, 0)], Route(), "", reading)
+            counts = counted.tasks[0].result.counts
+        return list(division.pieces(counts, max(step.batch_size for step in mapping)))
 
     def _stages_read(self, chain: Sequence[StepSpec]) -> list[StageOutput]:
         names = [*chain[0].inputs, *(name for step in chain for name in step.sides)]

@@ -23,7 +23,7 @@ _SMALLEST_PLAIN_PIECE = 16 * MB
 _PIECES_OF_ANY_SIZE, _REREAD_BYTES = 16, 1024 * MB
 
 
-def _later_steps(job: JobSpec, step: StepSpec) -> list[StepSpec]:
+def later_steps(job: JobSpec, step: StepSpec) -> list[StepSpec]:
     """The steps that may run after this one: in a loop, the earlier ones too."""
     item = next(item for item in job.items if step in steps_of(item))
     return job.steps()[step.number + 1 if item == step else steps_of(item)[0].number :]
@@ -35,7 +35,7 @@ def may_divide(job: JobSpec, step: StepSpec, mapping: Sequence[StepSpec]) -> boo
     `mapping` has the steps whose mappers share the reducer's tasks. Unless they end in a shuffle,
     each piece is stored as a file, and the files shape the tasks of any step that reads them.
     """
-    readers = mapping if mapping and mapping[-1].shuffles else _later_steps(job, step)
+    readers = mapping if mapping and mapping[-1].shuffles else later_steps(job, step)
     return step.divisible and not any(each.mapper_sees_task for each in readers)
 
 
@@ -67,7 +67,7 @@ def count_pieces(
     counts = [1] * partitions
     # The partition with the largest pieces comes first.
     queue = sorted((-share, at) for at, share in enumerate(shares) if share)
-    tasks = min(splitting.workers, splitting.max_fetches // max(len(shuffle.tasks), 1))
+    tasks = min(splitting.most_workers, splitting.max_fetches // max(len(shuffle.tasks), 1))
     idle = tasks - len(queue)
     while idle > 0 and queue:
         _, at = heapq.heappop(queue)

@@ -149,7 +149,7 @@ class Scheduler:
 
     @property
     def accepted_tasks(self) -> int:
-        return sum(entry.stage > 0 for entry in self._accepted.entries())
+        return sum(e.stage > 0 and not e.result.counts for e in self._accepted.entries())
 
     def progress(self) -> list[Progress]:
         """Of the stages that have ended since the last call, and of the current one."""

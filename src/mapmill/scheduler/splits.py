@@ -27,11 +27,13 @@ _SMALLEST_SPLIT, _LARGEST_SPLIT = 64 * KB, 64 * MB
 _LARGEST_BLOCK = 32 * MB
 _PACK_BEYOND_TASKS = 64
 # Opening a file costs about as much as mapping this many bytes.
-_FILE_COST_BYTES = KB
+FILE_COST_BYTES = KB
 _ASSUMED_COMPRESSION = 4
 # A worker holds its whole task in memory.
 _MAX_SPLITS_IN_TASK = 5000
 _MAX_TASKS = 100_000
+# Workers that join late should find tasks. On a larger input, more tasks would cost too much.
+_LATE_WORKERS, _MAX_BYTES_FOR_LATE_WORKERS = 32, 256 * MB
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +64,8 @@ class InputSource:
     # Empty for a step's output.
     input_name: str = ""
     span: Span | None = None
+    # Of a step's output: how many pairs it holds.
+    records: int = 0
 
     @property
     def size(self) -> int:
@@ -116,6 +120,13 @@ class Splitting:
     max_fetches: int = 4_000_000
     # An input's tasks do not depend on the other inputs, so that a later run can reuse them.
     file_by_file: bool = False
+    # More than `workers` may join after the plan is made.
+    expects_workers: bool = False
+
+    @property
+    def most_workers(self) -> int:
+        """How many workers a small stage should have a task for."""
+        return max(self.workers, _LATE_WORKERS) if self.expects_workers else self.workers
 
     def is_seekable(self, source: InputSource) -> bool:
         if source.format in ("lines", "jsonl"):
@@ -134,7 +145,7 @@ class Splitting:
     ) -> list[TaskInput]:
         if self.file_by_file and of_input and sources:
             return [task_input for source in sources for task_input in self._alone(source)]
-        total = sum(source.weight + _FILE_COST_BYTES for source in sources)
+        total = sum(source.weight + FILE_COST_BYTES for source in sources)
         target = self.split_bytes or self._even(sources, total)
         target = max(target, total // min(_MAX_TASKS, max(self.max_fetches // partitions, 64)))
         divided = (
@@ -147,6 +158,8 @@ class Splitting:
     def _even(self, sources: Sequence[InputSource], total: int) -> int:
         """A size that gives all workers as many tasks, so that none is left with one at the end."""
         each = max(ceil(total / (_LARGEST_SPLIT * self.workers)), _TASKS_PER_WORKER)
+        if total <= _MAX_BYTES_FOR_LATE_WORKERS:
+            each = max(each, ceil(self.most_workers / self.workers))
         size = max(ceil(total / (each * self.workers)), _SMALLEST_SPLIT)
         if len(sources) > _PACK_BEYOND_TASKS:
             return size
@@ -163,7 +176,7 @@ class Splitting:
         tasks = max(min(ceil(weight / target), self.workers, records), 1)
         for bounds in pairwise(records * at // tasks for at in range(tasks + 1)):
             split = replace(whole, records=bounds)
-            yield TaskInput(Read((split,)), weight // tasks + _FILE_COST_BYTES)
+            yield TaskInput(Read((split,)), weight // tasks + FILE_COST_BYTES)
 
     def _divide(self, source: InputSource, target: int, total: int) -> Iterator[TaskInput]:
         whole, size, weight = source.whole(), source.size, source.weight
@@ -181,7 +194,7 @@ class Splitting:
         if weight > target and pays and source.format in (*TEXT_FORMATS, *ARCHIVE_FORMATS):
             yield TaskInput(Rechunk(whole, min(target, _LARGEST_BLOCK)), weight)
         else:
-            yield TaskInput(Read((whole,)), weight + _FILE_COST_BYTES)
+            yield TaskInput(Read((whole,)), weight + FILE_COST_BYTES)
 
 
 def _pack(inputs: Iterable[TaskInput], target: int) -> Iterator[TaskInput]:

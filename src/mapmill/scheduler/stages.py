@@ -101,7 +101,11 @@ class StageOutput:
         return [blob for done in self.tasks for blob in done.blobs()]
 
     def sources(self) -> list[InputSource]:
-        return [InputSource(self.step_name, blob, "pairs") for blob in self.blobs()]
+        return [
+            InputSource(self.step_name, file.blob(done.folder), "pairs", records=file.pairs)
+            for done in self.tasks
+            for file in done.result.files
+        ]
 
 
 def following_pieces(inputs: Sequence[TaskInput], read: Iterable[StageOutput]) -> list[TaskInput]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from posixpath import normpath
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from mapmill.spec.blob import Blob, is_remote
@@ -41,6 +41,8 @@ class StepSpec(Struct, frozen=True, tag="StepSpec"):
     # Whether the user's code runs for each record, and for each key.
     has_own_mapper: bool = False
     has_own_reducer: bool = False
+    # How many records its mapper takes at once, if it names a number.
+    batch_size: Annotated[int, Meta(ge=1)] = 1
     # How many calls of its mapper a worker keeps in flight.
     concurrency: int = 1
 

@@ -9,6 +9,9 @@ from mapmill.spec.job import JobSpec
 from mapmill.spec.summary import TaskMetrics
 from mapmill.spec.table import OutputTable, SourceTypes, TypeFindings
 
+# More records than any split has.
+ALL_RECORDS = 2**62
+
 
 class CsvHeader(Struct, frozen=True):
     """The columns of a CSV or TSV file, and how its rows are written."""
@@ -47,8 +50,11 @@ class Split(Struct, frozen=True, array_like=True):
     partition: Partition = ()
     # The name of the run's input that it is part of. Empty for a step's output.
     input_name: str = ""
-    # Under a limit: only its records at these positions, from the first and before the second.
+    # Under a limit, or in a piece of a task: only its records at these positions, from the first
+    # and before the second.
     records: tuple[int, int] | None = None
+    # The range is the split's last, and also takes any records beyond its end.
+    open_ended: bool = False
 
 
 class Describe(Struct, frozen=True, tag="Describe"):
@@ -69,6 +75,8 @@ class Count(Struct, frozen=True, tag="Count"):
     limit: int
     # Its one split is the start of a pipe.
     partial: bool = False
+    # The counts only serve to divide tasks. Faults are left for those tasks to report.
+    estimates: bool = False
 
 
 class RecordCount(Struct, frozen=True, array_like=True):
@@ -269,6 +277,7 @@ class TaskResult(Struct, frozen=True, omit_defaults=True):
     job: JobSpec | None = None
     # With the job: how many workers the run is planned for. The driver fills this in.
     workers: int = 0
+    expects_workers: bool = False
     figures: TaskMetrics | None = None
 
     def written(self) -> list[WrittenFile]:
