@@ -16,6 +16,7 @@ from benchmarks.cases import (
     slow_maps,
     slow_model,
     slow_progress,
+    slow_reduces,
     slow_sampler,
     tables,
     width,
@@ -26,6 +27,7 @@ GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP,
 GROUPS += (
     slow_flight.GROUP,
     slow_maps.GROUP,
+    slow_reduces.GROUP,
 )
 GROUPS += (slow_sampler.GROUP,)
 GROUPS += (slow_model.GROUP, slow_progress.GROUP)
