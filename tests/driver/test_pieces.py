@@ -23,6 +23,7 @@ from mapmill.shuffle.pieces import fetch_piece
 from mapmill.spec.errors import JobFailed
 from mapmill.spec.job import JobCode
 from mapmill.spec.tasks import Reduce
+from mapmill.storage import signed
 
 NUMBERS = random.Random(1).sample(range(1200), 1200)
 
@@ -288,6 +289,34 @@ def test_a_run_resumes_with_another_number_of_workers(options):
     assert [work.piece for work in resumed.reduces] == ([0, 1, 2, 3] if keep else [3])
     run(job, 1, "whole")
     assert tree("out") == tree("whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["text", "parquet"])
+def test_pieces_are_joined_on_s3(bucket, format):
+    job = mr.Step(keyed, reducer=row)
+    assert len(run(job, 4, f"{bucket.url}/four", output_format=format).reduces) == 4
+    run(job, 1, "one", output_format=format)
+    for name, data in bucket.tree("four").items():
+        write(f"four/{name}", data)
+    assert contents("four") == contents("one")
+
+
+@pytest.mark.slow
+def test_a_worker_fetches_a_small_shuffle_from_s3_once_for_all_partitions(bucket, monkeypatch):
+    fetched, read_range = [], signed._read_range
+
+    def counted(url, blob, *rest):
+        fetched.append(blob.location)
+        return read_range(url, blob, *rest)
+
+    monkeypatch.setattr(signed, "_read_range", counted)
+    job = mr.Step(lambda _, line: [(line * 100, 1)], reducer=mr.sum)
+    run(job, 1, f"{bucket.url}/out", reducers=32, split_bytes=1500)
+    run(job, 1, "out", reducers=32)
+    assert bucket.tree("out") == tree("out")
+    shuffled = [location for location in fetched if "/shuffle-" in location]
+    assert len(set(shuffled)) == 4 and len(shuffled) < 16
 
 
 @pytest.mark.slow

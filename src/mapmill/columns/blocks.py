@@ -83,9 +83,10 @@ class BlockWriter:
 class BlockReader:
     """Reads blocks from a block file, and verifies their checksums."""
 
-    def __init__(self, store: Store, blob: Blob) -> None:
+    def __init__(self, store: Store, blob: Blob, whole: bool = False) -> None:
+        """With `whole`, the file is read in one request."""
         self._store, self._blob = store, blob
-        tail = store.read(blob, max(blob.size - _TAIL_BYTES, 0), blob.size)
+        tail = store.read(blob, 0 if whole else max(blob.size - _TAIL_BYTES, 0), blob.size)
         if len(tail) < _TRAILER.size or not tail[:-1].endswith(MAGIC):
             raise Damaged(blob.location, "is cut short, or is not in Mapmill's pairs format")
         length, expected, _, version = _TRAILER.unpack(tail[-_TRAILER.size :])

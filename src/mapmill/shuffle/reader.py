@@ -23,7 +23,7 @@ from mapmill.shuffle.groups import Groups
 from mapmill.shuffle.limits import MemoryLimits
 from mapmill.spec.blob import Blob
 from mapmill.spec.tasks import Reduce
-from mapmill.storage.base import Store, prefetch_chain, read_listing
+from mapmill.storage.base import Store, is_small_listing, prefetch_chain, read_listing
 
 _INDEX_TAG = 2**63
 # The index holds only a prefix of each key. Keys with the same prefix share a partition.
@@ -45,7 +45,7 @@ def fetch_partition(
     bounds = work.bounds and next(BlockReader(store, work.bounds).tagged(0))[0]
 
     def groups_in(blob: Blob) -> Iterator[Groups]:
-        file = BlockReader(store, blob)
+        file = BlockReader(store, blob, whole=is_small and store.request_bytes(blob) > 1)
         if bounds is None:
             yield from map(Groups.from_block, file.tagged(work.partition))
         else:
@@ -53,6 +53,8 @@ def fetch_partition(
         on_file(1 / len(blobs))
 
     blobs = read_listing(store, work.manifest)
+    # A remote store keeps the files of a small shuffle, so a worker's next task fetches nothing.
+    is_small = is_small_listing(blobs)
     if not blobs or (request_bytes := store.request_bytes(blobs[0])) == 1:
         return chain.from_iterable(map(groups_in, blobs))
     # Each prefetched file holds up to one request's bytes in memory.

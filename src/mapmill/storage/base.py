@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _SMALL_OBJECT_BYTES, _SMALL_AT_ONCE = 256 * KB, 16
+_SMALL_LISTING_BYTES = 2 * MB
 Bytes = bytes | bytearray | memoryview
 
 
@@ -94,6 +95,11 @@ def read_listing(store: Store, manifest: Blob) -> list[Blob]:
     blobs = decode_listing(store.read(manifest, 0, manifest.size), manifest)
     store.expect(blobs)
     return blobs
+
+
+def is_small_listing(blobs: Sequence[Blob]) -> bool:
+    """Whether a store that pays for each request keeps all that is read of these objects."""
+    return sum(blob.size for blob in blobs) <= _SMALL_LISTING_BYTES
 
 
 class BlobFile(io.RawIOBase):

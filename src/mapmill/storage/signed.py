@@ -20,7 +20,7 @@ from mapmill.spec.errors import Damaged, StorageError
 from mapmill.spec.job import Access
 from mapmill.spec.protocol import CompleteRequest, ReadRequest, UrlRequest, WriteRequest
 from mapmill.spec.units import KB, MB
-from mapmill.storage.base import Bytes, SmallObjectPrefetcher
+from mapmill.storage.base import Bytes, SmallObjectPrefetcher, is_small_listing
 from mapmill.storage.http import Transient, retry_request, send
 
 URL_LIFE_S = 3600
@@ -151,6 +151,10 @@ class _Listing:
     read_bytes: int = 0
 
     @cached_property
+    def is_small(self) -> bool:
+        return is_small_listing(self.blobs)
+
+    @cached_property
     def positions(self) -> dict[str, int]:
         return {blob.location: at for at, blob in enumerate(self.blobs)}
 
@@ -202,7 +206,8 @@ class SignedStore:
             data = data or retry_request(
                 f"read {blob.location}", lambda: self._read(blob, start, end)
             )
-            if len(data) <= _SMALL_READ_BYTES and listing.read_bytes < _CACHED_BYTES:
+            is_kept = len(data) <= _SMALL_READ_BYTES or (at is not None and listing.is_small)
+            if is_kept and listing.read_bytes < _CACHED_BYTES:
                 listing.reads[blob, start, end] = data
                 listing.read_bytes += len(data)
         return data
