@@ -95,6 +95,19 @@ def test_a_report_of_a_servers_job(user):
     assert "needle" in Path("r.html").read_text()
 
 
+@pytest.mark.slow
+def test_a_servers_job_shows_its_time_left_and_what_that_leaves_out(user):
+    code = "import time\ndef mapper(k, v): time.sleep(0.1)\ndef reducer(k, v): pass"
+    job = user.submit(job_file(code), write("a", "line\n" * 10_000))
+    wait_until(
+        lambda: "left, plus the reducer (not measured yet)" in user.cli("status", job).stdout
+    )
+    shown = page.standalone(page.JobReport(user.client.job(job), [], []))
+    user.cli("cancel", job)
+    assert "left, plus the reducer" in shown
+    wait_until(lambda: "left" not in user.cli("status", job).stdout)
+
+
 def test_a_coordinator_serves_the_page_live(start):
     gated, cluster = Gated(), Cluster(start)
     gated.hold("r0")

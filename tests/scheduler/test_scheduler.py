@@ -171,10 +171,10 @@ def test_progress_never_goes_back_and_is_full_only_at_the_end():
             attempt = scheduler.claim(0).attempt
         else:
             scheduler.handle(Progressed(attempt, fraction), 0)
-        shares.append(scheduler.progress()[-1].share)
+        shares.append(scheduler.progress(0)[-1].share)
     assert shares == pytest.approx([0.5, 0.5, 0.55, 0.6, 0.994])
     scheduler.handle(Finished(attempt, COUNTED), 0)
-    assert scheduler.progress()[-1].share == 1
+    assert scheduler.progress(0)[-1].share == 1
 
 
 def test_time_left_leaves_out_a_models_loading_and_counts_the_queue():
@@ -182,7 +182,7 @@ def test_time_left_leaves_out_a_models_loading_and_counts_the_queue():
     attempts = [scheduler.claim(0).attempt for _ in range(2)]
     for now_s in range(1, 81):
         play(scheduler, attempts, [calls(100, 1, 60)] * 2, now_s)
-    left = scheduler.progress()[-1].time_left
+    left = scheduler.progress(80)[-1].time_left
     assert left.job_s == pytest.approx(80 + 2 * 100)
     assert left.describe() == "about 4 min 40 s left for the job"
 
@@ -221,7 +221,7 @@ def test_time_left_for_the_job_says_what_it_leaves_out(items, expected):
         for task in tasks:
             scheduler.handle(Progressed(task.attempt, 0.5), now_s + 5)
         scheduler.tick(now_s + 5)
-        left = scheduler.progress()[-1].time_left
+        left = scheduler.progress(now_s + 5)[-1].time_left
         said.append((round(left.job_s), *left.not_counted))
         for task in tasks:
             scheduler.handle(Finished(task.attempt, wrote), now_s + 10)

@@ -227,7 +227,7 @@ class Driver:
     def _report_progress(self) -> None:
         if not self.history.steps and (job := self.scheduler.job):
             self.history.describe(job)
-        for progress in self.scheduler.progress():
+        for progress in self.scheduler.progress(time.monotonic()):
             self.history.advance(progress)
             if self.listener:
                 self.listener.update(progress)

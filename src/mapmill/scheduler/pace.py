@@ -11,8 +11,9 @@ _STRAGGLER_S = 10
 _UNCOMPARED_S = 300
 # A straggler takes this many times as long as is usual in its stage.
 _SLOWER = 2
-# Until then, an attempt's fraction rests on guesses of its functions' times.
-_OBSERVED_S = 2
+# How long an attempt must have moved for its own pace to count, before and after some task has
+# finished. Its early fraction rests on guesses of its functions' times.
+_OBSERVED_S, _OBSERVED_WITH_FINISHED_S = 2, 10
 
 
 @dataclass(slots=True, eq=False)
@@ -36,10 +37,8 @@ class Pace:
             self.longest_pause_s = max(self.longest_pause_s, now_s - self.moved_s)
             self.fraction, self.moved_s = fraction, now_s
 
-    def whole_s(self) -> float | None:
+    def whole_s(self) -> float:
         """How long the whole task takes at this pace, without its start-up if that can be told."""
-        if self.moved_s - self.started_s < _OBSERVED_S:
-            return None
         if self.fraction > self.first_fraction and self.moved_s > self.first_moved_s:
             return (self.moved_s - self.first_moved_s) / (self.fraction - self.first_fraction)
         return (self.moved_s - self.started_s) / self.fraction
@@ -95,7 +94,10 @@ class StagePace:
 
         The first of the queue's tasks are placed one by one, and any others are spread evenly.
         """
-        wholes = {each: whole_s for each in tasks if (whole_s := each.whole_s()) is not None}
+        least_s = _OBSERVED_WITH_FINISHED_S if self._finished_bytes else _OBSERVED_S
+        wholes = {
+            each: each.whole_s() for each in tasks if each.moved_s - each.started_s >= least_s
+        }
         if not tasks or not (wholes or self._finished_bytes):
             return None
         if self._finished_bytes:

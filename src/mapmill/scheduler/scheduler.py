@@ -116,7 +116,8 @@ class Scheduler:
     """Hands out a plan's tasks stage by stage, retries them, and accepts one attempt of each."""
 
     _task_set: TaskSet
-    _time_left: TimeLeft | None
+    # When the time left was last estimated, and what it was then.
+    _estimate: tuple[float, TimeLeft] | None
 
     def __init__(
         self,
@@ -151,12 +152,16 @@ class Scheduler:
     def accepted_tasks(self) -> int:
         return sum(e.stage > 0 and not e.result.counts for e in self._accepted.entries())
 
-    def progress(self) -> list[Progress]:
+    def progress(self, now_s: float) -> list[Progress]:
         """Of the stages that have ended since the last call, and of the current one."""
         finished, self._finished = self._finished, []
         if self._over and finished:
             return finished
-        time_left = None if self._over else self._time_left
+        time_left = None
+        if self._estimate and not self._over:
+            made_s, made = self._estimate
+            passed_s = min(now_s - made_s, made.stage_s)
+            time_left = TimeLeft(made.stage_s - passed_s, made.job_s - passed_s, made.not_counted)
         return [*finished, dataclasses.replace(self._task_set.progress(), time_left=time_left)]
 
     def attempt(self, name: str) -> Attempt:
@@ -258,7 +263,8 @@ class Scheduler:
         if policy.remote:
             self._task_set.find_stragglers(now_s)
         if (left_s := self._task_set.left_s(now_s)) is not None and (job := self.job):
-            self._time_left = self._forecast.time_left(job, self._task_set.elapsed_s(now_s), left_s)
+            elapsed_s = self._task_set.elapsed_s(now_s)
+            self._estimate = now_s, self._forecast.time_left(job, elapsed_s, left_s)
         return effects
 
     def _add_blocks(self, attempt: Attempt, blocks: Iterable[Block]) -> list[Effect]:
@@ -352,7 +358,7 @@ class Scheduler:
             ):
                 message = "--keep cannot be used, since the steps to keep have changed their shape"
                 return self._abort(Failure(message, usage=True))
-            self._task_set, self._time_left = TaskSet(stage, self._accepted), None
+            self._task_set, self._estimate = TaskSet(stage, self._accepted), None
             self._forecast.begin(stage)
             if self._task_set.unfinished:
                 break
