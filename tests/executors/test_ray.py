@@ -167,3 +167,29 @@ def test_s3_packages_and_a_lambda_with_its_module(nodes, tmp_path, monkeypatch):
     shown = subprocess.check_output([sys.executable, job_file(script, "given.py")], text=True)
     assert shown == "{'key': ['records', 'records-2'], 'value': [1, 2]}\n" * 2
     assert not bucket.leftovers()
+
+
+def test_a_worker_keeps_its_model_and_its_number_while_it_waits_for_a_stage():
+    job_file("""
+        import os, time
+        import mapmill as mr
+
+        @mr.once
+        def model():
+            return mr.worker_index(), os.getpid()
+
+        def first(source, line):
+            loaded = model()
+            time.sleep(float(line))
+            yield line, loaded
+
+        def second(line, loaded):
+            time.sleep(1)
+            yield from (*loaded, model())
+
+        job = mr.Step(first, reducer=second, reducers=2, partitioner=lambda line, _: int(line) // 7)
+    """)
+    write("in/a", "1"), write("in/b", "7")
+    shown = cli("run", "job.py", "in", "--on", "ray").stdout
+    workers = dict(map(str.split, set(shown.splitlines())))
+    assert len(set(shown.splitlines())) == len(workers) == 2, shown
