@@ -6,10 +6,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import cli, job_file, write
 
 import mapmill as mr
+from mapmill.client.check import differences
 from mapmill.spec import pickling
 from mapmill.worker import resources
 
@@ -81,6 +83,16 @@ def test_outside_a_worker_the_index_is_zero():
     assert list(mr.test(mr.Step(lambda *_: [(None, mr.worker_index())]), [1]).pairs()) == [
         (None, 0)
     ]
+
+
+def test_check_allows_for_a_models_rounding_but_no_more():
+    def differ(left, right):
+        return differences([(None, left)], [(None, right)]) != ([], [])
+
+    vector = np.array([0.3, -2e-4, 7.1], np.float32)
+    assert not differ(vector, np.nextafter(vector + np.float32(4e-8), np.float32(9)))
+    assert differ(vector, vector * np.float32(1.001))
+    assert differ(0.3, 0.3000001) and differ(1e6, 1e6 + 1)
 
 
 @pytest.mark.slow

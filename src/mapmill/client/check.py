@@ -191,9 +191,16 @@ def _grouped(pairs: Sequence[Pair]) -> dict[Any, list[tuple[list[float], Pair]]]
     return groups
 
 
+def _is_float32(value: float) -> bool:
+    """Whether it seems to have been rounded to 32 bits, as what a model gives is."""
+    return value % 1 != 0 and (math.frexp(value)[0] * 2**24).is_integer()
+
+
 def _close(left: list[float], right: list[float]) -> bool:
     return all(
-        math.isclose(a, b, rel_tol=_TOLERANCE, abs_tol=1e-12) or (a != a and b != b)
+        math.isclose(a, b, rel_tol=_TOLERANCE, abs_tol=1e-12)
+        or (a != a and b != b)
+        or (_is_float32(a) and _is_float32(b) and math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-6))
         for a, b in zip(left, right, strict=True)
     )
 
