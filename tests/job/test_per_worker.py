@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from coordinators import Cluster
 from support import cli, job_file, write
 
 import mapmill as mr
@@ -141,6 +142,26 @@ def test_workers_have_a_result_and_an_index_each_which_a_replacement_takes_over(
     shown = cli("run", "job.py", "in", "--workers", 2, "--split-size", 2).stdout
     assert set(shown.split()) == {"0", "1"}
     assert sorted(path.name[:6] for path in Path().glob("load-*")) == ["load-0", "load-0", "load-1"]
+
+
+@pytest.mark.slow
+def test_two_worker_commands_on_a_machine_have_different_numbers(start, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    job_file("""
+        import glob, os, time
+        import mapmill as mr
+
+        def mapper(source, line):
+            open(f"{line}-{os.getpid()}-{mr.worker_index()}", "w").close()
+            while len(glob.glob(f"{line}-*")) < 2:
+                time.sleep(0.01)
+    """)
+    write("in/a", f"{tmp_path}/mark"), write("in/b", f"{tmp_path}/mark")
+    cluster = Cluster(start)
+    coordinator = cluster.coordinator()
+    cluster.worker(), cluster.worker()
+    coordinator.finish()
+    assert sorted(path.name[-1] for path in tmp_path.glob("mark-*")) == ["0", "1"]
 
 
 @pytest.mark.slow

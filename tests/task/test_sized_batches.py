@@ -9,19 +9,12 @@ from support import pairs_of, write
 
 import mapmill as mr
 
-ONE_TASK = {"split_bytes": 1 << 30}
-
-
-@pytest.fixture(autouse=True)
-def packed(monkeypatch):
-    monkeypatch.setattr("mapmill.scheduler.splits._PACK_BEYOND_TASKS", 0)
-
 
 def calls_of(size, inputs, *earlier, **options):
     calls = []
     mapper = mr.batch(size=size)(lambda source, batch: calls.append((source, batch.to_pylist())))
     job = mr.Job(*earlier, mr.Step(mapper))
-    pairs_of(job, inputs, **ONE_TASK, **options)
+    pairs_of(job, inputs, **options)
     return calls
 
 
@@ -66,7 +59,14 @@ def test_an_error_names_the_records_own_file_and_line(ending, line, source):
         archive.add("in")
     job = mr.Job(mr.Step(refusing(4, [], 16)), input_columns=None if ending == "txt" else ["n"])
     with pytest.raises(mr.JobFailed, match=rf"in/1.{ending}:{line}\n.*4"):
-        pairs_of(job, source, **ONE_TASK)
+        pairs_of(job, source)
+
+
+@pytest.mark.slow
+def test_small_files_fill_batches_on_several_workers():
+    small_files("txt")
+    step = mr.Step(mr.batch(size=4)(lambda _, batch: [(None, len(batch))]))
+    assert [size for _, size in mr.run(step, "in", workers=2).pairs()] == [4] * 5 + [1]
 
 
 def test_pairs_come_in_batches_of_the_size():
@@ -110,7 +110,7 @@ def test_the_last_batch_comes_before_finish():
         def finish(self):
             yield "sizes", list(self)
 
-    assert [size for _, size in pairs_of(mr.Step(Sizes), write("in", "x\n" * 6), **ONE_TASK)] == [
+    assert [size for _, size in pairs_of(mr.Step(Sizes), write("in", "x\n" * 6))] == [
         4,
         2,
     ]
@@ -123,10 +123,10 @@ def test_a_bad_record_costs_at_most_three_more_batches(size, bad):
     given, extra = [], 3 * (size or 200)
     step = mr.Step(refusing(bad, given, size))
     with pytest.raises(mr.JobFailed, match=f"in.txt:{bad + 1}\n"):
-        pairs_of(step, "in.txt", **ONE_TASK)
+        pairs_of(step, "in.txt")
     assert sum(given) <= min(bad + (size or 200), 200) + extra
     given.clear()
-    found = pairs_of(step, "in.txt", skip_bad_records=1, **ONE_TASK)
+    found = pairs_of(step, "in.txt", skip_bad_records=1)
     assert [int(n) for _, n in found] == [n for n in range(200) if n != bad]
     assert sum(given) <= 200 + extra
 
@@ -143,7 +143,7 @@ def test_an_outage_is_not_blamed_on_a_record(failing_calls):
         yield None, batch[0]
 
     write_numbers("in.txt", range(20))
-    assert [int(n) for _, n in pairs_of(mr.Step(mapper), "in.txt", **ONE_TASK)] == list(range(20))
+    assert [int(n) for _, n in pairs_of(mr.Step(mapper), "in.txt")] == list(range(20))
 
 
 @pytest.mark.parametrize("size", [0, -1, 2.0, True, "3"])

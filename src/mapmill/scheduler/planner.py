@@ -205,7 +205,11 @@ class Planner:
             sink: Sink = ToShuffle(step.number, partitions) if step else ToPairs()
             first = inputs is None
             if inputs is None:
-                tasks = self._splitting.task_inputs(sources, partitions, bool(input_names))
+                # Files are packed for full batches only if idle workers can then get pieces.
+                fills = any(each.batch_size > 1 for each in mapping) and may_divide_maps(
+                    self._job, mapping, sources, self._splitting
+                )
+                tasks = self._splitting.task_inputs(sources, partitions, bool(input_names), fills)
                 inputs = following_pieces(tasks, read)
                 # The bounds between a total order's parts would depend on the pieces.
                 if not (step and step.total_order and partitions > 1):

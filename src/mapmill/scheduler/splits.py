@@ -141,8 +141,13 @@ class Splitting:
         )
 
     def task_inputs(
-        self, sources: Sequence[InputSource], partitions: int, of_input: bool = False
+        self,
+        sources: Sequence[InputSource],
+        partitions: int,
+        of_input: bool = False,
+        fills_batches: bool = False,
     ) -> list[TaskInput]:
+        """With `fills_batches`, small input files share tasks however few they are."""
         if self.file_by_file and of_input and sources:
             return [task_input for source in sources for task_input in self._alone(source)]
         total = sum(source.weight + FILE_COST_BYTES for source in sources)
@@ -151,7 +156,8 @@ class Splitting:
         divided = (
             task_input for source in sources for task_input in self._divide(source, target, total)
         )
-        if len(inputs := list(islice(divided, _PACK_BEYOND_TASKS + 1))) > _PACK_BEYOND_TASKS:
+        inputs = list(islice(divided, _PACK_BEYOND_TASKS + 1))
+        if len(inputs) > _PACK_BEYOND_TASKS or (fills_batches and of_input):
             inputs = list(_pack(chain(inputs, divided), target))
         return inputs or [TaskInput(Read(()), 0)]
 
