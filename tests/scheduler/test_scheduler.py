@@ -12,10 +12,11 @@ from mapmill.spec.events import BlockWritten, Failed, Finished, Lost, Progressed
 from mapmill.spec.failure import Failure, Place
 from mapmill.spec.job import InputFile, JobSpec, LoopSpec, StepSpec
 from mapmill.spec.manifest import decode_listing
+from mapmill.spec.summary import ShuffleMetrics, TaskMetrics
 from mapmill.spec.tasks import Block, Read, Rechunk, TaskResult, UserCall, WrittenFile
 from mapmill.spec.units import GB, KB, MB
 
-COUNTED = TaskResult(counters={"n": 1})
+COUNTED = TaskResult(counters={"n": 1}, records=1)
 
 
 def mapping(name="in", size=10, shuffles=False, split_bytes=None, items=(), **policy):
@@ -160,6 +161,17 @@ def test_only_a_task_that_falls_behind_its_stage_gets_a_backup(ends, expected):
             attempts.append(backup.attempt)
             ends = [*ends, [now_s + end_s for end_s in ends[-1]]]
     assert backups == expected
+
+
+def test_a_large_partition_at_its_stages_pace_gets_no_backup():
+    scheduler = mapping(shuffles=True, remote=True)
+    figures = TaskMetrics(shuffled=ShuffleMetrics(2, 100, 0, (900, 100), ()))
+    wrote = TaskResult((WrittenFile("shuffle-0", 1000, pairs=100),), figures=figures)
+    scheduler.handle(Finished(scheduler.claim(0).attempt, wrote), 0)
+    attempts = [task.attempt for task in iter(lambda: scheduler.claim(0), None)]
+    for now_s in range(1, 90):
+        play(scheduler, attempts, [calls(90, 1), calls(10, 1)], now_s)
+        assert scheduler.claim(now_s) is None
 
 
 def test_progress_never_goes_back_and_is_full_only_at_the_end():

@@ -12,7 +12,7 @@ from dataclasses import replace
 from mapmill.scheduler.input_planner import InputPlanner, ReadMore, next_count
 from mapmill.scheduler.map_pieces import MapDivision, may_divide_maps
 from mapmill.scheduler.pending_output import PendingOutput
-from mapmill.scheduler.reduce_planner import count_pieces, in_pieces, may_divide
+from mapmill.scheduler.reduce_planner import count_pieces, in_pieces, may_divide, partition_shares
 from mapmill.scheduler.splits import InputSource, TaskInput, default_reducers
 from mapmill.scheduler.stages import (
     Planning,
@@ -315,12 +315,13 @@ class Planner:
             bounds, reading = found.blobs()[0], reading | {found.stage}
             # Each stage names the manifests that it reads, so that it can write them again.
             manifest = self._manifest(shuffle)
-        weight = sum(blob.size for blob in shuffle.blobs()) // partitions
+        total_bytes = sum(blob.size for blob in shuffle.blobs())
+        weights = [int(share * total_bytes) for share in partition_shares(shuffle, partitions)[0]]
         empty = not any(file.pairs for done in shuffle.tasks for file in done.result.files)
         works = (
             Reduce(step.number, manifest, at, bounds, empty and not at) for at in range(partitions)
         )
-        return [TaskInput(work, weight) for work in works], reading
+        return list(map(TaskInput, works, weights)), reading
 
     def _divided(
         self,

@@ -39,7 +39,7 @@ def may_divide(job: JobSpec, step: StepSpec, mapping: Sequence[StepSpec]) -> boo
     return step.divisible and not any(each.mapper_sees_task for each in readers)
 
 
-def _shares(shuffle: StageOutput, partitions: int) -> tuple[list[float], int]:
+def partition_shares(shuffle: StageOutput, partitions: int) -> tuple[list[float], int]:
     """Each partition's share of the map output, and at most about how many keys all have."""
     pairs = sum(file.pairs for done in shuffle.tasks for file in done.result.files)
     found = merge([done.result.figures for done in shuffle.tasks if done.result.figures]).shuffled
@@ -54,7 +54,7 @@ def count_pieces(
     shuffle: StageOutput, partitions: int, splitting: Splitting, runs_user_code: bool
 ) -> list[int]:
     """Into how many pieces to divide each partition: one more for each worker that would idle."""
-    shares, keys = _shares(shuffle, partitions)
+    shares, keys = partition_shares(shuffle, partitions)
     total_bytes = sum(blob.size for blob in shuffle.blobs())
 
     def most(share: float) -> int:

@@ -185,7 +185,8 @@ def _read(ctx: TaskContext, job: Job, work: Read, sink: Sink) -> int:
     }
 
     def reach(split: Split, share: float) -> None:
-        ctx.progress.read_up_to((earlier_bytes + share * (split.end - split.start)) / total_bytes)
+        done_bytes = earlier_bytes + min(share, 1) * (split.end - split.start)
+        ctx.progress.read_up_to(done_bytes / total_bytes)
 
     new = {name for name, steps in ctx.task.route.earlier_readers.items() if not steps}
     ctx.store.expect(ctx.task.blobs())
