@@ -108,9 +108,8 @@ def debugged(said, *typed, env=None):
 
 def test_debug_stops_at_the_record_as_it_was_and_then_sees_it_mended():
     code = "def mapper(source, row):\n    n = row.pop('n')\n    yield n, 1 / n"
-    said = cli(
-        "run", job_file(code), write("a.jsonl", '{"n": 1}\n{"n": 0}\n'), "-o", "my out", status=1
-    ).stderr
+    source = write("a.jsonl", '{"n": 1}\n{"n": 0}\n')
+    said = cli("run", job_file(code), source, "-o", "my out", "--workers", 1, status=1).stderr
     os.unlink("a.jsonl")
     assert debugged(said, "p source, n") == ["('a.jsonl', 0)"] and not leftovers()
     job_file(code.replace("/ n", "/ (n or 1)"))

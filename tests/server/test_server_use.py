@@ -88,7 +88,7 @@ def test_submit_watch_results_chain_and_delete(server, user):
     cli("run", "job.py", "a.txt", "-r", 2, "-o", "expected")
     assert tree("out") == tree("expected")
     assert [(task.stage, task.state) for task in user.client.tasks(id)] == [
-        (n, "succeeded") for n in (0, 1, 2, 2)
+        (n, "succeeded") for n in (0, 1, 2, 3, 3)
     ]
     assert {"id": id, "name": "first"}.items() <= user.json("jobs")[0].items()
     data = user.json("upload", write("more.txt", "x"))[0]["id"]
@@ -122,7 +122,8 @@ def test_a_failure_shows_its_record_and_logs(user):
     job_file(
         "def mapper(source, line):\n    print('saw', line, '\\x1b[2J\\0')\n    yield line, 1 / int(line)"
     )
-    shown = user.cli("run", "job.py", write("a.txt", "1\n0\n"), "--on", "server", status=1).stderr
+    options = "--on", "server", "--split-size", "1KB"
+    shown = user.cli("run", "job.py", write("a.txt", "1\n0\n"), *options, status=1).stderr
     assert "a.txt:2" in shown and "ZeroDivisionError" in shown and 'File "job.py", line 3' in shown
     id = re.search(r"mr logs (\w+)", shown)[1]
     error = user.json("status", id)["error"]
