@@ -28,8 +28,9 @@ from mapmill.driver.run import Run
 from mapmill.job.adapters.command import Command
 from mapmill.job.builtins import Builtin
 from mapmill.job.context import UserContext
+from mapmill.job.description import describe
 from mapmill.job.loader import load
-from mapmill.job.model import Function, Job, describe
+from mapmill.job.model import Function, Job
 from mapmill.job.per_worker import results_kept_across_loads
 from mapmill.scheduler.input_planner import InputPlanner
 from mapmill.scheduler.splits import Splitting

@@ -1,12 +1,10 @@
 """Jobs, steps and loops as users define them. Each checks its arguments when it is made."""
 
-import dis
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import count
-from types import FunctionType, MappingProxyType
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol, TypeAlias, TypeVar, overload
 
 from mapmill.job.builtins import Builtin, top
@@ -14,8 +12,8 @@ from mapmill.job.output_table import checked_table, with_last_mapper
 from mapmill.job.outputs import checked_outputs
 from mapmill.spec.csv_options import checked_csv
 from mapmill.spec.errors import UsageError
-from mapmill.spec.formats import FUNCTION, INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS, InputFormat
-from mapmill.spec.job import JobSpec, LoopSpec, StepSpec, readers_of
+from mapmill.spec.formats import INPUT_FORMATS, JOB_INPUT, MAX_REDUCERS, InputFormat
+from mapmill.spec.job import readers_of
 from mapmill.spec.table import OutputTable
 
 if TYPE_CHECKING:
@@ -386,63 +384,3 @@ def takes_bytes(job: Job, input_name: str) -> bool:
     """Whether the first step that reads this input takes its lines undecoded."""
     readers = readers_of(input_name, [step.inputs for step in job.steps])
     return any(streams(job.steps[number].mapper) for number in readers[:1])
-
-
-def _unwrapped(function: Any) -> Any:
-    return _unwrapped(function.func) if isinstance(function, partial) else function
-
-
-def _may_keep_state(reducer: Any) -> bool:
-    """Whether it is an object, or a function that assigns to a variable outside itself."""
-    if isinstance(function := _unwrapped(reducer), Builtin | None):
-        return False
-    if not isinstance(function, FunctionType) or hasattr(function, "finish"):
-        return True
-    code = function.__code__
-    return any(
-        each.opname == "STORE_GLOBAL"
-        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        for each in dis.get_instructions(code)
-    )
-
-
-def _step(job: Job, number: int) -> StepSpec:
-    step = job.steps[number]
-    name = job.step_name(number)
-    return StepSpec(
-        number,
-        name,
-        step.inputs,
-        step.sides,
-        step.shuffles,
-        step.reducers,
-        step.total_order,
-        streams(step.mapper),
-        divisible=not (streams(step.reducer) or _may_keep_state(step.reducer)),
-        mapper_sees_task=streams(step.mapper) or hasattr(_unwrapped(step.mapper), "finish"),
-        batch_size=batch_size(step.mapper) or 1,
-        has_own_mapper=step.mapper is not None,
-        has_own_reducer=not isinstance(step.reducer, Builtin | None),
-        concurrency=step.concurrency,
-    )
-
-
-def describe(job: Job) -> JobSpec:
-    """The job's structure without its code, for the planner, which never loads the job."""
-    numbers = count()
-    items = [
-        LoopSpec(
-            tuple(_step(job, next(numbers)) for _ in item.steps), item.max_rounds, item.until_zero
-        )
-        if isinstance(item, Loop)
-        else _step(job, next(numbers))
-        for item in job.items
-    ]
-    input_format = FUNCTION if callable(job.input_format) else job.input_format
-    return JobSpec(
-        tuple(items),
-        input_format,
-        job.output_folder is not None,
-        table=job.table,
-        outputs=dict(job.outputs),
-    )

@@ -14,7 +14,8 @@ from mapmill.formats.counting import count_records
 from mapmill.formats.readers import files_of, read
 from mapmill.formats.rechunk import rechunk
 from mapmill.formats.records import ReadContext
-from mapmill.job.model import Job, Step, describe, is_batch, streams, takes_bytes
+from mapmill.job.description import describe
+from mapmill.job.model import Job, Step, is_batch, streams, takes_bytes
 from mapmill.shuffle.reader import choose_bounds
 from mapmill.spec.csv_options import CsvOptions
 from mapmill.spec.events import BlockWritten, Event
