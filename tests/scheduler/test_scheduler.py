@@ -199,6 +199,15 @@ def test_time_left_leaves_out_a_models_loading_and_counts_the_queue():
     assert left.describe() == "about 4 min 40 s left for the job"
 
 
+def test_time_left_counts_a_worker_that_is_between_tasks():
+    scheduler = mapping(size=6 * MB, split_bytes=MB)
+    first, _ = (scheduler.claim(0).attempt for _ in range(2))
+    scheduler.handle(Finished(first, COUNTED), 10)
+    scheduler.tick(10)
+    assert scheduler.progress(10)[-1].time_left.job_s == pytest.approx(20)
+    assert scheduler.progress(11)[-1].time_left.job_s == pytest.approx(19)
+
+
 def step(number, shuffles=False):
     return StepSpec(number, f"s{number}", shuffles=shuffles)
 

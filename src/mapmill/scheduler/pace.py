@@ -51,13 +51,15 @@ class StagePace:
         self._seconds_per_byte: list[float] = []
         self._longest_pause_s = 0.0
         self._finished_s = self._finished_bytes = 0.0
+        # How many attempts ran when the last began. Fewer run between an end and the next start.
+        self.at_once = 0
 
-    def finish(self, pace: Pace, now_s: float, at_once: int) -> None:
-        """The last two waves of `at_once` tasks count most, since the first warm workers up."""
+    def finish(self, pace: Pace, now_s: float) -> None:
+        """The last two waves of tasks count most, since the first warm workers up."""
         pace.move(1, now_s)
         self._longest_pause_s = max(self._longest_pause_s, pace.longest_pause_s)
         self._seconds_per_byte.append((now_s - pace.started_s) / pace.weight)
-        kept = 1 - 1 / (2 * max(at_once, 3))
+        kept = 1 - 1 / (2 * max(self.at_once, 3))
         self._finished_s = kept * self._finished_s + now_s - pace.started_s
         self._finished_bytes = kept * self._finished_bytes + pace.weight
 
@@ -90,7 +92,7 @@ class StagePace:
         queued_bytes: float,
         now_s: float,
     ) -> float | None:
-        """The time until the stage ends, with as many tasks at once as are running now.
+        """The time until the stage ends, if as many tasks keep running at once.
 
         The first of the queue's tasks are placed one by one, and any others are spread evenly.
         """
@@ -98,13 +100,13 @@ class StagePace:
         wholes = {
             each: each.whole_s() for each in tasks if each.moved_s - each.started_s >= least_s
         }
-        if not tasks or not (wholes or self._finished_bytes):
+        if not (wholes or self._finished_bytes):
             return None
         if self._finished_bytes:
             rate = self._finished_s / self._finished_bytes
         else:
             rate = median(whole_s / each.weight for each, whole_s in wholes.items())
-        ends = []
+        ends = [0.0] * (self.at_once - len(tasks))
         for each in tasks:
             left_s = rate * each.weight - (now_s - each.started_s)
             if each in wholes:

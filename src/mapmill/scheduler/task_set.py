@@ -151,6 +151,7 @@ class TaskSet:
         self.running[name] = attempt = Attempt(name, task, folder, now_s, now_s, pace)
         self._started_s = now_s if self._started_s is None else self._started_s
         task.running.append(attempt)
+        self._pace.at_once = len(self.running)
         return attempt
 
     def end(self, attempt: Attempt) -> None:
@@ -167,7 +168,7 @@ class TaskSet:
             self._done_bytes += attempt.task.input.weight
             # An empty partition says nothing of how long the reducer takes.
             if result.records or not isinstance(attempt.task.input.work, Reduce):
-                self._pace.finish(attempt.pace, now_s, len(self.running) + 1)
+                self._pace.finish(attempt.pace, now_s)
 
     def add_block(self, attempt: Attempt, block: Block) -> Iterator[str]:
         """Queue a task for a new block. Yields its location if no task needs it."""
@@ -226,7 +227,7 @@ class TaskSet:
     def left_s(self, now_s: float) -> float | None:
         running = self._leading()
         queued_bytes = self._total_bytes - self._done_bytes - sum(each.weight for each in running)
-        queued = islice(self._queue, _PLACED_WAVES * len(running))
+        queued = islice(self._queue, _PLACED_WAVES * self._pace.at_once)
         weights = (task.input.weight for task in queued if not task.is_rechunk)
         return self._pace.left_s(running, weights, queued_bytes, now_s)
 
