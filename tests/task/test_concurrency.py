@@ -10,6 +10,7 @@ import threading
 import tracemalloc
 import xml.etree.ElementTree as ET
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +20,13 @@ import pytest
 from support import cli, job_file, pairs_of, run_inline, wait_until, write
 
 import mapmill as mr
+from mapmill.client.inline import InlineExecutor
+from mapmill.driver.options import Options
+from mapmill.driver.run import Run
 from mapmill.spec.errors import JobFailed, UsageError
-from mapmill.task import concurrent
+from mapmill.spec.job import JobCode
+from mapmill.task import concurrent, progress
+from mapmill.worker.status import SharedTaskStatus
 
 WAIT_S = 20
 
@@ -65,12 +71,41 @@ def test_exactly_n_calls_are_in_flight_across_small_files(form):
         mr.increment("calls")
         yield line, mr.param("tag")
 
-    for number in range(72):
+    for number in range(36):
         write(f"in/{number:02}.txt", f"{number}\n")
     step = mr.Step(form(mapper), concurrency=12)
-    summary = run_inline(step, "in", "out.txt", params={"tag": "x"}, split_bytes=1 << 30)
-    assert Path("out.txt").read_text() == "".join(f"{number}\tx\n" for number in range(72))
-    assert max(peaks) == 12 and summary.counters == {"calls": 72}
+    summary = run_inline(step, "in", "out.txt", params={"tag": "x"})
+    assert Path("out.txt").read_text() == "".join(f"{number}\tx\n" for number in range(36))
+    assert max(peaks) == 12 and summary.counters == {"calls": 36}
+
+
+def test_pieces_of_a_small_input_fill_the_slots():
+    barrier = threading.Barrier(10, timeout=WAIT_S)
+
+    def mapper(source, line):
+        barrier.wait()
+        yield line, 1
+
+    executor = InlineExecutor(mr.Job(mr.Step(mapper, concurrency=10)))
+    executor.workers = 4
+    summary, _ = Run(JobCode(), [numbers(30)], Options("out")).on(executor)
+    assert (summary.tasks, summary.output_pairs) == (3, 30)
+
+
+def test_progress_counts_calls_that_end_behind_a_slow_one(monkeypatch):
+    # No monitor runs in this process, so the slow call makes the ticks.
+    fractions, ticks = [0], []
+    monkeypatch.setattr(progress.monitor, "calling", lambda tick: nullcontext(ticks.append(tick)))
+    monkeypatch.setattr(SharedTaskStatus, "fraction", lambda _: fractions[-1])
+    monkeypatch.setattr(SharedTaskStatus, "set_fraction", lambda _, to: fractions.append(to))
+
+    def mapper(source, line):
+        if line == "0":
+            wait_until(lambda: ticks[-1]() or fractions[-1] > 0.5, WAIT_S)
+            yield "fraction", fractions[-1]
+
+    [(_, fraction)] = pairs_of(mr.Step(mapper, concurrency=8), numbers(10))
+    assert 0.5 < fraction < 0.91
 
 
 def test_a_slow_call_neither_stops_the_others_nor_loses_its_place(form):
@@ -161,11 +196,7 @@ def test_a_failure_names_its_record_after_the_reader_has_moved_on(name):
     write("a.json", json.dumps(rows).replace("},", "},\n"))
     pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
     with pytest.raises(JobFailed, match="ValueError: True") as caught:
-        pairs_of(
-            mr.Step(mapper, concurrency=3),
-            [name, *(numbers(1, f"{n}z.txt") for n in range(65))],
-            split_bytes=1 << 30,
-        )
+        pairs_of(mr.Step(mapper, concurrency=3), [name, numbers(1, "z.txt")])
     place = caught.value.failure.place
     assert (place.source, place.line) == (name, 2) and "whole" in place.text
 

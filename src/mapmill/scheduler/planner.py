@@ -205,8 +205,8 @@ class Planner:
             sink: Sink = ToShuffle(step.number, partitions) if step else ToPairs()
             first = inputs is None
             if inputs is None:
-                # Files are packed for full batches only if idle workers can then get pieces.
-                fills = any(each.batch_size > 1 for each in mapping) and may_divide_maps(
+                # Files are packed to fill batches or slots only if idle workers can get pieces.
+                fills = any(each.records_at_once > 1 for each in mapping) and may_divide_maps(
                     self._job, mapping, sources, self._splitting
                 )
                 tasks = self._splitting.task_inputs(sources, partitions, bool(input_names), fills)
@@ -256,7 +256,7 @@ class Planner:
         if work := division.count():
             counted = yield from self._stage("", [TaskInput(work, 0)], Route(), "", reading)
             counts = counted.tasks[0].result.counts
-        return list(division.pieces(counts, max(step.batch_size for step in mapping)))
+        return list(division.pieces(counts, max(step.records_at_once for step in mapping)))
 
     def _stages_read(self, chain: Sequence[StepSpec]) -> list[StageOutput]:
         names = [*chain[0].inputs, *(name for step in chain for name in step.sides)]

@@ -44,7 +44,12 @@ class StepSpec(Struct, frozen=True, tag="StepSpec"):
     # How many records its mapper takes at once, if it names a number.
     batch_size: Annotated[int, Meta(ge=1)] = 1
     # How many calls of its mapper a worker keeps in flight.
-    concurrency: int = 1
+    concurrency: Annotated[int, Meta(ge=1)] = 1
+
+    @property
+    def records_at_once(self) -> int:
+        """How many records a task needs to keep its mapper fully busy."""
+        return self.batch_size * self.concurrency
 
 
 class LoopSpec(Struct, frozen=True, tag="LoopSpec"):
