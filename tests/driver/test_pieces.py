@@ -245,6 +245,7 @@ WHOLE = {
     "object": [mr.Step(keyed, reducer=partial(Ranks))],
     "nonlocal": [mr.Step(keyed, reducer=counting_function())],
     "command": [mr.Step(keyed, reducer=mr.command("wc -l"))],
+    "a total order follows": [SLOW, mr.Step(total_order=True, reducers=3)],
     "next mapper has finish": [SLOW, mr.Step(Total)],
     "later reader has finish": [SLOW, mr.Step(input="slow"), mr.Step(Total, input="slow")],
 }
@@ -252,7 +253,7 @@ WHOLE = {
 
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_partition_stays_whole(name):
-    assert len(run(mr.Job(*WHOLE[name]), 16, "out").reduces) == 1
+    assert [work.step for work in run(mr.Job(*WHOLE[name]), 16, "out").reduces].count(0) == 1
 
 
 def test_a_partition_stays_whole_under_the_option_for_reducers():

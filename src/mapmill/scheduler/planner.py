@@ -334,6 +334,9 @@ class Planner:
         mapping = later[: next((at + 1 for at, each in enumerate(later) if each.shuffles), None)]
         if step.reducers or self._settings.reducers or not may_divide(self._job, step, mapping):
             return partitions
+        # The bounds between a total order's parts would depend on the pieces.
+        if any(each.total_order and (each.reducers or self._reducers) > 1 for each in mapping):
+            return partitions
         runs_user_code = step.has_own_reducer or any(each.has_own_mapper for each in mapping)
         counts = count_pieces(shuffle, len(partitions), self._splitting, runs_user_code)
         return [piece for each in map(in_pieces, partitions, counts) for piece in each]
