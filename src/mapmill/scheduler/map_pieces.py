@@ -98,11 +98,13 @@ class MapDivision:
     """Decides whether a stage's tasks are divided, what must be counted first, and the pieces."""
 
     def __init__(
-        self, tasks: Sequence[TaskInput], sources: Sequence[InputSource], workers: int
+        self, tasks: Sequence[TaskInput], sources: Sequence[InputSource], splitting: Splitting
     ) -> None:
-        self._tasks, self._workers = tasks, workers
+        self._tasks = tasks
         self._splits = [split for task in tasks for split in splits_of(task.work)]
         self._is_small = sum(map(_content_bytes, tasks)) <= _SMALL_BYTES
+        # Large pieces cost too much to be made for workers that may never come.
+        self._workers = splitting.most_workers if self._is_small else splitting.workers
         self._enough = _BUSY_ENOUGH if self._is_small else _BUSY_ENOUGH_IF_LARGE
         # Parquet alone is counted without being read.
         can_count = self._is_small or all(
@@ -111,7 +113,7 @@ class MapDivision:
         self.is_needed = (
             bool(self._splits)
             and can_count
-            and _busy_share(list(_least_even_sizes(tasks)), workers) < self._enough
+            and _busy_share(list(_least_even_sizes(tasks)), self._workers) < self._enough
         )
         self._records: dict[Split, int] = {}
         if self.is_needed:

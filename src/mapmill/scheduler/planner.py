@@ -249,7 +249,7 @@ class Planner:
         """These tasks, or their pieces if workers would idle. It may take a stage to count."""
         if not may_divide_maps(self._job, mapping, sources, self._splitting):
             return tasks
-        division = MapDivision(tasks, sources, self._splitting.most_workers)
+        division = MapDivision(tasks, sources, self._splitting)
         if not division.is_needed:
             return tasks
         counts: Sequence[RecordCount] = ()
