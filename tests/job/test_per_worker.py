@@ -185,8 +185,13 @@ def test_numeric_libraries_share_the_cores(workers, given, expected, monkeypatch
     for name, count in given.items():
         monkeypatch.setenv(f"{name}_NUM_THREADS", str(count))
     job = job_file("""
+        import sys
         from os import environ
+        sys.modules["xgboost"] = sys
         def mapper(source, line):
             yield environ["OMP_NUM_THREADS"], environ["OPENBLAS_NUM_THREADS"]
     """)
-    assert " ".join(*mr.run(job, write("in", "x"), workers=workers).pairs()) == expected
+    result = mr.run(job, write("in", "x"), workers=workers)
+    assert " ".join(*result.pairs()) == expected
+    said = [note[:38] for note in result.summary.notes]
+    assert said == [f"numeric libraries were given {expected[0]} threads"] * ("OMP" not in given)

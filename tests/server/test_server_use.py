@@ -369,3 +369,25 @@ def test_endless_tasks_do_not_starve_another_user(team):
     wait_until(lambda: [each.state for each in greedy.client.attempts(id)].count("running") == 2)
     team.user().finished()
     assert greedy.client.cancel(id).state == "cancelled"
+
+
+@pytest.mark.slow
+def test_a_worker_keeps_what_it_has_loaded_for_one_job_only(user):
+    job_file("""
+        import os, uuid, mapmill as mr
+
+        @mr.once
+        def model():
+            return mr.param("p"), mr.worker_index(), uuid.uuid4().hex
+
+        @mr.batch(size=2)
+        def mapper(source, batch):
+            yield f"{os.getpid()} {' '.join(map(str, model()))}", len(batch)
+    """)
+    write("in", "x\n" * 12)
+    for given in "ab":
+        user.json("run", "job.py", "in", "--split-size", 4, "--param", f"p={given}", "-o", given)
+        rows = [line.split() for part in Path(given).glob("part-*") for line in part.open()]
+        assert len(rows) >= 6 and {row[1] for row in rows} == {given}
+        pids, _, indexes, loads, _ = (set(column) for column in zip(*rows, strict=True))
+        assert len(pids) == len(indexes) == len(loads) < 6

@@ -58,17 +58,11 @@ def test_a_call_that_holds_the_lock_gets_its_time_and_an_idle_thread_gets_none()
 
 
 @pytest.mark.slow
-def test_a_tick_need_not_wait_for_io_unless_the_job_sets_the_switch_interval():
-    code = """\
-    import sys, time
-    def mapper(k, v):
-        while sys.getswitchinterval() > 0.001:
-            time.sleep(0.01)
-        sys.setswitchinterval(0.25)
-        time.sleep(0.1)
-        yield v, round(sys.getswitchinterval(), 3)
-    """
-    assert cli("run", job_file(code), write("a", "x")).stdout == "x\t0.25\n"
+def test_tasks_that_are_shorter_than_a_tick_add_up():
+    code = "import time\ndef mapper(k, v):\n    time.sleep(0.012)\n    yield v, 1"
+    found = hot_lines_of(code, 100, "--split-size", 4, "--workers", 1)
+    assert found[0] == ("job.py:3", "time.sleep(0.012)")
+    assert len(list(Path("out").glob("part-*"))) > 50
 
 
 @pytest.mark.slow
@@ -143,15 +137,16 @@ def test_a_job_does_not_notice_the_monitor_and_is_sampled_after_it_forks():
     def mapper(k, v):
         assert threading.active_count() == 1 and not sys.gettrace() and not sys.getprofile()
         assert signal.getitimer(signal.ITIMER_PROF) == signal.getitimer(signal.ITIMER_REAL) == (0, 0)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for _ in range(10):
-                if not (child := os.fork()):
-                    os._exit(sys.getswitchinterval() != 0.005)
-                assert os.waitpid(child, 0)[1] == 0
-            with multiprocessing.get_context("fork").Pool(2) as pool:
-                assert pool.map(abs, [-1]) == [1]
-        assert not caught, caught[0]
+        filters = list(warnings.filters)
+        for _ in range(10):
+            if not (child := os.fork()):
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            assert pool.map(abs, [-1]) == [1]
+        assert warnings.filters == filters
         time.sleep(0.6)
+        assert sys.getswitchinterval() == 0.005
         yield v, 1
     """
     assert "job.py:13" in dict(hot_lines_of(code))

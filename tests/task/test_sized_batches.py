@@ -1,5 +1,6 @@
 """`@mr.batch(size=N)`, and what a bad record costs a batch mapper."""
 
+import functools
 import tarfile
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ import mapmill as mr
 
 def calls_of(size, inputs, *earlier, **options):
     calls = []
-    mapper = mr.batch(size=size)(lambda source, batch: calls.append((source, batch.to_pylist())))
+    mapper = mr.batch(size=size)(lambda source, batch: calls.append(batch.to_pylist()))
     job = mr.Job(*earlier, mr.Step(mapper))
     pairs_of(job, inputs, **options)
     return calls
@@ -46,9 +47,52 @@ def refusing(bad, given, size):
 def test_batches_have_their_size_across_files(ending):
     small_files(ending)
     calls = calls_of(2, "in")
-    assert [len(rows) for _, rows in calls] == [2] * 10 + [1]
-    assert [next(iter(row.values())) for _, rows in calls for row in rows] == [*map(str, range(21))]
-    assert [source for source, _ in calls[:3]] == [f"in/0.{ending}", None, f"in/1.{ending}"]
+    assert [len(rows) for rows in calls] == [2] * 10 + [1]
+    assert [next(iter(row.values())) for rows in calls for row in rows] == [*map(str, range(21))]
+
+
+def passing_on(function):
+    return functools.wraps(function)(lambda *args: function(*args))
+
+
+def plain(source, batch):
+    yield source, len(batch)
+
+
+def unused(_, batch):
+    for _ in range(1):
+        yield None, len(batch)
+
+
+class Decorated:
+    @passing_on
+    def __call__(self, source, batch):
+        return [(source, len(batch)) for _ in range(1)]
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize(
+    "mapper",
+    [
+        plain,
+        passing_on(plain),
+        Decorated,
+        functools.partial(lambda _, source, batch: [(source, len(batch))], 0),
+        lambda *args: [(args[0], len(args[1]))],
+        lambda source, batch: [((lambda: source)(), len(batch))],
+        lambda source, batch: [(locals()["source"], len(batch))],
+    ],
+)
+def test_a_mapper_that_uses_its_source_gets_one_file_at_a_time(mapper, concurrency):
+    write("in/a", "x\n" * 3), write("in/b", "x\n" * 2)
+    step = mr.Step(mr.batch(size=2)(mapper), concurrency=concurrency)
+    assert pairs_of(step, "in") == [("in/a", 2), ("in/a", 1), ("in/b", 2)]
+
+
+@pytest.mark.parametrize("mapper", [unused, passing_on(unused)])
+def test_a_mapper_that_ignores_its_source_gets_full_batches(mapper):
+    write("in/a", "x\n" * 3), write("in/b", "x\n" * 2)
+    assert [size for _, size in pairs_of(mr.Step(mr.batch(size=2)(mapper)), "in")] == [2, 2, 1]
 
 
 @pytest.mark.parametrize("ending, line", [("txt", 2), ("csv", 3), ("jsonl", 2), ("parquet", 2)])
@@ -72,33 +116,33 @@ def test_small_files_fill_batches_on_several_workers():
 def test_pairs_come_in_batches_of_the_size():
     small_files("txt")
     calls = calls_of(8, "in", mr.Step(lambda _, line: [(int(line), line)], name="first"))
-    assert [(source, len(rows)) for source, rows in calls] == [("first", n) for n in (8, 8, 5)]
-    assert [row["key"] for _, rows in calls for row in rows] == list(range(21))
+    assert [len(rows) for rows in calls] == [8, 8, 5]
+    assert [row["key"] for rows in calls for row in rows] == list(range(21))
 
 
 def test_a_batch_ends_where_files_have_other_columns_or_types():
     write("csv/a.csv", "id,x\n1,a\n"), write("csv/b.csv", "id,y\n2,b\n")
     write("csv/c.csv", "id,y\n\n3,c\n"), write("csv/d.csv", "y,id\nd,4\n")
-    assert [rows for _, rows in calls_of(9, "csv")] == [
+    assert calls_of(9, "csv") == [
         [{"id": "1", "x": "a"}],
         [{"id": "2", "y": "b"}, {"id": "3", "y": "c"}],
         [{"y": "d", "id": "4"}],
     ]
     for name, value in zip("abcd", (None, 1, 2, 2.5), strict=True):
         pq.write_table(pa.table({"v": [value]}), write(f"typed/{name}.parquet", b""))
-    found = [[row["v"] for row in rows] for _, rows in calls_of(9, "typed")]
+    found = [[row["v"] for row in rows] for rows in calls_of(9, "typed")]
     assert repr(found) == "[[None, 1, 2], [2.5]]"
 
 
 def test_json_files_join_as_the_records_of_one_file_would():
     write("in/a.jsonl", '{"a":1}\n'), write("in/b.jsonl", '{"b":2}\n')
-    assert calls_of(9, "in") == [(None, [{"a": 1, "b": None}, {"a": None, "b": 2}])]
+    assert calls_of(9, "in") == [[{"a": 1, "b": None}, {"a": None, "b": 2}]]
 
 
 def test_a_batch_never_mixes_two_inputs():
-    mapper = mr.batch(size=9)(lambda source, batch: [(source, len(batch))])
+    mapper = mr.batch(size=9)(lambda _, batch: [(batch[0][0].as_py(), len(batch))])
     result = mr.test(mr.Step(mapper, input=["a", "b"]), {"a": [1, 2], "b": [3]})
-    assert dict(result.pairs()) == {"a": 2, "b": 1}
+    assert dict(result.pairs()) == {1: 2, 3: 1}
 
 
 def test_the_last_batch_comes_before_finish():

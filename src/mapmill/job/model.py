@@ -42,7 +42,7 @@ def batch(*, size: int | None = None) -> Callable[[F], F]: ...
 def batch(mapper: Function | None = None, *, size: int | None = None) -> Function:
     """Mark a mapper that takes `(source, pyarrow.RecordBatch)` and yields `(keys, values)`.
 
-    With `size`, a batch has that many records, and `source` is None if they are of several files.
+    With `size`, a batch has that many records: of one file, if the mapper uses `source`.
     """
     _require(
         size is None or (type(size) is int and size >= 1),

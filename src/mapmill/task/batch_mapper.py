@@ -20,6 +20,7 @@ from mapmill.task.calls import CallSite, finish_of
 from mapmill.task.collector import require_iterable, require_pair
 from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.errors import UserErrors, failure_of
+from mapmill.task.projection import reads_source
 from mapmill.task.sized_batches import Origins, Regrouper, Rows
 from mapmill.task.unwritable import check_pairs
 
@@ -71,7 +72,7 @@ class BatchMapper:
         self._ctx, self._site, self._function, self._output = ctx, site, function, output
         self._rows, self._is_inferred = 0, False
         size = batch_size(function)
-        self._regrouper = Regrouper(size) if size else None
+        self._regrouper = Regrouper(size, by_source=reads_source(function)) if size else None
         self._input_names = {each.source: each.input_name for each in splits_of(ctx.task.work)}
         # The source and the rows of the last call that succeeded.
         self._last_good: tuple[str | None, pa.RecordBatch] | None = None
@@ -152,11 +153,15 @@ class BatchMapper:
         return alone
 
     def _try(self, source: str | None, batch: pa.RecordBatch) -> list[Pairs] | BaseException:
-        outcome = self._site.all_or_nothing(partial(self._results, source, batch))
-        # A reader's own batch may be very large, and is seldom a single record.
-        if isinstance(outcome, list) and self._regrouper:
-            self._last_good = source, batch
-        return outcome
+        def results() -> list[Pairs]:
+            found = self._results(source, batch)
+            # A reader's own batch may be very large, and is seldom a single record.
+            if self._regrouper:
+                self._last_good = source, batch
+            return found
+
+        # An error that is kept in a variable here would form a cycle with its traceback.
+        return self._site.all_or_nothing(results)
 
     def _failure(self, error: BaseException, failed: BatchCall) -> TaskError:
         """Find the bad record, at the cost of about one more batch.

@@ -134,12 +134,12 @@ def _sees_frames(mapper: FunctionType, owner: type) -> bool:
     return any(_SEES_CALLERS & _names_in(function) for function in functions)
 
 
-def _receiver(mapper: Any) -> tuple[FunctionType, str, type] | None:
-    """The function that is given the record, its parameter for it, and the class it is called on.
+def _called(mapper: Any) -> tuple[Any, int, type] | None:
+    """What a call of the mapper runs, the position of `source`, and the class it is called on.
 
     For a function, a method, a callable object, its class, or a `partial` of one of them.
     """
-    position = 1
+    position = 0
     owner: type = object
     if type(mapper) is partial:
         position, mapper = position + len(mapper.args), mapper.func
@@ -148,14 +148,32 @@ def _receiver(mapper: Any) -> tuple[FunctionType, str, type] | None:
     elif type(mapper) is type:
         if inspect.getattr_static(mapper, "__new__") is not object.__new__:
             return None
-        position, owner = 2, mapper
+        position, owner = 1, mapper
         mapper = inspect.getattr_static(owner, "__call__", None)
     elif type(mapper) is not FunctionType and not isinstance(mapper, type):
         position, owner = position + 1, type(mapper)
         mapper = inspect.getattr_static(owner, "__call__", None)
-    if type(mapper) is not FunctionType or position >= (code := mapper.__code__).co_argcount:
+    return mapper, position, owner
+
+
+def _receiver(mapper: Any) -> tuple[FunctionType, str, type] | None:
+    """The function that is given the record, its parameter for it, and its class."""
+    function, position, owner = _called(mapper) or (None, 0, object)
+    if type(function) is not FunctionType or position + 1 >= function.__code__.co_argcount:
         return None
-    return mapper, code.co_varnames[position], owner
+    return function, function.__code__.co_varnames[position + 1], owner
+
+
+def reads_source(mapper: Any) -> bool:
+    """Whether the mapper may use its first argument. A decorator with `*args` is looked past."""
+    function, position, owner = _called(mapper) or (None, 0, object)
+    while type(function) is FunctionType and position >= function.__code__.co_argcount:
+        function = getattr(function, "__wrapped__", None)
+    if type(function) is not FunctionType:
+        return True
+    variable = (code := function.__code__).co_varnames[position]
+    loads = (each.argument for each in _instructions(code) if each.name.startswith("LOAD_FAST"))
+    return variable in code.co_cellvars or variable in loads or _sees_frames(function, owner)
 
 
 def _mapper_columns(mapper: Any) -> list[str | None]:

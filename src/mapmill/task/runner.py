@@ -33,7 +33,7 @@ from mapmill.task.forks import guard_forks
 from mapmill.task.monitor import monitor
 from mapmill.task.progress import TaskProgress
 from mapmill.task.sides import LoadedSide
-from mapmill.worker.resources import LARGEST_BUFFER
+from mapmill.worker.resources import LARGEST_BUFFER, thread_notes
 from mapmill.worker.status import SharedTaskStatus
 
 
@@ -126,10 +126,11 @@ class TaskRunner:
         counters = Counter[str]()
         for name, amount in context.counters.items():
             counters.update({escape_surrogates(name): amount})
+        side_notes = (note for name, side in sides.items() for note in side.notes(name))
         return replace(
             result,
             counters=dict(counters),
-            notes=(*result.notes, *(n for name, side in sides.items() for n in side.notes(name))),
+            notes=(*result.notes, *side_notes, *thread_notes()),
             modules=self._modules.digests(context.used_files) if self._modules else {},
             figures=ctx.metrics.result(low_memory=limits.buffer_bytes < LARGEST_BUFFER),
             rejected=skipped.commit(),

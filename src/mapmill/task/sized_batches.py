@@ -65,8 +65,9 @@ def _common_schema(left: pa.Schema, right: pa.Schema) -> pa.Schema | None:
 class Regrouper:
     """Holds rows until there are `size` of them, or until rows come that cannot join them."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, by_source: bool) -> None:
+        """With `by_source`, the rows of two files never join."""
+        self._size, self._by_source = size, by_source
         self._held: list[Rows] = []
         self._count = 0
         self._kind: object = None
@@ -74,7 +75,7 @@ class Regrouper:
 
     def add(self, rows: Rows, input_name: str) -> Iterator[tuple[Any, list[Rows]]]:
         """Yield each batch that is now complete: its items, and the parts that they came from."""
-        kind = input_name, type(rows.items)
+        kind = input_name, type(rows.items), self._by_source and rows.source
         own = schema = rows.items.schema if isinstance(rows.items, pa.RecordBatch) else None
         if self._held and kind == self._kind and own is not None:
             schema = _common_schema(self._schema, own)

@@ -2,12 +2,13 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mapmill.spec.units import MB
+from mapmill.spec.units import MB, plural
 
 # Measured, with a margin: the parent process, and a worker that has loaded its libraries.
 _PARENT_BYTES = 40 * MB
@@ -28,6 +29,10 @@ _THREAD_VARIABLES = (
     "POLARS_MAX_THREADS",
     "RAYON_NUM_THREADS",
 )
+# Holds the count that Mapmill chose, if the user has set none.
+_DEFAULT_THREADS = "MAPMILL_DEFAULT_THREADS"
+# Not numpy or Arrow, which every worker imports.
+_THREADED_LIBRARIES = ("faiss", "lightgbm", "onnxruntime", "scipy", "sklearn", "torch", "xgboost")
 
 
 def _cgroup_values(controller: str, *names: str) -> Iterator[list[str]]:
@@ -61,7 +66,22 @@ def threads_for_each(workers: int) -> int:
 def thread_variables(threads: int) -> dict[str, str]:
     """Defaults for a worker's numeric libraries. They never overrule the user's OMP_NUM_THREADS."""
     chosen = os.environ.get("OMP_NUM_THREADS", "")
-    return dict.fromkeys(_THREAD_VARIABLES, chosen if chosen.isdigit() else str(threads))
+    if chosen.isdigit():
+        return dict.fromkeys(_THREAD_VARIABLES, chosen)
+    return dict.fromkeys((*_THREAD_VARIABLES, _DEFAULT_THREADS), str(threads))
+
+
+def thread_notes() -> tuple[str, ...]:
+    """In a worker, a note of the default thread count, if the job has a library that it limits."""
+    count = os.environ.get(_DEFAULT_THREADS)
+    if not count or count != os.environ.get("OMP_NUM_THREADS"):
+        return ()
+    if not any(name in sys.modules for name in _THREADED_LIBRARIES):
+        return ()
+    return (
+        f"numeric libraries were given {plural(int(count), 'thread')} in each worker "
+        "(cores ÷ workers); OMP_NUM_THREADS sets another number",
+    )
 
 
 def default_memory_bytes() -> int:
