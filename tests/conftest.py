@@ -62,6 +62,7 @@ def pytest_configure():
     os.environ.update(
         MAPMILL_TOKEN="test-token",
         AWS_EC2_METADATA_DISABLED="true",
+        ORT_DISABLE_TELEMETRY="1",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     )
