@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from coordinators import Cluster
-from support import cli, job_file, write
+from support import cli, job_file, pairs_of, write
 
 import mapmill as mr
 from mapmill.client.check import differences
@@ -52,6 +52,31 @@ def test_coroutines_share_one_result_though_its_maker_fails_or_is_cancelled():
     cancelled, failed, *made, _ = asyncio.run(use())
     assert (type(cancelled), type(failed)) == (asyncio.CancelledError, ZeroDivisionError)
     assert len(calls) == 3 and made == [asyncio.run(client())] * 3
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize("takes_batches", [False, True])
+def test_no_record_is_skipped_because_a_model_did_not_load(takes_batches, concurrency):
+    def run(failures):
+        loads = []
+
+        @mr.once
+        def model():
+            loads.append(1)
+            if len(loads) <= failures:
+                raise OSError("no model")
+
+        def mapper(_, given):
+            yield model(), given[0]
+
+        step = mr.Step(
+            mr.batch(size=1)(mapper) if takes_batches else mapper, concurrency=concurrency
+        )
+        return pairs_of(step, write("in", "a\nb\nc\n"), skip_bad_records=9)
+
+    assert [line for _, line in run(failures=1)] == ["a", "b", "c"]
+    with pytest.raises(mr.JobFailed, match="OSError: no model"):
+        run(failures=1000)
 
 
 def test_each_test_run_makes_its_own_result():

@@ -69,6 +69,17 @@ class _Result:
         return self.value
 
 
+def raised_by_once(error: BaseException) -> bool:
+    """Whether an `@mr.once` function raised this error, or the one that it was raised from."""
+    import traceback
+
+    makers = _Result.make.__code__, _Result.make_async.__code__
+    tracebacks = (each.__traceback__ for each in (error, error.__cause__) if each is not None)
+    return any(
+        frame.f_code in makers for each in tracebacks for frame, _ in traceback.walk_tb(each)
+    )
+
+
 class _Results:
     """The results of one `@mr.once` function: one for the latest run, and one outside any.
 

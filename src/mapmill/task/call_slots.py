@@ -27,7 +27,7 @@ from mapmill.job.model import MAX_CONCURRENCY, Function
 from mapmill.spec.errors import BadValue, TaskError
 from mapmill.spec.failure import Failure
 from mapmill.task import sampler
-from mapmill.task.calls import UNSKIPPABLE
+from mapmill.task.calls import is_skippable
 from mapmill.task.collector import require_iterable
 from mapmill.task.errors import ENGINE_ERRORS
 from mapmill.task.forks import guard_forks
@@ -87,8 +87,10 @@ class Call:
                 self.counts.activate()
                 yield key, thawed[0]
         self.has_failed = self.error is not None and not isinstance(self.error, _Abandoned)
-        if self.has_failed and (
-            isinstance(self.error, UNSKIPPABLE) or next(group.failures) >= group.allowed_failures
+        if (
+            self.error is not None
+            and self.has_failed
+            and (not is_skippable(self.error) or next(group.failures) >= group.allowed_failures)
         ):
             self.fails_attempt, group.last_number = True, min(group.last_number, self.number)
         group.ended.put(self)

@@ -12,6 +12,7 @@ from typing import Any
 
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Function, Wrapper
+from mapmill.job.per_worker import raised_by_once
 from mapmill.spec.errors import NotGiven, TaskError
 from mapmill.spec.failure import Failure, Place
 from mapmill.task.codegen.inliner import Calls, Inlined
@@ -20,10 +21,14 @@ from mapmill.task.context import PairConsumer, TaskContext
 from mapmill.task.errors import ENGINE_ERRORS, FailedCall, Recall, UserErrors, failure_of
 
 Here = Callable[[], Place]
-# Errors that are not the record's fault.
-UNSKIPPABLE = (*ENGINE_ERRORS, MemoryError, NotGiven)
+_UNSKIPPABLE = (*ENGINE_ERRORS, MemoryError, NotGiven)
 # In a batch of this many calls, the first few show the shape of the pairs and the rest run inlined.
 _MIN_CALLS_TO_INLINE, _FIRST_CALLS = 1024, 128
+
+
+def is_skippable(error: BaseException) -> bool:
+    """False for an error that cannot be the record's fault."""
+    return not isinstance(error, _UNSKIPPABLE) and not raised_by_once(error)
 
 
 def instantiate(function: Function, who: str) -> Function:
@@ -83,14 +88,19 @@ class CallSite:
         earlier, keep = self._ctx.user.begin_counting(), True
         try:
             return results()
-        except UNSKIPPABLE:
-            raise
         except BaseException as error:
+            self.raise_unless_skippable(error)
             keep = False
             return error
         finally:
             self._ctx.user.end_counting(earlier, keep)
             self._ctx.status.leave()
+
+    def raise_unless_skippable(self, error: BaseException) -> None:
+        if isinstance(error, _UNSKIPPABLE):
+            raise error
+        if raised_by_once(error):
+            raise TaskError(failure_of(error, self.who, None)) from error
 
     def reject(self, error: BaseException, here: Here) -> None:
         self._ctx.skipped.add(failure_of(error, self.who, here()))

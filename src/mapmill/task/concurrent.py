@@ -30,7 +30,7 @@ from mapmill.task.call_slots import (
     ThreadSlots,
     on_loop,
 )
-from mapmill.task.calls import UNSKIPPABLE, CallSite, Here, finish_of, instantiate
+from mapmill.task.calls import CallSite, Here, finish_of, instantiate, is_skippable
 from mapmill.task.codegen.pair_code import size_of
 from mapmill.task.collector import Collector, freeze
 from mapmill.task.context import PairConsumer, TaskContext
@@ -280,7 +280,7 @@ class ConcurrentMapper:
 
     def _failed(self, here: Here, recall: Recall, call: Call) -> None:
         assert call.error is not None
-        if self._site.skips and not isinstance(call.error, UNSKIPPABLE):
+        if self._site.skips and is_skippable(call.error):
             self._site.reject(call.error, here)
             self._ctx.progress.active.add(1)
             return
@@ -332,8 +332,7 @@ class ConcurrentBatchMapper(BatchMapper):
 
     def _failed(self, whole: BatchCall, is_inferred: bool, call: Call) -> None:
         assert call.error is not None
-        if isinstance(call.error, UNSKIPPABLE):
-            raise call.error
+        self._site.raise_unless_skippable(call.error)
         newest, self._is_inferred = self._is_inferred, is_inferred
         if not self._skips:
             error = self._failure(call.error, whole)
