@@ -22,14 +22,9 @@ from benchmarks.cases import (
     width,
 )
 
-GROUPS = (headline.GROUP, everyday.GROUP, memory.GROUP, pipelines.GROUP, cluster.GROUP)
-GROUPS += (adapters.GROUP, incremental.GROUP, width.GROUP, everyday_forms.GROUP, tables.GROUP)
-GROUPS += (
-    slow_flight.GROUP,
-    slow_maps.GROUP,
-    slow_reduces.GROUP,
-)
-GROUPS += (slow_sampler.GROUP,)
-GROUPS += (slow_model.GROUP, slow_progress.GROUP)
+_MODULES = (headline, everyday, memory, pipelines, cluster, adapters, incremental, width)
+_MODULES += (everyday_forms, tables)
+_MODULES += (slow_flight, slow_maps, slow_reduces, slow_sampler, slow_model, slow_progress)
+GROUPS = tuple(module.GROUP for module in _MODULES)
 if "RAY_ADDRESS" in os.environ:
     GROUPS += (on_ray.GROUP,)
