@@ -66,6 +66,7 @@ FAULTY = {
 
 
 @pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.slow
 def test_check_finds_it_with_the_smallest_example(name):
     code, kind, records = FAULTY[name]
     arguments = ["check", job_file(code), write("a", NUMBERS), "--json"]
@@ -149,6 +150,7 @@ def test_debug_stops_at_a_yield_that_is_not_allowed():
     assert debugged(said, "p words") == ["['x', 'y']"]
 
 
+@pytest.mark.slow
 def test_debug_of_a_servers_job(user):
     write("helper.py", "")
     job_file("    import helper" + STEPS)

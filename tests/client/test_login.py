@@ -55,6 +55,7 @@ def test_device_login_run_renew_and_logout(team, start):
 
 
 @pytest.mark.parametrize("password, words", [("password", "typist on"), ("mistyped", "refused")])
+@pytest.mark.slow
 def test_password_login_does_not_echo(team, password, words):
     screen = terminal("login", team.url, "--password")
     screen.expect("Username"), screen.sendline("typist")

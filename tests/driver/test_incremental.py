@@ -168,6 +168,7 @@ def test_a_crash_while_an_entry_is_written_costs_only_that_entry(start):
     assert reused("in", "-o", "out.txt") == 1 and Path("out.txt").read_text() == "x\t2\n"
 
 
+@pytest.mark.slow
 def test_on_s3(bucket):
     job_file(WORDCOUNT), bucket.put("in/a", "x"), bucket.put("in/b", "y")
     call = [f"{bucket.url}/in", "-o", f"{bucket.url}/out.txt"]

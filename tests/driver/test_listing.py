@@ -33,7 +33,7 @@ class Files:
         return [source.removeprefix(self.root) for source, _ in pairs]
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def files(request):
     if request.param == "disk":
         return Files("", write)

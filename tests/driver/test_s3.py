@@ -97,6 +97,7 @@ def test_a_run_gives_what_it_does_on_disk_and_leaves_nothing(bucket, gated):
     assert bucket.get("one.txt").decode() == cli("run", "job.py", "in").stdout
 
 
+@pytest.mark.slow
 def test_large_objects_are_written_and_copied_in_parts(bucket, monkeypatch):
     monkeypatch.setattr(s3._COPYING, "multipart_threshold", 2**20)
     monkeypatch.setattr(s3._COPYING, "multipart_chunksize", 6 * 2**20)
@@ -114,6 +115,7 @@ def test_large_objects_are_written_and_copied_in_parts(bucket, monkeypatch):
     assert not bucket.leftovers()
 
 
+@pytest.mark.slow
 def test_what_may_be_overwritten(bucket):
     step, out = mr.Step(lambda _, line: [(line, 1)], reducer=mr.sum), f"{bucket.url}/out"
     run_inline(step, write("in", "a\nb\nc\n"), out, reducers=3)

@@ -111,6 +111,7 @@ def test_each_member_has_its_own_name_and_format(ending, size):
     assert pairs_of(mr.Step(), path, split_bytes=size) == within(path, MIXED_PAIRS)
 
 
+@pytest.mark.slow
 def test_on_s3(bucket, size):
     for ending in ("tar.gz", "zip"):
         bucket.put(f"x.{ending}", PACK[ending](MIXED))

@@ -209,6 +209,7 @@ def test_empty_input_has_one_map_task():
 
 
 @pytest.mark.parametrize("name", ["files, jobconf and arguments", "SORT_VALUES", "mapper_raw"])
+@pytest.mark.slow
 def test_on_a_server(name, servers, request):
     call, more = ["run", save(JOBS[name]), *INPUTS], ["--", *ARGUMENTS.get(name, [])]
     assert (

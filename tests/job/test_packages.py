@@ -25,6 +25,7 @@ def run(start, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_conformance(run):
     conformance.check(lambda job, more, out: run(job, *more, "-o", out), os.getcwd())
 

@@ -50,6 +50,7 @@ def java_job():
 
 
 @pytest.mark.parametrize("make", [awk_job, java_job])
+@pytest.mark.slow
 def test_the_result_is_that_of_the_pipeline_here_and_on_a_server(make, servers, request):
     mapper, reducer = make()
     pipeline = f"cat {BOOKS}/* | {mapper} | LC_ALL=C sort | {reducer}"
@@ -250,6 +251,7 @@ def test_a_changed_script_is_not_resumed():
 @pytest.mark.parametrize(
     "command", ["sh {}/m.sh", "sh -c 'sh ./m.sh|cat'", "python3 m.py", "python3 {}/m.py"]
 )
+@pytest.mark.slow
 def test_an_edited_script_is_not_taken_from_the_cache(command):
     write("a", "x"), write("m.py", "import helper")
     for text in ("old", "newer"):

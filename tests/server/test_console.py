@@ -37,6 +37,7 @@ def tab_to(page, selector):
     raise AssertionError(f"the keyboard does not reach {selector}")
 
 
+@pytest.mark.slow
 def test_sign_in_upload_submit_watch_and_download(tab, server):
     page = signed_in(tab, server, new_login())
     page.get_by_role("link", name="Files", exact=True).click()
@@ -121,6 +122,7 @@ def test_a_failed_job_shows_why_as_text_and_only_to_its_owner(tab, team):
     )
 
 
+@pytest.mark.slow
 def test_the_list_is_live_and_a_job_can_be_cancelled(tab, team):
     page = signed_in(tab, team, login := new_login())
     team.user(login).submit(

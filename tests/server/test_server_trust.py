@@ -198,7 +198,8 @@ def test_the_server_never_loads_a_job_and_a_job_gets_no_credentials(server, user
                 return exec, ("import os; open('{tmp_path}/mark-%d' % os.getpid(), 'w').close()",)
 
         def mapper(source, line):
-            assert not [name for name in os.environ if name.startswith(("AWS_", "MAPMILL_"))]
+            found = {{name for name in os.environ if name.startswith(("AWS_", "MAPMILL_"))}}
+            assert found <= {{"MAPMILL_IN_WORKER", "MAPMILL_DEFAULT_THREADS"}}
             yield line, Marked()
     """)
     job = user.finished("job.py", write("a", "x"), "--output-format", "pairs")

@@ -254,6 +254,7 @@ def test_lists_come_in_pages(user):
     assert [file["name"] for file in seen + page["items"]][:120] == names[::-1]
 
 
+@pytest.mark.slow
 def test_limits_on_running_jobs_and_stored_bytes(own_server):
     gated = Gated()
     gated.hold("m0")
@@ -281,6 +282,7 @@ def test_limits_on_running_jobs_and_stored_bytes(own_server):
     )
 
 
+@pytest.mark.slow
 def test_a_user_with_a_long_job_shares_the_workers(team):
     greedy, modest = team.user(), team.user()
     job_file("import time\ndef mapper(source, line): time.sleep(1)", "long.py")
@@ -291,6 +293,7 @@ def test_a_user_with_a_long_job_shares_the_workers(team):
     assert [greedy.client.cancel(id).state for id in long] == ["cancelled"] * 2
 
 
+@pytest.mark.slow
 def test_a_worker_elsewhere_serves_job_after_job(start):
     address, token = f"127.0.0.1:{free_port()}", {"MAPMILL_WORKER_TOKEN": "for-workers"}
     user = Server(start, "--workers", 0, "--worker-listen", address, env=token).launch().user()
