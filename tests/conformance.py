@@ -115,6 +115,33 @@ PARTITIONED = """
         yield None, row
         yield None, row
 """
+CONCURRENT = """
+    import asyncio, threading
+    import mapmill as mr
+
+    @mr.once
+    def first_two():
+        return threading.Barrier(2), iter(range(2))
+
+    def words(source, line):
+        barrier, turns = first_two()
+        if source.endswith("a.txt") and next(turns, None) is not None:
+            barrier.wait(20)
+        mr.increment("lines")
+        assert line != "bad"
+        for word in line.split():
+            yield word, len(line)
+
+    async def measured(word, lengths):
+        await asyncio.sleep(0.01 / len(lengths))
+        mr.increment("words")
+        return [(word, lengths)]
+
+    job = mr.Job(
+        mr.Step(words, reducer=lambda word, lengths: [(word, list(lengths))], concurrency=60),
+        mr.Step(measured, concurrency=4),
+    )
+"""
 
 
 def check(run, folder):
@@ -142,6 +169,7 @@ def check(run, folder):
             PIPELINE,
             [at / "in", "--param", "n=60", "--file", side, "--skip-bad-records", 1],
         ),
+        "in-flight": (CONCURRENT, [at / "in", "--skip-bad-records", 1]),
         "keys": (TYPED_KEYS, [at / "in"]),
         "named": (NAMED, ["--input", f"lines={at}/in", "--input", f"rows={table}", "--limit", 3]),
         "outputs": (FILTER, [at / "in", "--output-format", "csv"]),

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import pickle
+import re
 import signal
 import threading
 import tracemalloc
@@ -491,3 +492,93 @@ def test_check_and_debug_await_the_mapper():
     cli("check", job, numbers(3, "good.txt"))
     assert "in.txt:4" in cli("run", job, "in.txt", "-o", "out", status=1).stderr
     assert "'line=3'" in cli("debug", "out", input="p 'line=' + line\nq\n", status=1).stdout
+
+
+def test_what_a_failed_call_counts_in_the_loop_s_executor_is_dropped():
+    failures = ["once"]
+
+    async def mapper(source, line):
+        await asyncio.get_running_loop().run_in_executor(None, mr.increment, "calls")
+        if failures:
+            raise OSError(failures.pop())
+        yield line, 1
+
+    assert run_inline(mr.Step(mapper), numbers(3), "out.txt").counters == {"calls": 3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        "def __call__(self, _, line): return work(line)",
+        "async def __call__(self, _, line): return await asyncio.to_thread(work, line)",
+    ],
+)
+def test_a_call_that_hangs_does_not_run_on_beside_the_next_attempt(call):
+    code = f"""
+        import asyncio, os, threading
+        import mapmill as mr
+
+        concurrency = 2
+        hanging, retrying, counted = (threading.Event() for _ in range(3))
+
+        def count():
+            mr.increment("late")
+            counted.set()
+
+        def work(line):
+            if os.path.exists("failed"):
+                retrying.set()
+                if hanging.is_set():
+                    counted.wait(20)
+            elif line == "0":
+                hanging.wait(20)
+                open("failed", "w").close()
+                raise OSError("once")
+            else:
+                hanging.set()
+                retrying.wait()
+                threading.Thread(target=count).start()
+            return [(None, line)]
+
+        class mapper:
+            {call}
+    """
+    result = mr.run(job_file(code), numbers(2), "out.txt", workers=1)
+    assert Path("out.txt").read_text() == "0\n1\n" and Path("failed").exists()
+    assert not result.counters
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["", "async "])
+@pytest.mark.parametrize(
+    "first, again", [([], ["--resume"]), (["--incremental"], ["--incremental", "--overwrite"])]
+)
+def test_finished_tasks_calls_are_not_made_again(prefix, first, again):
+    code = f"""
+        import os
+        import mapmill as mr
+
+        concurrency = 4
+        {prefix}def mapper(source, line):
+            assert line != "last" or os.path.exists("mended")
+            with open("calls", "a") as calls:
+                calls.write(line + " ")
+            mr.increment("lines")
+            yield None, line
+    """
+    numbers(9, "in/a.txt"), write("in/b.txt", "last\n")
+    run = "run", job_file(code), "in", "-o", "out", "--workers", 1, "--split-size", 20
+    if first:
+        write("mended", "")
+    cli(*run, *first, status=0 if first else 1)
+    write("mended", "")
+    if first:
+        write("in/b.txt", "changed\n")
+    done = cli(*run, *again)
+    lines = [*map(str, range(9)), "changed" if first else "last"]
+    assert [
+        word for part in sorted(Path("out").glob("part*")) for word in part.read_text().split()
+    ] == lines
+    assert sorted(Path("calls").read_text().split()) == sorted({*lines, "last"})
+    assert re.search(r"lines\W+10\b", done.stderr)

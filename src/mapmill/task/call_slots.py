@@ -1,7 +1,8 @@
 """Runs single calls of a mapper away from the task's thread: on threads, or on an event loop.
 
 A call changes nothing of its task's. It keeps what it yields and counts, and the task's thread
-takes that over. So a call that outlives a failed attempt cannot affect the next one.
+takes that over. A call that outlives a failed attempt still runs the user's code, and a thread
+cannot be stopped, so its worker process is replaced.
 """
 
 import contextvars
@@ -10,6 +11,7 @@ import pickle
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
@@ -37,6 +39,17 @@ if TYPE_CHECKING:
 
 # Checks and copies one thing that a call has yielded. Returns the copy and its size in bytes.
 Freeze = Callable[[Any], tuple[Any, int]]
+# The calls that are under way in this process, and the work that they have given to its threads.
+_running: set[object] = set()
+_STOP_S, _POLL_S = 1.0, 0.01
+
+
+def wait_for_calls() -> bool:
+    """Give a failed attempt's calls a moment to end. Return whether they all have."""
+    deadline_s = time.monotonic() + _STOP_S
+    while _running and time.monotonic() < deadline_s:
+        time.sleep(_POLL_S)
+    return not _running
 
 
 @dataclass
@@ -74,6 +87,7 @@ class Call:
         """Yields the arguments for each try. The caller makes it, and sets `error` if it fails."""
         group, (key, value) = self._group, self._arguments
         self._arguments = None, None  # An ended call may wait long for its turn.
+        _running.add(self)
         if self.number <= group.last_number:
             saved = None
             if group.retries:  # The call may change its record.
@@ -93,6 +107,7 @@ class Call:
             and (not is_skippable(self.error) or next(group.failures) >= group.allowed_failures)
         ):
             self.fails_attempt, group.last_number = True, min(group.last_number, self.number)
+        _running.discard(self)
         group.ended.put(self)
 
     def _may_pass_again(self) -> bool:
@@ -221,12 +236,21 @@ class ThreadSlots:
 def _event_loop() -> "asyncio.AbstractEventLoop":
     """The process's one loop for mappers. It never ends, since clients that users keep need it."""
     import asyncio
-    from concurrent.futures import ThreadPoolExecutor
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    class CallThreads(ThreadPoolExecutor):
+        """Work from `run_in_executor` is part of its call, and so is what it counts."""
+
+        def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+            future = super().submit(contextvars.copy_context().run, *args, **kwargs)
+            _running.add(future)
+            future.add_done_callback(_running.discard)
+            return future
 
     loop = asyncio.new_event_loop()
     sampler.event_loops.add(loop)
     # By default, `asyncio.to_thread` would allow only four calls more than there are cores.
-    loop.set_default_executor(ThreadPoolExecutor(MAX_CONCURRENCY))
+    loop.set_default_executor(CallThreads(MAX_CONCURRENCY))
 
     def run() -> None:
         asyncio.set_event_loop(loop)

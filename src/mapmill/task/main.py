@@ -42,6 +42,11 @@ def main() -> None:
     connection = Connection(pipe)
 
     def report(event: Event) -> None:
+        if isinstance(event, Failed) and "mapmill.task.call_slots" in sys.modules:
+            from mapmill.task.call_slots import wait_for_calls
+
+            if not wait_for_calls():
+                connection.send(status.REPLACE_ME)
         # The parent may end this process as soon as it has the event.
         flush_streams()
         connection.send(event)

@@ -83,7 +83,7 @@ class WorkerProcess:
         self.attempt: str | None = None
         self.how_it_died = ""
         self._oom_kills = resources.oom_kills()
-        self._set_up = False
+        self._set_up = self._must_be_replaced = False
         self._fraction = 0.0
         # For how long it has been stopped, if it is.
         self.stopped_s: float | None = None
@@ -113,6 +113,9 @@ class WorkerProcess:
             while (readable or ended) and self.connection.poll():
                 self._receive(self.connection, events)
         except (EOFError, OSError):
+            ended = True
+        if self._must_be_replaced and not self.attempt:
+            self.kill()
             ended = True
         if self._capture and not self.dead:
             text = self._capture.drain(ended or not self.attempt, self.echoes or not attempt)
@@ -151,7 +154,9 @@ class WorkerProcess:
 
     def _receive(self, connection: Connection, events: list[Event]) -> None:
         event, self.ready = connection.recv(), True
-        if event:
+        if event == status.REPLACE_ME:
+            self._must_be_replaced = True
+        elif event:
             events.append(event)
             if not isinstance(event, BlockWritten):
                 self.attempt = None

@@ -16,6 +16,9 @@ _PLACE_AT = _CALL_AT + _CALL.size
 _TEXT_AT = _PLACE_AT + _PLACE.size
 _MAX_SOURCE_BYTES = 4096
 
+# What a process sends before an attempt's failure, if that attempt's code is still running in it.
+REPLACE_ME = "replace me"
+
 
 class SharedTaskStatus:
     """An attempt's progress and, when asked for, the call of user code that is under way.
