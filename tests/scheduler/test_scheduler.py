@@ -318,3 +318,24 @@ def test_kills_that_may_come_from_outside_do_not_soon_condemn_a_record(crashed, 
         assert not task.skip
         scheduler.handle(Lost(task.attempt, "died", False, crashed, UserCall(0, 7), True), 0)
     assert scheduler.claim(0).skip == (UserCall(0, 7),)
+
+
+@pytest.mark.parametrize("concurrency, unwatched", [(1, 2), (50, 9)])
+def test_lost_workers_leave_a_task_its_concurrency_until_the_last_try(concurrency, unwatched):
+    scheduler, watched = mapping(items=[StepSpec(0, "s", concurrency=concurrency)]), []
+    while task := scheduler.claim(0):
+        watched.append(task.watch)
+        scheduler.handle(Lost(task.attempt, "was silent"), 0)
+    assert watched == [False] * unwatched + [True] * (10 - unwatched)
+
+
+@pytest.mark.parametrize("is_own, not_counted", [(False, ()), (True, ("the reducer",))])
+def test_time_left_covers_a_reduce_stage_without_user_code(is_own, not_counted):
+    items = [StepSpec(0, "s", shuffles=True, has_own_reducer=is_own)]
+    scheduler = mapping(size=2 * MB, split_bytes=MB, items=items)
+    files = (WrittenFile("shuffle", MB, pairs=1),)
+    result = TaskResult(files, records=1, figures=TaskMetrics(5, 5, 0))
+    scheduler.handle(Finished(scheduler.claim(0).attempt, result), 10)
+    scheduler.tick(10)
+    left = scheduler.progress(10)[-1].time_left
+    assert (left.stage_s, left.job_s, left.not_counted) == (10, 20, not_counted)

@@ -68,6 +68,9 @@ class Forecast:
         unmeasured: dict[str, str] = {}
         reached = max(self._current or self._runs, default=_Phase(0, False)).step
         sink = self._stage.route.sink
+        # The coming reduce stage can be estimated once a task has finished, but for its user code.
+        coming = _Phase(sink.step, True) if isinstance(sink, ToShuffle) else None
+        foreseen = coming if self._task_s else None
         for item in job.items:
             steps, rounds = steps_of(item), 1
             if steps[-1].number < reached:
@@ -80,13 +83,14 @@ class Forecast:
             for step in steps:
                 for phase in _phases_of_step(step):
                     runs = max(rounds - self._runs[phase], 0)
-                    if runs and phase not in self._took_s:
+                    is_foreseen = phase == foreseen and runs == 1 and not step.has_own_reducer
+                    if runs and phase not in self._took_s and not is_foreseen:
                         name = f" of {step.name}" * (len(job.steps()) > 1)
                         unmeasured.setdefault(
                             step.name, f"the reducer{name}" if phase.reduces else step.name
                         )
                     later_s += runs * self._took_s.get(phase, 0)
-        if isinstance(sink, ToShuffle) and _Phase(sink.step, True) not in self._took_s:
+        if coming and coming not in self._took_s:
             later_s += self._reducing_s(elapsed_s + left_s)
         missing = list(unmeasured.values())
         if missing[_NAMED_STEPS + 1 :]:

@@ -293,7 +293,10 @@ class Scheduler:
         if isinstance(event, Failed):
             failure = retries.failed(event.failure, self._policy.max_attempts)
         else:
-            failure = retries.lost(event, self._policy.max_attempts)
+            steps = self.job.steps() if self.job else []
+            mappers = self._task_set.stage.route.mappers
+            is_concurrent = any(step.concurrency > 1 for step in steps if step.number in mappers)
+            failure = retries.lost(event, self._policy.max_attempts, is_concurrent)
         if failure:
             # The attempt's folder stays if it holds a failure snapshot for `mr debug`.
             return ([] if failure.capsule else effects) + self._abort(failure)

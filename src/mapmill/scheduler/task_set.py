@@ -43,13 +43,15 @@ class RetryState:
         exhausted = len(self.failures) >= (max_attempts or FAILED_TRIES)
         return failure if failure.final or same_record or exhausted else None
 
-    def lost(self, event: Lost, max_attempts: int | None) -> Failure | None:
+    def lost(self, event: Lost, max_attempts: int | None, is_concurrent: bool) -> Failure | None:
         tries = max_attempts or _LOST_TRIES
         self.losses += 1
         self.out_of_memory += event.out_of_memory
         # A watched attempt notes each record before its call, to name the one that crashes it.
-        # That is slow, so a single kill from outside does not turn it on.
-        self.watch |= event.crashed or self.losses >= min(2, tries - 1)
+        # That is slow, so a single kill from outside does not turn it on. It also makes one call
+        # at a time, so for concurrent calls kills turn it on only for the last try.
+        unwatched = tries - 1 if is_concurrent else min(2, tries - 1)
+        self.watch |= event.crashed or self.losses >= unwatched
         if event.call and event.skippable and not event.out_of_memory:
             self.deaths[event.call] += 1
             # One crash may be chance, and a kill may well come from outside. A crashed batch is
