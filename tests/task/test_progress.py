@@ -199,3 +199,16 @@ def test_a_worker_reports_how_far_its_code_is(role, monkeypatch):
     monkeypatch.setattr(ProgressDisplay, "update", update)
     mr.run(job_file(job), write("in.txt", TEXT), "out", workers=1, task_timeout=15, max_attempts=1)
     assert gate.exists()
+
+
+@pytest.mark.parametrize("name", ["in.txt", "in.txt.gz"])
+def test_a_slow_format_function_counts_the_bytes_that_it_has_read(ticks, name):
+    def lines(source, stream):
+        for line in stream:
+            TICKS.work()
+            yield line
+
+    FORMS[name](name)
+    pairs_of(mr.Job(mr.Step(fast), input_format=lines), [name])
+    # A fifth of the bar is kept for the mapper, which has not run yet.
+    ticks.assert_even(within=0.21)

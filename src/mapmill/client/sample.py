@@ -22,6 +22,7 @@ from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB, MB
 from mapmill.storage.base import Store
 from mapmill.task.input_function import read_with
+from mapmill.task.progress import TaskProgress
 from mapmill.task.projection import columns_of
 
 _FILES, _PLACES, _SAMPLE_BYTES, _MOST_RECORDS = 12, 3, 12 * MB, 120_000
@@ -92,7 +93,7 @@ def _reading(options: Options, job: Job, store: Store, input_name: str) -> ReadC
     reading = ReadContext(store, options.encoding, options.encoding_errors, 32 * KB, reject, print)
     reading.undecoded, reading.csv = takes_bytes(job, input_name), CsvOptions.parse(options.csv)
     if callable(job.input_format):
-        reading.read_with_function = partial(read_with, job.input_format)
+        reading.read_with_function = partial(read_with, job.input_format, TaskProgress())
     return reading
 
 

@@ -255,7 +255,9 @@ def _reading(ctx: TaskContext, job: Job) -> ReadContext:
         note_page=ctx.note_page,
         csv=ctx.csv,
         count_empty_row=ctx.count_empty_row,
-        read_with_function=partial(read_with, function) if callable(function) else None,
+        read_with_function=(
+            partial(read_with, function, ctx.progress) if callable(function) else None
+        ),
     )
 
 

@@ -6,6 +6,7 @@ does. So only copies of plain data wait in a batch. Any other record is mapped b
 
 import io
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -20,6 +21,7 @@ from mapmill.spec.failure import Place
 from mapmill.spec.tasks import Split
 from mapmill.spec.units import KB
 from mapmill.task.errors import UserErrors
+from mapmill.task.progress import ENGINE, Meter, TaskProgress
 
 _BUFFER_BYTES = 64 * KB
 # What a value counts for in a batch, apart from its text.
@@ -133,9 +135,34 @@ def _records_of(result: Any) -> Iterator[Any]:
     return records
 
 
-def read_with(function: Function, reading: ReadContext, split: Split) -> Iterator[Records]:
+@contextmanager
+def _following(meter: Meter, stream: io.BufferedIOBase) -> Iterator[None]:
+    """Take the function to have finished the bytes that it has read."""
+
+    def position() -> float:
+        with suppress(ValueError):  # The function has closed the stream.
+            return stream.tell()
+        return meter.given - meter.done
+
+    meter.in_batch = position
+    try:
+        yield
+    finally:
+        meter.in_batch, meter.done = None, meter.given
+
+
+def read_with(
+    function: Function, progress: TaskProgress, reading: ReadContext, split: Split
+) -> Iterator[Records]:
     """An error in the function cannot be skipped, since the function cannot go on after it."""
-    raw = _ChunkStream(stored_bytes(reading, split, 0, split.end))
+    meter = progress.meter("input_format", ENGINE)
+
+    def chunks() -> Iterator[bytes]:
+        for chunk in stored_bytes(reading, split, 0, split.end):
+            progress.give_read(meter, len(chunk))
+            yield chunk
+
+    raw = _ChunkStream(chunks())
     first, batch, has_ended = 0, _Batch(), False
     live: LiveRecords | None = None
     failure: TaskError | None = None
@@ -146,11 +173,11 @@ def read_with(function: Function, reading: ReadContext, split: Split) -> Iterato
     def placed(items: Any) -> Records:
         return Records(split.source, items, partial(row_place, split.source, first, items))
 
-    with io.BufferedReader(raw, _BUFFER_BYTES) as stream:
+    with io.BufferedReader(raw, _BUFFER_BYTES) as stream, _following(meter, stream):
         records: Iterator[Any] | None = None
         while not (has_ended or failure):
             try:
-                with errors:
+                with errors, progress.timing(meter):
                     if records is None:
                         records = _records_of(function(split.source, stream))
                     if live is not None and live.error:

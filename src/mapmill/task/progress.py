@@ -85,6 +85,19 @@ class TaskProgress:
     def read_up_to(self, share: float) -> None:
         self._reader.give(0, min(share, 1))
 
+    def give_read(self, meter: Meter, count: int) -> None:
+        """Give a function what has just been read."""
+        meter.give(count, self._reader.share())
+
+    @contextmanager
+    def timing(self, meter: Meter) -> Iterator[None]:
+        """Count the time inside the block as this function's."""
+        earlier, self.active = self.active, meter
+        try:
+            yield
+        finally:
+            self.active = earlier
+
     def step(self) -> None:
         """Note work that cannot be counted, such as a block of a merge."""
         self._has_stepped = True
