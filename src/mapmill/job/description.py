@@ -1,33 +1,18 @@
 """Describes a job to the planner: its steps, and which of their tasks may be divided."""
 
-import dis
 from functools import partial
 from itertools import count
-from types import FunctionType
 from typing import Any
 
 from mapmill.job.builtins import Builtin
 from mapmill.job.model import Job, Loop, batch_size, streams
+from mapmill.job.state import may_keep_state
 from mapmill.spec.formats import FUNCTION
 from mapmill.spec.job import JobSpec, LoopSpec, StepSpec
 
 
 def _unwrapped(function: Any) -> Any:
     return _unwrapped(function.func) if isinstance(function, partial) else function
-
-
-def _may_keep_state(reducer: Any) -> bool:
-    """Whether it is an object, or a function that assigns to a variable outside itself."""
-    if isinstance(function := _unwrapped(reducer), Builtin | None):
-        return False
-    if not isinstance(function, FunctionType) or hasattr(function, "finish"):
-        return True
-    code = function.__code__
-    return any(
-        each.opname == "STORE_GLOBAL"
-        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        for each in dis.get_instructions(code)
-    )
 
 
 def _step(job: Job, number: int) -> StepSpec:
@@ -42,7 +27,7 @@ def _step(job: Job, number: int) -> StepSpec:
         step.reducers,
         step.total_order,
         streams(step.mapper),
-        divisible=not (streams(step.reducer) or _may_keep_state(step.reducer)),
+        divisible=not (streams(step.reducer) or may_keep_state(step.reducer)),
         mapper_sees_task=streams(step.mapper) or hasattr(_unwrapped(step.mapper), "finish"),
         batch_size=batch_size(step.mapper) or 1,
         has_own_mapper=step.mapper is not None,
