@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from mapmill.driver.options import Options
 from mapmill.spec.blob import is_remote
 from mapmill.spec.errors import JobFailed, StorageError
-from mapmill.spec.events import Event
+from mapmill.spec.events import Event, Finished
 from mapmill.spec.failure import Failure
 from mapmill.spec.job import WorkerSetup
 from mapmill.spec.tasks import TaskSpec
@@ -17,10 +17,17 @@ from mapmill.worker.resources import default_memory_bytes, divide_memory, thread
 if TYPE_CHECKING:
     from mapmill.driver.driver import RunContext
 
-# These start at once and load their libraries while inputs are listed; more start when tasks wait.
+# These start at once and load their libraries while inputs are listed, or all do if `--workers` is
+# given. The others start once the job is known to have code of its own, or when tasks wait.
 _EAGER_WORKERS = 8
 # Measured: what the driver holds for each input file, beside two copies of its name.
 _LISTED_FILE_BYTES = 700
+
+
+def _describes_user_code(event: Event) -> bool:
+    if not (isinstance(event, Finished) and (job := event.result.job)):
+        return False
+    return any(step.has_own_mapper or step.has_own_reducer for step in job.steps())
 
 
 class LocalExecutor:
@@ -34,7 +41,9 @@ class LocalExecutor:
         self._processes: list[WorkerProcess] = []
         self._divide_memory(reserved_bytes=0)
         self._false_starts, self._captured = 0, options.report is not None
-        self._grow(_EAGER_WORKERS)
+        # How many more workers to start ahead of their tasks.
+        self._ahead = 0
+        self._grow(options.workers or _EAGER_WORKERS)
 
     def _divide_memory(self, reserved_bytes: int) -> None:
         """Decide how many workers fit in what is left, and stop those that do not."""
@@ -84,6 +93,9 @@ class LocalExecutor:
             self._processes.remove(process)
 
     def wait(self, waiting_tasks: int) -> list[Event]:
+        # A few at a time, so that starting them does not hold up a tiny job's tasks.
+        self._grow(ahead := min(self._ahead, _EAGER_WORKERS))
+        self._ahead -= ahead
         self._grow(waiting_tasks - sum(not process.attempt for process in self._processes))
         readable = wait([end for process in self._processes for end in process.ends], POLL_S)
         events = []
@@ -91,6 +103,8 @@ class LocalExecutor:
             events += process.events(process.connection in readable)
             if process.dead:
                 self._remove_dead(process)
+        if any(map(_describes_user_code, events)):
+            self._ahead = self.workers - len(self._processes)
         return events
 
     def _remove_dead(self, process: WorkerProcess) -> None:
