@@ -218,6 +218,19 @@ def test_what_stays_in_one_task(job, options):
     assert run(job, write("in.txt", TEXT), **options).tasks == 1
 
 
+def test_a_loops_later_rounds_are_planned_for_the_workers_that_have_joined():
+    def tasks(rounds):
+        step = mr.Step(lambda _, word: [(word, word)], reducer=lambda key, _: [(key, key)])
+        job = mr.Job(mr.Loop(step, max_rounds=rounds))
+        executor = InlineExecutor(job)
+        executor.workers, executor.expects_workers = 2, True
+        options = Options("out", overwrite=True)
+        run = Run(JobCode(), [write("in.txt", TEXT)], options, None, str)
+        return run.on(executor)[0].tasks
+
+    assert tasks(1) > 32 and tasks(3) - tasks(2) == 4
+
+
 @pytest.mark.slow
 def test_workers_that_join_a_coordinator_late_all_get_records(start, monkeypatch):
     job_file("""

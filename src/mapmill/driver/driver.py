@@ -216,9 +216,10 @@ class Driver:
 
     def _handle(self, event: Event, now_s: float) -> list[Effect]:
         self.history.on_event(event)
-        if isinstance(event, Finished) and event.result.job:
-            # The plan depends on the workers, so their number is journalled with the job's shape.
-            late = getattr(self.executor, "expects_workers", False)
+        late = getattr(self.executor, "expects_workers", False)
+        if isinstance(event, Finished) and (event.result.job or late):
+            # The plan depends on the workers, so their number is journalled: with the job's shape,
+            # and with every task if more may join.
             result = replace(event.result, workers=self.executor.workers, expects_workers=late)
             event = Finished(event.attempt, result)
         self.history.on_effects(effects := self.scheduler.handle(event, now_s))

@@ -152,6 +152,7 @@ class Planner:
             for each in self._outputs.keys() & {step.number for step in loop.steps}:
                 self._outputs[each].kept = []
             yield from self._steps(loop.steps, read_later)
+            self._plan_for_joined_workers()
             if counter is not None and not in_round[counter]:
                 if number == 1 and counter not in in_round:
                     self._note(
@@ -166,6 +167,11 @@ class Planner:
                 )
                 raise JobFailed(Failure(message))
         self._round = ""
+
+    def _plan_for_joined_workers(self) -> None:
+        """Tasks for workers that may never come would cost too much in every round of a loop."""
+        if self._last and (joined := max((t.result.workers for t in self._last.tasks), default=0)):
+            self._splitting = replace(self._splitting, workers=joined, expects_workers=False)
 
     def _steps(self, steps: Sequence[StepSpec], read_later: set[str]) -> Planning[None]:
         """Run steps in order. One whose output only the next step's mapper reads is not stored."""
