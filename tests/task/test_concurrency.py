@@ -1,6 +1,7 @@
 """`Step(concurrency=N)` and `async def` mappers."""
 
 import asyncio
+import gc
 import io
 import itertools
 import json
@@ -377,6 +378,7 @@ def test_ctrl_c_cancels_calls_that_hang():
             cancelled.append(number)
             raise
 
+    gc.collect()  # Python drops an interrupt that lands in the finalizer of an earlier result.
     with pytest.raises(KeyboardInterrupt):
         mr.test(mr.Step(mapper, concurrency=3), range(100))
     wait_until(lambda: sorted(cancelled) == [0, 1, 2], WAIT_S)
