@@ -178,7 +178,7 @@ def check(run, folder):
             COPY,
             [at / "sales.parquet", "--output-format", "parquet", "--part-size", 1],
         ),
-        "json": (TABLE, [table, "--output-format", "json"]),
+        "json-array": (TABLE, [table, "--output-format", "json"]),
         "table": (TABLE, [table, "--output-format", "parquet"]),
     }
     for name, (code, arguments) in cases.items():
