@@ -16,10 +16,12 @@ from mapmill.client.inline import InlineExecutor
 from mapmill.client.output_reader import OutputReader
 from mapmill.driver.options import Options
 from mapmill.driver.run import Run
+from mapmill.executors import local
 from mapmill.job.adapters.command import Command
 from mapmill.job.loader import as_job
 from mapmill.spec.errors import JobFailed
 from mapmill.spec.job import JobCode
+from mapmill.worker import resources
 
 WORDS = [f"w{at}" for at in range(42)]
 TEXT = "".join(f"{word}\n" for word in WORDS)
@@ -229,6 +231,26 @@ def test_a_loops_later_rounds_are_planned_for_the_workers_that_have_joined():
         return run.on(executor)[0].tasks
 
     assert tasks(1) > 32 and tasks(3) - tasks(2) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "step, workers, started",
+    [(mr.Step(), None, 1), (mr.Step(), 3, 3), (mr.Step(lambda _, line: [(line, 1)]), None, 3)],
+    ids=["no code", "--workers", "a mapper"],
+)
+def test_workers_start_before_tasks_wait_for_them(step, workers, started, monkeypatch):
+    processes, start = [], local.WorkerProcess
+
+    def counted(*arguments):
+        processes.append(start(*arguments))
+        return processes[-1]
+
+    monkeypatch.setattr(local, "WorkerProcess", counted)
+    monkeypatch.setattr(local, "_EAGER_WORKERS", 1)
+    monkeypatch.setattr(resources, "cores", lambda: 3)
+    mr.run(mr.Job(step), write("in.txt", "one record\n"), "out", workers=workers)
+    assert len(processes) == started
 
 
 @pytest.mark.slow

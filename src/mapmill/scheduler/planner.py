@@ -151,8 +151,8 @@ class Planner:
             # Only the last round's pairs are an output.
             for each in self._outputs.keys() & {step.number for step in loop.steps}:
                 self._outputs[each].kept = []
-            yield from self._steps(loop.steps, read_later)
             self._plan_for_joined_workers()
+            yield from self._steps(loop.steps, read_later)
             if counter is not None and not in_round[counter]:
                 if number == 1 and counter not in in_round:
                     self._note(
