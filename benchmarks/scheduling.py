@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import count
 from statistics import mean
 
+from mapmill.scheduler.effects import Abort, Publish, Save, Stop
 from mapmill.scheduler.planner import Planner, PlanSettings
-from mapmill.scheduler.scheduler import Abort, Policy, Publish, Save, Scheduler, Stop
+from mapmill.scheduler.scheduler import Policy, Scheduler
 from mapmill.scheduler.splits import Splitting
 from mapmill.spec import wire
 from mapmill.spec.blob import Blob

@@ -15,8 +15,9 @@ from collections import Counter
 from functools import partial
 from itertools import count
 
+from mapmill.scheduler.effects import Abort, Free, Publish, Save, Write
 from mapmill.scheduler.planner import Planner, PlanSettings
-from mapmill.scheduler.scheduler import Abort, Free, Policy, Publish, Save, Scheduler, Write
+from mapmill.scheduler.scheduler import Policy, Scheduler
 from mapmill.scheduler.splits import Splitting
 from mapmill.scheduler.stages import by_part
 from mapmill.spec.blob import Blob

@@ -16,7 +16,7 @@ from mapmill.client.output_reader import OutputReader
 from mapmill.driver.commit.base import name_parts
 from mapmill.driver.options import Options
 from mapmill.formats.compression import decompress
-from mapmill.scheduler.scheduler import Publish
+from mapmill.scheduler.effects import Publish
 from mapmill.scheduler.stages import PlanResult, TaskOutput
 from mapmill.spec.tasks import TaskResult, WrittenFile
 

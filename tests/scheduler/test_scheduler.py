@@ -4,8 +4,9 @@ from functools import partial
 
 import pytest
 
+from mapmill.scheduler.effects import Abort, Free, Stop
 from mapmill.scheduler.planner import Planner, PlanSettings
-from mapmill.scheduler.scheduler import Abort, Free, Policy, Scheduler, Stop
+from mapmill.scheduler.scheduler import Policy, Scheduler
 from mapmill.scheduler.splits import InputSource, Splitting, default_reducers
 from mapmill.spec.blob import Blob
 from mapmill.spec.events import BlockWritten, Failed, Finished, Lost, Progressed

@@ -17,19 +17,10 @@ from mapmill.driver.history import RunHistory
 from mapmill.driver.journal import Journal
 from mapmill.driver.options import Options
 from mapmill.report.findings import findings
+from mapmill.scheduler.effects import Abort, Effect, Free, Publish, Save, Stop, Write
 from mapmill.scheduler.input_planner import ReadMore
 from mapmill.scheduler.planner import Planner
-from mapmill.scheduler.scheduler import (
-    Abort,
-    Effect,
-    Free,
-    Policy,
-    Publish,
-    Save,
-    Scheduler,
-    Stop,
-    Write,
-)
+from mapmill.scheduler.scheduler import Policy, Scheduler
 from mapmill.scheduler.splits import Splitting
 from mapmill.scheduler.stages import PlanSettings
 from mapmill.spec.errors import JobFailed, UsageError

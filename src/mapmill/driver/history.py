@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from mapmill.scheduler.scheduler import Effect, Stop
+from mapmill.scheduler.effects import Effect, Stop
 from mapmill.scheduler.task_set import Attempt
 from mapmill.spec.events import Event, Failed, Finished, HandedBack, Logged, Lost
 from mapmill.spec.job import JobSpec, LoopSpec, steps_of

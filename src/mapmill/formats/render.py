@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column
 from mapmill.columns.pairs import Pairs
-from mapmill.formats.csv_reader import NUMERIC
+from mapmill.formats.csv_header import NUMERIC
 from mapmill.formats.formulas import first_bytes, formula_flags
 from mapmill.formats.json_text import TEXTUAL, as_text, require_json, to_json, to_json_lines_quickly
 from mapmill.spec.formats import RAW

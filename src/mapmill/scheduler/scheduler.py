@@ -10,16 +10,16 @@ exactly-once, even for code that gives different pairs each time it runs.
 import dataclasses
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from mapmill.scheduler.accepted import AcceptedAttempts, ReachedStage, stages_kept, step_number
+from mapmill.scheduler.effects import Abort, Effect, Free, Publish, Save, Stop, Write
 from mapmill.scheduler.forecast import Forecast
 from mapmill.scheduler.stages import Planning, PlanResult, TaskOutput
 from mapmill.scheduler.task_set import FAILED_TRIES, Attempt, RetryState, TaskSet
-from mapmill.spec.blob import Blob
 from mapmill.spec.errors import JobFailed, UsageError
 from mapmill.spec.events import (
     BlockWritten,
@@ -38,67 +38,6 @@ from mapmill.spec.summary import Progress, TimeLeft, merge
 from mapmill.spec.tasks import Block, TaskResult, TaskSpec
 
 LEASE_S = 30
-
-
-@dataclass(frozen=True, slots=True)
-class Save:
-    """Append an entry to the journal."""
-
-    entry: Entry
-
-
-@dataclass(frozen=True)
-class Write:
-    """Store a stage's manifest."""
-
-    location: str
-    data: bytes
-
-
-@dataclass(frozen=True)
-class Stop:
-    """Cancel a running attempt."""
-
-    attempt: str
-    # Set if it has gone wrong, rather than being no longer needed.
-    cause: Event | None = field(default=None, compare=False)
-
-
-@dataclass(frozen=True)
-class Free:
-    """Delete work files that nothing will read again. A location ending in a slash is a folder."""
-
-    locations: Sequence[str]
-    # The journal must reach the disk first, or a power cut would leave it pointing at nothing.
-    after_sync: bool = False
-
-
-@dataclass(frozen=True)
-class Publish:
-    """Commit the finished job's output."""
-
-    outcome: PlanResult
-    rejected: dict[Blob, int | None]
-    rejected_count: int
-
-    def files(self) -> dict[Blob, int | None]:
-        """All that goes into the output, each with its checksum if it has one."""
-        parts = {
-            blob: file.checksum
-            for done in self.outcome.parts
-            for blob, file in zip(done.blobs(), done.result.files, strict=True)
-        }
-        return parts | self.rejected
-
-
-@dataclass(frozen=True)
-class Abort:
-    """Fail the job."""
-
-    failure: Failure
-
-
-Effect = Save | Write | Stop | Free | Publish | Abort
 
 
 @dataclass(frozen=True)

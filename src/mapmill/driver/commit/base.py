@@ -20,7 +20,7 @@ from xxhash import xxh3_64
 from mapmill.driver.inputs import Identity, identity
 from mapmill.driver.journal import Journal, JournalStore
 from mapmill.driver.options import Options
-from mapmill.scheduler.scheduler import Publish
+from mapmill.scheduler.effects import Publish
 from mapmill.scheduler.stages import TaskOutput, by_part
 from mapmill.spec.blob import Blob, is_s3
 from mapmill.spec.errors import Damaged, UsageError
