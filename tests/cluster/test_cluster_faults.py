@@ -139,12 +139,12 @@ def test_damaged_map_output_is_made_again(cluster, damage):
     gated = Gated()
     # Too large for a worker to remember from its first reducer.
     for at in range(4):
-        write(f"in/{at}.txt", f"m{at} r0 r1" + " r2" * 20_000)
+        write(f"in/{at}.txt", f"m{at} r0 r1" + " r2" * 300_000)
     expected = gated.undisturbed()
     gated.hold("r0")
     coordinator, worker = cluster.coordinator(), cluster.worker(env=gated.env)
     gated.reached("r0")
-    file = next(Path(".out.mapmill").glob("1/*/shuffle-0"))
+    file = next(Path(".out.mapmill").glob("*/*/shuffle-0"))
     file.write_bytes(file.read_bytes().replace(b"r2", b"r3")) if damage == "flip" else file.unlink()
     gated.release("r0")
     coordinator.finish(), worker.finish()

@@ -220,7 +220,7 @@ def test_what_stays_in_one_task(job, options):
     assert run(job, write("in.txt", TEXT), **options).tasks == 1
 
 
-def test_a_loops_later_rounds_are_planned_for_the_workers_that_have_joined():
+def test_later_stages_are_planned_for_the_workers_that_have_joined():
     def tasks(rounds):
         step = mr.Step(lambda _, word: [(word, word)], reducer=lambda key, _: [(key, key)])
         job = mr.Job(mr.Loop(step, max_rounds=rounds))
@@ -230,7 +230,7 @@ def test_a_loops_later_rounds_are_planned_for_the_workers_that_have_joined():
         run = Run(JobCode(), [write("in.txt", TEXT)], options, None, str)
         return run.on(executor)[0].tasks
 
-    assert tasks(1) > 32 and tasks(3) - tasks(2) == 4
+    assert tasks(1) == 32 + 2 + 1 and tasks(3) - tasks(2) == 4
 
 
 @pytest.mark.slow

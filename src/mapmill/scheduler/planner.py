@@ -151,7 +151,6 @@ class Planner:
             # Only the last round's pairs are an output.
             for each in self._outputs.keys() & {step.number for step in loop.steps}:
                 self._outputs[each].kept = []
-            self._plan_for_joined_workers()
             yield from self._steps(loop.steps, read_later)
             if counter is not None and not in_round[counter]:
                 if number == 1 and counter not in in_round:
@@ -167,11 +166,6 @@ class Planner:
                 )
                 raise JobFailed(Failure(message))
         self._round = ""
-
-    def _plan_for_joined_workers(self) -> None:
-        """Tasks for workers that may never come would cost too much in every round of a loop."""
-        if self._last and (joined := max((t.result.workers for t in self._last.tasks), default=0)):
-            self._splitting = replace(self._splitting, workers=joined, expects_workers=False)
 
     def _steps(self, steps: Sequence[StepSpec], read_later: set[str]) -> Planning[None]:
         """Run steps in order. One whose output only the next step's mapper reads is not stored."""
@@ -369,6 +363,9 @@ class Planner:
         kept = [each for output in self._outputs.values() for each in output.kept]
         keeps = reading | {each.stage for each in (*self._named.values(), *kept)}
         tasks = yield Stage(number, label, inputs, route, manifests, keeps, steps)
+        # Tasks for workers that may never come would cost too much in every stage.
+        if steps and (joined := max((done.result.workers for done in tasks), default=0)):
+            self._splitting = replace(self._splitting, workers=joined, expects_workers=False)
         for done in tasks:
             self._result.counters.update(done.result.counters)
             self._counted.update(done.result.counters)

@@ -67,7 +67,7 @@ def count_pieces(
     counts = [1] * partitions
     # The partition with the largest pieces comes first.
     queue = sorted((-share, at) for at, share in enumerate(shares) if share)
-    tasks = min(splitting.most_workers, splitting.max_fetches // max(len(shuffle.tasks), 1))
+    tasks = min(splitting.workers, splitting.max_fetches // max(len(shuffle.tasks), 1))
     idle = tasks - len(queue)
     while idle > 0 and queue:
         _, at = heapq.heappop(queue)
