@@ -144,7 +144,7 @@ def test_damaged_map_output_is_made_again(cluster, damage):
     gated.hold("r0")
     coordinator, worker = cluster.coordinator(), cluster.worker(env=gated.env)
     gated.reached("r0")
-    file = next(Path(".out.mapmill").glob("*/*/shuffle-0"))
+    file = max(Path(".out.mapmill").glob("*/*/shuffle-0"), key=lambda path: path.stat().st_size)
     file.write_bytes(file.read_bytes().replace(b"r2", b"r3")) if damage == "flip" else file.unlink()
     gated.release("r0")
     coordinator.finish(), worker.finish()
