@@ -366,12 +366,16 @@ def test_any_exception_fails_its_record(error):
             mr.test(mr.Step(mapper, concurrency=2), [1])
 
 
-def test_ctrl_c_cancels_calls_that_hang():
+def test_ctrl_c_cancels_calls_that_hang(request):
+    # A shell's background jobs begin with the signal ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     main, started, cancelled = threading.get_ident(), itertools.count(1), []
 
     async def mapper(source, number):
         if next(started) == 3:
-            signal.pthread_kill(main, signal.SIGINT)
+            # Later, since Python is not woken by a signal that comes just as a wait begins.
+            asyncio.get_running_loop().call_later(0.5, signal.pthread_kill, main, signal.SIGINT)
         try:
             await asyncio.sleep(WAIT_S)
         except asyncio.CancelledError:
