@@ -129,6 +129,25 @@ def test_an_archive_that_is_larger_than_the_limit(format):
     assert peak <= LIMIT_MB
 
 
+@pytest.mark.parametrize(
+    "setting, options",
+    [
+        ("", ["-o", "out.json"]),
+        ("", ["-o", "out", "--output-format", "parquet", "--part-size", "20MB"]),
+        ("output_schema = {'n': 'int32', 'text': 'string'}", ["-o", "out.parquet"]),
+        ("def input_format(source, stream): return map(json.loads, stream)", ["-o", "out.jsonl"]),
+    ],
+    ids=["json", "part size", "schema", "format function"],
+)
+def test_a_copy_of_rows_that_are_larger_than_the_limit(setting, options):
+    count = 40_000
+    with open("in.json", "w") as file:
+        file.writelines(f'{{"n":{n},"text":"{os.urandom(5000).hex()}"}}\n' for n in range(count))
+    job = job_file(f"import json\n{setting}\ndef mapper(source, row): yield None, row")
+    assert peak_mb("run", job, "in.json", *options, "--memory", f"{LIMIT_MB}MB") <= LIMIT_MB
+    assert run_at_limit(COUNT, options[1])[1] == f"records\t{count}\n"
+
+
 def texts(count, size):
     return [os.urandom(size // 2).hex() for _ in range(count)]
 
