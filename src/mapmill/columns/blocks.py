@@ -122,6 +122,12 @@ class BlockReader:
             self._verify(block, expected)
             yield _deserialize(block)
 
+    def entries_in(self, start: int, end: int) -> Numbers:
+        """The index entries of the blocks that begin at a byte in `start:end`."""
+        offsets = self.index["offset"]
+        entries: Numbers = self.index[(offsets >= start) & (offsets < end)]
+        return entries
+
     def tagged(self, tag: int) -> Iterator[list[Column]]:
         return self.read(self.index[self.index["tag"] == tag])
 

@@ -22,7 +22,7 @@ from mapmill.spec.failure import SURROGATE
 _MAX_SPARSE_COLUMNS = 1000
 _MAX_COLUMNS = 20_000
 _NARROW = {arrays.STR: pa.string(), arrays.BYTES: pa.binary()}
-_PANDAS_NULLS = ("NaTType", "NAType")
+PANDAS_NULLS = ("NaTType", "NAType")
 # Polars, DuckDB and Spark read up to 38 digits. Spark gives Python's decimals 18 places;
 # the other scales hold quotients, which Python rounds to 28 digits.
 _DECIMAL_DIGITS, _DECIMAL_SCALES = 38, (18, 28, 36)
@@ -171,7 +171,7 @@ def _scalars(items: list[Any], family: str, types: set[type], alike: bool) -> Co
 
 def without_pandas_nulls(items: list[Any], types: Iterable[type]) -> list[Any]:
     """With None for NaT and NA. The same list if none of the items' `types` is theirs."""
-    missing = {each for each in types if each.__name__ in _PANDAS_NULLS}
+    missing = {each for each in types if each.__name__ in PANDAS_NULLS}
     return [None if type(item) in missing else item for item in items] if missing else items
 
 

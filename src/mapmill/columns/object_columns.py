@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mapmill.columns.inference import family_of, transpose
+from mapmill.columns.inference import PANDAS_NULLS, family_of, transpose
 from mapmill.columns.nanoseconds import extra_ns
 from mapmill.spec.errors import BadValue
 
 _SEQUENCES = (list, tuple, set, np.ndarray)
-_MISSING = ("NoneType", "NaTType", "NAType")
+_MISSING = ("NoneType", *PANDAS_NULLS)
 
 
 def _require_exact_times(items: list[Any]) -> None:

@@ -84,7 +84,7 @@ def batches_of_block(
 
 def read_given(reading: ReadContext, split: Split) -> Iterator[Records]:
     file, script = BlockReader(reading.store, split.blob), sys.modules["__main__"]
-    entries = file.index[(file.index["offset"] >= split.start) & (file.index["offset"] < split.end)]
+    entries = file.entries_in(split.start, split.end)
     blocks = zip(entries.tolist(), file.read(entries), strict=True)
     for number, ((first, offset, *_), (column, classes)) in enumerate(blocks):
         reading.advance(offset - split.start)

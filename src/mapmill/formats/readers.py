@@ -28,7 +28,7 @@ def read_pairs(reading: ReadContext, split: Split) -> Iterator[Pairs]:
     if not split.blob.size:
         return
     file = BlockReader(reading.store, split.blob)
-    entries = file.index[(file.index["offset"] >= split.start) & (file.index["offset"] < split.end)]
+    entries = file.entries_in(split.start, split.end)
     blocks = zip(entries["offset"].tolist(), file.read(entries), strict=True)
     for number, (offset, block) in enumerate(blocks):
         reading.advance(offset - split.start)

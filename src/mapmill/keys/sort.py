@@ -14,7 +14,8 @@ _EQUAL_AS_STORED = (arrays.STR, arrays.BYTES, arrays.INT)
 # Measured: about as many keys as Arrow's hash table holds within the CPU's own cache.
 _CACHED_KEYS = 50_000
 _BUCKETS = 16
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)
+# Multiples of this, modulo 2**64, are spread evenly in any period: 2**64 over the golden ratio.
+SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 # Rows. A small sample holds few repeats even where each key comes several times.
 _WORTH_SAMPLING, _SAMPLED, _NEARLY_ALL = 8192, 2048, 2000
@@ -69,7 +70,7 @@ def _buckets(keys: Column) -> Numbers:
     keys = _as_integers(keys)
     if keys.type == arrays.INT:
         # The product's high bits also spread round numbers, such as whole seconds.
-        buckets = (arrays.to_numpy(keys).view(np.uint64) * _SPREAD >> 56).astype(np.uint8)
+        buckets = (arrays.to_numpy(keys).view(np.uint64) * SPREAD >> 56).astype(np.uint8)
     else:
         offsets = arrays.offsets_of(keys)
         lengths = np.diff(offsets).astype(np.uint8)

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from msgspec.structs import replace
-
 from mapmill.scheduler.accepted import AcceptedAttempts
 from mapmill.scheduler.pace import Pace, StagePace
 from mapmill.scheduler.splits import TaskInput
@@ -194,8 +192,8 @@ class TaskSet:
             block.first_line,
             block.header,
             partition=whole.partition,
+            input_name=whole.input_name,
         )
-        split = replace(split, input_name=whole.input_name)
         self._queue.append(PendingTask(index, TaskInput(Read((split,)), weight)))
         self.unfinished += 1
         self._tasks += 1

@@ -13,14 +13,12 @@ import pyarrow.compute as pc
 from mapmill.columns import arrays, values
 from mapmill.columns.arrays import Column, Numbers
 from mapmill.keys.normalized import normalize
-from mapmill.keys.sort import sort_normalized
+from mapmill.keys.sort import SPREAD, sort_normalized
 from mapmill.shuffle.groups import Groups
 from mapmill.spec.units import MB
 
 # With 64 pieces, each has about a thousand short keys in the sample.
 _SAMPLE_BYTES = 2 * MB
-# Multiples of this, modulo 2**64, are spread evenly in any period: 2**64 over the golden ratio.
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class KeySample:
@@ -34,7 +32,7 @@ class KeySample:
         self._largest_draw = 2**64 - 1
 
     def add(self, groups: Groups) -> None:
-        draws = np.arange(self._seen, self._seen + len(groups), dtype=np.uint64) * _SPREAD
+        draws = np.arange(self._seen, self._seen + len(groups), dtype=np.uint64) * SPREAD
         self._seen += len(groups)
         if len(rows := np.flatnonzero(draws <= np.uint64(self._largest_draw))):
             keys = normalize(arrays.take(groups.keys, rows), self._descending)
